@@ -1,0 +1,3 @@
+"""Masked language modelling on MLX."""
+
+__version__ = "0.1.0"

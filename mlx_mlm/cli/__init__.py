@@ -1,0 +1,60 @@
+"""The command line. Each command is one file that parses, calls and prints; none imports MLX until it runs."""
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+from mlx_mlm import __version__
+from mlx_mlm.common.errors import MlxMlmError
+
+# Command name -> the module in this package whose ``command`` runs it.
+COMMANDS = {
+    "demo": "demo",
+    "train": "train",
+    "eval": "evaluate",
+    "fill-mask": "fill_mask",
+    "convert": "convert",
+    "doctor": "doctor",
+}
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + record.getMessage(), err=True)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger, handler = logging.getLogger("mlx_mlm"), _StandardError()
+        level = logger.level
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        try:
+            return super().invoke(ctx)
+        except MlxMlmError as error:
+            raise click.ClickException(str(error)) from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(f"{place}{error.strerror or error}.") from None
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, prog_name="mlx-mlm")
+def main() -> None:
+    """Masked language modelling on MLX: adapt BERT and ModernBERT to your own text."""

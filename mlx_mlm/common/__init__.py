@@ -1,0 +1,1 @@
+"""What every layer needs: errors, declared settings, safe writes, progress. No MLX."""

@@ -1,0 +1,73 @@
+"""What the architectures are built from, under Hugging Face's names. No MLX, so that configs can be read early."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """What every architecture has."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    max_position_embeddings: int
+    pad_token_id: int = 0
+    initializer_range: float = 0.02
+    tie_word_embeddings: bool = True
+
+    @property
+    def max_length(self) -> int:
+        """The longest document, special tokens included."""
+        return self.max_position_embeddings
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertConfig(EncoderConfig):
+    """The post-norm encoder: BERT, DistilBERT, RoBERTa, XLM-R and CamemBERT."""
+
+    hidden_act: str = "gelu"
+    layer_norm_eps: float = 1e-12
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    type_vocab_size: int = 2  # 0: no table of token types
+    # Where families differ without saying so in config.json.
+    head_act: str = "gelu"
+    positions_follow_padding: bool = False  # the first position is pad_token_id + 1
+    drop_attention_output: bool = True
+
+    @property
+    def first_position(self) -> int:
+        return self.pad_token_id + 1 if self.positions_follow_padding else 0
+
+    @property
+    def max_length(self) -> int:
+        return self.max_position_embeddings - self.first_position
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModernBertConfig(EncoderConfig):
+    """The pre-norm encoder with rotary positions and sliding windows."""
+
+    layer_types: tuple[str, ...]  # "full_attention" or "sliding_attention", one for each layer
+    local_attention: int = 128  # the window's full width
+    global_rope_theta: float = 160_000.0
+    local_rope_theta: float = 10_000.0
+    hidden_activation: str = "gelu"
+    classifier_activation: str = "gelu"
+    norm_eps: float = 1e-5
+    norm_bias: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    classifier_bias: bool = False
+    decoder_bias: bool = True
+    embedding_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    mlp_dropout: float = 0.0
+    initializer_cutoff_factor: float = 2.0
+
+
+# The values that an activation's name may take.
+ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "relu", "silu", "swish")

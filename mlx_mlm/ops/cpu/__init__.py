@@ -1,0 +1,1 @@
+"""The Linux CPU path: fast matrix products and native kernels."""

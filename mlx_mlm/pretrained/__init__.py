@@ -1,0 +1,1 @@
+"""Finding, reading and writing configs, weights and tokenizers."""

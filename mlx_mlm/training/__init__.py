@@ -1,0 +1,1 @@
+"""Settings, the training loop, optimizers, schedules and the run folder."""
