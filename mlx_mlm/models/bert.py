@@ -1,0 +1,96 @@
+"""The post-norm encoder of BERT, DistilBERT, RoBERTa, XLM-R and CamemBERT."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_mlm.models.config import BertConfig
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, recomputed, selected
+from mlx_mlm.ops.activation import activate
+from mlx_mlm.ops.attention import attention
+from mlx_mlm.ops.dropout import Dropout, dropout
+
+
+def _linear(config: BertConfig, inputs: int, outputs: int) -> Linear:
+    return Linear(inputs, outputs, bias=True, std=config.initializer_range)
+
+
+def _norm(config: BertConfig) -> LayerNorm:
+    return LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, std, pad = config.hidden_size, config.initializer_range, config.pad_token_id
+        self.tokens = Embedding(config.vocab_size, width, std=std, zero_row=pad)
+        self.positions = Embedding(
+            config.max_position_embeddings, width, std=std, zero_row=pad if config.positions_follow_padding else None
+        )
+        if config.type_vocab_size:
+            self.types = Embedding(config.type_vocab_size, width, std=std)
+        self.norm = _norm(config)
+
+    def __call__(self, inputs: Inputs) -> mx.array:
+        x = self.tokens(inputs.ids)
+        if self.config.type_vocab_size:
+            x = x + self.types(mx.zeros_like(inputs.ids))
+        x = self.norm(x + self.positions(inputs.layout.positions(self.config.first_position)))
+        return dropout(x, Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: BertConfig, index: int) -> None:
+        super().__init__()
+        self.config = config
+        self.site = 1 + 3 * index  # the first of this layer's three places of dropout
+        width = config.hidden_size
+        self.query = _linear(config, width, width)
+        self.key = _linear(config, width, width)
+        self.value = _linear(config, width, width)
+        self.attention_out = _linear(config, width, width)
+        self.attention_norm = _norm(config)
+        self.mlp_in = _linear(config, width, config.intermediate_size)
+        self.mlp_out = _linear(config, config.intermediate_size, width)
+        self.mlp_norm = _norm(config)
+
+    def __call__(self, x: mx.array, inputs: Inputs) -> mx.array:
+        config, noise = self.config, inputs.selected_noise
+        asking = selected(x, inputs)
+        narrow = x.astype(self.key.dtype)
+        mixed = attention(
+            [self.query(narrow if asking is x else asking), self.key(narrow), self.value(narrow)],
+            inputs.layout,
+            heads=config.num_attention_heads,
+            selection=inputs.selection,
+            dropout=Dropout.at(self.site, config.attention_probs_dropout_prob, noise),
+        )
+        rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0
+        x = self.attention_norm(asking + dropout(self.attention_out(mixed), Dropout.at(self.site + 1, rate, noise)))
+        # The activation is the widest array of the layer, and costs next to nothing to compute again.
+        y = recomputed(lambda wide: self.mlp_out(activate(wide, config.hidden_act)), [self.mlp_out], self.mlp_in(x))
+        return self.mlp_norm(x + dropout(y, Dropout.at(self.site + 2, config.hidden_dropout_prob, noise)))
+
+
+class Head(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.activation = config.head_act
+        self.dense = _linear(config, config.hidden_size, config.hidden_size)
+        self.norm = _norm(config)
+        self.bias = mx.zeros((config.vocab_size,))
+        if not config.tie_word_embeddings:
+            self.decoder = Embedding(config.vocab_size, config.hidden_size, std=config.initializer_range)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.norm(activate(self.dense(x), self.activation))
+
+
+class Bert(MaskedLM):
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = Embeddings(config)
+        self.layers = [Layer(config, index) for index in range(config.num_hidden_layers)]
+        self.head = Head(config)
