@@ -1,0 +1,3 @@
+"""Defaults that more than one job shares."""
+
+DEFAULT_MODEL = "answerdotai/ModernBERT-base"
