@@ -107,8 +107,8 @@ const int row_winner = metal::simd_min(peak == row_peak ? winner : size);
 const float row_total = metal::simd_sum(total * metal::fast::exp(peak - row_peak));
 const float row_mean = metal::simd_sum(mean);
 
-// Metal does not promise that fast::exp passes a NaN on. The additions in the mean do.
-const bool broken = !known || metal::isnan(row_mean);
+// Metal does not promise that fast::exp passes a NaN on, so NaN and +inf logits are found in the mean and the peak.
+const bool broken = !known || metal::isnan(row_mean) || !metal::isfinite(row_peak);
 
 if (member == 0) {
   float gap = row_peak - target_logit;

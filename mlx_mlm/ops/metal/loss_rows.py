@@ -30,7 +30,7 @@ def loss_rows(
 
     Returns the unweighted losses (rows,), each row's first arg-max (rows,) and, if ``gradient``, weight times the
     loss's gradient, with the shape and dtype of ``logits``. A row of weight 0 gives 0, -1 and zeros, whatever it
-    holds. Any other row gives a NaN loss and gradient if its id is out of range or one of its logits is NaN.
+    holds. Any other row gives a NaN loss and gradient if its id is out of range or a logit is NaN or +inf.
     """
     rows = logits.shape[0]
     losses, predictions, gradients = _kernel()(

@@ -1,0 +1,43 @@
+"""Kernels run on the GPU where there is Metal, and on the emulator elsewhere."""
+
+import shutil
+import sys
+
+import mlx.core as mx
+import pytest
+
+from mlx_mlm.ops.metal import loss_rows
+from tests.ops.metal.emulator import Emulator, real_metal_kernel
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the emulator needs Linux and g++")
+    return Emulator(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """``install(factory, edit)`` has kernels made by ``factory``, from their source as changed by ``edit``."""
+
+    def install(factory=real_metal_kernel, edit=None):
+        def metal_kernel(*, source, **definition):
+            if edit:
+                assert edit(source) != source, "the edit no longer applies to the kernel"
+                source = edit(source)
+            return factory(source=source, **definition)
+
+        monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel)
+        loss_rows._kernel.cache_clear()
+
+    yield install
+    loss_rows._kernel.cache_clear()
+
+
+@pytest.fixture
+def gpu(request, install):
+    """Makes Metal kernels run, and gives the factory that does it."""
+    factory = real_metal_kernel if mx.metal.is_available() else request.getfixturevalue("emulator").metal_kernel
+    install(factory)
+    return factory
