@@ -1,0 +1,162 @@
+"""From what the user typed after ``--data`` to documents for training and validation."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.documents import Documents, join
+from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.sources import Source, check_sources, open_source
+from mlx_mlm.data.splitting import among, hold_out, resize
+from mlx_mlm.data.store import tokenized
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+__all__ = ["Corpus", "Documents", "check_sources", "load_corpus", "load_documents"]
+
+log = logging.getLogger(__name__)
+
+# The automatic split: a share of the tokens, within bounds that keep evaluation meaningful and quick.
+VALID_SHARE, VALID_SHARE_AT_MOST = 0.05, 0.25
+VALID_TOKENS_AT_LEAST, VALID_TOKENS_AT_MOST = 20, 50_000
+MAX_REPEATS = 1000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Documents to train on, and documents held out. No document is in both."""
+
+    train: Documents
+    valid: Documents | None
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the documents, their mixture and the split, but not with paths or times."""
+        valid = "" if self.valid is None else self.valid.fingerprint
+        return hashlib.sha256(f"{self.train.fingerprint} {valid}".encode()).hexdigest()
+
+
+def load_documents(sources: Sequence[str], tokenizer: Tokenizer, options: ReadOptions) -> Documents:
+    """Documents to evaluate on. Of a source with splits, that is its test split, or else its validation split."""
+    check_sources(sources)
+    return join([_held_out_part(source, ("test", "valid"), tokenizer, options) for source in sources])
+
+
+def load_corpus(
+    sources: Sequence[str],
+    tokenizer: Tokenizer,
+    options: ReadOptions,
+    *,
+    valid_sources: Sequence[str] = (),
+    valid_fraction: float | None = None,
+    weights: Sequence[float] = (),
+) -> Corpus:
+    """Read and tokenize ``sources``, or find them in the token store.
+
+    Validation is ``valid_sources``; or ``valid_fraction`` of the tokens (0: none); or a source's own validation split;
+    or a small automatic share. ``weights`` are the sources' shares of the training tokens: an epoch is then one pass
+    over the first source, and the others are sampled or repeated to match.
+    """
+    check_sources(sources)
+    check_sources([*sources, *valid_sources])
+    _check_settings(sources, valid_sources, valid_fraction, weights)
+    parts, held = [], []
+    for name in sources:
+        with open_source(name) as source:
+            own = "train" in source.splits and "valid" in source.splits and valid_fraction is None and not valid_sources
+            if "train" in source.splits:
+                _say_splits(source, {"train": "training"} | ({"valid": "validation"} if own else {}))
+            parts.append(tokenized(source.splits.get("train", source.files), name, tokenizer, options))
+            if own:
+                held.append(tokenized(source.splits["valid"], f"the validation split of {name}", tokenizer, options))
+    if valid_fraction != 0:
+        held += [_held_out_part(name, ("valid", "test"), tokenizer, options) for name in valid_sources]
+
+    shares = [weight / sum(weights) for weight in weights]
+    if not shares:
+        parts = [join(parts)]
+    valid = None
+    if held:
+        valid = join(held)
+    elif valid_fraction != 0:
+        valid = _split(parts, shares or [1.0], valid_fraction)
+    if valid is not None:
+        before = sum(map(len, parts))
+        parts = [part.select(~among(part, valid.hashes)) for part in parts]
+        if not all(map(len, parts)):
+            raise MlxMlmError(
+                "Every document of a training source is also in the validation data, so nothing is left to train on. "
+                "Validate on other text, or pass --valid-fraction 0."
+            )
+        if held and (dropped := before - sum(map(len, parts))):
+            log.warning("Training documents left out because the validation data has them too: %s.", f"{dropped:,}")
+    return Corpus(_mixed(sources, parts, shares) if shares else parts[0], valid)
+
+
+def _check_settings(
+    sources: Sequence[str], valid_sources: Sequence[str], fraction: float | None, weights: Sequence[float]
+) -> None:
+    if fraction is not None and not 0 <= fraction < 1:
+        raise MlxMlmError(f"--valid-fraction must be at least 0 and less than 1, not {fraction}.")
+    if fraction and valid_sources:
+        raise MlxMlmError("--valid-data and --valid-fraction both say what to validate on. Keep one.")
+    if weights and len(weights) != len(sources):
+        raise MlxMlmError(f"Give one weight for each --data, or none: got {len(weights)} for {len(sources)}.")
+    if not all(0 < weight < math.inf for weight in weights):
+        raise MlxMlmError(f"The weights of the sources must be more than 0, not {', '.join(map(str, weights))}.")
+
+
+def _held_out_part(name: str, preferred: Sequence[str], tokenizer: Tokenizer, options: ReadOptions) -> Documents:
+    with open_source(name) as source:
+        for split in preferred:
+            if split in source.splits:
+                _say_splits(source, {split: "evaluation"})
+                return tokenized(source.splits[split], f"the {split} split of {name}", tokenizer, options)
+        return tokenized(source.files, name, tokenizer, options)
+
+
+def _say_splits(source: Source, uses: dict[str, str]) -> None:
+    used = ", ".join(f"its {split} split for {use}" for split, use in uses.items())
+    unread = len(source.files) - sum(len(source.splits[split]) for split in uses)
+    log.info("%s: using %s%s.", source.name, used, f" (other files left unread: {unread:,})" if unread else "")
+
+
+def _split(parts: Sequence[Documents], shares: Sequence[float], fraction: float | None) -> Documents | None:
+    """Validation documents from each part, in the proportions of training as far as the parts' sizes allow."""
+    epoch = parts[0].tokens / shares[0]
+    chosen = []
+    for part, share in zip(parts, shares, strict=True):
+        tokens = min(part.tokens, share * epoch)
+        if fraction is None:
+            budget = max(min(VALID_SHARE * tokens, share * VALID_TOKENS_AT_MOST), VALID_TOKENS_AT_LEAST)
+            most = VALID_SHARE_AT_MOST * part.tokens
+            if most >= VALID_TOKENS_AT_LEAST:
+                chosen.append(hold_out(part, budget, most))
+        else:
+            chosen.append(hold_out(part, fraction * tokens, part.tokens))
+    if not any(map(len, chosen)):
+        log.warning(
+            "There are too few distinct documents to hold any out, so there will be no validation. "
+            "For one, add text or pass --valid-data."
+        )
+        return None
+    hashes = np.concatenate(chosen)
+    return join([part.select(among(part, hashes)) for part in parts])
+
+
+def _mixed(names: Sequence[str], parts: Sequence[Documents], shares: Sequence[float]) -> Documents:
+    resized = []
+    for name, part, share in zip(names, parts, shares, strict=True):
+        passes = parts[0].tokens * (share / shares[0]) / part.tokens
+        if passes > MAX_REPEATS:
+            raise MlxMlmError(
+                f"At these weights {name} would be repeated {passes:,.0f} times in one epoch; the limit is "
+                f"{MAX_REPEATS:,}. Lower its weight, or name it first so that an epoch is one pass over it."
+            )
+        resized.append(resize(part, max(1, round(passes * part.tokens))))
+        log.info("%s: %.3g%% of the training tokens, %.3g of its text in each epoch.", name, 100 * share, passes)
+    return join(resized)

@@ -1,0 +1,85 @@
+"""Tokenized documents, as views into token stores."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlx_mlm.data.hashing import mix
+
+
+@dataclass(frozen=True, eq=False)
+class Documents:
+    """Non-empty documents without special tokens. Every array but ``stores`` has one entry per document."""
+
+    stores: tuple[np.ndarray, ...]
+    """Token ids, usually memory-mapped. A position counts through all the stores, end to end."""
+    starts: np.ndarray
+    lengths: np.ndarray
+    hashes: np.ndarray
+    """uint64, equal for documents with the same tokens."""
+    unknowns: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        """One document's ids."""
+        return self.gather(self.starts[index] + np.arange(self.lengths[index]))
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
+
+    @functools.cached_property
+    def unknown(self) -> int:
+        """How many of the tokens are the unknown token."""
+        return int(self.unknowns.sum(dtype=np.int64))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for the same tokens in the same documents in the same order."""
+        return hashlib.sha256(np.ascontiguousarray(self.hashes).data).hexdigest()
+
+    def gather(self, positions: np.ndarray) -> np.ndarray:
+        """The int32 ids at ``positions``, in the same shape."""
+        if len(self.stores) == 1:
+            return self.stores[0][positions].astype(np.int32)
+        ids = np.empty(positions.shape, np.int32)
+        first = 0
+        for store in self.stores:
+            inside = (positions >= first) & (positions < first + len(store))
+            ids[inside] = store[positions[inside] - first]
+            first += len(store)
+        return ids
+
+    def select(self, which: np.ndarray) -> "Documents":
+        """The documents at the given indices, or where a mask is true."""
+        return Documents(self.stores, self.starts[which], self.lengths[which], self.hashes[which], self.unknowns[which])
+
+    def identities(self) -> np.ndarray:
+        """A uint64 per document that depends on its content alone, except that each further copy gets its own."""
+        order = np.argsort(self.hashes, kind="stable")
+        copies = np.flatnonzero(np.diff(self.hashes[order]) == 0) + 1
+        identities = np.array(self.hashes)
+        if len(copies):
+            # Consecutive places in the sorted order are copies of one document.
+            first = np.maximum.accumulate(np.where(np.diff(copies, prepend=-1) > 1, copies, 0))
+            identities[order[copies]] = mix(copies - first, self.hashes[order[copies]])
+        return identities
+
+
+def join(parts: Sequence[Documents]) -> Documents:
+    """The documents of each part in turn."""
+    if len(parts) == 1:
+        return parts[0]
+    shifts = np.cumsum([0] + [sum(map(len, part.stores)) for part in parts[:-1]])
+    return Documents(
+        tuple(store for part in parts for store in part.stores),
+        np.concatenate([part.starts + shift for part, shift in zip(parts, shifts, strict=True)]),
+        np.concatenate([part.lengths for part in parts]),
+        np.concatenate([part.hashes for part in parts]),
+        np.concatenate([part.unknowns for part in parts]),
+    )

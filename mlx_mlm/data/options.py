@@ -1,0 +1,39 @@
+"""The data layer's settings. ``--help`` reads this file, so it imports nothing heavy."""
+
+import io
+from dataclasses import dataclass
+
+from mlx_mlm.common.settings import Settings, setting
+
+PACKINGS = ("documents", "concat", "none")
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding=name)
+    except LookupError:
+        raise ValueError("it names no text encoding. Common ones are utf-8, utf-16, cp1252 and mac-roman") from None
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Settings):
+    """How files become documents."""
+
+    split_by: str = setting(
+        "auto",
+        "What a document is in plain text. auto: a paragraph in Markdown and hard-wrapped text, otherwise a line.",
+        choices=("auto", "line", "paragraph", "file"),
+    )
+    text_field: str | None = setting(
+        None,
+        "The column or key that holds the text: a name, or a column number from 1. Default: text, or the obvious one.",
+        aliases=("text_column_name",),
+        metavar="NAME",
+    )
+    encoding: str | None = setting(
+        None,
+        "The encoding of text files. Default: UTF-8, UTF-16 or Windows-1252, told from the bytes.",
+        parse=_known_encoding,
+        metavar="NAME",
+    )

@@ -1,0 +1,149 @@
+"""Documents into rows of one length. Rows are planned once and assembled from the token store on demand."""
+
+import abc
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.bins import fill_bins
+from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.hashing import mix
+from mlx_mlm.data.options import PACKINGS
+from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+
+class PackedRows(abc.ABC):
+    """Every token of a corpus, once. ``length`` is the row length in use; ``fill`` the share that is not padding."""
+
+    def __init__(self, tokenizer: Tokenizer, limit: int, used: np.ndarray) -> None:
+        """``used`` (rows,) counts the tokens in each row."""
+        self.length: int = min(limit, -(-int(used.max()) // 8) * 8)
+        self.fill: float = int(used.sum(dtype=np.int64)) / (len(used) * self.length)
+        self._used = used
+        self._tokenizer = tokenizer
+
+    def __len__(self) -> int:
+        return len(self._used)
+
+    def order(self, seed: int, epoch: int) -> np.ndarray:
+        """A permutation of the rows."""
+        return np.argsort(mix(seed, epoch, np.arange(len(self))))
+
+    def take(self, indices: np.ndarray) -> Rows:
+        """The rows at ``indices`` (rows,). Index -1 gives a row of padding."""
+        indices = np.asarray(indices, np.int64)
+        if (indices < -1).any():
+            raise IndexError(f"Row indices start at -1, for padding; got {indices.min()}.")
+        real = np.arange(self.length) < np.where(indices < 0, 0, self._used[indices])[:, None]
+        ids = np.full(real.shape, self._tokenizer.pad_id, np.int32)
+        documents = np.full(real.shape, PADDING, np.int32)
+        counters = np.zeros(real.shape, np.uint64)
+        ids[real], documents[real], counters[real] = self._contents(indices[indices >= 0])
+        return Rows(ids, documents, mix(counters))
+
+    @abc.abstractmethod
+    def _contents(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the tokens of ``rows``, end to end: ids, piece numbers within the row, and unique uint64 counters."""
+
+    def _wrap(self, ids: np.ndarray, sizes: np.ndarray) -> None:
+        """Write the template over both ends of each piece, for pieces of ``sizes`` laid end to end in ``ids``."""
+        ends = np.cumsum(sizes)
+        for place, token in enumerate(self._tokenizer.prefix):
+            ids[ends - sizes + place] = token
+        for place, token in enumerate(reversed(self._tokenizer.suffix), 1):
+            ids[ends - place] = token
+
+
+def _count_up(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, ..., size - 1 for each size in turn."""
+    counted = np.arange(sizes.sum(dtype=np.int64))
+    counted -= np.repeat(np.cumsum(sizes, dtype=np.int64) - sizes, sizes)
+    return counted
+
+
+class _Pieces(PackedRows):
+    """Each row holds whole pieces, every one wrapped in the template: several if ``share``, else one."""
+
+    def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int, *, share: bool) -> None:
+        template = len(tokenizer.prefix) + len(tokenizer.suffix)
+        room = limit - template
+        self._documents = documents
+        self._counters = documents.identities()
+        cuts = -(-documents.lengths // room)
+        self._counters = np.repeat(self._counters, cuts)
+        self._starts = np.repeat(documents.starts, cuts)
+        self._sizes = np.full(len(self._starts), limit, np.int32)
+        self._sizes[np.cumsum(cuts) - 1] = (documents.lengths - 1) % room + 1 + template
+        number = _count_up(cuts)
+        later = np.flatnonzero(number)
+        number = number[later]
+        self._starts[later] += number * room
+        self._counters[later] += (number * limit).astype(np.uint64)
+        if share:
+            self._pieces, self._bounds = fill_bins(self._sizes, limit)
+        else:
+            self._bounds = np.arange(len(self._sizes) + 1)
+            self._pieces = self._bounds[:-1]
+        super().__init__(tokenizer, limit, np.add.reduceat(self._sizes[self._pieces], self._bounds[:-1]))
+
+    def _contents(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        per_row = self._bounds[rows + 1] - self._bounds[rows]
+        number = _count_up(per_row)
+        pieces = self._pieces[np.repeat(self._bounds[rows], per_row) + number]
+        sizes = self._sizes[pieces]
+        place = _count_up(sizes)
+        before, after = len(self._tokenizer.prefix), len(self._tokenizer.suffix)
+        inside = np.clip(place - before, 0, np.repeat(sizes - before - after - 1, sizes))
+        ids = self._documents.gather(np.repeat(self._starts[pieces], sizes) + inside)
+        self._wrap(ids, sizes)
+        return ids, np.repeat(number, sizes), np.repeat(self._counters[pieces], sizes) + place.astype(np.uint64)
+
+
+class _Stream(PackedRows):
+    """The documents end to end with the template's closing token between them, cut into rows, each wrapped once."""
+
+    def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int) -> None:
+        template = len(tokenizer.prefix) + len(tokenizer.suffix)
+        self._room = limit - template
+        self._documents = documents
+        self._identities = documents.identities()
+        self._separator = tokenizer.suffix[:1]
+        self._bounds = np.concatenate([[0], np.cumsum(documents.lengths + len(self._separator), dtype=np.int64)])
+        total = int(self._bounds[-1]) - len(self._separator)
+        used = np.full(-(-total // self._room), limit, np.int32)
+        used[-1] = (total - 1) % self._room + 1 + template
+        super().__init__(tokenizer, limit, used)
+
+    def _contents(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        sizes = self._used[rows]
+        place = _count_up(sizes)
+        before, after = len(self._tokenizer.prefix), len(self._tokenizer.suffix)
+        inside = np.clip(place - before, 0, np.repeat(sizes - before - after - 1, sizes))
+        position = np.repeat(rows * self._room, sizes) + inside
+        document = np.searchsorted(self._bounds, position, side="right") - 1
+        offset = position - self._bounds[document]
+        last = self._documents.lengths[document] - 1
+        ids = self._documents.gather(self._documents.starts[document] + np.minimum(offset, last))
+        if self._separator:
+            ids[offset > last] = self._separator[0]
+        self._wrap(ids, sizes)
+        # The template borrows its neighbour's offset; the high bits keep their counters apart.
+        offset += (place - before - inside) << 40
+        return ids, np.zeros_like(ids), self._identities[document] + offset.astype(np.uint64)
+
+
+def pack(documents: Documents, tokenizer: Tokenizer, length: int, packing: str) -> PackedRows:
+    """Plan rows of at most ``length`` tokens. Long documents are cut into pieces; no token is dropped."""
+    if packing not in PACKINGS:
+        raise MlxMlmError(f"--packing must be one of {', '.join(PACKINGS)}, not {packing!r}.")
+    template = len(tokenizer.prefix) + len(tokenizer.suffix)
+    if length <= template:
+        raise MlxMlmError(
+            f"--max-seq-length {length} leaves no room for text beside {template} special tokens. Raise it."
+        )
+    if not len(documents):
+        raise MlxMlmError("There are no documents to pack.")
+    if packing == "concat":
+        return _Stream(documents, tokenizer, length)
+    return _Pieces(documents, tokenizer, length, share=packing == "documents")

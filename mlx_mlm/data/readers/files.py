@@ -1,0 +1,97 @@
+"""A file to read, and the notes that reading it leaves for the user."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mlx_mlm.common.errors import MlxMlmError
+
+log = logging.getLogger(__name__)
+
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
+_EXAMPLES = 3
+
+
+class NotText(MlxMlmError):
+    """A file that is no kind of corpus. Named by the user it is an error; found in a folder it is skipped."""
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """``text`` made safe and short enough for a message."""
+    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:limit])
+    return shown + "..." * (len(text) > limit)
+
+
+def listing(items: Sequence[str], total: int | None = None, limit: int = _EXAMPLES) -> str:
+    """The first few of ``total`` items."""
+    return ", ".join(items[:limit]) + ", ..." * ((total or len(items)) > min(limit, len(items)))
+
+
+@dataclass(frozen=True)
+class File:
+    """``name`` is for messages. An ``optional`` file was found in a folder or by a pattern, not named."""
+
+    path: Path
+    name: str
+    optional: bool = False
+
+    @property
+    def suffix(self) -> str:
+        """The lower-case suffix under any of compression."""
+        path = self.path.with_suffix("") if self.path.suffix.lower() in _COMPRESSED else self.path
+        return path.suffix.lower()
+
+    def open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb")
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def stat(self) -> os.stat_result:
+        try:
+            return self.path.stat()
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def error(self, line: int, cause: str) -> MlxMlmError:
+        return MlxMlmError(f"{self.name}, line {line}: {cause}")
+
+    def _unreadable(self, error: OSError) -> MlxMlmError:
+        return MlxMlmError(f"Cannot read {self.name}: {error.strerror}. Make it readable, or leave it out.")
+
+
+class Notes:
+    """What was assumed and what was skipped, with counts and first places.
+
+    Files go by their numbers, because the notes are kept with the tokens and shown again for a renamed copy.
+    """
+
+    def __init__(self, entries: dict[str, Any] | None = None) -> None:
+        self.entries = entries or {}
+        self.file = 0
+
+    def add(self, what: str, *, line: int | None = None, count: int | None = None) -> None:
+        """Note something of the current file, or of a ``line`` in it, or of ``count`` things with no place."""
+        entry = self.entries.setdefault(what, {"count": 0, "places": []})
+        entry["count"] += count or 1
+        if count is None and len(entry["places"]) < _EXAMPLES:
+            entry["places"].append([self.file, line])
+
+    def show(self, files: Sequence[File], name: str) -> None:
+        for what, entry in self.entries.items():
+            count, places = entry["count"], entry["places"]
+            level = logging.INFO if what.startswith("read") else logging.WARNING
+            if not places:
+                log.log(level, "%s: %s: %s.", name, what, f"{count:,}")
+            elif count == 1 and places[0][1] is None:
+                log.log(level, "%s: %s.", files[places[0][0]].name, what)
+            else:
+                shown = [
+                    f"{files[file].name if len(files) > 1 else ''} {f'line {line}' if line else ''}".strip()
+                    for file, line in places
+                ]
+                unit = " files" if places[0][1] is None else ""
+                log.log(level, "%s: %s: %s%s (%s).", name, what, f"{count:,}", unit, listing(shown, count))

@@ -1,0 +1,153 @@
+"""Which files a ``--data`` value means, and which of them are for training, validation and testing."""
+
+import difflib
+import glob
+import logging
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data import hub
+from mlx_mlm.data.readers.files import File, listing, printable
+
+log = logging.getLogger(__name__)
+
+STDIN = "-"
+_SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
+    ("valid", "validation", "val", "dev", "devel"), "valid"
+)
+_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying)(\.(md|txt|rst))?")
+_LITTER = re.compile(r"(?is)\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|icon\r")
+
+
+@dataclass(frozen=True)
+class Source:
+    """``splits`` has some of ``files`` under "train", "valid" and "test", if the source is divided so."""
+
+    name: str
+    files: list[File]
+    splits: dict[str, list[File]]
+
+
+def check_sources(sources: Sequence[str]) -> None:
+    """Refuse, without reading anything, a source that does not exist."""
+    if not sources:
+        raise MlxMlmError("There is no text to read. Name a file or a folder with --data.")
+    if list(sources).count(STDIN) > 1:
+        raise MlxMlmError("Standard input (-) can be read only once. Save it to a file to use it twice.")
+    for name in sources:
+        path = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        if name == STDIN:
+            if sys.stdin is None or sys.stdin.isatty():
+                raise MlxMlmError("--data - reads standard input, and nothing is piped in. Pipe text, or name a file.")
+        elif os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            continue
+        elif name.startswith(hub.PREFIX):
+            hub.check(name)
+        elif next(_matches(path), None) is None:
+            raise MlxMlmError(_not_found(name, Path(path)))
+
+
+@contextmanager
+def open_source(name: str) -> Iterator[Source]:
+    """The files of a source that :func:`check_sources` has passed. They may last only as long as the context."""
+    expanded = os.path.expanduser(name)  # noqa: PTH111
+    path = Path(expanded)
+    if name != STDIN and os.path.isfile(path):  # noqa: PTH113
+        yield Source(name, [File(path, printable(name))], {})
+    elif name != STDIN and os.path.isdir(path):  # noqa: PTH112
+        files = _files(name, [path])
+        yield Source(name, files, _splits(files, path))
+    elif name == STDIN or os.path.exists(path):  # noqa: PTH110
+        # A pipe can be read only once, and its content has to be known before the token store can be asked for it.
+        with tempfile.NamedTemporaryFile(prefix="mlx-mlm-") as copy:
+            try:
+                with nullcontext(sys.stdin.buffer) if name == STDIN else path.open("rb") as pipe:
+                    shutil.copyfileobj(pipe, copy)
+                copy.flush()
+            except OSError as error:
+                raise MlxMlmError(f"Cannot copy {name} to {copy.name}: {error}. Name a file instead.") from None
+            yield Source(name, [File(Path(copy.name), "standard input" if name == STDIN else printable(name))], {})
+    elif name.startswith(hub.PREFIX):
+        parts = hub.download(name)
+        splits = {_SPLITS[split]: files for split, files in parts.items() if split in _SPLITS}
+        yield Source(name, [file for files in parts.values() for file in files], splits)
+    else:
+        yield Source(name, _files(name, sorted(map(Path, _matches(expanded)))), {})
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    return glob.iglob(pattern, recursive=True)  # noqa: PTH207 (Path.glob takes no absolute pattern)
+
+
+def _not_found(name: str, path: Path) -> str:
+    if re.search(r"[*?]", name):
+        return f"No file matches {printable(name)}. Check the pattern; ** reaches into subfolders."
+    try:
+        close = difflib.get_close_matches(path.name, [entry.name for entry in path.parent.iterdir()], n=1)
+    except (OSError, ValueError):
+        close = []
+    hint = "Check the path."
+    if close:
+        hint = f"Did you mean {printable(str(path.with_name(close[0])))}?"
+    elif re.fullmatch(r"\w[\w.-]*/[\w-]+", name):
+        hint = f"For a data set on the Hugging Face Hub, write {hub.PREFIX}{name}."
+    return f"There is no file or folder {printable(name)}. {hint}"
+
+
+def _files(name: str, roots: Sequence[Path]) -> list[File]:
+    """The files at and under ``roots`` in order of name, each once however many links lead to it."""
+    found: list[Path] = []
+    skipped: dict[str, list[Path]] = {}
+    seen = set()
+    waiting = list(reversed(roots))
+    while waiting:
+        path = waiting.pop()
+        try:
+            if _LITTER.fullmatch(path.name) and not (path in roots and path.is_dir()):
+                skipped.setdefault("hidden and system files", []).append(path)
+            elif not path.is_dir() and not path.is_file():
+                skipped.setdefault("broken links and special files", []).append(path)
+            elif (real := path.resolve()) not in seen:
+                seen.add(real)
+                if path.is_dir():
+                    waiting += reversed(hub.saved_files(path) or sorted(path.iterdir()))
+                else:
+                    found.append(path)
+        except OSError as error:
+            raise MlxMlmError(
+                f"Cannot read {printable(str(path))}: {error.strerror}. Make it readable, or move it away."
+            ) from None
+    if data := [path for path in found if not _ABOUT_THE_DATA.fullmatch(path.name)]:
+        skipped["read-me and licence files"] = [path for path in found if _ABOUT_THE_DATA.fullmatch(path.name)]
+        found = data
+    for what, paths in skipped.items():
+        if paths:
+            names = listing([printable(path.name) for path in paths[:10]], len(paths))
+            log.info("%s: skipped %s: %s (%s).", name, what, f"{len(paths):,}", names)
+    if not found:
+        raise MlxMlmError(f"There are no files to read in {name}. Point --data at files that hold text.")
+    return [File(path, printable(str(path)), optional=True) for path in found]
+
+
+def _splits(files: Sequence[File], folder: Path) -> dict[str, list[File]]:
+    """Files by split, if the folder is laid out so. ``blood-test.txt`` among other notes must not count."""
+    exact: dict[str, list[File]] = {}
+    loose: dict[str, list[File]] = {}
+    for file in files:
+        relative = file.path.relative_to(folder)
+        if split := _SPLITS.get(relative.parts[0].lower().partition(".")[0]):
+            exact.setdefault(split, []).append(file)
+        named = {_SPLITS[word] for word in re.findall(r"[a-z]+", str(relative).lower()) if word in _SPLITS}
+        if split or len(named) == 1:
+            loose.setdefault(split or named.pop(), []).append(file)
+    if len(loose) > 1 and sum(map(len, loose.values())) == len(files):
+        return loose
+    return exact if len(exact) > 1 else {}

@@ -1,0 +1,181 @@
+"""The token store: files are tokenized once, into a folder named after their content and the tokenizer.
+
+A store is built under another name and renamed when whole, so one that exists is complete.
+"""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import PARTIAL, cache_folder, locked, sync, write_text
+from mlx_mlm.common.progress import progress
+from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.hashing import mix
+from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.readers import read_texts
+from mlx_mlm.data.readers.files import File, Notes
+from mlx_mlm.data.tokenizing import tokenize
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+# Part of every store's name. Raise it when the layout changes, or the documents that a file is read as.
+VERSION = 1
+# One entry for each document.
+_INDEX = np.dtype([("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("unknown", "<i4")])
+# File systems keep time this coarsely, so a younger file could change again and keep its times.
+_SETTLED_SECONDS = 2.0
+
+
+def tokenized(files: Sequence[File], name: str, tokenizer: Tokenizer, options: ReadOptions) -> Documents:
+    """The documents of ``files``, which messages call ``name``."""
+    root = cache_folder("tokens")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        stamps = _stamps(files)
+        reading = [options.split_by, options.text_field, options.encoding]
+        roles = [sorted(tokenizer.special_ids), tokenizer.unk_id]
+        kinds = [(file.suffix, file.optional) for file in files]
+        folder = root / _digest([VERSION, tokenizer.fingerprint, roles, reading, kinds, _content(files, stamps, root)])
+        if (found := _open(folder)) is None:
+            with locked(folder.with_suffix(".lock")):
+                if (found := _open(folder)) is None:
+                    _build(folder, files, stamps, name, tokenizer, options)
+                    found = _open(folder)
+    except OSError as error:
+        raise MlxMlmError(
+            f"Cannot keep the tokens of {name} in {root}: {error.strerror or error}. "
+            "Make room there, or set MLX_MLM_CACHE to another folder."
+        ) from error
+    if found is None:
+        raise MlxMlmError(f"The token store {folder} was removed as it was made. Run the command again.")
+    documents, notes = found
+    notes.show(files, name)
+    return documents
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _stamps(files: Sequence[File]) -> list[tuple[int, ...]]:
+    """What changes whenever a file does. The first entry is the time of the last change, which nobody can set."""
+    found = [file.stat() for file in files]
+    return [(s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino, s.st_dev) for s in found]
+
+
+def _content(files: Sequence[File], stamps: list[tuple[int, ...]], root: Path) -> str:
+    """A digest of the files' bytes, remembered for as long as none of them is touched."""
+    memo = root / f"{_digest([[str(file.path.absolute()) for file in files], stamps])}.seen"
+    if memo.exists() and len(known := memo.read_text("ascii", "replace")) == 32:
+        return known
+    settled = time.time() - max(stamp[0] for stamp in stamps) / 1e9 > _SETTLED_SECONDS
+    digests = []
+    for file in files:
+        digest = hashlib.sha256()
+        with file.open() as handle:
+            while block := handle.read(1 << 20):
+                digest.update(block)
+        digests.append(digest.hexdigest())
+    content = _digest(digests)
+    if settled:
+        with locked(root / "seen.lock"):
+            write_text(memo, content)
+    return content
+
+
+def _open(folder: Path) -> tuple[Documents, Notes] | None:
+    """The store in ``folder``, unless it is missing or damaged."""
+    try:
+        about = json.loads((folder / "store.json").read_text("utf-8"))
+        if about["version"] > VERSION:
+            raise MlxMlmError(
+                f"{folder} is a token store of version {about['version']}, and this mlx-mlm reads version {VERSION}. "
+                "Upgrade mlx-mlm, or delete that folder."
+            )
+        ids = np.asarray(np.memmap(folder / "tokens.bin", about["dtype"], "r"))
+        index = np.asarray(np.memmap(folder / "documents.bin", _INDEX, "r"))
+        if (len(ids), len(index)) != (about["tokens"], about["documents"]):
+            return None
+        documents = Documents((ids,), index["start"], index["length"], index["hash"], index["unknown"])
+        return documents, Notes(about["notes"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _build(
+    folder: Path,
+    files: Sequence[File],
+    stamps: list[tuple[int, ...]],
+    name: str,
+    tokenizer: Tokenizer,
+    options: ReadOptions,
+) -> None:
+    partial = folder.with_suffix(PARTIAL)
+    for leftover in (partial, folder):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir()
+    try:
+        notes = Notes()
+        with progress(f"Tokenizing {name}", sum(stamp[2] for stamp in stamps)) as advance:
+            about = _write(partial, tokenize(read_texts(files, options, notes, advance), tokenizer), tokenizer, notes)
+        if not about["documents"]:
+            notes.show(files, name)
+            raise MlxMlmError(f"There is no text in {name}. Point --data at files that hold some.")
+        if _stamps(files) != stamps:
+            raise MlxMlmError(f"{name} changed while it was being read. Run the command again once it is complete.")
+        write_text(partial / "store.json", json.dumps({"version": VERSION, **about, "notes": notes.entries}))
+        partial.rename(folder)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write(
+    folder: Path, batches: Iterable[tuple[np.ndarray, np.ndarray]], tokenizer: Tokenizer, notes: Notes
+) -> dict[str, Any]:
+    dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
+    written = documents = 0
+    # The document that the last batch left open: its tokens, the sum of their hashes, its unknown tokens.
+    carried = np.zeros(3, np.uint64)
+    with (folder / "tokens.bin").open("wb") as token_file, (folder / "documents.bin").open("wb") as index_file:
+        for ids, ends in batches:
+            bounds = np.concatenate([[0], ends, [len(ids)]])
+            sizes = np.diff(bounds)
+            starts = bounds[:-1].copy()
+            starts[0] -= int(carried[0])
+            places = np.arange(len(ids)) - np.repeat(starts, sizes)
+            sums = np.stack(
+                [
+                    sizes.astype(np.uint64),
+                    _sums(mix(places << 32 | ids), bounds),
+                    _sums(ids == tokenizer.unk_id, bounds),
+                ]
+            )
+            sums[:, 0] += carried
+            carried = sums[:, -1]
+            index = np.empty(len(ends), _INDEX)
+            index["start"] = written + starts[:-1]
+            index["length"], index["hash"], index["unknown"] = sums[:, :-1]
+            index = index[index["length"] > 0]
+            if len(index) < len(ends):
+                notes.add("skipped documents in which the tokenizer finds no token", count=len(ends) - len(index))
+            token_file.write(ids.astype(dtype).tobytes())
+            index_file.write(index.tobytes())
+            written += len(ids)
+            documents += len(index)
+    sync(folder / "tokens.bin")
+    sync(folder / "documents.bin")
+    return {"dtype": dtype, "tokens": written, "documents": documents}
+
+
+def _sums(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The sum of ``values`` between each bound and the next, modulo 2**64."""
+    totals = np.zeros(len(values) + 1, np.uint64)
+    np.cumsum(values, dtype=np.uint64, out=totals[1:])
+    return np.diff(totals[bounds])

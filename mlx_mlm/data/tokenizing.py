@@ -1,0 +1,91 @@
+"""Texts to token ids, on every core and in bounded memory."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import tokenizers
+
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+# The library spends about a hundred bytes on each character of a text, and gives a text to one core.
+PART_CHARACTERS = 16_384
+BATCH_CHARACTERS = 1_000_000
+BATCH_TEXTS = 16_384
+
+# Where to cut a long text, best first. Tokenizers of every family end a token before a single space between words.
+_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S(?=\s)"), re.compile(r"(?s).*\w(?=\W)"))
+
+
+def tokenize(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield batches of ``ids`` (tokens,), and the offsets in them at which a text ends (texts,).
+
+    A long text goes on through several batches. No special token comes out, other than the unknown token.
+    """
+    # A copy, because other users of the tokenizer do want a typed mask token to be one.
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.encode_special_tokens = True
+    spellings = _spellings(tokenizer)
+    special = np.array(list(spellings))
+
+    def collect(encoding: Future, closes: list[bool]) -> tuple[np.ndarray, np.ndarray]:
+        parts = [part.ids for part in encoding.result()]
+        ends = np.cumsum([len(part) for part in parts])
+        ids = np.fromiter(itertools.chain.from_iterable(parts), np.int32, ends[-1])
+        if np.isin(ids, special).any():
+            parts = [[new for old in part for new in spellings.get(old, (old,))] for part in parts]
+            ends = np.cumsum([len(part) for part in parts])
+            ids = np.fromiter(itertools.chain.from_iterable(parts), np.int32, ends[-1])
+        return ids, ends[closes]
+
+    # The library releases the interpreter's lock, so reading and writing overlap with its work.
+    with ThreadPoolExecutor(1) as pool:
+        waiting = None
+        for parts, closes in _batches(texts):
+            started = pool.submit(backend.encode_batch_fast, parts, add_special_tokens=False), closes
+            if waiting:
+                yield collect(*waiting)
+            waiting = started
+        if waiting:
+            yield collect(*waiting)
+
+
+def _spellings(tokenizer: Tokenizer) -> dict[int, list[int]]:
+    """Each control token, letter by letter. A Unigram model finds ``<mask>`` in text even when told not to look."""
+    backend = tokenizer.backend
+    control = tokenizer.special_ids - {tokenizer.unk_id}
+    spellings = {}
+    for token in control:
+        letters = [backend.token_to_id(letter) for letter in backend.id_to_token(token)]
+        known = [tokenizer.unk_id if letter is None or letter in control else letter for letter in letters]
+        spellings[token] = [letter for letter in known if letter is not None]
+    return spellings
+
+
+def _batches(texts: Iterable[str]) -> Iterator[tuple[list[str], list[bool]]]:
+    """Parts of texts, and for each whether it is its text's last."""
+    parts: list[str] = []
+    closes: list[bool] = []
+    size = 0
+    for text in texts:
+        start = 0
+        while start < len(text):
+            end = len(text) if len(text) - start <= PART_CHARACTERS else _cut(text, start)
+            parts.append(text[start:end])
+            closes.append(end == len(text))
+            size += end - start
+            start = end
+            if size >= BATCH_CHARACTERS or len(parts) >= BATCH_TEXTS:
+                yield parts, closes
+                parts, closes, size = [], [], 0
+    if parts:
+        yield parts, closes
+
+
+def _cut(text: str, start: int) -> int:
+    for pattern in _CUTS:
+        if found := pattern.match(text, start, start + PART_CHARACTERS):
+            return found.end()
+    return start + PART_CHARACTERS
