@@ -1,0 +1,115 @@
+"""From a model's name to a local folder. A model that is cached costs no network and no import of the Hub's client."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.config_files import CONFIG, read_config
+from mlx_mlm.pretrained.tokenizer_files import SIDE_FILES, VOCABULARY_FILES, vocabulary_files
+from mlx_mlm.pretrained.weight_files import WEIGHT_FILES, first_weight_file, shards
+
+log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+
+def hub_cache() -> Path:
+    """The folder that huggingface_hub uses, by its rules."""
+    environment = os.environ
+    home = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    chosen = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(chosen)).expanduser()
+
+
+def find_model(name: str) -> Path:
+    """The folder ``name`` if there is one, else the Hub's model of that id, downloaded if need be."""
+    if not name.strip():
+        raise MlxMlmError("The model's name is empty. Give a folder or a Hub id.")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if path.is_dir():
+        if not (path / CONFIG).is_file():
+            raise MlxMlmError(f"The folder {name} has no {CONFIG}, so it holds no model. Give the folder that has one.")
+        return path
+    if path.exists():
+        raise MlxMlmError(f"{name} is a file. Give the model's folder, {path.parent}.")
+    if not _HUB_ID.fullmatch(name):
+        raise MlxMlmError(f"There is no folder {name!r}, and that is no Hub id, which has the form owner/name.")
+    return _cached(name) or _download(name)
+
+
+def _cached(name: str) -> Path | None:
+    repository = hub_cache() / f"models--{name.replace('/', '--')}"
+    try:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+    weights = first_weight_file(folder)
+    if not (weights and (folder / CONFIG).is_file() and vocabulary_files(folder)):
+        return None
+    return folder if all(shard.is_file() for shard in shards(weights)) else None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors
+
+    try:
+        return _fetch_model(name)
+    except MlxMlmError:
+        raise
+    except errors.GatedRepoError:
+        raise MlxMlmError(
+            f"{name} is a gated model. Ask for access on its page on the Hub, then sign in with `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise MlxMlmError(
+            f"There is no folder {name}, and the Hub has no model of that name. Check the spelling; "
+            "if the model is private, sign in with `hf auth login`."
+        ) from None
+    except Exception as error:  # which errors a connection raises depends on the client's HTTP library
+        if isinstance(error, OSError) and error.errno and error.filename:
+            raise
+        raise MlxMlmError(_why_not(name, error)) from None
+
+
+def _why_not(name: str, error: Exception) -> str:
+    from huggingface_hub import constants
+
+    start = f"{name} is not a folder and is not in the cache"
+    if constants.HF_HUB_OFFLINE:
+        return f"{start}, and HF_HUB_OFFLINE forbids downloading it. Unset that, or give a folder."
+    cause = error.__cause__ or error
+    if status := getattr(getattr(cause, "response", None), "status_code", None):
+        advice = "Check the name and your access" if status in (401, 403, 404) else "Try again later"
+        return f"{start}, and the Hub answered with HTTP {status}. {advice}, or give a folder."
+    reason = str(cause).strip().partition("\n")[0][:200] or type(cause).__name__
+    return f"{start}, and the Hub cannot be reached ({reason}). Check the network, or give a folder."
+
+
+def _fetch_model(name: str) -> Path:
+    """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(file: str, revision: str | None) -> Path | None:
+        try:
+            return Path(hf_hub_download(name, file, revision=revision, cache_dir=hub_cache()))
+        except errors.LocalEntryNotFoundError:
+            raise  # the Hub did not answer, which is not to say that the file is absent
+        except errors.EntryNotFoundError:
+            return None
+
+    config = fetch(CONFIG, None)
+    if config is None:
+        raise MlxMlmError(f"{name} on the Hub has no {CONFIG}. Choose a model in the format of transformers.")
+    read_config(config)  # refuse an unsupported model before its weights are fetched
+    log.info("Downloading %s.", name)
+    commit = config.parent.name
+    for file in SIDE_FILES:
+        fetch(file, commit)
+    if not any(all(fetch(file, commit) for file in group) for group in VOCABULARY_FILES):
+        return config.parent  # reading it says what a tokenizer needs
+    weights = next((path for file in WEIGHT_FILES if (path := fetch(file, commit))), None)
+    for shard in shards(weights) if weights else []:
+        fetch(shard.name, commit)
+    return config.parent

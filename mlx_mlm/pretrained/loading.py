@@ -1,0 +1,117 @@
+"""Load a model and its tokenizer from a Hub id or a folder, in either layout."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.models.bert import Bert
+from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig
+from mlx_mlm.models.layers import MaskedLM
+from mlx_mlm.models.modernbert import ModernBert
+from mlx_mlm.pretrained.arrays import read_arrays
+from mlx_mlm.pretrained.config_files import CONFIG, read_config, with_dropout
+from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.hub import find_model
+from mlx_mlm.pretrained.matching import Matching
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
+from mlx_mlm.pretrained.weight_files import list_weights
+
+log = logging.getLogger(__name__)
+
+_MODELS: dict[type[EncoderConfig], Any] = {BertConfig: Bert, ModernBertConfig: ModernBert}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Pretrained:
+    """A model with its tokenizer. ``config`` is the checkpoint's; ``model.config`` has this run's dropout."""
+
+    model: MaskedLM
+    tokenizer: Tokenizer
+    config: EncoderConfig
+    name: str
+    folder: Path
+    files: tuple[Path, ...]
+    config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the content of ``files``, wherever they lie. Ask for it before anything may replace them."""
+        digests = {}
+        for path in self.files:
+            digest = hashlib.sha256()
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+            digests[path.name] = digest.hexdigest()
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+
+def named_parameters(model: MaskedLM) -> dict[str, mx.array]:
+    return dict(tree_flatten(model.parameters()))
+
+
+def load(
+    model: str | os.PathLike[str], *, training: bool = False, seed: int = 0, dropout: float | None = None
+) -> Pretrained:
+    """Load ``model``, a Hub id or a folder.
+
+    The weights keep their stored dtype. With ``training`` they become float32, and a checkpoint with no masked-LM
+    head gets a new one drawn from ``seed``. ``dropout`` replaces every dropout rate, but not in what is saved.
+    """
+    name = os.fspath(model)
+    folder = find_model(name)
+    config, config_keys = read_config(folder / CONFIG)
+    listing = list_weights(folder)
+    family = FAMILIES[config.model_type]
+    matching = Matching(listing, family, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
+    config = dataclasses.replace(config, tie_word_embeddings=matching.tied)
+    network: MaskedLM = _MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
+    tensors, has_head = matching.parameters({key: value.shape for key, value in named_parameters(network).items()})
+    if not has_head and not training:
+        raise MlxMlmError(
+            f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
+            "Choose another model, or give this one a head with `mlx-mlm train`."
+        )
+    tokenizer, tokenizer_files = read_tokenizer(folder, config.model_type)
+    _check_ids(tokenizer, config, tokenizer_files[0])
+
+    arrays = read_arrays(tensors)
+    if training:
+        for key in arrays:  # one at a time, so that the narrow copies go as the wide ones come
+            arrays[key] = arrays[key].astype(mx.float32)
+            mx.eval(arrays[key])
+    network.update(tree_unflatten(list(arrays.items())))
+    if not has_head:
+        log.warning("%s has no masked-LM head. Training starts a new one, so the loss will be high at first.", name)
+        network.initialize(seed, network.head)
+    mx.eval(network.parameters())
+    return Pretrained(
+        model=network,
+        tokenizer=tokenizer,
+        config=config,
+        name=name,
+        folder=folder,
+        files=(folder / CONFIG, *listing.files, *tokenizer_files),
+        config_keys=config_keys,
+    )
+
+
+def _check_ids(tokenizer: Tokenizer, config: EncoderConfig, path: Path) -> None:
+    """MLX does not check indices, so an id beyond the table would read memory that is not the model's."""
+    largest = max(*tokenizer.backend.get_vocab().values(), *tokenizer.prefix, *tokenizer.suffix)
+    if largest >= config.vocab_size:
+        raise MlxMlmError(
+            f"{path} has ids up to {largest}, but the model has embeddings for only {config.vocab_size} tokens. "
+            "Check that the tokenizer and the weights come from the same model."
+        )

@@ -1,0 +1,118 @@
+"""Match a checkpoint's tensors to a model's parameters, strictly: whatever does not fit is named."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+
+import mlx.core as mx
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.arrays import FLOATS, read_arrays
+from mlx_mlm.pretrained.families import Family
+from mlx_mlm.pretrained.stored import Stored
+from mlx_mlm.pretrained.weight_files import Listing
+
+log = logging.getLogger(__name__)
+
+EMBEDDING, DECODER, BIAS = "embeddings.tokens.weight", "head.decoder.weight", "head.bias"
+# Buffers, and parts that masked language modelling has no use for.
+_IGNORED = re.compile(r"\.(position_ids|token_type_ids|inv_freq)$|(^|\.)pooler\.|^cls\.seq_relationship\.")
+_OTHER_TASKS = ("classifier.", "pre_classifier.", "qa_outputs.")
+_OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def _some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - 4} more" if len(ordered) > 4 else ""
+    return ", ".join(repr(name[:120]) for name in ordered[:4]) + more
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    if first == second:
+        return True
+    if first.shape != second.shape:
+        return False
+    return bool(mx.array_equal(*read_arrays({"first": first, "second": second}).values(), equal_nan=True))
+
+
+class Matching:
+    """The tensors of a checkpoint under their present names, with ties resolved."""
+
+    def __init__(self, listing: Listing, family: Family, *, tied: bool, vocab_size: int) -> None:
+        self.place = listing.files[0]
+        self.name = str if listing.mlx_layout else family.hf_name
+        self.tensors = dict(listing.tensors) if listing.mlx_layout else self._renamed(listing.tensors, family)
+        self.other_task = [name for name in self.tensors if name.startswith(_OTHER_TASKS)]
+        for name in self.other_task:
+            del self.tensors[name]
+        for name, tensor in self.tensors.items():
+            if tensor.dtype not in FLOATS:
+                raise MlxMlmError(
+                    f"{self.place}: {name!r} has the dtype {tensor.dtype}, where weights must be float32, float16, "
+                    "bfloat16 or float64. Use a checkpoint that is not quantised."
+                )
+        self.vocab_size = vocab_size
+        self.tied = tied and self._tie()
+        if family.bias_alias in self.tensors:
+            self._choose_bias(family.bias_alias)
+
+    def _renamed(self, tensors: Mapping[str, Stored], family: Family) -> dict[str, Stored]:
+        roots = tuple({f"{name.split('.')[0]}." for name in family.encoder.values()})
+        renamed: dict[str, Stored] = {}
+        for original, tensor in tensors.items():
+            if _IGNORED.search(original):
+                continue
+            name = family.prefix + original if original.startswith(roots) else original
+            for old, new in _OLD_NORMS.items():
+                if name.endswith(old):
+                    name = name.removesuffix(old) + new
+            if renamed.setdefault(name, tensor) != tensor:
+                raise MlxMlmError(f"{self.place} holds {name!r} twice, under two spellings. Remove one.")
+        return renamed
+
+    def _tie(self) -> bool:
+        """Keep the tied matrix under the embedding's name. False if the file holds two that differ."""
+        embedding, decoder = self.name(EMBEDDING), self.name(DECODER)
+        if decoder not in self.tensors:
+            return True
+        if not _equal(self.tensors.setdefault(embedding, self.tensors[decoder]), self.tensors[decoder]):
+            log.warning("config.json ties %s to %s, but they differ. Both are kept, untied.", decoder, embedding)
+            return False
+        del self.tensors[decoder]
+        return True
+
+    def _choose_bias(self, alias: str) -> None:
+        """Of two output biases, transformers applies the decoder's; but one of all zeros was never trained."""
+        name, second = self.name(BIAS), self.tensors.pop(alias)
+        first = self.tensors.setdefault(name, second)
+        if not _equal(first, second):
+            trained = second.shape != (self.vocab_size,) or bool(mx.any(read_arrays({alias: second})[alias]))
+            self.tensors[name] = second if trained else first
+            log.warning("%s and %s should be one tensor but differ. Using %s.", name, alias, alias if trained else name)
+
+    def parameters(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[dict[str, Stored], bool]:
+        """Where each parameter of ``shapes`` lies, and whether the head is among them."""
+        wanted = {self.name(name): name for name in shapes}
+        head = {theirs for theirs, ours in wanted.items() if ours.startswith("head.")}
+        present = head & self.tensors.keys()
+        # ModernBERT's classifiers keep part of a head under the same names, trained for their own task.
+        has_head = bool(present) and (present == head or not self.other_task)
+        expected = wanted.keys() if has_head else wanted.keys() - head
+        problems = []
+        if missing := expected - self.tensors.keys():
+            problems.append(f"it lacks {_some(missing)}")
+        if extra := self.tensors.keys() - wanted.keys():
+            problems.append(f"the model has no place for {_some(extra)}")
+        misshapen = [n for n in sorted(expected - missing) if self.tensors[n].shape != shapes[wanted[n]]]
+        for name in misshapen[:2]:
+            problems.append(f"{name!r} has the shape {self.tensors[name].shape}, not {shapes[wanted[name]]}")
+        if len(misshapen) > 2:
+            problems.append(f"{len(misshapen) - 2} more have the wrong shape")
+        if problems:
+            raise MlxMlmError(
+                f"{self.place} does not fit its config.json: {'; '.join(problems)}. "
+                "Check that both files come from the same model."
+            )
+        if self.other_task:
+            log.info("Leaving out the layers of another task: %s.", _some(self.other_task))
+        return {ours: self.tensors[theirs] for theirs, ours in wanted.items() if theirs in expected}, has_head

@@ -1,0 +1,14 @@
+"""The settings of ``convert``. Light to import, since the command line builds its flags from them."""
+
+from dataclasses import dataclass
+
+from mlx_mlm.common.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(Settings):
+    to: str = setting("mlx", "The layout to write. transformers loads hf; mlx-mlm loads both.", choices=("mlx", "hf"))
+    dtype: str | None = setting(
+        None, "The dtype of the weights. By default it is kept.", choices=("float32", "float16", "bfloat16")
+    )
+    overwrite: bool = setting(False, "Replace the model in a folder that is not empty.")

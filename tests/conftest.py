@@ -1,0 +1,44 @@
+"""Fixtures for every test. Their folders are shared by the whole run: copy one before changing it."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+# Native code is built into the cache, so it lasts between runs, but apart from the user's own.
+os.environ["MLX_MLM_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache" / "mlx-mlm")
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+import mlx_mlm  # noqa: F401 (before anything imports MLX, or its matrix products stay slow on Linux)
+from tests.support.corpus import lines
+from tests.support.tiny import FAMILIES, make_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory):
+    """A function from a family's name to the folder of its tiny model."""
+    return functools.cache(lambda family: make_tiny(family, tmp_path_factory.mktemp(f"tiny-{family}")))
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def tiny(request, tiny_of):
+    return tiny_of(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tiny_of):
+    return tiny_of("bert")
+
+
+@pytest.fixture(scope="session")
+def tiny_modernbert(tiny_of):
+    return tiny_of("modernbert")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A text file of 400 distinct lines."""
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text("\n".join(lines()) + "\n", encoding="utf-8")
+    return path
