@@ -1,3 +1,31 @@
-"""Masked language modelling on MLX."""
+"""Masked language modelling on MLX. The names in ``__all__`` are the public API; each is imported when first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.ops.cpu import blas as _blas
+
+if TYPE_CHECKING:
+    from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
 
 __version__ = "0.1.0"
+__all__ = ["LossSums", "MlxMlmError", "Targets", "masked_loss"]
+
+_HOMES = {
+    "ops.masked_loss": ("masked_loss", "Targets", "LossSums"),
+}
+
+# It has to happen before anything imports MLX.
+_blas.install()
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""One public function for each op, with a plain MLX reference and any fast paths behind it."""

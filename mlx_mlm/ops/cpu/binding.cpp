@@ -1,0 +1,152 @@
+// One MLX primitive that runs any of the kernels, and the Python module that adds it to a graph.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+
+#include <map>
+#include <mutex>
+
+#include "kernel.h"
+#include "mlx/allocator.h"
+#include "mlx/primitives.h"
+#include "mlx/utils.h"
+
+namespace mx = mlx::core;
+
+extern "C" int scipy_openblas_get_num_threads();
+extern "C" void scipy_openblas_set_num_threads(int);
+
+namespace {
+
+std::map<std::string, Kernel>& kernels() {
+  static std::map<std::string, Kernel> table;
+  return table;
+}
+
+Tensor tensor(const mx::array& array, const void* data) {
+  const Size columns = array.ndim() ? array.shape(-1) : 1;
+  return {const_cast<void*>(data), columns ? Size(array.size()) / columns : 0, columns};
+}
+
+std::vector<uint32_t> straightened(const mx::array& array) {
+  std::vector<uint32_t> copy(array.size());
+  const Tensor to = tensor(array, copy.data());
+  const Size last = array.strides().back();
+  parallel_ranges(to.rows, to.columns, [&](Size begin, Size end) {
+    for (Size row = begin; row < end; row++) {
+      const uint32_t* from = array.data<uint32_t>();
+      for (Size axis = Size(array.ndim()) - 2, rest = row; axis >= 0; rest /= array.shape(axis--))
+        from += rest % array.shape(axis) * array.strides()[axis];
+      for (Size i = 0; i < to.columns; i++) to.row<uint32_t>(row)[i] = from[i * last];
+    }
+  });
+  return copy;
+}
+
+// MLX's buffers start 8 bytes into a cache line, which would split every wide load and store.
+void allocate(mx::array& array) {
+  constexpr uintptr_t line = 64, page = 4096, huge_page = 2 << 20;
+  auto data = mx::allocator::malloc(array.nbytes() + line);
+  const auto start = reinterpret_cast<uintptr_t>(data.buffer().raw_ptr());
+  if (array.nbytes() >= 2 * huge_page)  // One page fault for each 2 MB, not 512.
+    madvise(reinterpret_cast<void*>(start & -page), array.nbytes(), MADV_HUGEPAGE);
+  const bool flat = array.size() <= 1 || array.size() == *std::max_element(array.shape().begin(), array.shape().end());
+  array.set_data(std::move(data), array.size(), array.strides(), {true, true, flat}, -start & (line - 1));
+}
+
+// The kernels share out the work themselves, so each product inside one must stay on its thread.
+struct SerialBlas {
+  const int before = scipy_openblas_get_num_threads();
+  SerialBlas() { scipy_openblas_set_num_threads(1); }
+  ~SerialBlas() { scipy_openblas_set_num_threads(before); }
+};
+
+class Native : public mx::Primitive {
+ public:
+  Native(const std::string& name, std::vector<bool> present, std::vector<double> numbers, size_t overwrite)
+      : mx::Primitive(mx::default_stream(mx::Device::cpu)),
+        name_(name),
+        kernel_(kernels().at(name)),
+        present_(std::move(present)),
+        numbers_(std::move(numbers)),
+        overwrite_(overwrite) {}
+
+  // MLX would queue the work and go on allocating the outputs of dozens of later ops. Waiting for the queue and
+  // working here keeps only live arrays in memory, and lets each buffer be used again while it is still in cache.
+  void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
+    mx::synchronize(stream());
+    static std::mutex one_at_a_time;
+    const std::lock_guard lock(one_at_a_time);
+    const SerialBlas serial;
+
+    Call call{{}, {}, numbers_};
+    std::vector<std::vector<uint32_t>> copies;
+    auto input = inputs.begin();
+    for (const bool present : present_) {
+      if (!present) {
+        call.in.emplace_back();
+        continue;
+      }
+      const mx::array& array = *input++;
+      const bool ready = array.flags().row_contiguous || array.size() <= 1;
+      call.in.push_back(tensor(array, ready ? array.data<void>() : copies.emplace_back(straightened(array)).data()));
+    }
+    for (size_t i = 0; i < outputs.size(); i++) {
+      if (i < overwrite_ && inputs[i].is_donatable() && inputs[i].flags().row_contiguous &&
+          inputs[i].shape() == outputs[i].shape())
+        outputs[i].copy_shared_buffer(inputs[i]);
+      else
+        allocate(outputs[i]);
+      call.out.push_back(tensor(outputs[i], outputs[i].data<void>()));
+    }
+    kernel_(call);
+  }
+
+  void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override {
+    throw std::runtime_error(name_ + " runs only on the CPU.");
+  }
+
+  const char* name() const override { return name_.c_str(); }
+
+ private:
+  std::string name_;
+  Kernel kernel_;
+  std::vector<bool> present_;
+  std::vector<double> numbers_;
+  size_t overwrite_;
+};
+
+std::vector<mx::array> run(const std::string& name, const std::vector<std::optional<mx::array>>& inputs,
+                           const std::vector<std::vector<int>>& shapes, std::vector<double> numbers, size_t overwrite) {
+  std::vector<mx::array> arrays;
+  std::vector<bool> present;
+  for (const auto& input : inputs) {
+    present.push_back(input.has_value());
+    if (input && input->itemsize() != 4) throw std::invalid_argument(name + " takes only 32-bit arrays.");
+    if (input) arrays.push_back(*input);
+  }
+  std::vector<mx::Shape> sizes;
+  for (const auto& shape : shapes) sizes.emplace_back(shape.begin(), shape.end());
+  const auto primitive = std::make_shared<Native>(name, std::move(present), std::move(numbers), overwrite);
+  return mx::array::make_arrays(std::move(sizes), std::vector(shapes.size(), mx::float32), primitive, arrays);
+}
+
+}  // namespace
+
+Scratch::Scratch(Size count) {
+  const auto array = std::make_shared<mx::array>(mx::Shape{int(count / 1024 + 1), 1024}, mx::float32, nullptr,
+                                                 std::vector<mx::array>{});
+  allocate(*array);
+  data = array->data<float>();
+  owner = array;
+}
+
+bool add_kernel(const char* name, Kernel kernel) { return kernels().emplace(name, kernel).second; }
+
+NB_MODULE(mlx_mlm_kernels, module) {
+  module.def("run", &run);
+  // The array is there to prove that MLX's Python objects can be read by this build of nanobind.
+  module.def("start", [](int threads, const mx::array&) { start_threads(threads); });
+}

@@ -1,0 +1,62 @@
+"""Fast matrix products for MLX's own operations on Linux.
+
+MLX's CPU wheel bundles the reference BLAS, some fifty times slower than OpenBLAS. A library that exports
+``cblas_sgemm`` and is loaded before MLX takes its place. This module must not import MLX.
+"""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from mlx_mlm.ops.cpu.toolchain import BuildError, cached_library, compile_with, find_compiler
+
+problem: str | None = None  # why MLX's products are slow, and the fix
+provider: str = "MLX's own"
+
+
+def openblas_path() -> Path:
+    """The library inside the scipy-openblas32 package."""
+    spec = importlib.util.find_spec("scipy_openblas32")
+    found = sorted(Path(spec.origin).parent.glob("lib/libscipy_openblas*.so")) if spec and spec.origin else []
+    if not found:
+        raise BuildError("the package scipy-openblas32 is not installed")
+    return found[0]
+
+
+def _forwarder() -> Path:
+    source, openblas = Path(__file__).with_name("forward_sgemm.c"), openblas_path()
+
+    def build(output: Path) -> None:
+        compiler = find_compiler("CC", ["cc", "gcc", "clang"])
+        if compiler is None:
+            raise BuildError("there is no C compiler")
+        compile_with([*compiler, "-O2", "-shared", "-fPIC", source, openblas, "-o", output])
+
+    # With OpenBLAS already loaded, the forwarder finds it wherever the environment has been moved to.
+    ctypes.CDLL(str(openblas))
+    return cached_library("sgemm", [source.read_text(), os.uname().machine, openblas.name], build)
+
+
+def install() -> None:
+    """Give MLX a fast BLAS, or leave the reason why not in ``problem``."""
+    global problem, provider
+    if sys.platform != "linux":
+        return
+    slow = "MLX's matrix products will be tens of times slower than they could be"
+    if "mlx.core" in sys.modules:
+        problem = f"{slow}, because MLX was imported first. Put `import mlx_mlm` above every import of mlx."
+        return
+    try:
+        ctypes.CDLL(str(_forwarder()), mode=ctypes.RTLD_GLOBAL)
+        provider = "OpenBLAS, from scipy-openblas32"
+    except (BuildError, OSError) as error:
+        try:
+            ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+            provider = "OpenBLAS, from the system"
+        except OSError:
+            problem = (
+                f"{slow}: {error}, and the system has no OpenBLAS. Install either: `apt install g++` or "
+                "`apt install libopenblas0` on Debian and Ubuntu."
+            )

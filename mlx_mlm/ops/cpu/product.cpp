@@ -1,0 +1,57 @@
+// Matrix products. OpenBLAS does the arithmetic; the threads are ours, so that two pools never fight for the cores.
+#include "kernel.h"
+
+extern "C" void scipy_cblas_sgemm(int, int, int, int, int, int, float, const float*, int, const float*, int, float,
+                                  float*, int);
+
+void multiply(Size m, Size n, Size k, View a, View b, float* c, Size stride, bool add) {
+  constexpr int row_major = 101, straight = 111;
+  if (m > 0 && n > 0)
+    scipy_cblas_sgemm(row_major, straight + a.turned, straight + b.turned, m, n, k, 1, a.data,
+                      std::max<Size>(1, a.stride), b.data, std::max<Size>(1, b.stride), add, c, stride);
+}
+
+void multiply_in_parallel(Size m, Size n, Size k, View a, View b, float* c, bool add, const float* bias) {
+  // A tile for each thread, as square as can be, since a thread packs all the rows and columns that its tile meets.
+  const Size tiles = std::clamp<Size>(m * n * k >> 19, 1, thread_count());
+  Size down = 1;
+  for (Size tried = 2; tried <= tiles; tried++)
+    if (tiles % tried == 0 && m / tried + n * tried / tiles <= m / down + n * down / tiles) down = tried;
+  const Size across = tiles / down;
+  const auto edge = [](Size size, Size index, Size parts) { return std::min(size, (size * index / parts + 15) & -16); };
+
+  parallel(tiles, [&](Size tile) {
+    const Size top = edge(m, tile / across, down), bottom = edge(m, tile / across + 1, down);
+    const Size left = edge(n, tile % across, across), right = edge(n, tile % across + 1, across);
+    if (bias && !add)
+      for (Size row = top; row < bottom; row++) std::copy(bias + left, bias + right, c + row * n + left);
+    multiply(bottom - top, right - left, k, {a.data + top * (a.turned ? 1 : a.stride), a.stride, a.turned},
+             {b.data + left * (b.turned ? b.stride : 1), b.stride, b.turned}, c + top * n + left, n, add || bias);
+  });
+}
+
+void add_columns(const float* x, Size rows, Size columns, float* sums) {
+  const Size step = std::clamp<Size>((columns / thread_count() + 15) & -16, 16, 4096);
+  parallel((columns + step - 1) / step, [&](Size task) {
+    const Size begin = task * step, count = std::min(step, columns - begin);
+    float own[4096];  // Neighbouring threads would share a cache line of sums.
+    std::copy_n(sums + begin, count, own);
+    for (Size row = 0; row < rows; row++)
+      for (Size i = 0; i < count; i++) own[i] += x[row * columns + begin + i];
+    std::copy_n(own, count, sums + begin);
+  });
+}
+
+// in: a, b, bias or none. numbers: whether a is transposed, whether b is.
+KERNEL(product) {
+  const Tensor &a = call.in[0], &b = call.in[1], &c = call.out[0];
+  const bool turn_a = call.numbers[0], turn_b = call.numbers[1];
+  multiply_in_parallel(c.rows, c.columns, turn_a ? a.rows : a.columns, {a.row(), a.columns, turn_a},
+                       {b.row(), b.columns, turn_b}, c.row(), false, call.in[2].row());
+}
+
+KERNEL(column_sums) {
+  const Tensor &x = call.in[0], &sums = call.out[0];
+  std::fill_n(sums.row(), x.columns, 0.0f);
+  add_columns(x.row(), x.rows, x.columns, sums.row());
+}

@@ -1,0 +1,79 @@
+"""Dropout as a pure function of each token's seed.
+
+There is no generator and no stored mask. So compiling, recomputing, splitting a batch and resuming a run cannot
+change what is dropped, and a token is treated alike whether or not its neighbours are computed.
+"""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.dispatch import Op, sample, with_gradients
+
+
+def _uint32(value: int) -> mx.array:
+    return mx.array(value, mx.uint32)
+
+
+def draw(seeds: mx.array, counter: mx.array) -> mx.array:
+    """Uniform uint32 values from seeds and counters, which broadcast. ``draw`` in cpu/math.h is the same function.
+
+    The constants are those of Chris Wellons's lowbias32 hash, after a golden-ratio step.
+    """
+    x = seeds + counter.astype(mx.uint32) * _uint32(0x9E3779B9)
+    x = (x ^ (x >> 16)) * _uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * _uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+class Dropout(NamedTuple):
+    """Dropout at one ``site`` of a model; ``noise`` holds a uint32 for each token."""
+
+    site: int
+    rate: float
+    noise: mx.array
+
+    @classmethod
+    def at(cls, site: int, rate: float, noise: mx.array | None) -> "Dropout | None":
+        return None if noise is None or rate == 0 else cls(site, rate, noise)
+
+    @property
+    def threshold(self) -> int:
+        return min(round(self.rate * 2**32), 2**32 - 1)
+
+    @property
+    def numbers(self) -> list[float]:
+        """What a native kernel needs beside the noise."""
+        return [self.site, self.threshold, 1 / (1 - self.rate)]
+
+    def seeds(self) -> mx.array:
+        return draw(self.noise, _uint32(self.site))
+
+    def apply(self, x: mx.array, draws: mx.array) -> mx.array:
+        return x * ((draws >= _uint32(self.threshold)) * (1 / (1 - self.rate))).astype(x.dtype)
+
+
+def dropout(x: mx.array, drop: Dropout | None) -> mx.array:
+    """Zero a share of ``x`` (tokens, width), and scale up the rest."""
+    return x if drop is None else _op(x, drop)
+
+
+def _reference(x: mx.array, drop: Dropout) -> mx.array:
+    return drop.apply(x, draw(drop.seeds()[:, None], mx.arange(x.shape[1])))
+
+
+def _native(x: mx.array, drop: Dropout) -> mx.array:
+    def apply(x: mx.array) -> mx.array:
+        return native.run("dropout", [x, drop.noise], [x.shape], drop.numbers, overwrite=1)[0]
+
+    forward = mx.custom_function(apply)
+    forward.vjp(lambda _x, dy, _output: apply(dy))
+    return forward(*native.widened(x)).astype(x.dtype)
+
+
+def _exercise(function: Any) -> list[mx.array]:
+    return with_gradients(lambda x: function(x, Dropout(2, 0.3, mx.arange(5, dtype=mx.uint32))), sample(5, 19))
+
+
+_op = Op("dropout", _reference, _exercise, native=_native)
