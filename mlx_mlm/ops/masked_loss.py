@@ -192,9 +192,9 @@ def _native(
 
 
 def _exercise(function: Any) -> list[mx.array]:
-    # The vocabulary is wider than a threadgroup, and the last chunk is small enough for Metal's constant memory.
-    ids, weights = mx.array([5, 300, -100, 0, 77, 1, 2, 3, 4, 299]), mx.array([1, 0.5, 0, 2, 1, 1, 1, 1, 1, 1])
-    arguments = (sample(301, 8), sample(301), ids, weights)
+    # A threadgroup reads this vocabulary in two sweeps, and the last chunk is small enough for Metal's constant memory.
+    ids, weights = mx.array([5, 1300, -100, 0, 77, 1, 2, 3, 4, 1299]), mx.array([1, 0.5, 0, 2, 1, 1, 1, 1, 1, 1])
+    arguments = (sample(1301, 8), sample(1301), ids, weights)
     results = [*function(sample(10, 8), *arguments, 0.1, 3, 8), *function(sample(10, 8), *arguments, 0.0, 0, None)]
     if dispatch.backend() == "metal":  # There each dtype is a kernel of its own.
         for dtype in (mx.float16, mx.bfloat16):
