@@ -83,7 +83,8 @@ def score_targets(
     hidden: mx.array, vocabulary: mx.array, bias: mx.array | None, targets: Targets
 ) -> tuple[mx.array, mx.array]:
     """Each row's unweighted loss and most likely token, for evaluation. Rows of weight zero give 0 and -1."""
-    losses, predictions = _op(hidden, vocabulary, _or_zeros(bias, vocabulary), *targets, 0.0, 0, None)
+    ids, weights = targets.ids.astype(mx.int32), targets.weights.astype(mx.float32)
+    losses, predictions = _op(hidden, vocabulary, _or_zeros(bias, vocabulary), ids, weights, 0.0, 0, None)
     return losses, predictions
 
 
