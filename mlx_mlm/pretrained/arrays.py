@@ -1,6 +1,8 @@
-"""From tensors on the disk to MLX arrays, which own their memory and no longer depend on the file."""
+"""From tensors on the disk to MLX arrays, which own their memory, so that training can update them in place."""
 
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -41,6 +43,23 @@ def _gathered(tensor: Stored) -> mx.array:
     return array
 
 
+def _unread(path: Path) -> Any:
+    """The arrays of a safetensors file, which MLX will read in parallel and straight into its own buffers."""
+    try:
+        return mx.load(str(path), format="safetensors")
+    except (RuntimeError, ValueError, TypeError):  # it refuses a whole file for one float64 tensor
+        return {}
+
+
 def read_arrays(tensors: Mapping[str, Stored]) -> dict[str, mx.array]:
-    """Evaluated arrays in their stored dtypes, but for float64, which becomes float32."""
-    return {name: _gathered(tensor) for name, tensor in tensors.items()}
+    """Arrays in their stored dtypes, but for float64, which becomes float32.
+
+    Reading goes on in the background: evaluate them before anything can change the files.
+    """
+    files = {path: _unread(path) for path in {tensor.path for tensor in tensors.values() if tensor.key}}
+    arrays = {}
+    for name, tensor in tensors.items():
+        direct = tensor.dtype in DTYPES and tensor.key in files.get(tensor.path, ())
+        arrays[name] = files[tensor.path][tensor.key] if direct else _gathered(tensor)
+    mx.async_eval(arrays)
+    return arrays

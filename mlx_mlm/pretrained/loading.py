@@ -83,10 +83,9 @@ def load(
             f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
             "Choose another model, or give this one a head with `mlx-mlm train`."
         )
-    tokenizer, tokenizer_files = read_tokenizer(folder, config.model_type)
-    _check_ids(tokenizer, config, tokenizer_files[0])
-
     arrays = read_arrays(tensors)
+    tokenizer, tokenizer_files = read_tokenizer(folder, config.model_type)  # while the weights are read
+    _check_ids(tokenizer, config, tokenizer_files[0])
     if training:
         for key in arrays:  # one at a time, so that the narrow copies go as the wide ones come
             arrays[key] = arrays[key].astype(mx.float32)

@@ -32,7 +32,7 @@ def list_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
             start, end = counts(entry["data_offsets"])
             if entry["dtype"] not in ITEM_SIZES:
                 raise damaged(path, f"{name!r} has the unknown dtype {entry['dtype']!r}")
-            tensors[name] = Stored(path, 8 + length + start, entry["dtype"], counts(entry["shape"]))
+            tensors[name] = Stored(path, 8 + length + start, entry["dtype"], counts(entry["shape"]), key=name)
             if tensors[name].span != end - start:
                 raise damaged(path, f"the shape of {name!r} does not match its size")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
 
 import mlx.core as mx
 import numpy as np
@@ -23,12 +22,11 @@ from mlx_mlm.pretrained.weight_files import LAYOUT_KEY, LAYOUT_VERSION, WEIGHTS
 MODEL_FILES = (WEIGHTS, TOKENIZER, TOKENIZER_CONFIG, CONFIG)
 
 
-def save(
-    pretrained: Pretrained, folder: Path, *, layout: Literal["hf", "mlx"] = "hf", dtype: str | None = None
-) -> None:
+def save(pretrained: Pretrained, folder: Path, *, layout: str = "hf", dtype: str | None = None) -> None:
     """Write the model's present parameters, in ``dtype`` or as they are, with its config and tokenizer.
 
-    Each file is replaced atomically. config.json comes last, so a new folder that has it is complete.
+    ``layout`` is "hf" or "mlx". Each file is replaced atomically.
+    config.json comes last, so a new folder that has it is complete.
     """
     ConvertSettings(to=layout, dtype=dtype)
     config, tensors = pretrained.config, named_parameters(pretrained.model)

@@ -21,6 +21,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in elements; None when they lie row by row
     member: str | None = None  # the compressed member of a zip file that ``offset`` counts from
+    key: str | None = None  # its name, in a safetensors file
 
     @property
     def span(self) -> int:

@@ -1,0 +1,39 @@
+"""Convert a checkpoint between Hugging Face's layout and the MLX one."""
+
+import os
+from pathlib import Path
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.loading import load
+from mlx_mlm.pretrained.saving import save
+from mlx_mlm.pretrained.settings import ConvertSettings
+from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES
+
+
+def convert(
+    source: str | os.PathLike[str],
+    dest: str | os.PathLike[str] | None = None,
+    *,
+    to: str = ConvertSettings.to,
+    dtype: str | None = ConvertSettings.dtype,
+    overwrite: bool = ConvertSettings.overwrite,
+) -> Path:
+    """Write ``source``, a Hub id or a folder in either layout, to the folder ``dest``, which is returned.
+
+    ``to`` is "mlx" or "hf". By default the folder is ``weights/NAME-TO``, followed by any ``dtype``.
+    """
+    settings = ConvertSettings(to=to, dtype=dtype, overwrite=overwrite)
+    if dest is None:
+        name = Path(source).resolve().name if Path(source).is_dir() else Path(source).name
+        dest = Path("weights", "-".join(filter(None, [name, settings.to, settings.dtype])))
+    folder = Path(os.path.expanduser(dest))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if folder.exists() and not folder.is_dir():
+        raise MlxMlmError(f"{folder} is a file. Give a folder to write to.")
+    if not settings.overwrite and folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise MlxMlmError(f"The folder {folder} is not empty. Choose another, or replace its model with --overwrite.")
+    pretrained = load(source)
+    save(pretrained, folder, layout=settings.to, dtype=settings.dtype)
+    if not folder.samefile(pretrained.folder):
+        for name in OLD_SIDE_FILES:  # transformers would apply those of the replaced model to this one
+            (folder / name).unlink(missing_ok=True)
+    return folder
