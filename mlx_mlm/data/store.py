@@ -163,8 +163,7 @@ def _write(
             index["start"] = written + starts[:-1]
             index["length"], index["hash"], index["unknown"] = sums[:, :-1]
             index = index[index["length"] > 0]
-            if len(index) < len(ends):
-                notes.add("skipped documents in which the tokenizer finds no token", count=len(ends) - len(index))
+            notes.count("skipped documents in which the tokenizer finds no token", len(ends) - len(index))
             token_file.write(ids.astype(dtype).tobytes())
             index_file.write(index.tobytes())
             written += len(ids)

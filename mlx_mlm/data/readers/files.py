@@ -14,6 +14,9 @@ log = logging.getLogger(__name__)
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
 _EXAMPLES = 3
 
+# The line on which a row, object or string starts, and its value.
+Record = tuple[int, Any]
+
 
 class NotText(MlxMlmError):
     """A file that is no kind of corpus. Named by the user it is an error; found in a folder it is skipped."""
@@ -73,12 +76,16 @@ class Notes:
         self.entries = entries or {}
         self.file = 0
 
-    def add(self, what: str, *, line: int | None = None, count: int | None = None) -> None:
-        """Note something of the current file, or of a ``line`` in it, or of ``count`` things with no place."""
-        entry = self.entries.setdefault(what, {"count": 0, "places": []})
-        entry["count"] += count or 1
-        if count is None and len(entry["places"]) < _EXAMPLES:
-            entry["places"].append([self.file, line])
+    def add(self, what: str, *, line: int | None = None) -> None:
+        """Note something of the current file, or of a ``line`` in it. "read ..." is news; the rest are warnings."""
+        self.count(what, 1)
+        if len(places := self.entries[what]["places"]) < _EXAMPLES:
+            places.append([self.file, line])
+
+    def count(self, what: str, number: int) -> None:
+        """Note things whose places are not known."""
+        if number:
+            self.entries.setdefault(what, {"count": 0, "places": []})["count"] += number
 
     def show(self, files: Sequence[File], name: str) -> None:
         for what, entry in self.entries.items():
@@ -90,7 +97,7 @@ class Notes:
                 log.log(level, "%s: %s.", files[places[0][0]].name, what)
             else:
                 shown = [
-                    f"{files[file].name if len(files) > 1 else ''} {f'line {line}' if line else ''}".strip()
+                    f"{printable(files[file].path.name) if len(files) > 1 else ''} {f'line {line}' if line else ''}".strip()
                     for file, line in places
                 ]
                 unit = " files" if places[0][1] is None else ""

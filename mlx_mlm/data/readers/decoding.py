@@ -1,0 +1,152 @@
+"""Bytes to text, a block at a time: compression, encodings and line ends."""
+
+import bz2
+import codecs
+import gzip
+import io
+import itertools
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.readers import limits
+from mlx_mlm.data.readers.files import File, Notes, NotText
+
+BLOCK_BYTES = 1 << 20
+
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_NOT_TEXT = {
+    rb"PK\x03\x04": "a zip archive or an Office document. Unpack it, or export it as text or CSV",
+    rb"%PDF-": "a PDF. Extract its text first",
+    rb"\{\\rtf": "rich text. Save it as plain text",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
+    rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it",
+    rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run git lfs pull",
+}
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\ufffd]")
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")
+# What other encodings look like when taken for Windows-1252.
+_NOT_WESTERN = re.compile(
+    r"[^\x00-\x7f\xa0’‘“”«»–—…•·]{5}"  # whole words of accents: Cyrillic, Greek, Chinese, Japanese
+    r"|[a-z][ŽŠŸÕƒˆ‰‹›‡][a-z]|[a-z]Ž|[a-z][³¹¿][a-z]"  # Mac Roman and Central European letters
+    r"|[ÂÃ][\xa1-\xbf]|â€"  # UTF-8
+)
+
+
+def text_blocks(file: File, encoding: str | None, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
+    """The text of ``file`` in non-empty blocks, with every line end a line feed. ``advance`` is told of bytes read."""
+    blocks = _byte_blocks(file, advance)
+    head = next(blocks, b"")
+    encoding = _recognise(file, head, encoding)
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line, ascii_so_far, guessed = 1, True, False
+    for block in itertools.chain([head], blocks, [b""]):
+        pending = decoder.getstate()[0]
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start]
+            # A file with real UTF-8 in it is damaged or mixed, and no one encoding is right for it.
+            if encoding or not ascii_so_far or not (pending + block).decode("utf-8", "ignore").isascii():
+                raise _undecodable(file, line, before.decode(error.encoding, "replace"), encoding) from None
+            decoder, guessed = codecs.getincrementaldecoder("cp1252")("replace"), True
+            text = decoder.decode(pending + block)
+            notes.add("taken for Windows-1252, since it is not UTF-8 (--encoding overrides)")
+        except UnicodeError:
+            raise _undecodable(file, line, "", encoding) from None
+        if guessed and (odd := _NOT_WESTERN.search(text) or re.search("\ufffd", text)):
+            raise _undecodable(file, line, text[: odd.start()], None)
+        ascii_so_far = ascii_so_far and text.isascii()
+        # Byte-order marks turn up inside files that were joined; CR CR LF comes of converting line ends twice.
+        text = newlines.decode(text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\x1a", ""), final=not block)
+        if "\0" in text:
+            notes.count("replaced NUL characters with spaces", text.count("\0"))
+            text = text.replace("\0", " ")
+        line += text.count("\n")
+        if text:
+            yield text
+
+
+def lines(file: File, blocks: Iterable[str]) -> Iterator[str]:
+    """Lines without their ends. Only a line feed ends one: U+2028 and its kin are text."""
+    open_line: list[str] = []
+    number, size = 1, 0
+    for block in blocks:
+        first, *others = block.split("\n")
+        open_line.append(first)
+        size += len(first)
+        if size > limits.RECORD_CHARACTERS:
+            raise limits.too_long(file, number)
+        if others:
+            number += len(others)
+            whole, open_line = "".join(open_line), [others.pop()]
+            size = len(open_line[0])
+            yield whole
+            yield from others
+    if size:
+        whole, open_line = "".join(open_line), []
+        yield whole
+
+
+def _byte_blocks(file: File, advance: Callable[[float], None]) -> Iterator[bytes]:
+    with file.open() as raw:
+        magic = raw.read(16)
+        raw.seek(0)
+        stream = next((unpack(raw) for pattern, unpack in _COMPRESSIONS.items() if re.match(pattern, magic)), raw)
+        stored = expanded = 0
+        while True:
+            try:
+                block = stream.read(BLOCK_BYTES)
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise MlxMlmError(f"{file.name} is damaged or cut short ({error}). Get a whole copy.") from None
+            if not block:
+                return
+            advance(raw.tell() - stored)
+            stored, expanded = raw.tell(), expanded + len(block)
+            limits.check_expansion(file, stored, expanded)
+            yield block
+
+
+def _recognise(file: File, head: bytes, chosen: str | None) -> str | None:
+    """The encoding, if a byte-order mark, the user or the look of UTF-16 tells it. Refuses what is not text."""
+    for pattern, what in _NOT_TEXT.items():
+        if re.match(pattern, head):
+            raise NotText(f"{file.name} is {what}.")
+    head = head[:65536]
+    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), chosen)
+    if encoding is None:
+        # Spaces, digits and line ends have a zero byte in UTF-16, whatever the language, and always on one side.
+        even, odd = head[::2].count(0), head[1::2].count(0)
+        if max(even, odd) > max(len(head) / 20, 10 * min(even, odd)):
+            wide = "utf-16-be" if even > odd else "utf-16-le"
+            text = head.decode(wide, "replace")
+            if len(head) % 2 == 0 and re.search(r"[ \n]", text) and len(_CONTROLS.findall(text)) <= len(text) / 1000:
+                return wide
+    plain = head.decode(encoding, "ignore").encode(errors="ignore") if encoding else head
+    if len(_CONTROL_BYTES.findall(plain)) > len(plain) / 100:
+        raise NotText(f"{file.name} is binary, not text. If it is text, name its encoding with --encoding.")
+    return encoding
+
+
+def _undecodable(file: File, line: int, before: str, encoding: str | None) -> MlxMlmError:
+    line += len(re.findall(r"\r\n?|\n", before))
+    cause = f"this is not valid {encoding}" if encoding else "this is not UTF-8, nor is the file plainly Windows-1252"
+    return file.error(
+        line, f"{cause}. Mend the line, or name the encoding with --encoding (such as cp1252, mac-roman or shift-jis)."
+    )

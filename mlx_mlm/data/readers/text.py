@@ -1,0 +1,67 @@
+"""Plain text and Markdown: a document is a line, a paragraph or the file."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from mlx_mlm.data.readers import limits
+from mlx_mlm.data.readers.decoding import lines
+from mlx_mlm.data.readers.files import File, Notes
+
+_MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
+_WRAP_WIDTHS = range(30, 133)
+_ENDS_SENTENCE = re.compile(r"""[.!?…。！？]["'”’»)\]]*$""")
+
+
+def read_text(file: File, head: str, blocks: Iterable[str], split_by: str, notes: Notes) -> Iterator[str]:
+    """``head`` is the start of ``blocks``, from which the automatic choice is made."""
+    if split_by == "auto":
+        markdown = file.suffix in _MARKDOWN
+        split_by = "paragraph" if markdown or is_hard_wrapped(head) else "line"
+        kind = "Markdown" if markdown else "hard-wrapped text" if split_by == "paragraph" else "text"
+        notes.add(f"read as {kind}, a document per {split_by} (--split-by overrides)")
+    if split_by == "line":
+        return lines(file, blocks)
+    if split_by == "file":
+        return _joined(file, lines(file, blocks), "\n", whole=True)
+    return _joined(file, map(_unpadded, lines(file, blocks)), " ", whole=False)
+
+
+def _unpadded(line: str) -> str:
+    """A line without the spaces that indent, centre or justify it."""
+    line = line.strip()
+    return re.sub(" {2,}", " ", line) if "  " in line else line
+
+
+def _joined(file: File, source: Iterable[str], joiner: str, *, whole: bool) -> Iterator[str]:
+    held: list[str] = []
+    size = 0
+    for number, line in enumerate(source, 1):
+        if line or whole:
+            held.append(line)
+            size += len(line) + 1
+            if size > limits.RECORD_CHARACTERS:
+                raise limits.too_long(file, number - len(held) + 1)
+        elif held:
+            yield joiner.join(held)
+            held, size = [], 0
+    yield joiner.join(held)
+
+
+def is_hard_wrapped(head: str) -> bool:
+    """Whether lines mostly end in mid-sentence, at a margin that the next word would have crossed."""
+    sample = [line.rstrip() for line in head.strip().split("\n", 5000)[:5000]]
+    widths = sorted(len(line) for line in sample if line)
+    if len(widths) < 2 or (margin := widths[len(widths) * 9 // 10]) not in _WRAP_WIDTHS:
+        return False
+    pairs = [(line, after) for line, after in itertools.pairwise(sample) if line and after]
+    broken = [
+        (line, after)
+        for line, after in pairs
+        if len(line) + 1 + len(after.split()[0]) > 0.85 * margin and not _ENDS_SENTENCE.search(line)
+    ]
+    # Records of one length look wrapped too, but no sentence runs on from one into the next.
+    running_on = sum(after.lstrip()[0].islower() or not after.lstrip()[0].isascii() for _, after in broken)
+    punctuated = _ENDS_SENTENCE.search(sample[-1]) or sum(bool(_ENDS_SENTENCE.search(line)) for line in sample) > 2
+    in_paragraphs = len(sample) - len(widths) >= len(widths) / 50
+    return len(broken) > len(pairs) / 3 and running_on > len(broken) / 3 and bool(punctuated or in_paragraphs)
