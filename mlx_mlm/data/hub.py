@@ -1,19 +1,12 @@
 """Hugging Face data sets, as the Arrow files that hold them."""
 
-import importlib.util
 import json
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.readers.files import File, printable
+from mlx_mlm.data.readers.files import File, printable, require
 
 PREFIX = "hf:"
-
-
-def require(package: str, name: str) -> None:
-    """Refuse to read ``name`` without a package of the ``datasets`` extra."""
-    if importlib.util.find_spec(package) is None:
-        raise MlxMlmError(f"Reading {name} needs {package}. Install it with: pip install 'mlx-mlm[datasets]'")
 
 
 def check(name: str) -> None:

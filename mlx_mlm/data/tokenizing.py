@@ -58,7 +58,7 @@ def _spellings(tokenizer: Tokenizer) -> dict[int, list[int]]:
     control = tokenizer.special_ids - {tokenizer.unk_id}
     spellings = {}
     for token in control:
-        letters = [backend.token_to_id(letter) for letter in backend.id_to_token(token)]
+        letters = [backend.token_to_id(letter) for letter in backend.id_to_token(token) or ""]
         known = [tokenizer.unk_id if letter is None or letter in control else letter for letter in letters]
         spellings[token] = [letter for letter in known if letter is not None]
     return spellings

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.hub import require
 from mlx_mlm.data.readers import limits
-from mlx_mlm.data.readers.files import File, Record, printable
+from mlx_mlm.data.readers.files import File, Record, printable, require
 
 _BATCH_ROWS = 256
 _PARQUET, _ARROW_FILE = b"PAR1\x15", b"ARROW1\0\0"

@@ -1,5 +1,6 @@
 """A file to read, and the notes that reading it leaves for the user."""
 
+import importlib.util
 import logging
 import os
 from collections.abc import Sequence
@@ -20,6 +21,12 @@ Record = tuple[int, Any]
 
 class NotText(MlxMlmError):
     """A file that is no kind of corpus. Named by the user it is an error; found in a folder it is skipped."""
+
+
+def require(package: str, name: str) -> None:
+    """Refuse to read ``name`` without a package of the ``datasets`` extra."""
+    if importlib.util.find_spec(package) is None:
+        raise MlxMlmError(f"Reading {name} needs {package}. Install it with: pip install 'mlx-mlm[datasets]'")
 
 
 def printable(text: str, limit: int = 200) -> str:
