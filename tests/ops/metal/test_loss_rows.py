@@ -101,6 +101,7 @@ def test_columns_ruled_out_with_minus_infinity_are_ignored(dtype):
     case.ids[:] = 1300, 1200, 3
     case.logits[0, :1300] = case.logits[1, :1100] = case.logits[2, ::2] = case.bias[1250] = -np.inf
     case.assert_match_pytorch()
+    assert (case.run(smoothing=0.1)[0] == np.inf).all()
 
 
 def test_a_target_that_is_ruled_out_costs_infinity():
