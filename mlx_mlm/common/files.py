@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".partial"
+LOCK = ".mlx-mlm.lock"  # in every run folder, which is how readers of a corpus know to pass it over
 
 
 def cache_folder(name: str) -> Path:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import LOCK
 from mlx_mlm.data import hub
 from mlx_mlm.data.readers.files import File, listing, printable
 
@@ -113,6 +114,8 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
         try:
             if _LITTER.fullmatch(path.name) and not (path in roots and path.is_dir()):
                 skipped.setdefault("hidden and system files", []).append(path)
+            elif path not in roots and path.is_dir() and (path / LOCK).exists():
+                skipped.setdefault("folders of training runs", []).append(path)
             elif not path.is_dir() and not path.is_file():
                 skipped.setdefault("broken links and special files", []).append(path)
             elif (real := path.resolve()) not in seen:

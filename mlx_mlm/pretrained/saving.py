@@ -44,13 +44,13 @@ def save(pretrained: Pretrained, folder: Path, *, layout: str = "hf", dtype: str
 
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / WEIGHTS) as temporary:
-        _write_tensors(temporary, tensors, metadata, getattr(mx, dtype) if dtype else None)
+        write_tensors(temporary, tensors, metadata, getattr(mx, dtype) if dtype else None)
     write_text(folder / TOKENIZER, pretrained.tokenizer.backend.to_str())
     write_text(folder / TOKENIZER_CONFIG, to_json(tokenizer_config_json(pretrained.tokenizer, config)))
     write_text(folder / CONFIG, to_json(keys))
 
 
-def _write_tensors(
+def write_tensors(
     path: Path, tensors: Mapping[str, mx.array], metadata: Mapping[str, str], dtype: mx.Dtype | None
 ) -> None:
     """One tensor at a time, straight from MLX's buffers."""
