@@ -103,9 +103,7 @@ class Notes:
             elif count == 1 and places[0][1] is None:
                 log.log(level, "%s: %s.", files[places[0][0]].name, what)
             else:
-                shown = [
-                    f"{printable(files[file].path.name) if len(files) > 1 else ''} {f'line {line}' if line else ''}".strip()
-                    for file, line in places
-                ]
+                names = [printable(files[file].path.name) if len(files) > 1 else "" for file, _ in places]
+                shown = [f"{n} line {line}".strip() if line else n for n, (_, line) in zip(names, places, strict=True)]
                 unit = " files" if places[0][1] is None else ""
                 log.log(level, "%s: %s: %s%s (%s).", name, what, f"{count:,}", unit, listing(shown, count))

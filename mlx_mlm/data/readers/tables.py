@@ -141,7 +141,7 @@ def _find_layout(sample: list[str], delimiters: str, wanted: str) -> _Layout:
         for layout in layouts
         if len(layout.names) > 1 and (layout.named or layout.regularity >= (0.3 if layout.header_line else 0.9))
     ]
-    best = max(tables, key=lambda layout: (layout.named, bool(layout.header_line), layout.regularity), default=single)
+    best = max(tables, key=lambda t: (t.named, bool(t.header_line), t.regularity, -t.header_line), default=single)
     return single if single.named and not best.named else best
 
 
@@ -175,7 +175,8 @@ def _layout(sample: list[str], delimiter: str, wanted: str) -> _Layout:
     # A title is narrower than the table under it.
     usual = max(Counter(_filled(cells) for _, cells in rows).items(), key=lambda pair: pair[::-1])[0]
     first = next((i for i in top if _filled(rows[i][1]) + (not rows[i][1][0]) >= usual), 0)
-    if is_header(first):
+    prose = first > 0 and (first == len(rows) - 1 or rows[first][1][-1].endswith((".", "!")))
+    if is_header(first) and not prose:
         return layout(first, header=True)
     return layout(0, header=_filled(rows[0][1]) > 1 and is_header(0))
 

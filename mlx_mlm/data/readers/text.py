@@ -55,13 +55,16 @@ def is_hard_wrapped(head: str) -> bool:
     if len(widths) < 2 or (margin := widths[len(widths) * 9 // 10]) not in _WRAP_WIDTHS:
         return False
     pairs = [(line, after) for line, after in itertools.pairwise(sample) if line and after]
-    broken = [
-        (line, after)
+    continuations = [
+        after.lstrip()[0]
         for line, after in pairs
-        if len(line) + 1 + len(after.split()[0]) > 0.85 * margin and not _ENDS_SENTENCE.search(line)
+        if 0.85 * margin < len(line) + 1 + len(after.split()[0][:15])
+        and len(line) <= 1.15 * margin
+        and not _ENDS_SENTENCE.search(line)
     ]
-    # Records of one length look wrapped too, but no sentence runs on from one into the next.
-    running_on = sum(after.lstrip()[0].islower() or not after.lstrip()[0].isascii() for _, after in broken)
+    running_on = sum(letter.isalpha() and not letter.isupper() for letter in continuations) > len(continuations) / 3
+    if len(sample) - len(widths) >= len(widths) / 50:
+        return running_on and len(continuations) > len(pairs) / 3
+    # With no blank lines a mistake would make the file one document, and records of one length look wrapped too.
     punctuated = _ENDS_SENTENCE.search(sample[-1]) or sum(bool(_ENDS_SENTENCE.search(line)) for line in sample) > 2
-    in_paragraphs = len(sample) - len(widths) >= len(widths) / 50
-    return len(broken) > len(pairs) / 3 and running_on > len(broken) / 3 and bool(punctuated or in_paragraphs)
+    return running_on and bool(punctuated) and len(continuations) > 0.6 * len(pairs)
