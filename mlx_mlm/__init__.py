@@ -7,13 +7,39 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
+    from mlx_mlm.inference.evaluate import Evaluation, evaluate
+    from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
+    from mlx_mlm.pretrained.convert import convert
+    from mlx_mlm.pretrained.loading import load
+    from mlx_mlm.training.run import TrainResult
+    from mlx_mlm.training.train import train
 
 __version__ = "0.1.0"
-__all__ = ["LossSums", "MlxMlmError", "Targets", "masked_loss"]
+__all__ = [
+    "Evaluation",
+    "Fill",
+    "FilledText",
+    "LossSums",
+    "MlxMlmError",
+    "Targets",
+    "TrainResult",
+    "convert",
+    "evaluate",
+    "fill_mask",
+    "load",
+    "masked_loss",
+    "train",
+]
 
 _HOMES = {
+    "inference.evaluate": ("evaluate", "Evaluation"),
+    "inference.fill_mask": ("fill_mask", "Fill", "FilledText"),
     "ops.masked_loss": ("masked_loss", "Targets", "LossSums"),
+    "pretrained.convert": ("convert",),
+    "pretrained.loading": ("load",),
+    "training.run": ("TrainResult",),
+    "training.train": ("train",),
 }
 
 # It has to happen before anything imports MLX.

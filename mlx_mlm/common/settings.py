@@ -45,15 +45,16 @@ class Declaration:
         if value is None and self.optional:
             return None
         if self.repeated:
+            value = () if value is None else value
             return tuple(self._check_one(item) for item in (value if isinstance(value, list | tuple) else [value]))
         return self._check_one(value)
 
     def _check_one(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        if self.parse and isinstance(value, str):
+        if self.parse:
             try:
-                value = self.parse(value)
+                value = self.parse(str(value))
             except ValueError as error:
                 raise MlxMlmError(f"{self.flag} cannot be {value!r}: {error}.") from None
         accepted, wanted = _KINDS[self.kind]

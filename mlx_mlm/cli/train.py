@@ -1,0 +1,47 @@
+"""``mlx-mlm train``."""
+
+import dataclasses
+import json
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mlx_mlm.cli.options import json_option, settings_options, typed
+from mlx_mlm.common.units import format_duration
+from mlx_mlm.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from mlx_mlm.training.run import TrainResult
+
+
+def print_result(result: "TrainResult") -> None:
+    early = ", and stopped early" if result.stopped_early else ""
+    click.echo(
+        f"Trained {result.steps:,} steps on {result.tokens:,} tokens in {format_duration(result.seconds)}{early}."
+    )
+    if result.before and result.after:
+        before, after = result.before, result.after
+        click.echo(f"Held-out loss:     {before['loss']:.4f} before, {after['loss']:.4f} after")
+        click.echo(f"Held-out accuracy: {before['accuracy']:.2%} before, {after['accuracy']:.2%} after")
+    which = f"The best model, from step {result.result_step:,}," if result.result_step != result.steps else "The model"
+    click.echo(f"{which} is in {result.output}. Try it:")
+    click.echo(f"  mlx-mlm fill-mask --model {shlex.quote(str(result.output))} 'A sentence with a [MASK] in it.'")
+
+
+@click.command("train")
+@settings_options(TrainSettings)
+@click.option("--config", metavar="FILE.toml", help="Read settings from a file. Flags override it.")
+@json_option
+def command(config: str | None, as_json: bool, **options: Any) -> None:
+    """Adapt a model to your text, and write a folder that transformers loads."""
+    from mlx_mlm.training.train import train
+
+    try:
+        result = train(config=config, **typed(options))
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(result), default=str))
+    else:
+        print_result(result)

@@ -1,0 +1,53 @@
+"""The settings of evaluation. ``--help`` reads this file, so it imports nothing heavy."""
+
+from dataclasses import dataclass
+
+from mlx_mlm.common.defaults import DEFAULT_MODEL
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import setting
+from mlx_mlm.data.options import ReadOptions
+
+DEFAULT_LENGTH = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSettings(ReadOptions):
+    """What every job that runs a model over a corpus is told."""
+
+    data: tuple[str, ...] = setting(
+        (),
+        "A file, folder or glob of text, or - for standard input. Repeat it for more.",
+        aliases=("train_file",),
+        metavar="PATH",
+    )
+    max_seq_length: int | None = setting(
+        None,
+        f"Tokens in a row; longer documents are split. Default: {DEFAULT_LENGTH}, or the model's limit if lower.",
+        minimum=4,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data:
+            raise MlxMlmError("Say which text to use, with --data PATH.")
+
+    def row_length(self, limit: int) -> int:
+        """The row length for a model that reads at most ``limit`` tokens."""
+        if self.max_seq_length and self.max_seq_length > limit:
+            raise MlxMlmError(f"--max-seq-length is {self.max_seq_length}, but the model reads at most {limit} tokens.")
+        return self.max_seq_length or min(DEFAULT_LENGTH, limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(CorpusSettings):
+    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(ModelSettings):
+    batch_size: int | None = setting(
+        None,
+        "Rows computed at once. It changes speed and memory, not the result.",
+        aliases=("per_device_eval_batch_size",),
+        minimum=1,
+    )

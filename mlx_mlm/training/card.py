@@ -1,0 +1,70 @@
+"""The model card. It travels with the model, so it names files without their folders."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from mlx_mlm.training.resuming import FREE
+from mlx_mlm.training.run import Run, TrainResult
+
+
+def _code(value: Any) -> str:
+    """Any text as a Markdown code span that is safe in a table."""
+    text = "".join(c if c.isprintable() else " " for c in str(value)).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
+
+
+def shareable_settings(run: Run) -> dict[str, Any]:
+    """The settings that shaped the result, with no paths of this machine."""
+
+    def short(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return ", ".join(str(short(item)) for item in value)
+        return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+    values = run.record["settings"].items()
+    return {name: short(value) for name, value in values if name not in FREE and value not in (None, [], ())}
+
+
+def model_card(run: Run, result: TrainResult) -> str:
+    settings, corpus = shareable_settings(run), run.corpus
+    on_hub = settings["model"] == run.record["settings"]["model"]
+    lines = [
+        "---",
+        "library_name: transformers",
+        "pipeline_tag: fill-mask",
+        *([f"base_model: {json.dumps(settings['model'])}"] if on_hub else []),
+        "tags: [mlx-mlm]",
+        "---",
+        "",
+        f"# {_code(result.output.resolve().name)}",
+        "",
+        f"{_code(settings['model'])}, adapted to {_code(settings['data'])} by masked language modelling with mlx-mlm "
+        f"{run.record['mlx_mlm']}. The training text has {len(corpus.train):,} documents and {corpus.train.tokens:,} "
+        f"tokens. These are the weights after step {result.result_step:,} of {result.steps:,}.",
+        "",
+        "The base model's licence applies. A model can repeat its training text: share it as you would share that text.",
+        "",
+        "```python",
+        "from transformers import pipeline",
+        "",
+        'fill = pipeline("fill-mask", model="path/to/this/folder")',
+        "```",
+        "",
+    ]
+    if result.before and result.after and corpus.valid is not None:
+        lines += [
+            "## Result",
+            "",
+            f"On {len(corpus.valid):,} held-out documents of {corpus.valid.tokens:,} tokens, with the same 15% masked.",
+            "",
+            "| | Before | After |",
+            "|---|---|---|",
+            *(f"| {name} | {value:.4f} | {result.after[name]:.4f} |" for name, value in result.before.items()),
+            "",
+        ]
+    lines += ["## Settings", "", "| Setting | Value |", "|---|---|"]
+    lines += [f"| {name.replace('_', '-')} | {_code(value)} |" for name, value in settings.items()]
+    return "\n".join(lines) + "\n"

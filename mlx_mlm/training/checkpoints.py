@@ -1,0 +1,165 @@
+"""Checkpoints: folders that appear whole or not at all, and are checked before they are trusted."""
+
+import dataclasses
+import json
+import logging
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import PARTIAL, sync, write_text
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.saving import write_tensors
+from mlx_mlm.training.adapters import save_snapshot
+from mlx_mlm.training.optimizers import Arrays
+from mlx_mlm.training.state import State
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+OPTIMIZER, MANIFEST = "optimizer.safetensors", "state.json"
+_WHOLE = re.compile(r"step-(\d+)")
+_LEFT_OVER = re.compile(rf"\.step-\d+{re.escape(PARTIAL)}")
+
+
+class Checkpoint(NamedTuple):
+    """``folder`` is also a model that any command, and transformers, can load."""
+
+    folder: Path
+    state: State
+
+    def optimizer_state(self) -> Arrays:
+        arrays = mx.load(str(self.folder / OPTIMIZER))
+        mx.eval(arrays)  # Loading is lazy, and this file will be deleted.
+        assert isinstance(arrays, dict)
+        return arrays
+
+
+def check_version(path: Path, content: dict[str, Any], known: int) -> None:
+    if content["format_version"] > known:
+        raise MlxMlmError(
+            f"{path} has format version {content['format_version']}, and this mlx-mlm reads up to {known}. "
+            "Upgrade mlx-mlm."
+        )
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _state_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+class Checkpoints:
+    """The folder ``checkpoints`` of a run. Only names that a run makes are ever removed from it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:07}"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        found = (_WHOLE.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted((int(match[1]) for match in found if match), reverse=True)
+
+    def write(self, pretrained: Pretrained, optimizer: Arrays, state: State, keep: int) -> None:
+        """Add a checkpoint; only then remove all but the ``keep`` latest, and the best that each of those knew."""
+        final = self.path(state.step)
+        draft = _aside(final)
+        try:
+            self.folder.mkdir(exist_ok=True)
+            self.sweep()
+            save_snapshot(pretrained, draft)
+            write_tensors(draft / OPTIMIZER, optimizer, {"format": "mlx"}, None)
+            sync(draft / OPTIMIZER)
+            values = dataclasses.asdict(state)
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "state": values,
+                "state_crc32": _state_checksum(values),
+                "files_crc32": {path.name: _checksum(path) for path in sorted(draft.iterdir())},
+            }
+            write_text(draft / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+            if final.exists():  # The same weights, now with an evaluation: only the manifest is new.
+                (draft / MANIFEST).replace(final / MANIFEST)
+                sync(final)
+            else:
+                draft.rename(final)
+            sync(self.folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        latest = self.steps()[:keep]
+        wanted = {*latest, *(self._best_known_at(step) for step in latest)}
+        for step in set(self.steps()) - wanted:
+            self.remove(step)
+
+    def _best_known_at(self, step: int) -> int | None:
+        try:
+            return self._read_manifest(step)[0].best_step
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _read_manifest(self, step: int) -> tuple[State, dict[str, int]]:
+        path = self.path(step) / MANIFEST
+        manifest = json.loads(path.read_bytes())
+        check_version(path, manifest, FORMAT_VERSION)
+        if manifest["state_crc32"] != _state_checksum(manifest["state"]) or manifest["state"]["step"] != step:
+            raise ValueError(f"{MANIFEST} has changed")
+        return State(**manifest["state"]), dict(manifest["files_crc32"])
+
+    def verified(self, step: int) -> Checkpoint | None:
+        """The checkpoint of that step; or None, with a warning, if it is not as it was written."""
+        folder = self.path(step)
+        try:
+            state, checksums = self._read_manifest(step)
+            for name, checksum in checksums.items():
+                if _checksum(folder / Path(name).name) != checksum:
+                    raise ValueError(f"{name} has changed")
+        except FileNotFoundError as error:
+            logger.warning("The checkpoint %s is damaged: %s is missing.", folder, Path(error.filename).name)
+        except (ValueError, KeyError, TypeError) as error:
+            cause = error if type(error) is ValueError else f"{MANIFEST} cannot be read"
+            logger.warning("The checkpoint %s is damaged: %s.", folder, cause)
+        else:
+            return Checkpoint(folder, state)
+        return None
+
+    def newest(self) -> Checkpoint | None:
+        """The newest sound checkpoint, or None if there are none at all."""
+        for step in self.steps():
+            if checkpoint := self.verified(step):
+                return checkpoint
+        if self.steps():
+            raise MlxMlmError(f"Every checkpoint in {self.folder} is damaged. To start again, use --overwrite.")
+        return None
+
+    def remove(self, step: int) -> None:
+        """Rename first, so that a half-removed checkpoint is never taken for a whole one."""
+        self.sweep()
+        self.path(step).rename(_aside(self.path(step)))
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Remove what a killed process left."""
+        for path in self.folder.glob(".step-*"):
+            if _LEFT_OVER.fullmatch(path.name):
+                if path.is_symlink():
+                    path.unlink()
+                else:
+                    shutil.rmtree(path)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")

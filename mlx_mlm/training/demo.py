@@ -1,0 +1,49 @@
+"""A first run that needs no data of the user's: a tiny BERT learns the Python language reference."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.inference.fill_mask import FilledText, fill_mask
+from mlx_mlm.training.run import TrainResult
+from mlx_mlm.training.run_folder import RunFolder
+from mlx_mlm.training.train import train
+
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
+DATA = "python-reference.txt"
+SENTENCES = (
+    "If the key is not found, an [MASK] is raised.",
+    "A class [MASK] is created by calling a class object.",
+    "The function is called with two [MASK].",
+    "The else clause is [MASK] when the loop ends.",
+)
+
+
+class Demo(NamedTuple):
+    result: TrainResult
+    before: list[FilledText]
+    after: list[FilledText]
+
+
+def _paragraphs() -> list[str]:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise MlxMlmError("This Python was installed without pydoc_data, which is the demo's text.") from None
+    paragraphs = (" ".join(part.split()) for text in topics.values() for part in re.split(r"\n\s*\n", text))
+    # Topics repeat each other, and the rules of tables and headings are no language.
+    return list(dict.fromkeys(text for text in paragraphs if text and not re.search(r"[-=*~]{4}", text)))
+
+
+def demo(output: str, steps: int) -> Demo:
+    """Train into ``output``, replacing an earlier demo there but nothing else."""
+    record = RunFolder(output).read_record()
+    again = record is not None and [Path(path).name for path in record["settings"]["data"]] == [DATA]
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder) / DATA
+        data.write_text("\n".join(_paragraphs()), encoding="utf-8")
+        options: dict[str, Any] = {"max_seq_length": 128, "learning_rate": 1e-3, "log_every": 50, "split_by": "line"}
+        result = train(data, model=MODEL, output=output, steps=steps, overwrite=again, **options)
+    return Demo(result, *(fill_mask(SENTENCES, model=model, top_k=3) for model in (MODEL, result.output)))

@@ -1,0 +1,150 @@
+"""From settings to a run that is ready to train. Nothing in the run folder is changed here."""
+
+import dataclasses
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_mlm import __version__
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.packing import pack
+from mlx_mlm.ops import device
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.training import resuming
+from mlx_mlm.training.adapters import adapted, load_snapshot
+from mlx_mlm.training.checkpoints import Checkpoint
+from mlx_mlm.training.cluster import Cluster
+from mlx_mlm.training.objective import build_objective, read_corpus, with_mask_rate
+from mlx_mlm.training.plan import make_plan
+from mlx_mlm.training.run import Run
+from mlx_mlm.training.run_folder import RECORD, Record, RunFolder
+from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.starting_point import starting_model
+from mlx_mlm.training.state import State
+from mlx_mlm.training.step import Stepper
+from mlx_mlm.training.timeline import Timeline
+
+
+def find_checkpoint(folder: RunFolder, settings: TrainSettings, record: Record | None) -> Checkpoint | None:
+    """The checkpoint to go on from, or None if the run may start from the beginning in this folder."""
+    if settings.overwrite or folder.is_empty():
+        return None
+    if not settings.resume:
+        raise MlxMlmError(
+            f"{folder.path} is not empty. Continue the run in it with --resume, replace it with --overwrite, "
+            "or choose another --output."
+        )
+    if record is None:
+        raise MlxMlmError(f"{folder.path} is not empty, and holds no run to resume. Choose another --output.")
+    checkpoint = folder.checkpoints.newest()
+    if checkpoint is None and record.get("result"):
+        raise MlxMlmError(
+            f"The run in {folder.path} is finished, and its checkpoints are gone. To train its result further, "
+            f"give --model {folder.path} and another --output."
+        )
+    if checkpoint:
+        resuming.check_settings(record, settings)
+        resuming.check_model(record, settings)
+    return checkpoint
+
+
+def _resolved(settings: TrainSettings, pretrained: Pretrained) -> TrainSettings:
+    return dataclasses.replace(
+        with_mask_rate(settings, pretrained),
+        max_seq_length=settings.row_length(pretrained.config.max_length),
+        dtype=settings.dtype or device.default_dtype(),
+    )
+
+
+def prepare(
+    settings: TrainSettings,
+    cluster: Cluster,
+    folder: RunFolder,
+    record: Record | None,
+    began: float,
+    masker: object = None,
+) -> Run:
+    """``record`` is that of the run to resume, if there is one; ``began`` is when the command did."""
+    checkpoint = find_checkpoint(folder, settings, record) if cluster.leads else None
+    saved = cluster.share(dataclasses.asdict(checkpoint.state) if checkpoint else None)[0]
+    state = State(**saved or {})
+    pretrained = (
+        load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(starting_model(settings), settings)
+    )
+    settings, model, tokenizer = _resolved(settings, pretrained), pretrained.model, pretrained.tokenizer
+    assert settings.max_seq_length and settings.dtype
+
+    corpus = read_corpus(settings, tokenizer)
+    if saved and record:
+        resuming.check_data(record, settings, corpus.fingerprint)
+        resuming.change_length(record, settings, state)
+        fingerprints = record["fingerprints"]
+    else:
+        fingerprints = {"data": corpus.fingerprint, "model": pretrained.fingerprint}
+    if cluster.leads:
+        _protect_inputs(folder, settings, () if checkpoint else pretrained.files)
+    if any(other != fingerprints for other in cluster.share(fingerprints)):
+        raise MlxMlmError("The machines do not have the same data and model. Copy the same files to each.")
+    if corpus.valid is None and (settings.patience or settings.keep_best):
+        raise MlxMlmError("--patience and --keep-best need held-out text, and there is none. Give --valid-data.")
+
+    train_rows = pack(corpus.train, tokenizer, settings.max_seq_length, settings.packing)
+    # Always as `eval` packs them, so that it gives the same figures.
+    valid_rows = None if corpus.valid is None else pack(corpus.valid, tokenizer, settings.max_seq_length, "documents")
+    batch_size = min(settings.batch_size, len(train_rows))
+    model.compute_in(getattr(mx, settings.dtype))
+    objective = build_objective(settings, pretrained, corpus, masker)
+    plan = make_plan(settings, objective, train_rows, batch_size=batch_size, machines=cluster.size)
+    # The leader's, since every machine must cut a step's rows alike.
+    plan = plan._replace(micro_batch_size=cluster.share(plan.micro_batch_size)[0])
+    model.checkpointing = plan.checkpointing
+    stepper = Stepper(objective, settings, cluster)
+    if saved:
+        _restore(stepper, checkpoint, cluster)
+    model_bytes = sum(value.nbytes for value in stepper.parameters().values())
+    timeline = Timeline(
+        settings, state, rows=len(train_rows), batch_size=batch_size, model_bytes=model_bytes, began=began
+    )
+    if state.progress > 1:
+        raise MlxMlmError(f"The run in {settings.output} is at step {state.step}, past the length asked for now.")
+    return Run(
+        settings=settings,
+        cluster=cluster,
+        folder=folder,
+        record={key: value for key, value in (record or {}).items() if saved and key != "result"}
+        | {"mlx_mlm": __version__, "settings": resuming.recorded_settings(settings), "fingerprints": fingerprints},
+        pretrained=pretrained,
+        corpus=corpus,
+        train_rows=train_rows,
+        valid_rows=valid_rows,
+        batch_size=batch_size,
+        plan=plan,
+        objective=objective,
+        stepper=stepper,
+        state=state,
+        timeline=timeline,
+    )
+
+
+def _protect_inputs(folder: RunFolder, settings: TrainSettings, model_files: Sequence[Path]) -> None:
+    folder.protect(model_files)
+    own_files = not folder.is_empty() and not (folder.path / RECORD).exists()
+    for source in map(os.path.expanduser, (*settings.data, *settings.valid_data)):
+        path = Path(source)
+        folder.protect([path, *map(Path, glob.iglob(source, recursive=True))])  # noqa: PTH207
+        inside = path.is_dir() and folder.path.resolve().is_relative_to(path.resolve())
+        if inside and (own_files or folder.path.samefile(path)):
+            raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")
+
+
+def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) -> None:
+    """Only the leader has the checkpoint, whose weights it has loaded already."""
+    optimizer = stepper.optimizer
+    if checkpoint:
+        stored = checkpoint.optimizer_state()
+        optimizer.state = {name: stored[name] for name in optimizer.state}
+    optimizer.state = cluster.from_leader(optimizer.state)
+    stepper.set_parameters(cluster.from_leader(stepper.parameters()))

@@ -1,0 +1,115 @@
+"""The folder that a run writes: who may use it, what may be removed from it, and its records."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import LOCK, PARTIAL, locked, replacing, sync, write_text
+from mlx_mlm.training.adapters import RESULT_FILES
+from mlx_mlm.training.checkpoints import Checkpoints, check_version
+
+FORMAT_VERSION = 1
+RECORD, METRICS, CARD, REPORT = "run.json", "metrics.jsonl", "README.md", "report.html"
+# The record is last, so that a folder which is half cleared is still known as a run's.
+RUN_FILES = (*reversed(RESULT_FILES), CARD, REPORT, METRICS, RECORD)
+
+Record = dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out. A folder that was made for this, and is still empty at the end, is removed."""
+        if self.path.exists() and not self.path.is_dir():
+            raise MlxMlmError(f"{self.path} is a file. --output names a folder.")
+        made = not self.path.exists()
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.path / LOCK, wait=False))
+            except BlockingIOError:
+                raise MlxMlmError(f"Another run is using {self.path}. Stop it, or choose another --output.") from None
+            except OSError as error:
+                raise MlxMlmError(
+                    f"{self.path} cannot be written: {error.strerror}. Choose another --output."
+                ) from None
+            try:
+                yield
+            finally:
+                if not (self.path / RECORD).exists():
+                    with suppress(OSError):
+                        (self.path / LOCK).unlink()
+                        if made:
+                            self.path.rmdir()
+
+    def is_empty(self) -> bool:
+        return all(path.name in (LOCK, ".DS_Store") or PARTIAL in path.name for path in self.path.iterdir())
+
+    def read_record(self) -> Record | None:
+        path = self.path / RECORD
+        try:
+            record = json.loads(path.read_bytes())
+            check_version(path, record, FORMAT_VERSION)
+            if not all(isinstance(record[key], dict) for key in ("settings", "fingerprints")):
+                raise TypeError
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise MlxMlmError(
+                f"{path} is damaged, or is not the record of a run. To start again, use --overwrite."
+            ) from None
+        return record
+
+    def write_record(self, record: Record) -> None:
+        write_text(self.path / RECORD, json.dumps({**record, "format_version": FORMAT_VERSION}, indent=2) + "\n")
+
+    def protect(self, being_read: Iterable[Path]) -> None:
+        """Refuse to go on if writing this folder would destroy any of these files."""
+        ours = {self.path.resolve() / name for name in RUN_FILES}
+        for path in being_read:
+            # A link in the folder may lead to a file elsewhere, and a path elsewhere may lead into the folder.
+            for place in (path.parent.resolve() / path.name, path.resolve()):
+                if place in ours or place.is_relative_to(self.checkpoints.folder.resolve()):
+                    raise MlxMlmError(f"This run reads {path}, and would replace it. Choose another --output.")
+
+    def clear(self) -> None:
+        """Remove what a run writes, and nothing else."""
+        for step in reversed(self.checkpoints.steps()):
+            self.checkpoints.remove(step)
+        for name in RUN_FILES:
+            (self.path / name).unlink(missing_ok=True)
+
+    def read_metrics(self) -> Iterator[Record]:
+        """Every whole line. A kill can leave the last one cut short."""
+        with suppress(FileNotFoundError), (self.path / METRICS).open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):
+                    if isinstance(entry := json.loads(line), dict) and isinstance(entry.get("step"), int):
+                        yield entry
+
+    def rewind(self, step: int, evaluated_step: int) -> None:
+        """Forget what happened after the checkpoint of ``step``, since it will happen again."""
+        for later in self.checkpoints.steps():
+            if later > step:
+                self.checkpoints.remove(later)
+        with replacing(self.path / METRICS) as temporary, temporary.open("w") as kept:
+            for entry in self.read_metrics():
+                if entry["step"] <= (evaluated_step if "eval_loss" in entry else step):
+                    kept.write(json.dumps(entry) + "\n")
+
+    def add_metrics(self, entry: Record) -> None:
+        plain = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in entry.items()}
+        with (self.path / METRICS).open("a") as lines:
+            lines.write(json.dumps(plain) + "\n")
+
+    def sync_metrics(self) -> None:
+        sync(self.path / METRICS)

@@ -1,0 +1,33 @@
+"""Where a run stands."""
+
+from dataclasses import dataclass
+
+INITIAL_LOSS_SCALE = 2.0**16
+
+
+@dataclass
+class State:
+    """With the weights and the optimizer's moments, all that a checkpoint holds. Randomness needs no state."""
+
+    step: int = 0
+    updates: int = 0  # steps that were not skipped
+    failures: int = 0  # skipped steps in a row
+    rows: int = 0  # the place in the stream of epochs
+    tokens: int = 0
+    seconds: float = 0.0  # spent on steps
+    elapsed: float = 0.0  # spent on everything, which is what --time limits
+    progress: float = 0.0  # from 0 to 1
+    stride: float = 1e-3  # the progress that the next step is expected to make
+    loss_scale: float = INITIAL_LOSS_SCALE  # for float16 only
+    steady_steps: int = 0  # since the loss scale last changed
+
+    before: dict[str, float] | None = None  # the first evaluation
+    latest: dict[str, float] | None = None
+    latest_step: int = 0
+    latest_tokens: int = 0
+    latest_progress: float = 0.0
+    best: dict[str, float] | None = None  # of the evaluations after training began
+    best_step: int = 0
+    stale: int = 0  # evaluations since the best
+    evaluation_seconds: float = 0.0
+    save_seconds: float = 0.0
