@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import functools
 import math
 import numbers
 import os
@@ -88,7 +87,6 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
-@functools.cache
 def declarations(settings: type) -> dict[str, Declaration]:
     """The settings of a class, by name, in the order they were declared."""
     hints = typing.get_type_hints(settings)

@@ -26,8 +26,12 @@ class Batch(NamedTuple):
 
 
 class Objective(Protocol):
-    model: nn.Module  # everything that is trained
     weights: dict[str, float]  # the loss is the sum of each weight times the mean of the loss of that name
+
+    @property
+    def model(self) -> nn.Module:
+        """Everything that is trained."""
+        ...
 
     def batch(self, rows: Rows, draw: Draw | None) -> Batch:
         """A training batch; or, with no ``draw``, one for evaluation, which is the same every time."""

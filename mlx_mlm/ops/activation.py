@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
+from mlx_mlm.ops.gradients import custom_function
 
 # In the order of the switch in cpu/activation.cpp.
 _FUNCTIONS = {
@@ -36,7 +37,7 @@ def _reference(x: mx.array, name: str, gated: bool) -> mx.array:
 def _native(x: mx.array, name: str, gated: bool) -> mx.array:
     numbers = [list(_FUNCTIONS).index(name), gated]
 
-    @mx.custom_function
+    @custom_function
     def forward(x: mx.array) -> mx.array:
         return native.run("activation", [x], [(x.shape[0], x.shape[1] // (1 + gated))], numbers, overwrite=1)[0]
 

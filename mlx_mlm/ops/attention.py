@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.ops.block_attention import block_attention
-from mlx_mlm.ops.checkpoint import listed
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
 from mlx_mlm.ops.dropout import Dropout
+from mlx_mlm.ops.gradients import custom_function, listed
 from mlx_mlm.ops.layout import Layout, Selection
 
 
@@ -61,7 +61,7 @@ def _native(
     ]
     numbers = [heads, layout.length if radius is None else radius, *(dropout.numbers if dropout else [0, 0, 1])]
 
-    @mx.custom_function
+    @custom_function
     def forward(*projections: mx.array) -> list[mx.array]:
         """The result, and the log of each softmax's denominator."""
         return native.run("attention", [*context, *projections], [(queries, width), (heads, queries)], numbers)

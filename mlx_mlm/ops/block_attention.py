@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_mlm.ops.checkpoint import after
 from mlx_mlm.ops.dispatch import backend
 from mlx_mlm.ops.dropout import Dropout, draw
+from mlx_mlm.ops.gradients import after, custom_function
 from mlx_mlm.ops.layout import BLOCK, Layout, Selection
 
 WINDOW_BLOCK = 64
@@ -137,7 +137,7 @@ def _in_turn(part: Callable[..., mx.array], step: int, q: mx.array, k: mx.array,
     """``part`` on ``step`` queries at a time, each finished before the next begins; likewise backward."""
     firsts = range(0, q.shape[2], step)
 
-    @mx.custom_function
+    @custom_function
     def forward(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         done: list[mx.array] = []
         for first in firsts:

@@ -6,6 +6,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
+from mlx_mlm.ops.gradients import after, custom_function, listed
+
 
 def checkpoint(function: Callable[..., Any], parameters: Any, *arrays: mx.array) -> Any:
     """``function(parameters, *arrays)``, an array or a list of them, computed again when its gradient is needed.
@@ -15,14 +17,14 @@ def checkpoint(function: Callable[..., Any], parameters: Any, *arrays: mx.array)
     keep every layer's arrays alive together. The function must draw no random numbers; this project's dropout
     is a pure function of its inputs.
     """
-    leaves = [leaf for _, leaf in tree_flatten(parameters)]
+    leaves = list(dict(tree_flatten(parameters)).values())
     count = len(leaves)
 
     def flat(*primals: mx.array) -> Any:
         values = iter(primals[:count])
         return function(tree_map(lambda _: next(values), parameters), *primals[count:])
 
-    wrapped = mx.custom_function(flat)
+    wrapped = custom_function(flat)
 
     @wrapped.vjp
     def _(primals: Any, cotangents: Any, _outputs: Any) -> list[mx.array]:
@@ -31,13 +33,3 @@ def checkpoint(function: Callable[..., Any], parameters: Any, *arrays: mx.array)
         return [*gradients[:count], *after(gradients[count:], gradients[:count])]
 
     return wrapped(*leaves, *arrays)
-
-
-def listed(arrays: Any) -> list[mx.array]:
-    """MLX hands a vjp one array bare, and several in a sequence."""
-    return [arrays] if isinstance(arrays, mx.array) else list(arrays)
-
-
-def after(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
-    """``arrays`` unchanged, but not available until ``earlier`` are computed."""
-    return listed(mx.depends(arrays, earlier)) if earlier else arrays

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
+from mlx_mlm.ops.gradients import custom_function
 
 
 def _uint32(value: int) -> mx.array:
@@ -67,7 +68,7 @@ def _native(x: mx.array, drop: Dropout) -> mx.array:
     def apply(x: mx.array) -> mx.array:
         return native.run("dropout", [x, drop.noise], [x.shape], drop.numbers, overwrite=1)[0]
 
-    forward = mx.custom_function(apply)
+    forward = custom_function(apply)
     forward.vjp(lambda _x, dy, _output: apply(dy))
     return forward(*native.widened(x)).astype(x.dtype)
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
+from mlx_mlm.ops.gradients import custom_function
 
 
 def gather(table: mx.array, index: mx.array) -> mx.array:
@@ -24,7 +25,7 @@ def _native(table: mx.array, index: mx.array) -> mx.array:
     if table.dtype != mx.float32:  # Widening all of it would cost more than the kernel saves.
         return table[index]
 
-    @mx.custom_function
+    @custom_function
     def forward(table: mx.array) -> mx.array:
         return native.run("gather", [table, index], [(index.size, table.shape[1])])[0]
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
+from mlx_mlm.ops.gradients import custom_function
 
 
 def layer_norm(x: mx.array, weight: mx.array, bias: mx.array | None, eps: float) -> mx.array:
@@ -18,7 +19,7 @@ def _reference(eps: float, x: mx.array, weight: mx.array, bias: mx.array | None 
 
 
 def _native(eps: float, *arrays: mx.array) -> mx.array:
-    @mx.custom_function
+    @custom_function
     def forward(x: mx.array, weight: mx.array, *bias: mx.array) -> mx.array:
         return native.run("layer_norm", [x, weight, bias[0] if bias else None], [x.shape], [eps])[0]
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_mlm.ops.checkpoint import after
 from mlx_mlm.ops.cpu import blas, native
 from mlx_mlm.ops.dispatch import Op, sample, warn_once, with_gradients
+from mlx_mlm.ops.gradients import after, custom_function
 
 
 def linear(x: mx.array, weight: mx.array, bias: mx.array | None = None, *, frozen: bool = False) -> mx.array:
@@ -30,7 +30,7 @@ def _product(a: mx.array, b: mx.array, bias: mx.array | None, turn_a: bool, turn
 
 
 def _native(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool) -> mx.array:
-    @mx.custom_function
+    @custom_function
     def forward(x: mx.array, weight: mx.array, *bias: mx.array) -> mx.array:
         return _product(x, weight, bias[0] if bias else None, False, True)
 

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops import dispatch
-from mlx_mlm.ops.checkpoint import after
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample
+from mlx_mlm.ops.gradients import after, custom_function
 
 Gradients = Literal["all", "hidden", "none"]
 
@@ -65,7 +65,7 @@ def masked_loss(
     def compute(count: int, *arrays: mx.array) -> list[mx.array]:
         return _op(*arrays, ids, weights, label_smoothing, count, chunk_rows)
 
-    @mx.custom_function
+    @custom_function
     def forward(*arrays: mx.array) -> list[mx.array]:
         losses, predictions, *ready = compute(prepared, *arrays)
         return [mx.inner(losses, weights), predictions, *ready]

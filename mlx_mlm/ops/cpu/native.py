@@ -21,6 +21,7 @@ from mlx_mlm.ops.dispatch import UnavailableError
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
+_MLX_VERSION: str = vars(mx)["__version__"]
 _COMMON_FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-pthread"]
 # None of these gives up infinities or NaN. Sums are reordered only where a pragma allows it.
 _KERNEL_FLAGS = ["-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
@@ -90,11 +91,11 @@ def _build(output: Path) -> None:
     units |= {source: kernel for source in sorted(SOURCES.glob("*.cpp")) if source not in units}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(thread_count(), 8)) as pool:
         objects = {source: Path(folder) / f"{source.stem}.o" for source in units}
-        commands = [
+        commands: list[list[str | Path]] = [
             [*compiler, *_COMMON_FLAGS, *units[source], "-c", source, "-o", objects[source]] for source in units
         ]
         list(pool.map(compile_with, commands))
-        libraries = [f"-L{mlx / 'lib'}", "-lmlx", openblas_path()]
+        libraries: list[str | Path] = [f"-L{mlx / 'lib'}", "-lmlx", openblas_path()]
         compile_with([*compiler, "-shared", "-pthread", *objects.values(), *libraries, "-o", output])
 
 
@@ -103,7 +104,7 @@ def _load() -> ModuleType | str:
     """The extension, or why there is none."""
     try:
         sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".cpp", ".h")]
-        versions = [mx.__version__, importlib.machinery.EXTENSION_SUFFIXES[0], *platform.libc_ver()]
+        versions = [_MLX_VERSION, importlib.machinery.EXTENSION_SUFFIXES[0], *platform.libc_ver()]
         versions += [(_package("nanobind") / "__init__.py").read_text(), openblas_path().name]
         path = cached_library("kernels", [*versions, _processor(), *_COMMON_FLAGS, *_KERNEL_FLAGS, *sources], _build)
     except (BuildError, OSError) as error:
@@ -115,7 +116,7 @@ def _load() -> ModuleType | str:
         loader.exec_module(module)
         module.start(thread_count(), mx.zeros(1))
     except TypeError:
-        return f"the installed nanobind is not the one that MLX {mx.__version__} was built with; reinstall mlx-mlm"
+        return f"the installed nanobind is not the one that MLX {_MLX_VERSION} was built with; reinstall mlx-mlm"
     except (ImportError, OSError) as error:
         return f"{error}; delete {path} to build them again"
     return module
