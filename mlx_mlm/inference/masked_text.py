@@ -77,7 +77,7 @@ class MaskedText:
             ids = [piece]  # the word runs into the one before it, as in walk[MASK]
         else:
             ids = self._encode(word, continuing=True)
-        if len(ids) == 1 and ids[0] != self.tokenizer.unk_id:
+        if word and len(ids) == 1 and ids[0] != self.tokenizer.unk_id:
             return ids[0]
         pieces = ", ".join(repr(backend.id_to_token(piece)) for piece in ids[:8]) or "nothing"
         raise MlxMlmError(
@@ -88,7 +88,7 @@ class MaskedText:
     def filled(self, mask: int, token_id: int) -> tuple[str, str]:
         """A token as text, and the whole text with it in the place of a mask. The rest stays as it was typed."""
         backend = self.tokenizer.backend
-        piece, token = backend.id_to_token(token_id), backend.decode([token_id], skip_special_tokens=False)
+        piece, token = backend.id_to_token(token_id) or "", backend.decode([token_id], skip_special_tokens=False)
         token = word = token.strip(" ") or token or " "
         if self._glue:
             joins = piece.startswith(self._glue) and piece != self._glue

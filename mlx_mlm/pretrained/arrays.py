@@ -52,14 +52,11 @@ def _unread(path: Path) -> Any:
 
 
 def read_arrays(tensors: Mapping[str, Stored]) -> dict[str, mx.array]:
-    """Arrays in their stored dtypes, but for float64, which becomes float32.
-
-    Reading goes on in the background: evaluate them before anything can change the files.
-    """
+    """Evaluated arrays in their stored dtypes, but for float64, which becomes float32."""
     files = {path: _unread(path) for path in {tensor.path for tensor in tensors.values() if tensor.key}}
     arrays = {}
     for name, tensor in tensors.items():
         direct = tensor.dtype in DTYPES and tensor.key in files.get(tensor.path, ())
         arrays[name] = files[tensor.path][tensor.key] if direct else _gathered(tensor)
-    mx.async_eval(arrays)
+    mx.eval(arrays)
     return arrays

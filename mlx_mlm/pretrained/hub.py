@@ -1,5 +1,6 @@
 """From a model's name to a local folder. A model that is cached costs no network and no import of the Hub's client."""
 
+import contextlib
 import logging
 import os
 import re
@@ -73,32 +74,42 @@ def _download(name: str) -> Path:
         raise MlxMlmError(_why_not(name, error)) from None
 
 
+def _status(error: Exception) -> int | None:
+    response = getattr(error, "response", None)
+    return getattr(getattr(error.__cause__, "response", None) if response is None else response, "status_code", None)
+
+
 def _why_not(name: str, error: Exception) -> str:
     from huggingface_hub import constants
 
     start = f"{name} is not a folder and is not in the cache"
     if constants.HF_HUB_OFFLINE:
         return f"{start}, and HF_HUB_OFFLINE forbids downloading it. Unset that, or give a folder."
-    cause = error.__cause__ or error
-    if status := getattr(getattr(cause, "response", None), "status_code", None):
+    if status := _status(error):
         advice = "Check the name and your access" if status in (401, 403, 404) else "Try again later"
         return f"{start}, and the Hub answered with HTTP {status}. {advice}, or give a folder."
+    cause = error.__cause__ or error
     reason = str(cause).strip().partition("\n")[0][:200] or type(cause).__name__
     return f"{start}, and the Hub cannot be reached ({reason}). Check the network, or give a folder."
 
 
 def _fetch_model(name: str) -> Path:
     """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     def fetch(file: str, revision: str | None) -> Path | None:
         try:
             return Path(hf_hub_download(name, file, revision=revision, cache_dir=hub_cache()))
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            if _status(error) == 404:  # mirrors leave out the header by which the client knows an absent file
+                return None
             raise  # the Hub did not answer, which is not to say that the file is absent
         except errors.EntryNotFoundError:
             return None
 
+    # Asked once and directly: with no network, a download would try again for half a minute before saying so.
+    with contextlib.suppress(errors.EntryNotFoundError):
+        get_hf_file_metadata(hf_hub_url(name, CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     config = fetch(CONFIG, None)
     if config is None:
         raise MlxMlmError(f"{name} on the Hub has no {CONFIG}. Choose a model in the format of transformers.")

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from mlx_mlm.pretrained.weight_files import list_weights
 
 log = logging.getLogger(__name__)
 
+MAX_SPARE_ROWS = 256
 _MODELS: dict[type[EncoderConfig], Any] = {BertConfig: Bert, ModernBertConfig: ModernBert}
 
 
@@ -83,9 +85,10 @@ def load(
             f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
             "Choose another model, or give this one a head with `mlx-mlm train`."
         )
-    arrays = read_arrays(tensors)
-    tokenizer, tokenizer_files = read_tokenizer(folder, config.model_type)  # while the weights are read
-    _check_ids(tokenizer, config, tokenizer_files[0])
+    with ThreadPoolExecutor(1) as pool:  # parsing a tokenizer takes about as long as reading the weights
+        parsed = pool.submit(_fitting_tokenizer, folder, config)
+        arrays = read_arrays(tensors)
+    tokenizer, tokenizer_files = parsed.result()
     if training:
         for key in arrays:  # one at a time, so that the narrow copies go as the wide ones come
             arrays[key] = arrays[key].astype(mx.float32)
@@ -106,11 +109,19 @@ def load(
     )
 
 
-def _check_ids(tokenizer: Tokenizer, config: EncoderConfig, path: Path) -> None:
+def _fitting_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, list[Path]]:
     """MLX does not check indices, so an id beyond the table would read memory that is not the model's."""
+    tokenizer, files = read_tokenizer(folder, config.model_type)
     largest = max(*tokenizer.backend.get_vocab().values(), *tokenizer.prefix, *tokenizer.suffix)
     if largest >= config.vocab_size:
         raise MlxMlmError(
-            f"{path} has ids up to {largest}, but the model has embeddings for only {config.vocab_size} tokens. "
+            f"{files[0]} has ids up to {largest}, but the model has embeddings for only {config.vocab_size} tokens. "
             "Check that the tokenizer and the weights come from the same model."
         )
+    # Tables are padded to a multiple of 64 or 128. A wider gap suggests a vocabulary that was cut short.
+    if largest + MAX_SPARE_ROWS < config.vocab_size - 1:
+        log.warning(
+            "%s has only %d of the model's %d tokens. Check that it is whole and belongs to this model.",
+            *(files[0], largest + 1, config.vocab_size),
+        )
+    return tokenizer, files

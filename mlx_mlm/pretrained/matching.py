@@ -1,6 +1,7 @@
 """Match a checkpoint's tensors to a model's parameters, strictly: whatever does not fit is named."""
 
 import logging
+import math
 import re
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +10,7 @@ import mlx.core as mx
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.arrays import FLOATS, read_arrays
 from mlx_mlm.pretrained.families import Family
-from mlx_mlm.pretrained.stored import Stored
+from mlx_mlm.pretrained.stored import ITEM_SIZES, Stored, damaged
 from mlx_mlm.pretrained.weight_files import Listing
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ class Matching:
                     f"{self.place}: {name!r} has the dtype {tensor.dtype}, where weights must be float32, float16, "
                     "bfloat16 or float64. Use a checkpoint that is not quantised."
                 )
+            if tensor.span < math.prod(tensor.shape) * ITEM_SIZES[tensor.dtype]:
+                raise damaged(tensor.path, f"{name!r} has more elements than are stored for it")
         self.vocab_size = vocab_size
         self.tied = tied and self._tie()
         if family.bias_alias in self.tensors:

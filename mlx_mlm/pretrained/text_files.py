@@ -39,12 +39,16 @@ def split_lines(text: str) -> list[str]:
     return [line.rstrip("\r") for line in text.split("\n" if "\n" in text else "\r")]
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_BYTES:
         raise MlxMlmError(f"{path} is over {MAX_BYTES >> 20} MB, far more than a file of its kind holds. {GET_AGAIN}")
     data = path.read_bytes()
     refuse_pointer(path, data)
-    return decode(data, path)
+    return data
+
+
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path), path)
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 import tokenizers
 
@@ -19,7 +20,7 @@ class Tokenizer:
         backend.no_truncation()
         self.backend = backend
         self.special_tokens = dict(special_tokens)
-        roles = {role: backend.token_to_id(token) for role, token in special_tokens.items()}
+        roles: dict[str, Any] = {role: backend.token_to_id(token) for role, token in special_tokens.items()}
         self.mask_id: int = roles["mask_token"]
         self.pad_id: int = roles["pad_token"]
         self.unk_id: int | None = roles.get("unk_token")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import EncoderConfig
@@ -18,7 +18,7 @@ TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 OLD_SIDE_FILES = ("special_tokens_map.json", "added_tokens.json")
 SIDE_FILES = (TOKENIZER_CONFIG, *OLD_SIDE_FILES)
 # In order of preference; any one group is enough.
-VOCABULARY_FILES = ((TOKENIZER,), ("vocab.txt",), ("vocab.json", "merges.txt"))
+VOCABULARY_FILES = ((TOKENIZER,), ("vocab.txt",), ("vocab.json", "merges.txt"), ("sentencepiece.bpe.model",))
 
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "cls", "sep", "pad", "unk", "mask"))
 # A key of tokenizer_config.json -> the attribute of BERT's normalizer that it sets.
@@ -28,7 +28,8 @@ _BERT_FLAGS = {
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
-_VOCABULARY_CLASSES = ("Bert", "DistilBert", "Electra", "Roberta")  # whose pipelines ``vocabularies`` builds
+# The classes whose pipelines can be built here from a vocabulary alone.
+_VOCABULARY_CLASSES = ("Bert", "DistilBert", "Electra", "Roberta", "XLMRoberta", "Camembert")
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
@@ -42,8 +43,8 @@ def read_tokenizer(folder: Path, model_type: str) -> tuple[Tokenizer, list[Path]
     sources = vocabulary_files(folder)
     if not sources:
         raise MlxMlmError(
-            f"{folder} has no tokenizer.json, no vocab.txt, and no vocab.json with merges.txt. To make the first, "
-            "also from a SentencePiece .model file, load the tokenizer in transformers and call save_pretrained."
+            f"{folder} has no tokenizer. It needs {', or '.join(' with '.join(group) for group in VOCABULARY_FILES)}. "
+            "Copy those of the model that it was trained from."
         )
     sides = {name: read_object(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
     given = {key: value for key, value in sides.get(TOKENIZER_CONFIG, {}).items() if value is not None}
@@ -56,7 +57,7 @@ def read_tokenizer(folder: Path, model_type: str) -> tuple[Tokenizer, list[Path]
     if sources[0].name == TOKENIZER:
         backend = _from_json(sources[0], options)
     else:
-        backend = _from_vocabulary(sources, options, named)
+        backend = _from_vocabulary(sources, options, named, model_type)
         _add_tokens(backend, options.get("added_tokens_decoder"), sides.get("added_tokens.json", {}), folder)
     roles = _roles(backend, named, model_type, sources[0])
     extra = [
@@ -67,7 +68,7 @@ def read_tokenizer(folder: Path, model_type: str) -> tuple[Tokenizer, list[Path]
     ]
     known = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     # Where a space is part of the next token, the mask stands for that space too.
-    spaced_mask = roles["mask_token"] if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) else None
+    spaced_mask = None if isinstance(backend.model, models.WordPiece) else roles["mask_token"]
     for token in dict.fromkeys([*roles.values(), *extra]):
         if token not in known and backend.token_to_id(token) is not None:
             backend.add_special_tokens([AddedToken(token, normalized=False, special=True, lstrip=token == spaced_mask)])
@@ -99,13 +100,21 @@ def _from_json(path: Path, options: Mapping[str, Any]) -> tokenizers.Tokenizer:
     return backend
 
 
-def _from_vocabulary(sources: list[Path], options: Mapping[str, Any], named: Mapping[str, str]) -> tokenizers.Tokenizer:
+def _from_vocabulary(
+    sources: list[Path], options: Mapping[str, Any], named: Mapping[str, str], model_type: str
+) -> tokenizers.Tokenizer:
     kind = str(options.get("tokenizer_class", "Bert"))
     if kind not in _GENERIC_CLASSES and kind.removesuffix("Fast").removesuffix("Tokenizer") not in _VOCABULARY_CLASSES:
         raise MlxMlmError(
             f"The tokenizer in {sources[0].parent} is a {kind!r}, which splits text by rules that are not in its "
             "files. Choose a checkpoint that has a tokenizer.json."
         )
+    if sources[0].suffix == ".model":
+        from mlx_mlm.pretrained.sentencepiece_files import unigram
+
+        # The class decides the numbering: some checkpoints of type roberta carry one of these tokenizers.
+        family = {"XLMRoberta": "xlm-roberta", "Camembert": "camembert"}.get(kind.partition("Tokenizer")[0], model_type)
+        return unigram(sources[0], family, add_prefix_space=options.get("add_prefix_space", True))
     if len(sources) == 2:
         return vocabularies.byte_level(sources[0], sources[1], options)
     if options.get("do_basic_tokenize") is False or options.get("never_split"):
@@ -150,15 +159,19 @@ def _roles(backend: tokenizers.Tokenizer, named: Mapping[str, str], model_type: 
 
 
 def _set_template(backend: tokenizers.Tokenizer, roles: Mapping[str, str], path: Path) -> None:
-    for role in ("sep_token", "cls_token"):
-        if role not in roles:
+    def with_id(role: str) -> tuple[str, int]:
+        if role not in roles or (index := backend.token_to_id(roles[role])) is None:
             raise MlxMlmError(f"{path} has no {role}. Name it in {TOKENIZER_CONFIG}.")
-    ends = [(roles[role], backend.token_to_id(roles[role])) for role in ("sep_token", "cls_token")]
+        return roles[role], index
+
+    sep, cls = with_id("sep_token"), with_id("cls_token")
     splitter = backend.pre_tokenizer
     if isinstance(splitter, pre_tokenizers.ByteLevel):
-        backend.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=splitter.add_prefix_space)
+        backend.post_processor = processors.RobertaProcessing(sep, cls, add_prefix_space=splitter.add_prefix_space)
+    elif isinstance(backend.model, models.WordPiece):
+        backend.post_processor = processors.BertProcessing(sep, cls)
     else:
-        backend.post_processor = processors.BertProcessing(*ends)
+        backend.post_processor = processors.RobertaProcessing(sep, cls, trim_offsets=False, add_prefix_space=False)
 
 
 def tokenizer_config_json(tokenizer: Tokenizer, config: EncoderConfig) -> dict[str, Any]:
