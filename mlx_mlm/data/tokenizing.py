@@ -12,6 +12,8 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 # The library spends about a hundred bytes on each character of a text, and gives a text to one core.
 PART_CHARACTERS = 16_384
+# It is quickest on short texts, so a text that has to be cut is cut small where there are spaces.
+SHORT_PART_CHARACTERS = 2048
 BATCH_CHARACTERS = 1_000_000
 BATCH_TEXTS = 16_384
 
@@ -85,6 +87,8 @@ def _batches(texts: Iterable[str]) -> Iterator[tuple[list[str], list[bool]]]:
 
 
 def _cut(text: str, start: int) -> int:
+    if found := _CUTS[0].match(text, start, start + min(SHORT_PART_CHARACTERS, PART_CHARACTERS)):
+        return found.end()
     for pattern in _CUTS:
         if found := pattern.match(text, start, start + PART_CHARACTERS):
             return found.end()

@@ -26,10 +26,9 @@ def read_texts(
         notes.file = number
         found = False
         try:
-            for text in _texts(file, options, notes, advance):
-                if text := _cleaned(text, notes):
-                    found = True
-                    yield text
+            for text in _cleaned(_texts(file, options, notes, advance), notes):
+                found = True
+                yield text
         except NotText:
             if not file.optional:
                 raise
@@ -39,17 +38,22 @@ def read_texts(
             notes.add("skipped, having no text")
 
 
-def _cleaned(text: str, notes: Notes) -> str:
-    if "\x1b" in text:
-        text, count = _TERMINAL_CODE.subn("", text)
-        notes.count("removed terminal colour codes", count)
-    if "\0" in text:
-        notes.count("replaced NUL characters with spaces", text.count("\0"))
-        text = text.replace("\0", " ")
-    if not text.isascii():
-        # A byte-level tokenizer would not take a no-break space for the end of a word.
-        text = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\u202f", " ")
-    return text.strip()
+def _cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
+    # Each step rebinds the one name, so that a very long text never has more than two copies.
+    for text in texts:
+        if "\x1b" in text:
+            text, count = _TERMINAL_CODE.subn("", text)
+            notes.count("removed terminal colour codes", count)
+        if "\0" in text:
+            notes.count("replaced NUL characters with spaces", text.count("\0"))
+            text = text.replace("\0", " ")
+        if not text.isascii():
+            text = unicodedata.normalize("NFC", text)
+            # A byte-level tokenizer would not take a no-break space for the end of a word.
+            for space in "\xa0\u202f":
+                text = text.replace(space, " ")
+        if text := text.strip():
+            yield text
 
 
 def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:

@@ -95,13 +95,19 @@ def lines(file: File, blocks: Iterable[str]) -> Iterator[str]:
             raise limits.too_long(file, number)
         if others:
             number += len(others)
-            whole, open_line = "".join(open_line), [others.pop()]
+            yield _drained(open_line)
+            open_line.append(others.pop())
             size = len(open_line[0])
-            yield whole
             yield from others
     if size:
-        whole, open_line = "".join(open_line), []
-        yield whole
+        yield _drained(open_line)
+
+
+def _drained(parts: list[str]) -> str:
+    """Join and forget, so that a very long line is in memory once."""
+    whole = "".join(parts)
+    parts.clear()
+    return whole
 
 
 def _byte_blocks(file: File, advance: Callable[[float], None]) -> Iterator[bytes]:
