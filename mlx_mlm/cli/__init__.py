@@ -14,6 +14,7 @@ COMMANDS = {
     "demo": "demo",
     "train": "train",
     "eval": "evaluate",
+    "compare": "compare",
     "fill-mask": "fill_mask",
     "convert": "convert",
     "doctor": "doctor",

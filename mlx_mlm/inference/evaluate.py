@@ -1,9 +1,12 @@
 """Held-out loss and accuracy."""
 
+import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +16,24 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.common.progress import progress
-from mlx_mlm.data.corpus import check_sources, load_documents
+from mlx_mlm.data.corpus import Documents, check_sources, load_documents
+from mlx_mlm.data.masking import TokenMasker
 from mlx_mlm.data.packing import PackedRows, pack
 from mlx_mlm.inference.evaluation_settings import EvalSettings
 from mlx_mlm.objectives.base import Batch, Objective
-from mlx_mlm.objectives.mlm import MaskedLanguageModelling
+from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.loading import load
+from mlx_mlm.pretrained.loading import Pretrained, load
+
+logger = logging.getLogger(__name__)
 
 TOKENS_AT_ONCE = 2048
 
 PathLike = str | os.PathLike[str]
+
+# Two live bars would draw over each other, so whoever holds the terminal puts a stand-in for ``progress`` here.
+Display = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
+progress_display: ContextVar[Display | None] = ContextVar("progress_display", default=None)
 
 
 @dataclass(frozen=True)
@@ -42,38 +52,60 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     """Mask 15% of ``data``, the same tokens every time, and measure how well a model restores them.
 
     The options are the flags of ``mlx-mlm eval``, with underscores: ``model``, ``max_seq_length``, and so on.
+    ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
-    settings = EvalSettings.build({"data": data, **options})
+    options = EvalSettings.canonical({"data": data, **options})
+    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
+    settings = EvalSettings(**options)
     check_sources(settings.data)
-    pretrained = load(settings.model)
+    pretrained = loaded or load(settings.model)
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
     rows = pack(documents, pretrained.tokenizer, length, "documents")
-    objective = MaskedLanguageModelling(pretrained.model, pretrained.tokenizer)
     device.limit_cache()
-    sums, counts = total_over(objective, rows, settings.batch_size)
-    if not counts["mlm"]:
-        raise MlxMlmError(f"No token was masked: {documents.tokens} tokens are too few to evaluate on. Give more text.")
-    metrics = objective.metrics(sums, counts)
-    if not metrics["loss"] < 700:
-        raise MlxMlmError(f"The loss of {settings.model} is {metrics['loss']}. Its weights are damaged.")
-    return Evaluation(
-        metrics["loss"], math.exp(metrics["loss"]), metrics["accuracy"], len(documents), documents.tokens, counts["mlm"]
-    )
+    sums, counts = total_over(objective_for(pretrained, rows), rows, settings.batch_size)
+    return summarize(pretrained, documents, sums["mlm"], sums["correct"], counts["mlm"])
+
+
+def objective_for(pretrained: Pretrained, rows: PackedRows) -> MaskedLanguageModelling:
+    """An objective whose evaluation has at least one target in ``rows``."""
+    objective = MaskedLanguageModelling(pretrained.model, pretrained.tokenizer)
+    rate = EVALUATION_RATE
+    while not any(
+        objective.evaluation_masker(rows.take(indices), EVALUATION_SEED).targets.any() for indices in row_groups(rows)
+    ):
+        if rate == 1:
+            raise MlxMlmError(f"{pretrained.name} knows no token of this text. Choose a model for its language.")
+        rate = min(1, 2 * rate)
+        objective.evaluation_masker = TokenMasker(pretrained.tokenizer, rate=rate, mask_share=1, random_share=0)
+    if rate != EVALUATION_RATE:
+        logger.warning("15%% of so short a text is no token at all, so %.0f%% of it is masked.", 100 * rate)
+    return objective
+
+
+def summarize(pretrained: Pretrained, documents: Documents, loss: float, correct: float, targets: int) -> Evaluation:
+    """The evaluation that has these sums over its targets."""
+    mean = loss / targets
+    if not mean < 700:  # beyond this, the perplexity is no float
+        raise MlxMlmError(f"The loss of {pretrained.name} is {mean}. Its weights are damaged.")
+    return Evaluation(mean, math.exp(mean), correct / targets, len(documents), documents.tokens, targets)
+
+
+def row_groups(rows: PackedRows, size: int | None = None, share: slice = slice(None)) -> Iterator[np.ndarray]:
+    """The indices of a ``share`` of the rows, ``size`` at a time."""
+    indices, size = np.arange(len(rows))[share], size or max(1, TOKENS_AT_ONCE // rows.length)
+    return (indices[first : first + size] for first in range(0, len(indices), size))
 
 
 def evaluation_batches(
     objective: Objective, rows: PackedRows, size: int | None = None, share: slice = slice(None)
 ) -> Iterator[Batch]:
     """A ``share`` of the rows, ``size`` at a time."""
-    indices, size = np.arange(len(rows))[share], size or max(1, TOKENS_AT_ONCE // rows.length)
-    batches = (
-        objective.batch(rows.take(indices[first : first + size]), None) for first in range(0, len(indices), size)
-    )
-    with progress("Evaluating", -(-len(indices) // size)) as advance:
-        for batch in prefetched(batches):
+    batches = ((objective.batch(rows.take(indices), None), len(indices)) for indices in row_groups(rows, size, share))
+    with (progress_display.get() or progress)("Evaluating", len(range(len(rows))[share])) as advance:
+        for batch, count in prefetched(batches):
             yield batch
-            advance(1)
+            advance(count)
 
 
 def total_over(

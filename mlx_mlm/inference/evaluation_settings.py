@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlx_mlm.common.defaults import DEFAULT_MODEL
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import setting
+from mlx_mlm.common.settings import Settings, setting
 from mlx_mlm.data.options import ReadOptions
 
 DEFAULT_LENGTH = 512
@@ -44,10 +44,26 @@ class ModelSettings(CorpusSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(ModelSettings):
+class BatchSettings(Settings):
     batch_size: int | None = setting(
         None,
         "Rows computed at once. It changes speed and memory, not the result.",
         aliases=("per_device_eval_batch_size",),
         minimum=1,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(BatchSettings, ModelSettings):
+    """Every setting of ``evaluate``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(BatchSettings, CorpusSettings):
+    """Every setting of ``compare``."""
+
+    general_data: tuple[str, ...] = setting(
+        (), "Text from outside the domain, to show what was forgotten. Repeat it for more.", metavar="PATH"
+    )
+    words: int = setting(10, "How many words to list as gained, and as lost.", minimum=0)
+    min_count: int = setting(5, "List only words that were masked at least this often.", minimum=1)
