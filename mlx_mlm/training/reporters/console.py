@@ -1,13 +1,19 @@
 """A run's progress on standard error: a bar on a terminal, and plain lines anywhere else."""
 
+import functools
 import logging
 import sys
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
 
 from rich import progress as bars
 from rich.console import Console as RichConsole
+from rich.file_proxy import FileProxy
+from rich.table import Column
 
 from mlx_mlm.common.units import format_duration, format_size
+from mlx_mlm.inference.evaluate import progress_display
 from mlx_mlm.ops import device
 from mlx_mlm.training.objective import describe_masking
 from mlx_mlm.training.run import Reporter, Run
@@ -39,9 +45,17 @@ def describe(run: Run) -> None:
     )
 
 
+class _AboveTheBar(FileProxy):
+    """Standard error while the bar is up. Given no encoding, click would write past it, to the bytes beneath."""
+
+    encoding = "utf-8"
+
+
 class Console(Reporter):
     def __init__(self) -> None:
+        self.terminal = RichConsole(file=sys.stderr, markup=False, soft_wrap=True)
         self.bar: bars.Progress | None = None
+        self.stack = ExitStack()
         self.losses: deque[float] = deque(maxlen=10)
         self.marks: deque[tuple[int, float]] = deque(maxlen=20)  # tokens and seconds
 
@@ -50,6 +64,24 @@ class Console(Reporter):
         if run.state.step:
             logger.info("Resuming from step %s.", f"{run.state.step:,}")
         self.marks.append((run.state.tokens, run.state.seconds))
+        if sys.stderr.isatty() and self.terminal.is_interactive:
+            # On a narrow screen the bar gives way, not the figures.
+            bar = bars.BarColumn(bar_width=None, table_column=Column(ratio=1))
+            text = bars.TextColumn("{task.description}", markup=False)
+            self.bar = self.stack.enter_context(
+                bars.Progress(
+                    bar,
+                    text,
+                    console=self.terminal,
+                    redirect_stdout=sys.stdout.isatty(),  # what a callback prints
+                    expand=True,
+                    refresh_per_second=4,
+                )
+            )
+            self.stack.enter_context(redirect_stderr(_AboveTheBar(self.terminal, self.terminal.file)))
+            self.bar.add_task(_step(run), total=1)
+            self.bar.update(self.bar.task_ids[0], completed=run.state.progress)
+            self.stack.callback(progress_display.reset, progress_display.set(self._second_bar))
 
     def report(self, run: Run, entry: Record) -> None:
         if "eval_loss" in entry:
@@ -61,25 +93,29 @@ class Console(Reporter):
         self.losses.append(entry["loss"])
         self.marks.append((entry["tokens"], entry["seconds"]))
         tokens, seconds = (now - then for now, then in zip(self.marks[-1], self.marks[0], strict=True))
-        total = f"/{run.timeline.total_steps:,}" if run.timeline.total_steps else ""
         line = (
-            f"Step {entry['step']:,}{total}  loss {sum(self.losses) / len(self.losses):.3f}  "
+            f"{_step(run)}  loss {sum(self.losses) / len(self.losses):.3f}  "
             f"{tokens / seconds:,.0f} tokens/s  {format_size(entry['peak_memory'])}  "
             f"{format_duration(run.timeline.seconds_left())} left"
         )
-        if sys.stderr.isatty():
-            self._draw(line, run.state.progress)
+        if self.bar:
+            self.bar.update(self.bar.task_ids[0], completed=run.state.progress, description=line)
         elif entry["step"] % run.settings.log_every == 0 or len(self.marks) == 2 or run.state.progress >= 1:
             logger.info(line)
 
-    def _draw(self, line: str, progress: float) -> None:
-        if self.bar is None:
-            columns = (bars.BarColumn(bar_width=None), bars.TextColumn("{task.description}", markup=False))
-            self.bar = bars.Progress(*columns, console=RichConsole(stderr=True), redirect_stdout=False, expand=True)
-            self.bar.add_task(line, total=1)
-            self.bar.start()
-        self.bar.update(self.bar.task_ids[0], completed=progress, description=line)
+    @contextmanager
+    def _second_bar(self, description: str, total: float) -> Iterator[Callable[[float], None]]:
+        assert self.bar
+        task = self.bar.add_task(description, total=total)
+        try:
+            yield functools.partial(self.bar.advance, task)
+        finally:
+            self.bar.remove_task(task)
 
     def close(self) -> None:
-        if self.bar:
-            self.bar.stop()
+        self.stack.close()
+
+
+def _step(run: Run) -> str:
+    total = f"/{run.timeline.total_steps:,}" if run.timeline.total_steps else ""
+    return f"Step {run.state.step:,}{total}"

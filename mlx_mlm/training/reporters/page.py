@@ -1,0 +1,203 @@
+"""report.html: one page with no scripts and no links. It travels with the model, so it names no folders."""
+
+import time
+from dataclasses import dataclass, field
+from html import escape
+from importlib import resources
+
+from mlx_mlm.common.units import format_duration, format_size
+from mlx_mlm.data.readers.files import printable
+from mlx_mlm.ops import device
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.training.card import shareable_settings
+from mlx_mlm.training.reporters.charts import Line, chart, compact
+from mlx_mlm.training.reporters.examples import Example, Fills
+from mlx_mlm.training.reporters.history import History
+from mlx_mlm.training.run import Run, TrainResult
+
+RELOAD_SECONDS = 15
+_WIDE, _TALL, _SMALL = (660, 220), (305, 220), (305, 105)
+
+
+@dataclass
+class View:
+    """All that the page shows. ``before`` and ``after`` have an entry for each example, or none."""
+
+    run: Run
+    history: History
+    running: bool = True
+    result: TrainResult | None = None
+    examples: list[Example] = field(default_factory=list)
+    before: list[Fills] = field(default_factory=list)
+    after: list[Fills] = field(default_factory=list)
+    after_step: int = 0
+
+
+def _text(value: object) -> str:
+    """Everything from a user, a corpus or a vocabulary passes through here."""
+    return escape(printable(str(value), 1000))
+
+
+def page(view: View) -> str:
+    run, settings = view.run, shareable_settings(view.run)
+    name = _text(run.folder.path.resolve().name)
+    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
+    reload = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' if view.running else ""
+    rows = "".join(
+        f"<div><dt>{key.replace('_', '-')}</dt><dd>{_text(value)}</dd></div>" for key, value in settings.items()
+    )
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">{reload}
+<title>{name} · mlx-mlm</title>
+<style>{style}</style></head><body><main>
+<header><div><h1>{name}</h1>
+<p><b>{_text(settings.get("model", "A new model"))}</b> trained on <b>{_text(settings["data"])}</b></p></div>
+{_status(view)}</header>
+{_notes(view)}
+<section class="tiles">{_tiles(view)}</section>
+<section class="charts">{_charts(view)}</section>
+{_examples(view)}
+<section class="card"><h2>Settings</h2><dl>{rows}</dl></section>
+<footer>mlx-mlm {_text(run.record["mlx_mlm"])} on {_text(device.describe())} ·
+written {_text(time.strftime("%Y-%m-%d %H:%M:%S %Z"))}</footer>
+</main></body></html>
+"""
+
+
+def _status(view: View) -> str:
+    state, timeline = view.run.state, view.run.timeline
+    if view.result:
+        early = " early" if view.result.stopped_early else ""
+        return f'<p class="status good">Finished{early} at step {state.step:,}</p>'
+    where = f"step {state.step:,}" + (f" of {timeline.total_steps:,}" if timeline.total_steps else "")
+    if not view.running:
+        return f'<p class="status bad">Stopped at {where}</p>'
+    left = f", {format_duration(seconds)} left" if (seconds := timeline.seconds_left()) else ""
+    return f'<p class="status">Running at {time.strftime("%H:%M")}: {where}{left}</p>'
+
+
+def _notes(view: View) -> str:
+    result, notes = view.result, []
+    if not view.running and not result:
+        notes.append("This run did not finish. <code>mlx-mlm train --output FOLDER --resume</code> continues it.")
+    if result and result.result_step != result.steps:
+        notes.append(f"The saved model is that of step {result.result_step:,}, which had the lowest held-out loss.")
+    if result and result.before and result.after and result.after["loss"] > result.before["loss"]:
+        notes.append("The held-out loss rose. Try a lower learning rate, fewer steps or more text.")
+    if view.run.valid_rows is None:
+        notes.append("There is no held-out text, so this page cannot tell learning from memorising.")
+    if view.history.skipped:
+        notes.append(f"Steps skipped because the loss or the gradient was not finite: {view.history.skipped:,}.")
+    return "".join(f'<p class="note">{note}</p>' for note in notes)
+
+
+def _tile(title: str, figure: str, remark: str) -> str:
+    return f'<div class="card"><h2>{title}</h2><p class="figure">{figure}</p><p class="remark">{remark}</p></div>'
+
+
+def _tiles(view: View) -> str:
+    run, state, tiles = view.run, view.run.state, []
+    after, step = (view.result.after, view.result.result_step) if view.result else (state.latest, state.latest_step)
+    for name, form, better in (("loss", ".3f", -1), ("accuracy", ".1%", 1)):
+        if not state.before or name not in state.before:
+            continue
+        old = state.before[name]
+        if not after or not step:
+            tiles.append(_tile(f"Held-out {name}", f"{old:{form}}", "before training"))
+            continue
+        change = after[name] - old
+        amount = f"{change:+.3f}" if name == "loss" else f"{100 * change:+.1f} points"
+        amount = amount.replace("-", "−")
+        remark = f'<b class="{"good" if change * better >= 0 else "bad"}">{amount}</b> by step {step:,}'
+        tiles.append(_tile(f"Held-out {name}", f"<span>{old:{form}} →</span> {after[name]:{form}}", remark))
+    if not tiles and (losses := view.history.series["loss"].points(_smoothing(view))):
+        tiles.append(_tile("Training loss", f"{losses[-1][1]:.3f}", "mean of the latest steps"))
+    passes = f"{state.rows / len(run.train_rows):,.2f} passes over {len(run.corpus.train):,} documents"
+    tiles.append(_tile("Tokens trained on", f"{state.tokens:,}", passes))
+    if state.seconds:
+        pace = f"{state.tokens / state.seconds:,.0f} tokens/s, {format_size(view.history.peak_memory)} at most"
+        tiles.append(_tile("Time in steps", format_duration(state.seconds), pace))
+    return "".join(tiles)
+
+
+def _smoothing(view: View) -> int:
+    return len(view.history.series["loss"].buckets) // 25
+
+
+def _charts(view: View) -> str:
+    series, run = view.history.series, view.run
+    last = run.state.step if view.result else max(run.state.step, run.timeline.total_steps or 0)
+    held_out, accuracy = series["eval_loss"].points(), series["eval_accuracy"].points()
+
+    def card(title: str, drawing: str, key: str = "", span: str = "") -> str:
+        return f'<figure class="card {span}"><figcaption><h2>{title}</h2>{key}</figcaption>{drawing}</figure>'
+
+    def small(title: str, name: str, unit: float = 1) -> str:
+        points = [(step, value / unit) for step, value in series[name].points()]
+        return card(title, chart(title, [Line(points, "plain", area=True)], last, _SMALL))
+
+    losses = [
+        Line(series["loss"].points(), "train faint"),
+        Line(series["loss"].points(_smoothing(view)), "train"),
+        Line(held_out, "held", dots=True),
+    ]
+    key = '<span class="key train">training</span>' + '<span class="key held">held out</span>' * bool(held_out)
+    if accuracy:
+        line = Line(accuracy, "held", dots=True)
+        top = card("Loss by step", chart("Loss", losses, last, _WIDE), key, "two")
+        top += card("Held-out accuracy", chart("Accuracy", [line], last, _TALL, lambda v: f"{compact(100 * v)}%"))
+    else:
+        top = card("Loss by step", chart("Loss", losses, last, (1015, _WIDE[1])), key, "three")
+    unit, size = ("GB", 2**30) if view.history.peak_memory >= 2**30 else ("MB", 2**20)
+    return (
+        top
+        + small("Learning rate", "learning_rate")
+        + small("Tokens per second", "speed")
+        + small(f"Peak memory, {unit}", "peak_memory", size)
+    )
+
+
+def _examples(view: View) -> str:
+    if not view.before:
+        return ""
+    tokenizer, rows = view.run.pretrained.tokenizer, []
+    columns = {"Before": view.before} | ({f"After step {view.after_step:,}": view.after} if view.after else {})
+    for index, example in enumerate(view.examples):
+        right = example["ids"][example["place"]]
+        cells = "".join(f"<td>{_fills(fills[index], right, tokenizer)}</td>" for fills in columns.values())
+        rows.append(f'<tr><td class="sentence" dir="auto">{_sentence(example, tokenizer)}</td>{cells}</tr>')
+    heads = "".join(f"<th>{title}</th>" for title in columns)
+    return (
+        '<section class="card"><table><thead><tr><th>Held-out sentences, with the marked word masked</th>'
+        f"{heads}</tr></thead><tbody>{''.join(rows)}</tbody></table></section>"
+    )
+
+
+def _sentence(example: Example, tokenizer: Tokenizer) -> str:
+    ids, place = example["ids"], example["place"]
+    # Decoding longer and longer beginnings keeps the spaces as the tokenizer would set them.
+    left, through, whole = (
+        " ".join(tokenizer.backend.decode(ids[:end], skip_special_tokens=False).split())
+        for end in (place, place + 1, len(ids))
+    )
+    word = through[len(left) :].lstrip()
+    start = len(through) - len(word)
+    return f"{_text(whole[:start])}<mark>{_text(word)}</mark>{_text(whole[len(through) :])}"
+
+
+def _fills(fills: Fills, right: int, tokenizer: Tokenizer) -> str:
+    """The right word is always among them: if it is not a likely one, it takes the last place."""
+    guesses = list(zip(fills["ids"], fills["scores"], strict=True))
+    if right not in fills["ids"]:
+        guesses[-1] = (right, fills["right"])
+    lines = []
+    for token, score in guesses:
+        text = tokenizer.backend.decode([token], skip_special_tokens=False)
+        kind = "" if token != right else " right" if right in fills["ids"] else " missed"
+        percent = f"{score:.0%}" if score >= 0.095 else f"{score:.1%}" if score >= 0.001 else "&lt;0.1%"
+        lines.append(
+            f'<div class="fill{kind}"><bdi>{_text(text.strip() or repr(text))}</bdi>'
+            f'<i><i style="width:{score:.1%}"></i></i><span>{percent}</span></div>'
+        )
+    return "".join(lines)
