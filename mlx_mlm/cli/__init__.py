@@ -16,6 +16,7 @@ COMMANDS = {
     "eval": "evaluate",
     "compare": "compare",
     "fill-mask": "fill_mask",
+    "mask": "mask",
     "convert": "convert",
     "doctor": "doctor",
 }

@@ -32,12 +32,14 @@ class Corpus:
 
     train: Documents
     valid: Documents | None
+    terms: tuple[str, ...] = ()
+    """The glossary that masking prefers, if there is one."""
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the documents, their mixture and the split, but not with paths or times."""
+        """Changes with the documents, their mixture, the split and the terms, but not with paths or times."""
         valid = "" if self.valid is None else self.valid.fingerprint
-        return hashlib.sha256(f"{self.train.fingerprint} {valid}".encode()).hexdigest()
+        return hashlib.sha256("\n".join([f"{self.train.fingerprint} {valid}", *self.terms]).encode()).hexdigest()
 
 
 def load_documents(sources: Sequence[str], tokenizer: Tokenizer, options: ReadOptions) -> Documents:

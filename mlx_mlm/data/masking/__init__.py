@@ -1,10 +1,29 @@
-"""Masking strategies. A new one is a subclass of :class:`Masker` in a file of its own, and a line in ``MASKERS``."""
+"""Masking strategies. A new one is a subclass of :class:`Masker`, a line in ``MASKERS`` and a name in STRATEGIES."""
 
 from mlx_mlm.data.masking.masker import Masked, Masker
+from mlx_mlm.data.masking.pmi import PmiMasker
+from mlx_mlm.data.masking.spans import NgramMasker, SpanMasker
+from mlx_mlm.data.masking.terms import TermMasker
 from mlx_mlm.data.masking.tokens import TokenMasker
+from mlx_mlm.data.masking.words import WordMasker
 
 MASKERS: dict[str, type[Masker]] = {
     "token": TokenMasker,
+    "word": WordMasker,
+    "span": SpanMasker,
+    "ngram": NgramMasker,
+    "pmi": PmiMasker,
+    "terms": TermMasker,
 }
 
-__all__ = ["MASKERS", "Masked", "Masker", "TokenMasker"]
+__all__ = [
+    "MASKERS",
+    "Masked",
+    "Masker",
+    "NgramMasker",
+    "PmiMasker",
+    "SpanMasker",
+    "TermMasker",
+    "TokenMasker",
+    "WordMasker",
+]

@@ -1,61 +1,145 @@
 """What every masking strategy shares: which tokens may be chosen, and what becomes of the chosen."""
 
 import abc
+import secrets
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.hashing import mix, uniform
+from mlx_mlm.data.masking.examples import rows_of_examples
+from mlx_mlm.data.masking.lexicon import ordinary_ids
+from mlx_mlm.data.masking.sampling import FATE, REPLACEMENT, SUBSET, changes, choose_tokens
+from mlx_mlm.data.masking_options import copies_needed, rate_ends
 from mlx_mlm.data.rows import PADDING, Rows
-from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.data.tokenizer_sources import TokenizerLike, as_tokenizer
 
-# Each use of a token's noise hashes it with its own number, so that the draws are independent.
-QUOTA, _FATE, _REPLACEMENT = range(3)
+IGNORED = -100  # the label that PyTorch's cross-entropy passes over
 
 
 @dataclass(frozen=True)
 class Masked:
-    """Corrupted ``ids`` (rows, length) int32, and ``targets`` (rows, length), true where the original is predicted."""
+    """Corrupted ``ids`` (rows, length) int32, and ``targets`` (rows, length), true where the original is predicted.
+
+    With several copies there are that many times the rows: all of the first copy, then all of the second.
+    """
 
     ids: np.ndarray
     targets: np.ndarray
 
 
 class Masker(abc.ABC):
-    """Chooses ``rate`` of the ordinary tokens as targets.
+    """Corrupts ``rate`` of the ordinary tokens: a number, or a first and a last such as ``(0.3, 0.15)``.
 
     Of these, ``mask_share`` become the mask token, ``random_share`` a random ordinary token, and the rest stay.
+    All are targets, unless ``predict_rate`` is lower. If it is higher, rows are copied with disjoint masks.
+    With ``static_masks``, masks repeat after that many epochs.
+    ``tokenizer`` is a model's folder or Hub id, or a tokenizer of mlx-mlm or of transformers.
     """
 
+    spread = 1.0
+    """A batch seldom has more targets than their mean plus this many times its square root."""
+
     def __init__(
-        self, tokenizer: Tokenizer, *, rate: float = 0.15, mask_share: float = 0.8, random_share: float = 0.1
+        self,
+        tokenizer: TokenizerLike,
+        *,
+        rate: float | str | tuple[float, float] = 0.15,
+        mask_share: float = 0.8,
+        random_share: float = 0.1,
+        predict_rate: float | None = None,
+        static_masks: int | None = None,
     ) -> None:
-        if not 0 <= rate <= 1:
-            raise MlxMlmError(f"The mask rate must be between 0 and 1, not {rate}.")
+        try:
+            self.rates = rate_ends(rate)
+        except ValueError as error:
+            raise MlxMlmError(f"The mask rate cannot be {rate!r}: {error}.") from None
         if not (mask_share >= 0 and random_share >= 0 and mask_share + random_share <= 1 + 1e-9):
             raise MlxMlmError(
                 f"The mask share ({mask_share}) and the random share ({random_share}) "
                 "must each be 0 or more and add up to at most 1."
             )
-        self.rate, self.mask_share, self.random_share = rate, mask_share, random_share
-        self._mask_id = tokenizer.mask_id
-        self._is_ordinary = np.ones(max(tokenizer.size, max(tokenizer.special_ids) + 1), bool)
-        self._is_ordinary[list(tokenizer.special_ids)] = False
+        if static_masks is not None and not (isinstance(static_masks, int) and static_masks >= 1):
+            raise MlxMlmError(f"The number of static masks must be a whole number from 1, not {static_masks!r}.")
+        self.mask_share, self.random_share = mask_share, random_share
+        self.predict_rate, self.static_masks = predict_rate, static_masks
+        self.copies = copies_needed(self.rates, predict_rate)
+        self.tokenizer = as_tokenizer(tokenizer)
+        self._is_ordinary = ordinary_ids(self.tokenizer)
         self._ordinary = np.flatnonzero(self._is_ordinary)
 
-    def __call__(self, rows: Rows, seed: int, epoch: int | np.ndarray = 0) -> Masked:
+    @property
+    def target_rates(self) -> tuple[float, float]:
+        """The share of a copy's tokens that are targets, at the start of a run and at its end."""
+        return (self.predict_rate / self.copies,) * 2 if self.predict_rate else self.rates
+
+    def rate_at(self, progress: float) -> float:
+        """The corruption rate at ``progress`` through a run, from 0 to 1."""
+        first, last = self.rates
+        return last if progress >= 1 else first + (last - first) * max(0.0, progress)
+
+    def __call__(self, rows: Rows, seed: int, epoch: int | np.ndarray = 0, progress: float = 0.0) -> Masked:
         """Mask ``rows``. ``epoch`` is one number, or one for each row. The same arguments give the same result."""
-        noise = mix(seed, np.reshape(epoch, (-1, 1)), rows.keys)
-        targets = self.choose(rows, self._is_ordinary[rows.ids] & (rows.documents != PADDING), noise)
-        noise = noise[targets]
-        fate = uniform(mix(_FATE, noise))
-        random = self._ordinary[mix(_REPLACEMENT, noise) % np.uint64(len(self._ordinary))]
-        unmasked = np.where(fate < self.mask_share + self.random_share, random, rows.ids[targets])
-        ids = rows.ids.astype(np.int32)
-        ids[targets] = np.where(fate < self.mask_share, self._mask_id, unmasked)
-        return Masked(ids, targets)
+        epochs = np.reshape(epoch, (-1, 1))
+        noise = mix(seed, epochs % min(self.static_masks, 2**31 - 1) if self.static_masks else epochs, rows.keys)
+        candidates = self._is_ordinary[rows.ids] & (rows.documents != PADDING)
+        rate = self.rate_at(progress)
+        ids = np.tile(rows.ids.astype(np.int32, copy=False), (self.copies, 1, 1))
+        targets = np.zeros(ids.shape, bool)
+        for copy in range(self.copies if candidates.any() else 0):
+            units = self._checked(self.choose(rows, candidates, noise, min(1.0, (copy + 1) * rate)), rows)
+            chosen = units.astype(bool, copy=False) & candidates
+            if copy:
+                chosen &= ~targets.any(axis=0)
+            targets[copy] = chosen
+            leaders = noise[chosen]
+            if units.dtype != bool:
+                opens = (changes(units * chosen) | changes(rows.documents))[chosen]
+                leaders = leaders[opens][np.cumsum(opens) - 1]
+            ids[copy][chosen] = self._corrupted(rows.ids[chosen], noise[chosen], uniform(mix(FATE, leaders)))
+        if self.predict_rate and (share := self.predict_rate / (self.copies * rate)) < 1 - 1e-9:
+            targets &= choose_tokens(rows.documents, targets.any(axis=0), mix(SUBSET, noise), share)
+        return Masked(np.concatenate(ids), np.concatenate(targets))
+
+    def collate(
+        self, examples: Any, *, seed: int | None = None, epoch: int = 0, progress: float = 0.0
+    ) -> dict[str, np.ndarray]:
+        """Pad and mask ``examples``, giving int64 ``input_ids``, ``attention_mask`` and ``labels`` for transformers.
+
+        An example is a text, a sequence of ids, or a mapping with ``input_ids``; a 2-D array is one in each row.
+        With a ``seed`` its mask depends on its ids, ``epoch`` and ``progress`` alone. Without, every call draws anew.
+        """
+        rows = rows_of_examples(examples, self.tokenizer, len(self._is_ordinary))
+        if seed is None:
+            masked = self(rows, secrets.randbits(64), np.arange(len(rows)), progress)
+        else:
+            masked = self(rows, seed, epoch, progress)
+        return {
+            "input_ids": masked.ids.astype(np.int64),
+            "attention_mask": np.tile(rows.documents != PADDING, (self.copies, 1)).astype(np.int64),
+            "labels": np.where(masked.targets, np.tile(rows.ids, (self.copies, 1)), IGNORED).astype(np.int64),
+        }
 
     @abc.abstractmethod
-    def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """The targets among ``candidates``, with uint64 ``noise`` as the only randomness. All are (rows, length)."""
+    def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
+        """``rate`` of the ``candidates``, with uint64 ``noise`` as the only randomness. Arrays are (rows, length).
+
+        Booleans let each token draw its own fate. With integers, 0 is not chosen, and a run of one number shares a
+        fate. For disjoint copies, a higher rate has to keep what a lower one chose.
+        """
+
+    def _checked(self, units: Any, rows: Rows) -> np.ndarray:
+        units = np.asarray(units)
+        if units.shape != rows.ids.shape or units.dtype.kind not in "biu":
+            raise MlxMlmError(
+                f"{type(self).__name__}.choose must return booleans or integers of shape {rows.ids.shape}, "
+                f"not {units.dtype} of shape {units.shape}."
+            )
+        return units
+
+    def _corrupted(self, ids: np.ndarray, noise: np.ndarray, fate: np.ndarray) -> np.ndarray:
+        random = self._ordinary[mix(REPLACEMENT, noise) % np.uint64(len(self._ordinary))]
+        unmasked = np.where(fate < self.mask_share + self.random_share, random, ids)
+        return np.where(fate < self.mask_share, self.tokenizer.mask_id, unmasked)

@@ -1,0 +1,81 @@
+"""Choosing a share of each piece. Every function here keeps at a higher rate what it chose at a lower one."""
+
+import numpy as np
+
+from mlx_mlm.data.hashing import mix, uniform
+
+# Each use of a token's noise hashes it with its own number, so that the draws are independent.
+QUOTA, FATE, REPLACEMENT, SUBSET, LENGTH, OVERLAP = range(6)
+_NOISE_BITS = 40
+
+
+def changes(values: np.ndarray) -> np.ndarray:
+    """True where a run of equal values opens, along the last axis."""
+    opens = np.ones(values.shape, bool)
+    np.not_equal(values[..., 1:], values[..., :-1], out=opens[..., 1:])
+    return opens
+
+
+def lengths(starts: np.ndarray, end: int) -> np.ndarray:
+    """From each start to the next."""
+    found = np.empty_like(starts)
+    np.subtract(starts[1:], starts[:-1], out=found[:-1])
+    found[-1:] = end - starts[-1:]
+    return found
+
+
+def _keys(groups: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """What sorts by group and then by noise."""
+    return (groups.astype(np.uint64) << np.uint64(_NOISE_BITS)) | (noise >> np.uint64(64 - _NOISE_BITS))
+
+
+def choose_tokens(documents: np.ndarray, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
+    """rate x candidates of each piece, rounded up or down at random. All arrays are (rows, length)."""
+    opens = changes(documents)
+    starts = np.flatnonzero(opens)
+    available = np.add.reduceat(candidates.ravel(), starts, dtype=np.int64)
+    quotas = (rate * available + uniform(mix(QUOTA, noise.ravel()[starts]))).astype(np.int64)
+
+    # One sort of each row ranks all its pieces: by piece, then candidates first, then by noise.
+    scores = _keys(2 * np.cumsum(opens, axis=1) + ~candidates, noise)
+    cutoffs = np.where(quotas > 0, np.sort(scores, axis=1).ravel()[starts + quotas - 1], np.uint64(0))
+    return candidates & (scores <= np.repeat(cutoffs, lengths(starts, candidates.size)).reshape(scores.shape))
+
+
+def _lined_up(groups: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For units sorted by group: each group's first and count, and each unit's tokens before it and in its group."""
+    firsts = np.flatnonzero(changes(groups))
+    counts = lengths(firsts, len(groups))
+    before = np.cumsum(sizes) - sizes
+    before -= np.repeat(before[firsts], counts)
+    return firsts, counts, before, np.repeat(np.add.reduceat(sizes, firsts), counts)
+
+
+def choose_evenly(groups: np.ndarray, sizes: np.ndarray, noise: np.ndarray, rate: float | np.ndarray) -> np.ndarray:
+    """Whole units, each with chance ``rate`` whatever its size, and within one unit of that share of every group.
+
+    A group's units are shuffled into a circle, and those whose middles lie on a random arc are taken. Filling a
+    budget with the units that still fit would favour short ones, and fall short on short documents.
+    """
+    order = np.argsort(_keys(groups, noise))
+    sizes = sizes[order]
+    firsts, counts, before, totals = _lined_up(groups[order], sizes)
+    places = (before + sizes / 2) / totals + np.repeat(uniform(mix(QUOTA, noise[order[firsts]])), counts)
+    turned = np.empty(len(order))
+    turned[order] = places - (places >= 1)
+    return turned < rate
+
+
+def choose_earliest(
+    groups: np.ndarray, sizes: np.ndarray, times: np.ndarray, noise: np.ndarray, rate: float
+) -> np.ndarray:
+    """Whole units by uint64 ``times`` and then from the left, up to ``rate`` of every group's tokens.
+
+    The unit that straddles the budget is taken with the chance that makes the mean exact.
+    """
+    order = np.argsort(_keys(groups, times), kind="stable")
+    sizes = sizes[order]
+    _, _, before, totals = _lined_up(groups[order], sizes)
+    chosen = np.empty(len(order), bool)
+    chosen[order] = before + uniform(mix(QUOTA, noise[order])) * sizes < rate * totals
+    return chosen
