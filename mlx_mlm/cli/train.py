@@ -1,6 +1,5 @@
 """``mlx-mlm train``."""
 
-import dataclasses
 import json
 import shlex
 from typing import TYPE_CHECKING, Any
@@ -8,11 +7,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_mlm.cli.options import json_option, settings_options, typed
-from mlx_mlm.common.units import format_duration
+from mlx_mlm.common.units import format_duration, format_size
 from mlx_mlm.training.settings import TrainSettings
 
 if TYPE_CHECKING:
-    from mlx_mlm.training.run import TrainResult
+    from mlx_mlm.training.run import Estimate, TrainResult
+
+
+def print_estimate(estimate: "Estimate") -> None:
+    click.echo(f"Steps:       {estimate.steps:,}")
+    click.echo(f"One step:    {estimate.step_seconds:.3g} s")
+    click.echo(f"Whole run:   {format_duration(estimate.seconds)}, without evaluating and saving")
+    click.echo(f"Peak memory: {format_size(estimate.peak_memory)} so far")
+    click.echo(str(estimate.plan))
 
 
 def print_result(result: "TrainResult") -> None:
@@ -35,13 +42,18 @@ def print_result(result: "TrainResult") -> None:
 @json_option
 def command(config: str | None, as_json: bool, **options: Any) -> None:
     """Adapt a model to your text, and write a folder that transformers loads."""
+    from mlx_mlm.training.cluster import Cluster
     from mlx_mlm.training.train import train
 
     try:
         result = train(config=config, **typed(options))
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    if not Cluster().leads:
+        return
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(result), default=str))
+        click.echo(json.dumps(result.as_dict()))
+    elif result.estimate:
+        print_estimate(result.estimate)
     else:
         print_result(result)

@@ -1,21 +1,28 @@
 """The stream of steps: which rows each one takes, and how they are shared out."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.packing import PackedRows
 from mlx_mlm.data.rows import PADDING
 from mlx_mlm.objectives.base import Batch, Draw, Objective
 
-_MOST_DRAWS = 5000
+_MOST_DRAWS = 500
+
+
+class Pace(NamedTuple):
+    """What a step's place in the run decides about its batch."""
+
+    rows: int
+    progress: float  # 0 at the first step, 1 at the last
 
 
 class StepBatch(NamedTuple):
-    """This machine's micro-batches, and totals over those of all machines."""
+    """This machine's micro-batches, and totals over those of all machines. No ``counts``: nothing to predict."""
 
     parts: list[Batch]
     counts: dict[str, int]
@@ -34,14 +41,18 @@ def step_batches(
     stop: int | None = None,
     rank: int = 0,
     machines: int = 1,
+    paces: Iterator[Pace] | None = None,
 ) -> Iterator[StepBatch]:
     """Steps over the places ``start`` to ``stop`` of the shuffled epochs laid end to end.
 
-    Only a run's last step can be short. Rows of padding fill a short micro-batch, so that its shape is the usual one.
+    Each takes ``batch_size`` rows, or as many as its pace says; the last takes what is left. Rows of padding fill a
+    short micro-batch, so that its shape is the usual one.
     """
     orders: dict[int, np.ndarray] = {}
+    paces = paces or itertools.repeat(Pace(batch_size, 0.0))
     while stop is None or start < stop:
-        count = batch_size if stop is None else min(batch_size, stop - start)
+        size, progress = next(paces)
+        count = size if stop is None else min(size, stop - start)
         epochs, places = np.divmod(np.arange(start, start + count), len(rows))
         orders = {e: orders[e] if e in orders else rows.order(seed, e) for e in map(int, np.unique(epochs))}
         chosen = np.concatenate([order[places[epochs == epoch]] for epoch, order in orders.items()])
@@ -51,12 +62,10 @@ def step_batches(
         taken = [rows.take(indices) for indices in chosen]
         # A few tokens at a low rate may get no target at all; then they are masked anew.
         for attempt in range(_MOST_DRAWS):
-            draws = (Draw(seed + (attempt << 32), own) for own in epochs)
+            draws = (Draw(seed + (attempt << 32), own, progress) for own in epochs)
             parts = [objective.batch(part, draw) for part, draw in zip(taken, draws, strict=True)]
             counts = sum((Counter(part.counts) for part in parts), Counter())
             if counts:
                 break
-        else:
-            raise MlxMlmError("A batch has no token to predict: the model's vocabulary knows nothing of its text.")
         yield StepBatch(parts[rank::machines], dict(counts), sum(part.tokens for part in parts), count)
         start += count

@@ -1,6 +1,7 @@
 """Checkpoints: folders that appear whole or not at all, and are checked before they are trusted."""
 
 import dataclasses
+import errno
 import json
 import logging
 import re
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 OPTIMIZER, MANIFEST = "optimizer.safetensors", "state.json"
-_WHOLE = re.compile(r"step-(\d+)")
+_WHOLE = re.compile(r"step-([0-9]{7}|[1-9][0-9]{7,})")
 _LEFT_OVER = re.compile(rf"\.step-\d+{re.escape(PARTIAL)}")
 
 
@@ -60,6 +61,17 @@ def _state_checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
+def _write_manifest(folder: Path, state: State, checksums: dict[str, int]) -> None:
+    values = dataclasses.asdict(state)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "state": values,
+        "state_crc32": _state_checksum(values),
+        "files_crc32": checksums,
+    }
+    write_text(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
+
 class Checkpoints:
     """The folder ``checkpoints`` of a run. Only names that a run makes are ever removed from it."""
 
@@ -71,44 +83,43 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        found = (_WHOLE.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        found = (_WHOLE.fullmatch(path.name) for path in self.folder.glob("step-*") if path.is_dir())
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def write(self, pretrained: Pretrained, optimizer: Arrays, state: State, keep: int) -> None:
         """Add a checkpoint; only then remove all but the ``keep`` latest, and the best that each of those knew."""
         final = self.path(state.step)
-        draft = _aside(final)
-        try:
-            self.folder.mkdir(exist_ok=True)
-            self.sweep()
-            save_snapshot(pretrained, draft)
-            write_tensors(draft / OPTIMIZER, optimizer, {"format": "mlx"}, None)
-            sync(draft / OPTIMIZER)
-            values = dataclasses.asdict(state)
-            manifest = {
-                "format_version": FORMAT_VERSION,
-                "state": values,
-                "state_crc32": _state_checksum(values),
-                "files_crc32": {path.name: _checksum(path) for path in sorted(draft.iterdir())},
-            }
-            write_text(draft / MANIFEST, json.dumps(manifest, indent=2) + "\n")
-            if final.exists():  # The same weights, now with an evaluation: only the manifest is new.
-                (draft / MANIFEST).replace(final / MANIFEST)
-                sync(final)
-            else:
-                draft.rename(final)
-            sync(self.folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        if final.exists():  # The same weights, now with an evaluation.
+            _write_manifest(final, state, self._read_manifest(state.step)[1])
+        else:
+            self._add(final, pretrained, optimizer, state)
         latest = self.steps()[:keep]
         wanted = {*latest, *(self._best_known_at(step) for step in latest)}
         for step in set(self.steps()) - wanted:
             self.remove(step)
 
+    def _add(self, final: Path, pretrained: Pretrained, optimizer: Arrays, state: State) -> None:
+        draft = _aside(final)
+        try:
+            self.folder.mkdir(exist_ok=True)
+            self.sweep()
+            draft.mkdir()
+            save_snapshot(pretrained, draft)
+            write_tensors(draft / OPTIMIZER, optimizer, {"format": "mlx"}, None)
+            files = sorted(draft.iterdir())
+            for path in files:
+                sync(path)
+            _write_manifest(draft, state, {path.name: _checksum(path) for path in files})
+            draft.rename(final)
+            sync(self.folder)
+            sync(self.folder.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
     def _best_known_at(self, step: int) -> int | None:
         try:
             return self._read_manifest(step)[0].best_step
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 
     def _read_manifest(self, step: int) -> tuple[State, dict[str, int]]:
@@ -128,12 +139,16 @@ class Checkpoints:
                 if _checksum(folder / Path(name).name) != checksum:
                     raise ValueError(f"{name} has changed")
         except FileNotFoundError as error:
-            logger.warning("The checkpoint %s is damaged: %s is missing.", folder, Path(error.filename).name)
-        except (ValueError, KeyError, TypeError) as error:
-            cause = error if type(error) is ValueError else f"{MANIFEST} cannot be read"
-            logger.warning("The checkpoint %s is damaged: %s.", folder, cause)
+            cause = f"{Path(error.filename).name} is missing"
+        except OSError as error:
+            if error.errno != errno.EIO:  # Lacking permission, say, is no reason to give a checkpoint up.
+                raise
+            cause = "the disk cannot read it"
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            cause = str(error) if type(error) is ValueError else f"{MANIFEST} cannot be read"
         else:
             return Checkpoint(folder, state)
+        logger.warning("The checkpoint %s is damaged: %s.", folder, cause)
         return None
 
     def newest(self) -> Checkpoint | None:

@@ -1,35 +1,96 @@
 """The machines of a run. With one machine, everything here does nothing."""
 
+import io
 import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.training.optimizers import Arrays
+
+_LAUNCHED = ("MLX_RANK", "OMPI_COMM_WORLD_SIZE")  # Without either, MLX would start any MPI that happens to be there.
+
+
+class OtherMachineError(MlxMlmError):
+    """Another machine failed, or can no longer be reached."""
+
+
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
 
 
 class Cluster:
+    """Every exchange begins with :meth:`share`, so a machine that has failed can answer any of them with its error."""
+
     def __init__(self) -> None:
-        self._group = mx.distributed.init()
-        self.rank: int = self._group.rank()
-        self.size: int = self._group.size()
+        try:
+            self._group = mx.distributed.init() if any(name in os.environ for name in _LAUNCHED) else None
+        except (RuntimeError, ValueError) as error:
+            raise MlxMlmError(f"The machines could not connect: {error} Check the hostfile and the cables.") from None
+        self.rank: int = self._group.rank() if self._group else 0
+        self.size: int = self._group.size() if self._group else 1
 
     @property
     def leads(self) -> bool:
         """Whether this machine writes the run folder and keeps the time."""
         return self.rank == 0
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Within this, only the leader prints, and an error on one machine is raised on all of them."""
+        with ExitStack() as stack:
+            if not self.leads:
+                logger = logging.getLogger("mlx_mlm")
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.ERROR)
+                stack.enter_context(redirect_stderr(_Nowhere()))
+            try:
+                yield
+            except OtherMachineError:
+                raise
+            except Exception as error:
+                if self.size > 1:
+                    with suppress(OtherMachineError):
+                        self._gather({"error": str(error) if isinstance(error, MlxMlmError) else repr(error)})
+                raise
+            self.share(None)
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise OtherMachineError(
+                f"Rank {self.rank} lost contact with another machine ({error}). "
+                "When they are all back, launch the same command with --resume."
+            ) from None
+
+    def _gather(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        own = np.frombuffer(json.dumps(message).encode(), np.uint8)
+        with self._talking():
+            longest = int(mx.distributed.all_max(mx.array(len(own)), group=self._group, stream=mx.cpu))
+            padded = mx.array(np.pad(own, (0, longest - len(own)), constant_values=ord(" ")))
+            gathered = mx.distributed.all_gather(padded[None], group=self._group, stream=mx.cpu)
+            mx.eval(gathered)
+        return [json.loads(row.tobytes()) for row in np.array(gathered)]
+
     def share(self, value: Any) -> list[Any]:
         """Every machine's ``value``, which must suit JSON, in order of rank."""
         if self.size == 1:
             return [value]
-        own = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        longest = mx.distributed.all_max(mx.array([len(own)]), group=self._group, stream=mx.cpu).item()
-        padded = mx.array(np.pad(own, (0, int(longest) - len(own)), constant_values=ord(" ")))
-        gathered = np.array(mx.distributed.all_gather(padded[None], group=self._group, stream=mx.cpu))
-        return [json.loads(row.tobytes()) for row in gathered]
+        messages = self._gather({"value": value})
+        for rank, message in enumerate(messages):
+            if "error" in message:
+                raise OtherMachineError(f"On rank {rank}: {message['error']}")
+        return [message["value"] for message in messages]
 
     def total(self, values: dict[str, Any]) -> dict[str, Any]:
         """The sum of each named number over the machines that have it."""
@@ -37,15 +98,27 @@ class Cluster:
         return {name: sum(own.get(name, 0) for own in shared) for each in shared for name in each}
 
     def average(self, arrays: Arrays) -> Arrays:
-        return nn.average_gradients(arrays, group=self._group)
+        if self.size == 1:
+            return arrays
+        mx.eval(arrays)
+        self.share(None)
+        # As a list, since MLX would turn dotted names into a tree.
+        names = sorted(arrays)
+        with self._talking():
+            means = nn.average_gradients([arrays[name] for name in names], self._group)
+            mx.eval(means)
+        by_name = dict(zip(names, means, strict=True))
+        return {name: by_name[name] for name in arrays}
 
     def from_leader(self, arrays: Arrays) -> Arrays:
         """The leader's float32 arrays, bit for bit. Every machine passes arrays of the same shapes."""
         if self.size == 1:
             return arrays
+        self.share(None)
         copies = {}
-        for name in sorted(arrays):
-            bits = arrays[name].view(mx.int32) if self.leads else mx.zeros(arrays[name].shape, mx.int32)
-            copies[name] = mx.distributed.all_sum(bits, group=self._group, stream=mx.cpu).view(mx.float32)
-            mx.eval(copies[name])
+        with self._talking():
+            for name in sorted(arrays):
+                bits = arrays[name].view(mx.int32) if self.leads else mx.zeros(arrays[name].shape, mx.int32)
+                copies[name] = mx.distributed.all_sum(bits, group=self._group, stream=mx.cpu).view(mx.float32)
+                mx.eval(copies[name])
         return {name: copies[name] for name in arrays}

@@ -1,23 +1,45 @@
 """Optimizers, over flat dictionaries of float32 arrays."""
 
+import logging
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from mlx_mlm.ops.adamw import adamw, adamw_factors
+from mlx_mlm.ops.stable_adamw import stable_adamw
+
+logger = logging.getLogger(__name__)
 
 Arrays = dict[str, mx.array]
+HEAVY_STABLE_DECAY = 1e-3
 
 
 class AdamW:
     """AdamW as PyTorch computes it, bias correction included. Norms and biases, which are vectors, do not decay."""
 
-    def __init__(self, parameters: Arrays, *, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
-        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+    rule: Callable[..., list[mx.array]] = staticmethod(adamw)
+
+    def __init__(
+        self,
+        parameters: Arrays,
+        *,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        peak_rate: float = 1.0,
+    ) -> None:
+        self.betas, self.eps, self.weight_decay = betas, eps, self._decay_per_rate(weight_decay, peak_rate)
         self.state: Arrays = {
             f"{moment}.{name}": mx.zeros_like(value)
             for name, value in parameters.items()
             for moment in ("mean", "square")
         }
-        self._update = mx.compile(_update)
+        rule = self.rule
+        self._update = mx.compile(lambda *arrays: _update(rule, *arrays))
+
+    @staticmethod
+    def _decay_per_rate(weight_decay: float, peak_rate: float) -> float:
+        return weight_decay
 
     def update(self, parameters: Arrays, gradients: Arrays, *, step: int, learning_rate: float, scale: float) -> Arrays:
         """The parameters after update number ``step``, counted from 1, with the gradients multiplied by ``scale``."""
@@ -31,16 +53,40 @@ class AdamW:
         return parameters
 
 
+class StableAdamW(AdamW):
+    """ModernBERT's optimizer: a tensor's rate is cut when its gradient is larger than its second moment expects.
+
+    Its decay is independent of the peak rate: at the peak, a matrix shrinks by ``weight_decay`` in each step.
+    """
+
+    rule = staticmethod(stable_adamw)
+
+    @staticmethod
+    def _decay_per_rate(weight_decay: float, peak_rate: float) -> float:
+        if weight_decay > HEAVY_STABLE_DECAY:
+            logger.warning(
+                "With stable-adamw, --weight-decay %s shrinks every matrix by that share in each step, which soon "
+                "erases a model. ModernBERT was trained with 1e-5.",
+                weight_decay,
+            )
+        return weight_decay / peak_rate if peak_rate else 0.0
+
+
 def _update(
-    parameters: Arrays, state: Arrays, gradients: Arrays, plain: mx.array, decayed: mx.array
+    rule: Callable[..., list[mx.array]],
+    parameters: Arrays,
+    state: Arrays,
+    gradients: Arrays,
+    plain: mx.array,
+    decayed: mx.array,
 ) -> tuple[Arrays, Arrays]:
     updated, moments = {}, {}
     for name, value in parameters.items():
         mean, square, factors = f"mean.{name}", f"square.{name}", decayed if value.ndim > 1 else plain
-        updated[name], moments[mean], moments[square] = adamw(
+        updated[name], moments[mean], moments[square] = rule(
             value, state[mean], state[square], gradients[name], factors
         )
     return updated, {name: moments[name] for name in state}  # In the same order, or the next call compiles again.
 
 
-OPTIMIZERS = {"adamw": AdamW}
+OPTIMIZERS = {"adamw": AdamW, "stable-adamw": StableAdamW}

@@ -2,11 +2,13 @@
 
 import dataclasses
 import glob
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from mlx_mlm import __version__
 from mlx_mlm.common.errors import MlxMlmError
@@ -20,17 +22,27 @@ from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.objective import build_objective, read_corpus, with_mask_rate
 from mlx_mlm.training.plan import make_plan
 from mlx_mlm.training.run import Run
-from mlx_mlm.training.run_folder import RECORD, Record, RunFolder
+from mlx_mlm.training.run_folder import CLEARING, RECORD, Record, RunFolder
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.starting_point import starting_model
 from mlx_mlm.training.state import State
 from mlx_mlm.training.step import Stepper
 from mlx_mlm.training.timeline import Timeline
 
+logger = logging.getLogger(__name__)
 
-def find_checkpoint(folder: RunFolder, settings: TrainSettings, record: Record | None) -> Checkpoint | None:
+
+def find_checkpoint(
+    folder: RunFolder, settings: TrainSettings, record: Record | None, masker: object = None
+) -> Checkpoint | None:
     """The checkpoint to go on from, or None if the run may start from the beginning in this folder."""
-    if settings.overwrite or folder.is_empty():
+    if folder.is_empty() or (record and record.get(CLEARING)):
+        return None
+    if settings.overwrite:
+        folder.protect_card()
+        return None
+    if settings.dry_run and not settings.resume:
+        logger.warning("%s is not empty, so the real run needs --resume, --overwrite or another --output.", folder.path)
         return None
     if not settings.resume:
         raise MlxMlmError(
@@ -46,7 +58,7 @@ def find_checkpoint(folder: RunFolder, settings: TrainSettings, record: Record |
             f"give --model {folder.path} and another --output."
         )
     if checkpoint:
-        resuming.check_settings(record, settings)
+        resuming.check_settings(record, settings, masker)
         resuming.check_model(record, settings)
     return checkpoint
 
@@ -68,7 +80,7 @@ def prepare(
     masker: object = None,
 ) -> Run:
     """``record`` is that of the run to resume, if there is one; ``began`` is when the command did."""
-    checkpoint = find_checkpoint(folder, settings, record) if cluster.leads else None
+    checkpoint = find_checkpoint(folder, settings, record, masker) if cluster.leads else None
     saved = cluster.share(dataclasses.asdict(checkpoint.state) if checkpoint else None)[0]
     state = State(**saved or {})
     pretrained = (
@@ -76,18 +88,18 @@ def prepare(
     )
     settings, model, tokenizer = _resolved(settings, pretrained), pretrained.model, pretrained.tokenizer
     assert settings.max_seq_length and settings.dtype
+    if cluster.leads:
+        _protect_inputs(folder, settings, () if checkpoint else pretrained.files)
 
     corpus = read_corpus(settings, tokenizer)
-    if saved and record:
+    if checkpoint and record:
         resuming.check_data(record, settings, corpus.fingerprint)
-        resuming.change_length(record, settings, state)
         fingerprints = record["fingerprints"]
     else:
         fingerprints = {"data": corpus.fingerprint, "model": pretrained.fingerprint}
-    if cluster.leads:
-        _protect_inputs(folder, settings, () if checkpoint else pretrained.files)
-    if any(other != fingerprints for other in cluster.share(fingerprints)):
-        raise MlxMlmError("The machines do not have the same data and model. Copy the same files to each.")
+    _check_alike(cluster, settings, fingerprints)
+    if corpus.train.unknown == corpus.train.tokens:
+        raise MlxMlmError(f"No word of this text is in the vocabulary of {settings.origin}. Choose another --model.")
     if corpus.valid is None and (settings.patience or settings.keep_best):
         raise MlxMlmError("--patience and --keep-best need held-out text, and there is none. Give --valid-data.")
 
@@ -98,24 +110,29 @@ def prepare(
     model.compute_in(getattr(mx, settings.dtype))
     objective = build_objective(settings, pretrained, corpus, masker)
     plan = make_plan(settings, objective, train_rows, batch_size=batch_size, machines=cluster.size)
-    # The leader's, since every machine must cut a step's rows alike.
-    plan = plan._replace(micro_batch_size=cluster.share(plan.micro_batch_size)[0])
+    # Every machine must cut a step's rows alike.
+    plan = plan._replace(micro_batch_size=min(cluster.share(plan.micro_batch_size)))
     model.checkpointing = plan.checkpointing
     stepper = Stepper(objective, settings, cluster)
     if saved:
         _restore(stepper, checkpoint, cluster)
-    model_bytes = sum(value.nbytes for value in stepper.parameters().values())
     timeline = Timeline(
-        settings, state, rows=len(train_rows), batch_size=batch_size, model_bytes=model_bytes, began=began
+        settings,
+        state,
+        rows=len(train_rows),
+        batch_size=batch_size,
+        model_bytes=sum(value.nbytes for value in dict(tree_flatten(objective.model.parameters())).values()),
+        trained_bytes=sum(value.nbytes for value in stepper.parameters().values()),
+        began=began,
     )
-    if state.progress > 1:
-        raise MlxMlmError(f"The run in {settings.output} is at step {state.step}, past the length asked for now.")
+    resuming.change_length(settings, state)
+    kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
+    own = {"mlx_mlm": __version__, "settings": resuming.recorded_settings(settings), "fingerprints": fingerprints}
     return Run(
         settings=settings,
         cluster=cluster,
         folder=folder,
-        record={key: value for key, value in (record or {}).items() if saved and key != "result"}
-        | {"mlx_mlm": __version__, "settings": resuming.recorded_settings(settings), "fingerprints": fingerprints},
+        record=kept | own | ({} if masker is None else {"masker": resuming.name_of(masker)}),
         pretrained=pretrained,
         corpus=corpus,
         train_rows=train_rows,
@@ -129,14 +146,25 @@ def prepare(
     )
 
 
+def _check_alike(cluster: Cluster, settings: TrainSettings, fingerprints: dict[str, str]) -> None:
+    flags = resuming.learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
+    leader, *others = cluster.share(fingerprints | flags)
+    for rank, other in enumerate(others, 1):
+        if unlike := [f"--{name.replace('_', '-')}" for name in leader if other.get(name) != leader[name]]:
+            raise MlxMlmError(
+                f"Rank {rank} differs from rank 0 in {', '.join(unlike)}. "
+                "Give every machine the same files, the same settings and the same release of mlx-mlm."
+            )
+
+
 def _protect_inputs(folder: RunFolder, settings: TrainSettings, model_files: Sequence[Path]) -> None:
     folder.protect(model_files)
     own_files = not folder.is_empty() and not (folder.path / RECORD).exists()
     for source in map(os.path.expanduser, (*settings.data, *settings.valid_data)):
         path = Path(source)
         folder.protect([path, *map(Path, glob.iglob(source, recursive=True))])  # noqa: PTH207
-        inside = path.is_dir() and folder.path.resolve().is_relative_to(path.resolve())
-        if inside and (own_files or folder.path.samefile(path)):
+        inside = os.path.isdir(path) and folder.path.resolve().is_relative_to(path.resolve())  # noqa: PTH112
+        if inside and (own_files or folder.path.resolve() == path.resolve()):
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")
 
 

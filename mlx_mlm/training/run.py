@@ -1,7 +1,8 @@
 """A run that is ready to train, and what it gives back."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.data.packing import PackedRows
@@ -37,20 +38,44 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """What a dry run found. ``steps`` and ``seconds`` are still to come, and leave out evaluating and saving."""
+
+    steps: int
+    step_seconds: float
+    seconds: float
+    peak_memory: int  # in bytes, so far
+    plan: Plan
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"plan": self.plan._asdict()}
+
+
+@dataclass(frozen=True)
 class TrainResult:
     """``before`` and ``after`` are held-out metrics, such as ``loss`` and ``accuracy``; None with no evaluation.
 
     The model in ``output`` is that of ``result_step``, which is ``steps`` unless the best checkpoint was kept.
+    A dry run trains no step, and is the only one with an ``estimate``.
     """
 
     output: Path
-    steps: int
-    result_step: int
-    tokens: int
-    seconds: float
-    before: dict[str, float] | None
-    after: dict[str, float] | None
-    stopped_early: bool
+    steps: int = 0
+    result_step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    before: dict[str, float] | None = None
+    after: dict[str, float] | None = None
+    stopped_early: bool = False
+    estimate: Estimate | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """For JSON: the result of a run, or the estimate of a dry one."""
+        if self.estimate:
+            return self.estimate.as_dict()
+        return {name: value for name, value in asdict(self).items() if name != "estimate"} | {
+            "output": str(self.output)
+        }
 
 
 class Reporter:

@@ -15,29 +15,34 @@ from mlx_mlm.training.checkpoints import Checkpoints, check_version
 
 FORMAT_VERSION = 1
 RECORD, METRICS, CARD, REPORT = "run.json", "metrics.jsonl", "README.md", "report.html"
-# The record is last, so that a folder which is half cleared is still known as a run's.
 RUN_FILES = (*reversed(RESULT_FILES), CARD, REPORT, METRICS, RECORD)
+CLEARING = "clearing"  # in the record while files of an earlier run may still lie beside it
 
 Record = dict[str, Any]
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def check(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise MlxMlmError(f"{self.path} is a file. --output names a folder.")
+
+    def in_use(self) -> MlxMlmError:
+        return MlxMlmError(f"Another run is using {self.path}. Stop it, or choose another --output.")
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other runs out. A folder that was made for this, and is still empty at the end, is removed."""
-        if self.path.exists() and not self.path.is_dir():
-            raise MlxMlmError(f"{self.path} is a file. --output names a folder.")
         made = not self.path.exists()
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(self.path / LOCK, wait=False))
             except BlockingIOError:
-                raise MlxMlmError(f"Another run is using {self.path}. Stop it, or choose another --output.") from None
+                raise self.in_use() from None
             except OSError as error:
                 raise MlxMlmError(
                     f"{self.path} cannot be written: {error.strerror}. Choose another --output."
@@ -52,7 +57,8 @@ class RunFolder:
                             self.path.rmdir()
 
     def is_empty(self) -> bool:
-        return all(path.name in (LOCK, ".DS_Store") or PARTIAL in path.name for path in self.path.iterdir())
+        names = (path.name for path in self.path.iterdir()) if self.path.is_dir() else ()
+        return all(name in (LOCK, ".DS_Store") or (name.startswith(".") and PARTIAL in name) for name in names)
 
     def read_record(self) -> Record | None:
         path = self.path / RECORD
@@ -63,7 +69,7 @@ class RunFolder:
                 raise TypeError
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise MlxMlmError(
                 f"{path} is damaged, or is not the record of a run. To start again, use --overwrite."
             ) from None
@@ -74,19 +80,35 @@ class RunFolder:
 
     def protect(self, being_read: Iterable[Path]) -> None:
         """Refuse to go on if writing this folder would destroy any of these files."""
-        ours = {self.path.resolve() / name for name in RUN_FILES}
-        for path in being_read:
-            # A link in the folder may lead to a file elsewhere, and a path elsewhere may lead into the folder.
-            for place in (path.parent.resolve() / path.name, path.resolve()):
-                if place in ours or place.is_relative_to(self.checkpoints.folder.resolve()):
-                    raise MlxMlmError(f"This run reads {path}, and would replace it. Choose another --output.")
+        # Files are told apart by identity, not by name: there are links, and a Mac's disk ignores case.
+        ours = {_identity(self.path / name) for name in RUN_FILES} | {_identity(self.checkpoints.folder.resolve())}
+        ours.discard(None)
+        for path in being_read if ours else ():
+            if not ours.isdisjoint(map(_identity, (path, path.resolve(), *path.resolve().parents))):
+                raise MlxMlmError(f"This run reads {path}, and would replace it. Choose another --output.")
 
-    def clear(self) -> None:
-        """Remove what a run writes, and nothing else."""
-        for step in reversed(self.checkpoints.steps()):
+    def protect_card(self) -> None:
+        """The name is a run's, but the text may be the user's own."""
+        if (self.path / CARD).exists() and not (self.path / RECORD).exists():
+            raise MlxMlmError(
+                f"{self.path / CARD} was not written by a run, and a run would replace it. "
+                "Move it away, or choose another --output."
+            )
+
+    def start(self, record: Record) -> None:
+        """Remove what an earlier run wrote, and nothing else.
+
+        The new record comes first, so that a kill leaves either the earlier run whole or this one at its beginning.
+        """
+        self.write_record(record | {CLEARING: True})
+        for step in self.checkpoints.steps():
             self.checkpoints.remove(step)
+        if self.checkpoints.folder.is_dir():
+            sync(self.checkpoints.folder)
         for name in RUN_FILES:
-            (self.path / name).unlink(missing_ok=True)
+            if name != RECORD:
+                (self.path / name).unlink(missing_ok=True)
+        sync(self.path)
 
     def read_metrics(self) -> Iterator[Record]:
         """Every whole line. A kill can leave the last one cut short."""
@@ -98,6 +120,7 @@ class RunFolder:
 
     def rewind(self, step: int, evaluated_step: int) -> None:
         """Forget what happened after the checkpoint of ``step``, since it will happen again."""
+        self.checkpoints.sweep()
         for later in self.checkpoints.steps():
             if later > step:
                 self.checkpoints.remove(later)
@@ -113,3 +136,11 @@ class RunFolder:
 
     def sync_metrics(self) -> None:
         sync(self.path / METRICS)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -7,7 +7,10 @@ INITIAL_LOSS_SCALE = 2.0**16
 
 @dataclass
 class State:
-    """With the weights and the optimizer's moments, all that a checkpoint holds. Randomness needs no state."""
+    """With the weights and the optimizer's moments, all that a checkpoint holds. Randomness needs no state.
+
+    These names are part of the checkpoint format: a field may be added, with a default, but none renamed or removed.
+    """
 
     step: int = 0
     updates: int = 0  # steps that were not skipped
@@ -18,6 +21,7 @@ class State:
     elapsed: float = 0.0  # spent on everything, which is what --time limits
     progress: float = 0.0  # from 0 to 1
     stride: float = 1e-3  # the progress that the next step is expected to make
+    length: str | None = None  # what progress is a share of, such as "--time 45m"
     loss_scale: float = INITIAL_LOSS_SCALE  # for float16 only
     steady_steps: int = 0  # since the loss scale last changed
 

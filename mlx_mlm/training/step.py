@@ -15,6 +15,7 @@ from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.state import State
 
 STEPS_BEFORE_DOUBLING = 200  # of the loss scale
+LARGEST_LOSS_SCALE = 2.0**24
 
 
 class Outcome(NamedTuple):
@@ -33,7 +34,8 @@ class Stepper:
             self.parameters(),
             betas=(settings.adam_beta1, settings.adam_beta2),
             eps=settings.adam_epsilon,
-            weight_decay=settings.weight_decay,
+            weight_decay=settings.weight_decay or 0.0,
+            peak_rate=settings.learning_rate,
         )
 
         def loss(parameters: Arrays, arrays: Any, factors: Arrays) -> tuple[mx.array, Arrays]:
@@ -77,27 +79,32 @@ class Stepper:
         del total
         norm = global_norm(list(gradients.values()))
         mx.eval(sums, gradients, norm)
-        return self.cluster.total({name: float(value) for name, value in sums.items()}), gradients, float(norm)
+        # The leader's norm, so that machines which round differently still clip, skip and rescale alike.
+        length = self.cluster.share(float(norm))[0]
+        return self.cluster.total({name: float(value) for name, value in sums.items()}), gradients, length
 
     def __call__(self, batch: StepBatch, learning_rate: float, state: State) -> Outcome:
-        """Take a step, unless its loss or gradient is not finite."""
+        """Take a step, unless it has nothing to predict, or its loss or gradient is not finite."""
+        if not batch.counts:
+            return Outcome({"loss": math.nan}, 0.0, False)
+        scale = state.loss_scale if self.scaled else 1.0
         while True:
-            scale = state.loss_scale if self.scaled else 1.0
             sums, gradients, norm = self.gradients(batch, scale)
             metrics = self.objective.metrics(sums, batch.counts)
             if math.isfinite(norm) or not math.isfinite(metrics["loss"]) or scale <= 1:
                 break
             # float16 overflowed. Doing the step again costs the same as skipping it, and loses no data.
             del gradients
-            state.loss_scale, state.steady_steps = scale / 2, 0
+            scale /= 2
         norm /= scale
         if not (math.isfinite(norm) and math.isfinite(metrics["loss"])):
             return Outcome(metrics, norm, False)
 
         state.updates += 1
-        state.steady_steps += 1
-        if self.scaled and state.steady_steps >= STEPS_BEFORE_DOUBLING:
-            state.loss_scale, state.steady_steps = 2 * scale, 0
+        if self.scaled:
+            state.loss_scale, state.steady_steps = scale, state.steady_steps + 1 if scale == state.loss_scale else 0
+            if state.steady_steps >= STEPS_BEFORE_DOUBLING:
+                state.loss_scale, state.steady_steps = min(2 * scale, LARGEST_LOSS_SCALE), 0
         clip = min(1.0, self.max_norm / (norm + 1e-6)) if self.max_norm else 1.0
         self.set_parameters(
             self.optimizer.update(

@@ -1,78 +1,167 @@
 """How long a run is, in steps or on the clock, and when it stops to evaluate or save."""
 
+import bisect
+import itertools
 import math
 import time
+from collections.abc import Iterator
 
-from mlx_mlm.common.units import parse_duration
-from mlx_mlm.training.schedules import rate_factor
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import format_duration, parse_duration
+from mlx_mlm.training.batches import Pace
+from mlx_mlm.training.schedules import ramped_rows, ramped_size, rate_factor, rounded_up
 from mlx_mlm.training.settings import DEFAULT_EPOCHS, TrainSettings
 from mlx_mlm.training.state import State
 
 SLOW_DISK = 200e6  # bytes a second, assumed until a checkpoint has been timed
+MARGIN = 1.5  # on every estimate of time
+START_AND_EXIT = 1.0  # seconds of a process that its clock does not see
 EVALUATIONS = 10
 TRAINED_PER_EVALUATED_TOKEN = 3  # a token costs a third as much to evaluate, so this keeps evaluation near a tenth
+
+clock = time.monotonic  # It stands still while a laptop sleeps.
+
+
+def now() -> float:
+    return clock()
 
 
 class Timeline:
     """``total_steps`` and ``total_rows`` are None when the clock decides."""
 
     def __init__(
-        self, settings: TrainSettings, state: State, *, rows: int, batch_size: int, model_bytes: int, began: float
+        self,
+        settings: TrainSettings,
+        state: State,
+        *,
+        rows: int,
+        batch_size: int,
+        model_bytes: int,
+        trained_bytes: int,
+        began: float,
     ) -> None:
-        self.settings, self.state, self.model_bytes = settings, state, model_bytes
+        self.settings, self.state, self.batch_size = settings, state, batch_size
         self.budget = parse_duration(settings.time) if settings.time else None
-        self._origin = began - state.elapsed
-        self._saved_at = time.monotonic()
-        self._step_seconds = 0.0
+        self._result_bytes, self._checkpoint_bytes = model_bytes, model_bytes + 2 * trained_bytes
+        self._origin, self._saved_at = began - state.elapsed, now()
+        self._step_seconds, self._steps_timed = 0.0, 0
+        self._forecasts: dict[int, Pace] = {}
         self.total_rows: int | None = None
         self.total_steps: int | None = None
-        if self.budget is None:
-            epochs = settings.epochs or DEFAULT_EPOCHS
-            self.total_rows = math.ceil(epochs * rows - 1e-9) or 1
-            if settings.steps:
-                self.total_rows = state.rows + (settings.steps - state.step) * batch_size
-            self.total_steps = state.step + math.ceil((self.total_rows - state.rows) / batch_size)
+        if settings.steps:
+            self.total_steps = settings.steps
+            self.total_rows = self._rows_after(settings.steps)
+        elif self.budget is None:
+            self.total_rows = rounded_up((settings.epochs or DEFAULT_EPOCHS) * rows) or 1
+            # Even on a ramp, steps are half full on average.
+            enough = state.step + 2 * (max(0, self.total_rows - state.rows) // batch_size + 1)
+            self.total_steps = bisect.bisect_left(range(enough), self.total_rows, lo=state.step, key=self._rows_after)
+
+        past = False
+        if self.total_steps is not None and self.total_rows is not None:
+            past = state.step > self.total_steps or state.rows > self.total_rows
             self._count_progress(self.total_steps)
+        elif self.budget is not None and state.length not in (None, settings.length):
+            past, state.progress = state.elapsed >= self.budget, state.elapsed / self.budget
+        if past:
+            raise MlxMlmError(
+                f"The run in {settings.output} is past {settings.length} already: it has done {state.step:,} steps, "
+                f"{state.rows / rows:.2f} epochs, in {format_duration(state.elapsed)}. Ask for more."
+            )
+
+    def _ramp_steps(self, total: int) -> int:
+        return rounded_up(self.settings.batch_ramp * total)
+
+    def _rows_after(self, total: int) -> int:
+        """The place in the stream of epochs at which a run of ``total`` steps would end."""
+        return self.state.rows + ramped_rows(self.batch_size, self.state.step, total, self._ramp_steps(total))
 
     def _count_progress(self, total: int) -> None:
-        self.state.progress, self.state.stride = self.state.step / max(1, total), 1 / max(1, total)
+        self.state.progress, self.state.stride = self.state.step / total, 1 / total
 
     def elapsed(self) -> float:
-        return time.monotonic() - self._origin
+        return now() - self._origin
 
     def learning_rate(self) -> float:
         settings, state = self.settings, self.state
-        factor = rate_factor(
-            settings.schedule, state.progress, state.stride, warmup=settings.warmup, decay=settings.decay
-        )
-        return settings.learning_rate * factor
+        warmup, rise = settings.warmup, 1.0
+        if warmup < 1 and self.total_steps is not None:
+            warmup = rounded_up(warmup * self.total_steps)
+        elif warmup >= 1 and self.total_steps is None:
+            # Nobody knows what share of the budget so many steps will be, so they are laid over the schedule.
+            warmup, rise = 0, min(1.0, (state.step + 1) / warmup)
+        factor = rate_factor(settings.schedule, state.progress, state.stride, warmup=warmup, decay=settings.decay)
+        return settings.learning_rate * rise * factor
+
+    def paces(self) -> Iterator[Pace]:
+        """The pace of every step from the present one on. On the clock, each needs a :meth:`forecast` first."""
+        total = self.total_steps
+        for step in itertools.count(self.state.step):
+            if total is None:
+                yield self._forecasts[step]
+            else:
+                yield Pace(ramped_size(self.batch_size, step, self._ramp_steps(total)), step / max(1, total - 1))
+
+    def forecast(self) -> None:
+        """Fix the pace of this step and the next, whose batch is made meanwhile, so that all machines agree on it."""
+        step, progress, stride, ramp = self.state.step, self.state.progress, self.state.stride, self.settings.batch_ramp
+
+        def pace(begins: float) -> Pace:
+            fullness = min(1.0, (begins + stride) / ramp) if ramp else 1.0
+            return Pace(math.ceil(fullness * self.batch_size), min(1.0, begins / (1 - stride)) if stride < 1 else 0.0)
+
+        self._forecasts = {step: self._forecasts.get(step, pace(progress)), step + 1: pace(progress + stride)}
+
+    def _save_seconds(self) -> float:
+        return self.state.save_seconds or self._checkpoint_bytes / SLOW_DISK
 
     def seconds_to_train(self) -> float:
-        """What is left of the budget, less the last evaluation, checkpoint and result, and a margin for each."""
+        """What is left of the budget, less the last evaluation, the last checkpoint and the result."""
         if self.budget is None:
             return math.inf
-        saving = self.state.save_seconds or 3 * self.model_bytes / SLOW_DISK
-        return self.budget - self.elapsed() - 1.5 * (self.state.evaluation_seconds + 4 / 3 * saving) - 0.5
+        result = max(self._result_bytes / SLOW_DISK, self._save_seconds() / 3)
+        reading_best = self._save_seconds() if self.settings.keep_best else 0.0
+        ending = self.state.evaluation_seconds + self._save_seconds() + result + reading_best
+        return self.budget - self.elapsed() - MARGIN * ending - START_AND_EXIT
+
+    def check_time(self) -> None:
+        if self.seconds_to_train() <= 0:
+            raise MlxMlmError(
+                f"--time {self.settings.time} leaves no time to train: {format_duration(self.elapsed())} are gone, "
+                "and evaluating and saving are still to come. Allow more."
+            )
 
     def advance(self, seconds: float) -> None:
         """Move on by the step that has just been counted, which took ``seconds``."""
         state = self.state
-        self._step_seconds += (seconds - self._step_seconds) * (0.3 if self._step_seconds else 1)
+        # A process's first step also compiles, so it says little about the others.
+        self._steps_timed += 1
+        self._step_seconds += (seconds - self._step_seconds) * (0.3 if self._steps_timed > 2 else 1)
         if self.total_steps is not None:
             self._count_progress(self.total_steps)
             return
         # Spread the rest of the schedule over the steps that still fit, so that it ends annealed whatever happens.
-        steps_left = max(0, math.floor(self.seconds_to_train() / max(self._step_seconds, seconds) - 0.25))
-        state.stride = (1 - state.progress) / (steps_left + 1)
-        state.progress = state.progress + state.stride if steps_left else 1.0
+        steps_left = math.floor(self.seconds_to_train() / max(self._step_seconds, seconds, 1e-6) - (MARGIN - 1))
+        if steps_left <= 0:
+            state.progress = 1.0
+            return
+        even = (1 - state.progress) / (steps_left + 1)
+        state.stride = min(state.stride, even) if self._steps_timed == 1 else even
+        state.progress += state.stride
 
     def seconds_left(self) -> float:
-        if self.budget is not None:
-            return max(0.0, self.budget - self.elapsed())
-        return (1 - self.state.progress) / self.state.stride * self._step_seconds
+        if self.total_steps is None:
+            return max(0.0, (self.budget or 0.0) - self.elapsed())
+        return (self.total_steps - self.state.step) * self._step_seconds
+
+    def _has_time_for(self, seconds: float) -> bool:
+        """A pause just before the end would overrun the budget, and the end evaluates and saves anyway."""
+        return self.seconds_to_train() > MARGIN * (seconds + 2 * self._step_seconds)
 
     def evaluation_due(self, valid_tokens: int) -> bool:
         state, every = self.state, self.settings.eval_every
+        if state.latest_step == state.step or not self._has_time_for(state.evaluation_seconds + self._save_seconds()):
+            return False
         if every is not None:
             return every > 0 and state.step % every == 0
         return (
@@ -82,9 +171,11 @@ class Timeline:
 
     def save_due(self) -> bool:
         every = self.settings.save_every
+        if not self._has_time_for(self._save_seconds()):
+            return False
         if every.isdecimal():
             return int(every) > 0 and self.state.step % int(every) == 0
-        return time.monotonic() - self._saved_at >= parse_duration(every)
+        return now() - self._saved_at >= parse_duration(every)
 
     def saved(self) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at = now()

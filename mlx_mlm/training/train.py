@@ -1,26 +1,31 @@
 """Continue a model's masked-language-model training on your own text."""
 
-import dataclasses
+import errno
 import os
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
+from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.corpus import check_sources
 from mlx_mlm.inference.evaluate import PathLike
 from mlx_mlm.training.adapters import load_snapshot, save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
+from mlx_mlm.training.dry_run import estimate
+from mlx_mlm.training.interrupts import deferred_stop
 from mlx_mlm.training.loop import Loop, resume_command
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
 from mlx_mlm.training.run import Reporter, Run, TrainResult
-from mlx_mlm.training.run_folder import CARD, RunFolder
+from mlx_mlm.training.run_folder import CARD, Record, RunFolder
 from mlx_mlm.training.settings import DEFAULT_OUTPUT, TrainSettings, overridden
 from mlx_mlm.training.settings.files import read_config_file
+from mlx_mlm.training.timeline import now
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def train(
@@ -35,27 +40,29 @@ def train(
 
     The options are the flags of ``mlx-mlm train``, with underscores: ``model``, ``output``, ``steps``, and so on.
     They override those of the TOML file ``config``, and with ``resume`` both override the run's own.
-    ``callback`` is given each line of metrics.jsonl as it is written.
+    ``callback`` is given each line of metrics.jsonl as it is written. ``masker`` replaces ``--masking``.
     """
-    began = time.monotonic()
-    given = TrainSettings.canonical(options if data is None else {"data": data, **options})
-    given = overridden(read_config_file(config) if config else {}, given)
-    # Mistakes are reported before anything is touched. A resumed run may leave out its data.
-    early = TrainSettings.build({"data": DEFAULT_OUTPUT, **given, "data_weight": ()} if given.get("resume") else given)
-    folder, cluster = RunFolder(early.output), Cluster()
-    with ExitStack() as stack:
-        if cluster.leads:
-            stack.enter_context(folder.held())
-        record = cluster.share(folder.read_record() if cluster.leads and early.resume else None)[0]
-        settings = TrainSettings.build(
-            overridden(record["settings"] if record else {}, given) | {"output": early.output}
-        )
+    began, cluster = now(), Cluster()
+    with cluster.together(), ExitStack() as stack:
+        given = TrainSettings.canonical(options if data is None else {"data": data, **options})
+        settings, folder, record = _settle(overridden(read_config_file(config) if config else {}, given), cluster)
         check_sources([*settings.data, *settings.valid_data])
-        reporters = make_reporters(settings, callback) if cluster.leads else []
+        if settings.dry_run:
+            return TrainResult(
+                folder.path, estimate=estimate(prepare(settings, cluster, folder, record, began, masker))
+            )
+        reporters = []
+        if cluster.leads:
+            reporters = make_reporters(settings, callback)
+            stack.enter_context(folder.held())
+            if settings.resume and folder.read_record() != record:
+                raise folder.in_use()
         run = prepare(settings, cluster, folder, record, began, masker)
         try:
             return _carry_out(run, reporters, stack)
         except OSError as error:
+            if error.errno not in _DISK_ERRORS and not str(error.filename).startswith(str(folder.path)):
+                raise
             steps = folder.checkpoints.steps()
             kept = f"The checkpoint of step {steps[0]} is kept. " if steps else ""
             raise MlxMlmError(
@@ -64,18 +71,37 @@ def train(
             ) from error
 
 
+def _settle(given: dict[str, Any], cluster: Cluster) -> tuple[TrainSettings, RunFolder, Record | None]:
+    """The settings, over those of the run to resume if there is one. Nothing is downloaded or written."""
+    declared = declarations(TrainSettings)
+    output = declared["output"].check(given.get("output", DEFAULT_OUTPUT))
+    folder, record = RunFolder(output), None
+    if cluster.leads:
+        folder.check()
+        if declared["resume"].check(given.get("resume", False)) and not given.get("overwrite"):
+            record = folder.read_record()
+            if record is None and not given.get("data"):
+                raise MlxMlmError(f"There is no run to resume in {output}. Check --output, or start one with --data.")
+    record = cluster.share(record)[0]
+    settings = TrainSettings.build(overridden(record["settings"] if record else {}, given) | {"output": output})
+    return settings, folder, record
+
+
 def _carry_out(run: Run, reporters: list[Reporter], stack: ExitStack) -> TrainResult:
     folder, state = run.folder, run.state
     if run.cluster.leads:
         if state.step == 0:
-            folder.clear()
+            run.timeline.check_time()
+            folder.start(run.record)
         folder.write_record(run.record)
         folder.rewind(state.step, state.latest_step)
     for reporter in reporters:
         stack.callback(reporter.close)
         reporter.start(run)
     loop = Loop(run, reporters)
-    loop.train()
+    loop.begin()
+    # A signal that comes after the last step lets the result be written.
+    loop.train(stack.enter_context(deferred_stop()))
 
     best = run.settings.keep_best and state.best is not None
     result = TrainResult(
@@ -100,8 +126,10 @@ def _write_result(run: Run, result: TrainResult) -> None:
     if result.result_step != result.steps:
         checkpoint = run.folder.checkpoints.verified(result.result_step)
         if checkpoint is None:
-            raise MlxMlmError(f"The best checkpoint is lost. For the last one: {resume_command(run)} --no-keep-best")
+            raise MlxMlmError(
+                f"The best checkpoint is lost. For the last one: {resume_command(run, ' --no-keep-best')}"
+            )
         run.pretrained.model.update(load_snapshot(checkpoint.folder, run.settings).model.parameters())
     save_result(run.pretrained, run.folder.path, run.settings)
     write_text(run.folder.path / CARD, model_card(run, result))
-    run.folder.write_record(run.record | {"result": dataclasses.asdict(result) | {"output": str(result.output)}})
+    run.folder.write_record(run.record | {"result": result.as_dict()})

@@ -1,10 +1,7 @@
 """The settings of a training run. ``--help`` reads this file, so it imports nothing heavy."""
 
 import dataclasses
-import os
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -21,6 +18,7 @@ from mlx_mlm.training.settings.start import StartSettings
 DEFAULT_EPOCHS = 3
 DEFAULT_OUTPUT = "weights/adapted"
 LENGTHS = ("steps", "epochs", "time")  # the ways to say how long a run is
+WEIGHT_DECAYS = {"adamw": 0.01, "stable-adamw": 1e-5}  # each optimizer, with its default
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -46,13 +44,22 @@ class TrainSettings(ReportSettings, MemorySettings, AdapterSettings, MaskingOpti
         None, "The share of the text to hold out; 0: none. Default: 5%, up to 50,000 tokens.", minimum=0, below=1
     )
 
-    steps: int | None = setting(None, "Train for this many optimizer steps.", aliases=("max_steps", "iters"), minimum=1)
+    steps: int | None = setting(
+        None, "Train for this many optimizer steps.", aliases=("max_steps", "iters"), minimum=1, maximum=10**9
+    )
     epochs: float | None = setting(
-        None, f"Or for this many passes. Default: {DEFAULT_EPOCHS}.", aliases=("num_train_epochs",), above=0
+        None,
+        f"Or for this many passes. Default: {DEFAULT_EPOCHS}.",
+        aliases=("num_train_epochs",),
+        above=0,
+        maximum=10**6,
     )
     time: str | None = setting(None, "Or finish within this time, such as 45m.", parse=_duration, metavar="DURATION")
 
     batch_size: int = setting(16, "Rows in each optimizer step, over all machines.", minimum=1)
+    batch_ramp: float = setting(
+        0.0, "The share of the run over which steps grow evenly to --batch-size rows.", minimum=0, maximum=1
+    )
     packing: str = setting(
         "documents",
         "documents: share rows but attend only to themselves. concat: attend across. none: one to a row.",
@@ -69,14 +76,19 @@ class TrainSettings(ReportSettings, MemorySettings, AdapterSettings, MaskingOpti
 
     learning_rate: float = setting(5e-5, "The peak learning rate.", minimum=0)
     schedule: str = setting(
-        "linear", "How it falls; wsd is warmup-stable-decay.", aliases=("lr_scheduler_type",), choices=tuple(SCHEDULES)
+        "linear",
+        "How it falls. wsd: warm-up, stable, then a linear decay; wsd-sqrt: the same with a 1-sqrt decay.",
+        aliases=("lr_scheduler_type",),
+        choices=tuple(SCHEDULES),
     )
     warmup: float = setting(
         0.05, "A share of the run, or from 1 up a number of steps.", aliases=("warmup_steps", "warmup_ratio"), minimum=0
     )
-    decay: float = setting(0.2, "The share of the run over which wsd decays.", above=0, maximum=1)
-    optimizer: str = setting("adamw", "The optimizer.", choices=("adamw",))
-    weight_decay: float = setting(0.01, "Decoupled decay, of all but norms and biases.", minimum=0)
+    decay: float = setting(0.2, "The share of the run over which wsd and wsd-sqrt decay.", above=0, maximum=1)
+    optimizer: str = setting("adamw", "The optimizer.", choices=tuple(WEIGHT_DECAYS))
+    weight_decay: float | None = setting(
+        None, "Decoupled decay, of all but norms and biases. Default: 0.01; for stable-adamw, 1e-5.", minimum=0
+    )
     adam_beta1: float = setting(0.9, "The decay of the gradient's mean.", minimum=0, below=1)
     adam_beta2: float = setting(0.999, "The decay of its square's mean.", minimum=0, below=1)
     adam_epsilon: float = setting(1e-8, "Added to the update's denominator.", above=0)
@@ -112,9 +124,12 @@ class TrainSettings(ReportSettings, MemorySettings, AdapterSettings, MaskingOpti
     )
     resume: bool = setting(False, "Continue the run in --output, or start it if there is none.")
     overwrite: bool = setting(False, "Replace the run in --output.", aliases=("overwrite_output_dir",))
+    dry_run: bool = setting(False, "Time a few steps and print the plan. Nothing is written to --output.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.weight_decay is None:
+            object.__setattr__(self, "weight_decay", WEIGHT_DECAYS[self.optimizer])
         lengths = [f"--{name}" for name in LENGTHS if getattr(self, name) is not None]
         unevaluated = self.valid_fraction == 0 and (self.patience or self.keep_best)
         problems = [
@@ -132,6 +147,13 @@ class TrainSettings(ReportSettings, MemorySettings, AdapterSettings, MaskingOpti
         for broken, message in problems:
             if broken:
                 raise MlxMlmError(message)
+
+    @property
+    def length(self) -> str:
+        """How long the run is, as a flag."""
+        if self.steps or self.time:
+            return f"--steps {self.steps}" if self.steps else f"--time {self.time}"
+        return f"--epochs {self.epochs or DEFAULT_EPOCHS:g}"
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
