@@ -29,6 +29,7 @@ def command(texts: tuple[str, ...], model: str, top_k: int, target: tuple[str, .
 
     With no TEXT, or with -, each line of standard input is a text.
     """
+    texts, target = tuple(map(_as_utf8, texts)), tuple(map(_as_utf8, target))
     FillMaskSettings(model=model, top_k=top_k, target=target)
     lines = [line for text in texts or ["-"] for line in (_standard_input(bool(texts)) if text == "-" else [text])]
     from mlx_mlm.inference.fill_mask import fill_mask
@@ -38,6 +39,11 @@ def command(texts: tuple[str, ...], model: str, top_k: int, target: tuple[str, .
             click.echo(json.dumps(dataclasses.asdict(result)))
         else:
             click.echo("\n" * (number > 0) + _table(result, bars=sys.stdout.isatty()))
+
+
+def _as_utf8(argument: str) -> str:
+    """In an ASCII locale, Python hands over the bytes of other letters undecoded."""
+    return argument.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
 def _standard_input(asked_for: bool) -> list[str]:

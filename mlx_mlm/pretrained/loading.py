@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,10 +84,9 @@ def load(
             f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
             "Choose another model, or give this one a head with `mlx-mlm train`."
         )
-    with ThreadPoolExecutor(1) as pool:  # parsing a tokenizer takes about as long as reading the weights
-        parsed = pool.submit(_fitting_tokenizer, folder, config)
-        arrays = read_arrays(tensors)
-    tokenizer, tokenizer_files = parsed.result()
+    tokenizer, tokenizer_files = _fitting_tokenizer(folder, config)
+
+    arrays = read_arrays(tensors)
     if training:
         for key in arrays:  # one at a time, so that the narrow copies go as the wide ones come
             arrays[key] = arrays[key].astype(mx.float32)
@@ -122,6 +120,8 @@ def _fitting_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, 
     if largest + MAX_SPARE_ROWS < config.vocab_size - 1:
         log.warning(
             "%s has only %d of the model's %d tokens. Check that it is whole and belongs to this model.",
-            *(files[0], largest + 1, config.vocab_size),
+            files[0],
+            largest + 1,
+            config.vocab_size,
         )
     return tokenizer, files

@@ -26,6 +26,11 @@ def test_json_has_a_line_for_each_text_and_nothing_else(tiny_bert):
     assert list(printed[0]["masks"][0][0]) == ["token", "token_id", "score", "sequence"]
 
 
+def test_arguments_are_utf_8_even_in_an_ascii_locale(tiny_bert):
+    undecoded = TEXTS[0].encode().decode("ascii", "surrogateescape")
+    assert json.loads(run(tiny_bert, "--json", undecoded).stdout)["text"] == TEXTS[0]
+
+
 def test_the_table_lists_each_target_with_its_probability(tiny_bert):
     (fills,) = fill_mask(TEXTS[0], model=tiny_bert, targets=["cat", "doctor"])[0].masks
     rows = [f"  {fill.token:6}  {fill.score:.4f}" for fill in fills]
