@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,12 @@ def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
     path.write_text("\n".join(lines()) + "\n", encoding="utf-8")
     return path
+
+
+@pytest.fixture(params=["fast", "reference"])
+def path(request):
+    """Run the test on the machine's fast path, and on the plain MLX one."""
+    from mlx_mlm.ops.dispatch import reference_path
+
+    with reference_path() if request.param == "reference" else nullcontext():
+        yield request.param

@@ -3,11 +3,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
 #include <map>
 #include <mutex>
 
+#include "arena.h"
 #include "kernel.h"
 #include "mlx/allocator.h"
 #include "mlx/primitives.h"
@@ -45,15 +45,45 @@ std::vector<uint32_t> straightened(const mx::array& array) {
   return copy;
 }
 
-// MLX's buffers start 8 bytes into a cache line, which would split every wide load and store.
+Arena& arena() {
+  static Arena& only = *new Arena;  // Never destroyed: arrays may outlive this library's statics.
+  return only;
+}
+
+// An MLX buffer is a size_t that holds its size, then the data. Checked when the module starts.
+bool buffers_are_as_expected() {
+  size_t header[2] = {12345, 0};
+  mx::allocator::Buffer buffer(header);
+  return buffer.raw_ptr() == header + 1 && mx::allocator::allocator().size(buffer) == 12345;
+}
+
 void allocate(mx::array& array) {
-  constexpr uintptr_t line = 64, page = 4096, huge_page = 2 << 20;
-  auto data = mx::allocator::malloc(array.nbytes() + line);
-  const auto start = reinterpret_cast<uintptr_t>(data.buffer().raw_ptr());
-  if (array.nbytes() >= 2 * huge_page)  // One page fault for each 2 MB, not 512.
-    madvise(reinterpret_cast<void*>(start & -page), array.nbytes(), MADV_HUGEPAGE);
-  const bool flat = array.size() <= 1 || array.size() == *std::max_element(array.shape().begin(), array.shape().end());
-  array.set_data(std::move(data), array.size(), array.strides(), {true, true, flat}, -start & (line - 1));
+  constexpr size_t line = 64, smallest = 1 << 16;
+  static const bool usable = buffers_are_as_expected();
+  const size_t size = (array.nbytes() + line + Arena::GRAIN - 1) & -Arena::GRAIN;
+  char* block = usable && size >= smallest ? arena().take(size) : nullptr;
+  if (!block) return array.set_data(mx::allocator::malloc(array.nbytes()));
+  auto* header = reinterpret_cast<size_t*>(block + line) - 1;  // The data start on a cache line.
+  *header = array.nbytes();
+  array.set_data(mx::allocator::Data(mx::allocator::Buffer(header), nullptr));
+  // MLX works in place only in buffers that it owns, and has no public way to lend it one. So this one is marked as
+  // owned for as long as it is in use, which is why this file is built with -fno-access-control.
+  auto& data = array.array_desc_->data;
+  data->owned_ = true;
+  data = {data.get(), [holder = data, block, size](mx::allocator::Data* lent) {
+            lent->owned_ = false;
+            arena().give(block, size);
+          }};
+}
+
+// Like is_donatable, which is never true for an op with several outputs, since each of them holds the inputs.
+bool is_spent(const mx::array& input, const std::vector<mx::array>& outputs) {
+  const auto holds = [&](const mx::array& output) {
+    return std::ranges::any_of(output.inputs(), [&](const mx::array& held) { return held.id() == input.id(); });
+  };
+  const auto& data = input.data_shared_ptr();
+  return input.array_desc_.use_count() == std::ranges::count_if(outputs, holds) && data.use_count() == 1 &&
+         data->is_owned() && input.flags().row_contiguous;
 }
 
 // The kernels share out the work themselves, so each product inside one must stay on its thread.
@@ -94,8 +124,7 @@ class Native : public mx::Primitive {
       call.in.push_back(tensor(array, ready ? array.data<void>() : copies.emplace_back(straightened(array)).data()));
     }
     for (size_t i = 0; i < outputs.size(); i++) {
-      if (i < overwrite_ && inputs[i].is_donatable() && inputs[i].flags().row_contiguous &&
-          inputs[i].shape() == outputs[i].shape())
+      if (i < overwrite_ && is_spent(inputs[i], outputs) && inputs[i].shape() == outputs[i].shape())
         outputs[i].copy_shared_buffer(inputs[i]);
       else
         allocate(outputs[i]);
@@ -147,6 +176,7 @@ bool add_kernel(const char* name, Kernel kernel) { return kernels().emplace(name
 
 NB_MODULE(mlx_mlm_kernels, module) {
   module.def("run", &run);
+  module.def("release", [] { arena().release(); });
   // The array is there to prove that MLX's Python objects can be read by this build of nanobind.
   module.def("start", [](int threads, const mx::array&) { start_threads(threads); });
 }

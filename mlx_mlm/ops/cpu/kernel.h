@@ -36,7 +36,7 @@ bool add_kernel(const char* name, Kernel kernel);
   static const bool name##_was_added = add_kernel(#name, name);   \
   static void name(const Call& call)
 
-// Uninitialised working memory from MLX's allocator, which counts it and keeps it for the next call.
+// Uninitialised working memory that is not kept between calls.
 struct Scratch {
   explicit Scratch(Size count);
   std::shared_ptr<void> owner;

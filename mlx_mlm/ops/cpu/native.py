@@ -46,6 +46,12 @@ def run(
     return module.run(kernel, list(inputs), list(shapes), [float(number) for number in numbers], overwrite)
 
 
+def release() -> None:
+    """Hand the kernels' free memory back to the system. They keep it otherwise, for the next step."""
+    if _load.cache_info().currsize and not isinstance(module := _load(), str):
+        module.release()
+
+
 def widened(*arrays: mx.array | None) -> list[mx.array]:
     """The arrays that are there, in float32, which is all that the kernels compute in."""
     return [array.astype(mx.float32) for array in arrays if array is not None]
@@ -87,7 +93,7 @@ def _build(output: Path) -> None:
     includes = [python, mlx / "include", nanobind / "include", nanobind / "ext/robin_map/include"]
     binding = ["-O1", "-fno-strict-aliasing", "-DNB_DOMAIN=mlx", *(f"-I{folder}" for folder in includes)]
     kernel = [*_KERNEL_FLAGS, *_PROCESSOR_FLAGS.get(platform.machine(), [])]
-    units = {nanobind / "src/nb_combined.cpp": binding, SOURCES / "binding.cpp": binding}
+    units = {nanobind / "src/nb_combined.cpp": binding, SOURCES / "binding.cpp": [*binding, "-fno-access-control"]}
     units |= {source: kernel for source in sorted(SOURCES.glob("*.cpp")) if source not in units}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(thread_count(), 8)) as pool:
         objects = {source: Path(folder) / f"{source.stem}.o" for source in units}
