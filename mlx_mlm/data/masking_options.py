@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, setting
@@ -56,14 +55,6 @@ def _rate(text: str) -> str:
     return str(first) if first == last else f"{first}:{last}"
 
 
-def _anchored(path: str) -> str:
-    """So that a resumed run finds the file from any working folder."""
-    try:
-        return str(Path(path).expanduser().absolute())
-    except RuntimeError:
-        raise ValueError("there is no such home folder") from None
-
-
 @dataclass(frozen=True, kw_only=True)
 class MaskingOptions(Settings):
     masking: str = setting(
@@ -99,9 +90,7 @@ class MaskingOptions(Settings):
     static_masks: int | None = setting(
         None, "Cycle through this many fixed masks of each document. Default: new ones in every epoch.", minimum=1
     )
-    terms: str | None = setting(
-        None, "The glossary of --masking terms: a term on each line.", parse=_anchored, metavar="FILE"
-    )
+    terms: str | None = setting(None, "The glossary of --masking terms: a term on each line.", metavar="FILE")
     term_boost: float = setting(TERM_BOOST, "How many times as often as other words a term is masked.", minimum=1)
     pmi_size: int | None = setting(
         None, "The most collocations for --masking pmi. Default: one for every 200 words of data.", minimum=1

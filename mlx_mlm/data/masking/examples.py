@@ -1,5 +1,6 @@
 """Texts and plain arrays of ids as rows, for masking outside the trainer."""
 
+import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ def rows_of_examples(examples: Any, tokenizer: Tokenizer, size: int) -> Rows:
         raise MlxMlmError(f"The examples have the id {wrong}, and this tokenizer's ids go from 0 to {size - 1}.")
     real = ids != tokenizer.pad_id
     places = np.cumsum(real, axis=1)
-    identities = (mix(places << 32 | ids) * real).sum(axis=1, keepdims=True)
+    identities = mix(places << 32 | ids).sum(axis=1, keepdims=True, where=real)
     return Rows(ids.astype(np.int32), real.astype(np.int32) + PADDING, mix(identities + places.astype(np.uint64)))
 
 
@@ -35,10 +36,17 @@ def _padded(examples: Any, tokenizer: Tokenizer) -> np.ndarray:
         items = [next(encoded).ids if isinstance(item, str) else item for item in items]
     if not items:
         raise MlxMlmError(f"There are no examples to mask. {_WANTED}")
-    arrays = [_integers(item, 1) for item in items]
-    ids = np.full((len(arrays), max(map(len, arrays))), tokenizer.pad_id, np.int64)
-    for row, array in zip(ids, arrays, strict=True):
-        row[: len(array)] = array
+    # The standard library reads a list of integers several times as fast as NumPy does.
+    flat, sizes = array.array("q"), []
+    for item in items:
+        before = len(flat)
+        try:
+            flat.fromlist(item)
+        except (TypeError, OverflowError):
+            flat.frombytes(_integers(item, 1).astype(np.int64).tobytes())
+        sizes.append(len(flat) - before)
+    ids = np.full((len(sizes), max(1, *sizes)), tokenizer.pad_id, np.int64)
+    ids[np.arange(ids.shape[1]) < np.array(sizes)[:, None]] = flat
     return ids
 
 
@@ -51,7 +59,7 @@ def _ids_of(example: Any) -> Any:
 
 
 def _integers(values: Any, dimensions: int) -> np.ndarray:
-    array = np.asarray(values)
-    if array.ndim != dimensions or array.dtype.kind not in "iu" or not array.size:
-        raise MlxMlmError(f"An example is {array.dtype} of shape {array.shape}. {_WANTED}")
-    return array
+    found = np.asarray(values)
+    if found.ndim != dimensions or found.dtype.kind not in "iu" or not found.size:
+        raise MlxMlmError(f"An example is {found.dtype} of shape {found.shape}. {_WANTED}")
+    return found

@@ -84,7 +84,7 @@ class Masker(abc.ABC):
         """Mask ``rows``. ``epoch`` is one number, or one for each row. The same arguments give the same result."""
         epochs = np.reshape(epoch, (-1, 1))
         noise = mix(seed, epochs % min(self.static_masks, 2**31 - 1) if self.static_masks else epochs, rows.keys)
-        candidates = self._is_ordinary[rows.ids] & (rows.documents != PADDING)
+        candidates = self._is_ordinary.take(rows.ids) & (rows.documents != PADDING)
         rate = self.rate_at(progress)
         ids = np.tile(rows.ids.astype(np.int32, copy=False), (self.copies, 1, 1))
         targets = np.zeros(ids.shape, bool)
@@ -94,14 +94,16 @@ class Masker(abc.ABC):
             if copy:
                 chosen &= ~targets.any(axis=0)
             targets[copy] = chosen
-            leaders = noise[chosen]
+            places = np.flatnonzero(chosen)
+            leaders = own = noise.take(places)
             if units.dtype != bool:
-                opens = (changes(units * chosen) | changes(rows.documents))[chosen]
+                opens = (changes(units * chosen) | changes(rows.documents)).take(places)
                 leaders = leaders[opens][np.cumsum(opens) - 1]
-            ids[copy][chosen] = self._corrupted(rows.ids[chosen], noise[chosen], uniform(mix(FATE, leaders)))
+            ids[copy].put(places, self._corrupted(rows.ids.take(places), own, uniform(mix(FATE, leaders))))
         if self.predict_rate and (share := self.predict_rate / (self.copies * rate)) < 1 - 1e-9:
             targets &= choose_tokens(rows.documents, targets.any(axis=0), mix(SUBSET, noise), share)
-        return Masked(np.concatenate(ids), np.concatenate(targets))
+        shape = self.copies * len(rows), rows.ids.shape[1]
+        return Masked(ids.reshape(shape), targets.reshape(shape))
 
     def collate(
         self, examples: Any, *, seed: int | None = None, epoch: int = 0, progress: float = 0.0
