@@ -41,6 +41,7 @@ def _text(value: object) -> str:
 def page(view: View) -> str:
     run, settings = view.run, shareable_settings(view.run)
     name = _text(run.folder.path.resolve().name)
+    origin = settings["model"] if run.settings.origin == run.settings.model else run.settings.origin
     style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
     reload = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' if view.running else ""
     rows = "".join(
@@ -52,7 +53,7 @@ def page(view: View) -> str:
 <title>{name} · mlx-mlm</title>
 <style>{style}</style></head><body><main>
 <header><div><h1>{name}</h1>
-<p><b>{_text(settings.get("model", "A new model"))}</b> trained on <b>{_text(settings["data"])}</b></p></div>
+<p><b>{_text(origin)}</b> trained on <b>{_text(settings["data"])}</b></p></div>
 {_status(view)}</header>
 {_notes(view)}
 <section class="tiles">{_tiles(view)}</section>

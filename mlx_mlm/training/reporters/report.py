@@ -13,7 +13,7 @@ from mlx_mlm.training.run_folder import REPORT, Record
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_WRITES = 10.0
-SHARE_OF_TIME = 0.005  # the most that is spent on the page, however slow the model or the disk
+SHARE_OF_TIME = 0.01  # the most that is spent on the page, however slow the model or the disk
 
 
 class Report(Reporter):
@@ -22,7 +22,7 @@ class Report(Reporter):
         self.due = 0.0
 
     def start(self, run: Run) -> None:
-        began, wanted = time.monotonic(), run.settings.report_examples
+        wanted = run.settings.report_examples
         self.view = view = View(run, History())
         for entry in run.folder.read_metrics():
             view.history.add(entry)
@@ -34,7 +34,7 @@ class Report(Reporter):
         if kept := run.record.get("examples"):
             view.examples, view.before = kept["sentences"][:wanted], kept["before"][:wanted]
         self._fill(view, run.state.step)
-        self._write(view, began)
+        self._write(view, time.monotonic())  # What is done only once must not put the next write off.
 
     def report(self, run: Run, entry: Record) -> None:
         assert self.view

@@ -21,12 +21,12 @@ def run(tiny_bert, corpus, output):
 
 @pytest.fixture
 def crash_at():
-    """Makes a callback that ends a run at a step, before that step is saved."""
+    """Makes a callback that ends a run at a step, abruptly, so that nothing more is saved."""
 
     def make(step):
         def callback(entry):
             if entry["step"] == step:
-                raise RuntimeError("crash")
+                raise SystemExit("crash")
 
         return callback
 

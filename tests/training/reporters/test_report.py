@@ -75,7 +75,7 @@ def test_the_fills_are_those_of_transformers_before_and_for_the_saved_model(run,
 
 
 def test_a_stopped_run_says_so_and_resumes_to_the_page_of_an_unbroken_one(run, output, tmp_path, crash_at):
-    with pytest.raises(RuntimeError, match="crash"):
+    with pytest.raises(SystemExit, match="crash"):
         run(save_every=3, callback=crash_at(5))
     assert "Stopped at step 5 of 6" in Page(output).text
     run(resume=True)

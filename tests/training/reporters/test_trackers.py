@@ -34,7 +34,7 @@ def assert_tensorboard_has_the_metrics(output):
 
 
 def test_tensorboard_holds_one_run_across_a_resume_and_after_an_overwrite(run, output, crash_at):
-    with pytest.raises(RuntimeError, match="crash"):
+    with pytest.raises(SystemExit, match="crash"):
         run(report_to="tensorboard", save_every=2, callback=crash_at(4))
     run(resume=True)
     assert_tensorboard_has_the_metrics(output)
