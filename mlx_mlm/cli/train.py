@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -42,11 +43,12 @@ def print_result(result: "TrainResult") -> None:
 @json_option
 def command(config: str | None, as_json: bool, **options: Any) -> None:
     """Adapt a model to your text, and write a folder that transformers loads."""
+    began = time.monotonic()  # Importing MLX is part of a time budget too.
     from mlx_mlm.training.cluster import Cluster
-    from mlx_mlm.training.train import train
+    from mlx_mlm.training.train import train_since
 
     try:
-        result = train(config=config, **typed(options))
+        result = train_since(began, typed(options), config)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     if not Cluster().leads:

@@ -16,6 +16,7 @@ from mlx_mlm.training.state import State
 SLOW_DISK = 200e6  # bytes a second, assumed until a checkpoint has been timed
 MARGIN = 1.5  # on every estimate of time
 START_AND_EXIT = 1.0  # seconds of a process that its clock does not see
+SPARE_SHARE = 0.005  # of a budget, for what cannot be timed beforehand, such as the last report
 EVALUATIONS = 10
 TRAINED_PER_EVALUATED_TOKEN = 3  # a token costs a third as much to evaluate, so this keeps evaluation near a tenth
 
@@ -122,7 +123,7 @@ class Timeline:
         result = max(self._result_bytes / SLOW_DISK, self._save_seconds() / 3)
         reading_best = self._save_seconds() if self.settings.keep_best else 0.0
         ending = self.state.evaluation_seconds + self._save_seconds() + result + reading_best
-        return self.budget - self.elapsed() - MARGIN * ending - START_AND_EXIT
+        return (1 - SPARE_SHARE) * self.budget - self.elapsed() - MARGIN * ending - START_AND_EXIT
 
     def check_time(self) -> None:
         if self.seconds_to_train() <= 0:

@@ -42,9 +42,20 @@ def train(
     They override those of the TOML file ``config``, and with ``resume`` both override the run's own.
     ``callback`` is given each line of metrics.jsonl as it is written. ``masker`` replaces ``--masking``.
     """
-    began, cluster = now(), Cluster()
+    return train_since(now(), options if data is None else {"data": data, **options}, config, callback, masker)
+
+
+def train_since(
+    began: float,
+    options: dict[str, Any],
+    config: str | os.PathLike[str] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    masker: object = None,
+) -> TrainResult:
+    """:func:`train`, with ``--time`` counted from ``began``, on the clock of ``time.monotonic``."""
+    cluster = Cluster()
     with cluster.together(), ExitStack() as stack:
-        given = TrainSettings.canonical(options if data is None else {"data": data, **options})
+        given = TrainSettings.canonical(options)
         settings, folder, record = _settle(overridden(read_config_file(config) if config else {}, given), cluster)
         check_sources([*settings.data, *settings.valid_data])
         if settings.dry_run:
@@ -83,6 +94,11 @@ def _settle(given: dict[str, Any], cluster: Cluster) -> tuple[TrainSettings, Run
             if record is None and not given.get("data"):
                 raise MlxMlmError(f"There is no run to resume in {output}. Check --output, or start one with --data.")
     record = cluster.share(record)[0]
+    if record and (unknown := sorted(record["settings"].keys() - declared.keys())):
+        raise MlxMlmError(
+            f"The run in {output} was made by mlx-mlm {record.get('mlx_mlm')}, with settings that this release does "
+            f"not have: {', '.join(unknown)}. Upgrade mlx-mlm."
+        )
     settings = TrainSettings.build(overridden(record["settings"] if record else {}, given) | {"output": output})
     return settings, folder, record
 

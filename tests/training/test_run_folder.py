@@ -175,6 +175,12 @@ def test_a_newer_format_is_refused_by_name(job, unfinished, name):
         job(resume=True)
 
 
+def test_so_is_a_setting_of_a_later_release(job, unfinished):
+    edit_json(unfinished / "run.json", settings=read_json(unfinished / "run.json")["settings"] | {"novelty": 1})
+    with pytest.raises(MlxMlmError, match=r"does not have: novelty\. Upgrade"):
+        job(resume=True)
+
+
 # Format version 1. People's run folders must open in every later release, so never take a name out of these.
 STATE_1 = """step updates failures rows tokens seconds elapsed progress stride length loss_scale steady_steps before
 latest latest_step latest_tokens latest_progress best best_step stale evaluation_seconds save_seconds"""

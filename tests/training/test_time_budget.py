@@ -60,7 +60,7 @@ def assert_warmed_and_annealed(folder):
 def test_a_run_fills_its_budget_and_ends_annealed_and_saved(job, clock, steps, options):
     clock.steps = itertools.chain(steps, itertools.repeat(steps[-1]))
     result = job(**options)
-    assert 300 - 2 * steps[-1] - 5 < clock.now <= 300
+    assert 300 - 2 * steps[-1] - 7 < clock.now <= 300
     assert_warmed_and_annealed(result.output)
     assert (checkpoints(result.output)[-1], result.stopped_early) == (result.steps, False)
 
@@ -113,4 +113,4 @@ def test_checkpoints_come_every_ten_minutes_by_default(job, clock):
 def test_a_dry_run_leaves_compiling_out_of_its_estimate(job, clock):
     clock.steps = itertools.chain([4.0], itertools.repeat(2.0))
     estimate = job(dry_run=True).estimate
-    assert (estimate.step_seconds, estimate.steps) == (2, 149)
+    assert (estimate.step_seconds, estimate.steps) == (2, 148)
