@@ -205,7 +205,7 @@ def test_terms_are_masked_whole_and_three_times_as_often(tokenizer, rate, term, 
 def test_a_term_is_found_wherever_it_stands_but_never_inside_a_word(any_tokenizer, text, found):
     if "’" in text and not any_tokenizer.backend.decoder:
         text = "bob's"  # the other two vocabularies are ASCII
-    masker = TermMasker(any_tokenizer, ["x-ray dog", "Bob's"])
+    masker = TermMasker(any_tokenizer, ["x–ray dog", "Bob's"])
     assert (masker.coverage(documents_of([ids_of(any_tokenizer, text)])) > 0) == found
 
 

@@ -50,7 +50,7 @@ def find_collocations(
 
     # counts[n][i]: how often the n words from word i occur, if that can be often enough to matter.
     counts = {1: _counted(identities)[0]}
-    totals = {n: max(1, np.count_nonzero(room >= n)) for n in range(1, max(SHARES) + 1)}
+    totals = {n: max(1, int(np.count_nonzero(room >= n))) for n in range(1, max(SHARES) + 1)}
     places, hashes, found = np.arange(len(room), dtype=np.int32), identities, []
     for n, share in SHARES.items():
         possible = (room[places] >= n) & (counts[n - 1][places] >= min_count)

@@ -30,7 +30,7 @@ def _padded(examples: Any, tokenizer: Tokenizer) -> np.ndarray:
     examples = _ids_of(examples)
     if getattr(examples, "ndim", 0) == 2:
         return _integers(examples, 2).astype(np.int64)
-    items = [examples] if isinstance(examples, str) else [_ids_of(example) for example in examples]
+    items: list[Any] = [examples] if isinstance(examples, str) else [_ids_of(example) for example in examples]
     if texts := [item for item in items if isinstance(item, str)]:
         encoded = iter(tokenizer.backend.encode_batch_fast(texts))
         items = [next(encoded).ids if isinstance(item, str) else item for item in items]

@@ -101,7 +101,7 @@ class Masker(abc.ABC):
                 leaders = leaders[opens][np.cumsum(opens) - 1]
             ids[copy].put(places, self._corrupted(rows.ids.take(places), own, uniform(mix(FATE, leaders))))
         if self.predict_rate and (share := self.predict_rate / (self.copies * rate)) < 1 - 1e-9:
-            targets &= choose_tokens(rows.documents, targets.any(axis=0), mix(SUBSET, noise), share)
+            targets &= choose_tokens(rows.documents, np.logical_or.reduce(targets), mix(SUBSET, noise), share)
         shape = self.copies * len(rows), rows.ids.shape[1]
         return Masked(ids.reshape(shape), targets.reshape(shape))
 

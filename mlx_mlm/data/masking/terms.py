@@ -20,12 +20,14 @@ _SAMPLE_TOKENS = 1_000_000
 
 
 def _spellings(term: str) -> set[str]:
-    """As written, and in the other letter cases of running text. An acronym such as ALL keeps its capitals."""
+    """As written, and with the other cases, apostrophes and dashes of running text. An acronym keeps its capitals."""
     words = term.split()
     plain = " ".join(word.lower() if word[1:].islower() else word for word in words)
     titled = " ".join(word[:1].upper() + word[1:] for word in words)
     cased = {term, plain, titled, *(form[:1].upper() + form[1:] for form in (term, plain))}
-    return {form.replace("’", "'").replace("'", mark) for form in cased for mark in "'’"}
+    for plain_mark, typeset in ("'’", "-–"):
+        cased |= {form.replace(*marks) for form in cased for marks in ((plain_mark, typeset), (typeset, plain_mark))}
+    return cased
 
 
 class TermMasker(WordMasker):
