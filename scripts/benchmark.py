@@ -66,7 +66,7 @@ def against_peer(workload, text, arguments):
                 print(f"    mlx-mlm{label}: {comparison(own, theirs)}")
                 print(
                     f"      useful FLOPs: {share(own, 'flops', 'seconds') / peak:.0%} of {peak / 1e9:.0f} GFLOP/s; "
-                    f"preparing batches: {share(own, 'preparing', 'seconds'):.2%} of the time; {worker.facts['device']}",
+                    f"preparing batches: {share(own, 'preparing', 'seconds'):.2%}; {worker.facts['device']}",
                     flush=True,
                 )
 

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 from typing import Any
 
 import click
@@ -18,6 +19,7 @@ COMMANDS = {
     "fill-mask": "fill_mask",
     "mask": "mask",
     "convert": "convert",
+    "tokenizer": "tokenizer",
     "doctor": "doctor",
 }
 
@@ -25,7 +27,8 @@ COMMANDS = {
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        click.echo(prefix + record.getMessage(), err=True)
+        # Not through click, whose own stream would write past a progress bar.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 class _Commands(click.Group):

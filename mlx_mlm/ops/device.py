@@ -1,12 +1,15 @@
 """What the rest of the project may know about the device."""
 
+import os
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.dispatch import OPS
 
 
 def on_gpu() -> bool:
@@ -22,21 +25,57 @@ def default_dtype() -> str:
     return "bfloat16" if on_gpu() else "float32"
 
 
+def efficient_tokens() -> int:
+    """Tokens of a base-sized model that keep the device busy. More at once would only take memory."""
+    return 8192 if on_gpu() else 2048
+
+
+def is_native() -> bool:
+    """Whether the native kernels run, which hold everything in float32 and make no temporary arrays."""
+    return all(op.choice().path == "native" for op in OPS.values())
+
+
+def total_memory() -> int:
+    """The machine's memory, or a container's share of it."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def usable_memory() -> int:
+    """What a run may take: all but a quarter, or 2.5 GB on a small laptop, and no more than Metal recommends."""
+    total = total_memory()
+    usable = total - min(total // 3, max(total // 4, 5 * 2**29))
+    return min(usable, int(mx.device_info().get("max_recommended_working_set_size", usable)))
+
+
+def _status(field: bytes) -> int:
+    return 1024 * int(Path("/proc/self/status").read_bytes().partition(field)[2].split()[0])
+
+
 def peak_memory() -> int:
     """The most bytes that this process has held. Metal's buffers are not all counted as resident, so MLX is asked."""
-    if sys.platform == "linux":  # There getrusage starts from the size of the parent process.
-        resident = 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
-    else:
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage starts from the size of the parent process.
+    resident = _status(b"VmHWM:") if sys.platform == "linux" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return max(resident, mx.get_peak_memory())
+
+
+def present_memory() -> int | None:
+    """The bytes that this process holds now, where that can be told."""
+    return _status(b"VmRSS:") if sys.platform == "linux" else None
+
+
+def default_cache() -> int:
+    return 2**30 if on_gpu() else 2**23 if is_native() else 2**26  # The native kernels have their own memory.
+
+
+def limit_cache(size: int | None = None) -> None:
+    """Cap the freed buffers that MLX keeps. On Metal they otherwise grow to the memory limit, unreported."""
+    mx.set_cache_limit(default_cache() if size is None else size)
 
 
 def release_memory() -> None:
     """Hand back what is kept for the next step, when there will be none."""
     mx.clear_cache()
     native.release()
-
-
-def limit_cache() -> None:
-    """Cap the freed buffers that MLX keeps. On Metal they otherwise grow to the memory limit, unreported."""
-    mx.set_cache_limit(2**30 if on_gpu() else 2**25)

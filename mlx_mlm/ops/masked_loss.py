@@ -88,6 +88,19 @@ def score_targets(
     return losses, predictions
 
 
+def logit_bytes(rows: int, size: int, width: int, dtype: mx.Dtype) -> int:
+    """The memory that a chunk's logits, and the arrays made from them, take for ``rows`` targets."""
+    path = _op.choice().path
+    each = {"native": 4, "metal": 2 * dtype.size, "reference": 24}[path]
+    return each * size * _chunk_rows(max(1, rows), size, width, native=path == "native")
+
+
+def _chunk_rows(rows: int, size: int, width: int, *, native: bool) -> int:
+    # On a CPU: enough rows to pay for a pass over the vocabulary matrix, and no more, so as to stay in cache.
+    chunks = -(-rows // max(128, width // 2)) if native else max(1, rows // max(CHUNK_ROWS, CHUNK_LOGITS // size))
+    return -(-rows // chunks)
+
+
 def _or_zeros(bias: mx.array | None, vocabulary: mx.array) -> mx.array:
     return mx.zeros(vocabulary.shape[:1]) if bias is None else bias.astype(mx.float32)
 
@@ -159,9 +172,7 @@ def _in_chunks(
 ) -> list[mx.array]:
     """Losses, predictions and the first ``gradients`` gradients. MLX does the products, and ``by_rows`` the rest."""
     rows, matrix = hidden.shape[0], vocabulary.astype(hidden.dtype)
-    if chunk_rows is None:
-        chunks = max(1, rows // max(CHUNK_ROWS, CHUNK_LOGITS // matrix.shape[0]))
-        chunk_rows = -(-rows // chunks)
+    chunk_rows = chunk_rows or _chunk_rows(rows, *matrix.shape, native=False)
     pieces: list[list[mx.array]] = []
     sums: list[mx.array] = []
     for first in range(0, rows, chunk_rows):
@@ -186,9 +197,10 @@ def _native(
     gradients: int,
     chunk_rows: int | None,
 ) -> list[mx.array]:
+    chunk_rows = chunk_rows or _chunk_rows(hidden.shape[0], *vocabulary.shape, native=True)
     shapes = [ids.shape, ids.shape, hidden.shape, vocabulary.shape, bias.shape][: 2 + gradients]
     inputs = [*native.widened(hidden, vocabulary, bias), ids, weights]
-    losses, predictions, *ready = native.run("masked_loss", inputs, shapes, [smoothing, chunk_rows or 0])
+    losses, predictions, *ready = native.run("masked_loss", inputs, shapes, [smoothing, chunk_rows])
     return [losses, predictions.view(mx.int32), *ready]
 
 

@@ -1,24 +1,105 @@
-"""How a step is fitted into memory."""
+"""Fitting a step into memory: how many rows to compute at once, and whether to checkpoint activations."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import format_size, parse_size
 from mlx_mlm.data.packing import PackedRows
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.ops import device
+from mlx_mlm.training.footprint import Footprint
 from mlx_mlm.training.settings import TrainSettings
 
-TOKENS_AT_ONCE = 2048
+MARGIN = 1.1  # for the error of a prediction
+BASE_WIDTH = 768
 
 
 class Plan(NamedTuple):
+    """``memory`` is bytes by purpose, and ``peak`` their sum."""
+
     micro_batch_size: int
     checkpointing: bool
+    memory: dict[str, int]
+    peak: int
+    limit: int
+
+    def __str__(self) -> str:
+        lines = [
+            f"Plan:        {self.micro_batch_size} rows at a time, "
+            f"{'with' if self.checkpointing else 'without'} checkpointing of activations",
+            f"Predicted:   {format_size(self.peak)} at the peak, of {format_size(self.limit)} allowed",
+        ]
+        return "\n".join([*lines, *(f"  {name:<13}{format_size(size):>8}" for name, size in self.memory.items())])
+
+    @property
+    def fits(self) -> bool:
+        return self.peak * MARGIN <= self.limit
+
+
+def _candidates(settings: TrainSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[Plan]:
+    """The fastest first. Checkpointing costs a third more work, so it comes after even one row at a time."""
+    tokens = device.efficient_tokens() * max(1, BASE_WIDTH // footprint.config.hidden_size) ** 0.5
+    if 2 * footprint.trained < footprint.weights:
+        tokens /= 2  # With few gradients to add up, smaller micro-batches cost nothing.
+    most = settings.micro_batch_size or max(1, int(tokens) // (footprint.length * footprint.copies))
+    # Even sizes, so that the last micro-batch is not mostly padding.
+    sizes = sorted({-(-rows // -(-rows // size)) for size in range(1, min(rows, most) + 1)}, reverse=True)
+    for checkpointing in (False, True) if settings.grad_checkpoint is None else (settings.grad_checkpoint,):
+        for size in sizes[:1] if settings.micro_batch_size else sizes:
+            memory = footprint.parts(size, checkpointing=checkpointing, accumulating=size < rows)
+            memory["cache"] = min(device.default_cache(), limit // 16)
+            yield Plan(size, checkpointing, memory, sum(memory.values()), limit)
+
+
+def choose(settings: TrainSettings, footprint: Footprint, rows: int, limit: int, earlier: list | None = None) -> Plan:
+    """A plan for this machine's ``rows`` of each step.
+
+    A resumed run keeps its ``earlier`` size and checkpointing while they fit, since another would round differently.
+    """
+    plans = list(_candidates(settings, footprint, rows, limit))
+    if fitting := [plan for plan in plans if plan.fits]:
+        return next((plan for plan in fitting if [plan.micro_batch_size, plan.checkpointing] == earlier), fitting[0])
+    need = min(plan.peak for plan in plans) * MARGIN
+    allowed = f"--max-memory is {settings.max_memory}" if settings.max_memory else f"{format_size(limit)} can be spared"
+    ways = [*_ways_to_fit(settings, footprint, rows, limit), "a smaller model"]
+    if need < device.total_memory():
+        ways.append(f"--max-memory {need // 2**20 + 32:.0f}MB")
+    raise MlxMlmError(
+        f"This run needs about {format_size(need)} of memory, and {allowed}. What would fit: {'; or '.join(ways)}."
+    )
+
+
+def _ways_to_fit(settings: TrainSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[str]:
+    free = dataclasses.replace(settings, micro_batch_size=None, grad_checkpoint=None)
+
+    def first_fit(**changes: int) -> Plan | None:
+        changed = dataclasses.replace(footprint, **changes)  # type: ignore[arg-type]
+        return next((plan for plan in _candidates(free, changed, rows, limit) if plan.fits), None)
+
+    if plan := first_fit():
+        yield f"--micro-batch-size {plan.micro_batch_size}" + " --grad-checkpoint" * plan.checkpointing
+        return
+    lengths = (2**power for power in range(15, 5, -1) if 2**power < footprint.length)
+    if length := next((length for length in lengths if first_fit(length=length)), None):
+        yield f"--max-seq-length {length}"
+    if 2 * footprint.trained > footprint.weights and first_fit(trained=footprint.weights // 50, trained_vocabulary=0):
+        yield "--lora-rank 8"
 
 
 def make_plan(
-    settings: TrainSettings, objective: Objective, rows: PackedRows, *, batch_size: int, machines: int
+    settings: TrainSettings,
+    objective: Objective,
+    rows: PackedRows,
+    *,
+    batch_size: int,
+    machines: int,
+    earlier: list | None = None,
 ) -> Plan:
-    device.limit_cache()
-    own = -(-batch_size // machines)
-    parts = -(-own // (settings.micro_batch_size or max(1, TOKENS_AT_ONCE // rows.length)))
-    return Plan(-(-own // parts), bool(settings.grad_checkpoint))
+    """Choose a plan, or refuse the run; and hold MLX to the plan."""
+    device.release_memory()
+    limit = parse_size(settings.max_memory) if settings.max_memory else device.usable_memory()
+    plan = choose(settings, Footprint.of(objective, rows, machines), -(-batch_size // machines), limit, earlier)
+    device.limit_cache(plan.memory["cache"])
+    return plan

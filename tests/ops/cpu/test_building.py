@@ -1,0 +1,135 @@
+"""The Linux CPU path as a fresh process meets it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_mlm
+from mlx_mlm.ops import device
+from mlx_mlm.ops.cpu import blas, native
+from mlx_mlm.ops.linear import linear
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this path")
+
+DOCTOR = ["-m", "mlx_mlm", "doctor", "--json"]
+FILL = "from mlx_mlm import fill_mask; print(fill_mask('The [MASK] sat.', model=sys.argv[1])[0].masks[0][0].score)"
+NO_SYSTEM_BLAS = """
+import ctypes, sys
+load = ctypes.CDLL
+ctypes.CDLL = lambda name, **options: load("absent.so" if name == "libopenblas.so.0" else name, **options)
+"""
+
+
+def start(*arguments, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, text=True, **pipes)
+
+
+def finish(process):
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return out, err
+
+
+def paths(out):
+    return {op["path"] for op in json.loads(out)["ops"].values()}
+
+
+def test_processes_that_start_together_build_once_and_later_ones_never(tmp_path):
+    outputs = [finish(process) for process in [start(*DOCTOR, MLX_MLM_CACHE=tmp_path) for _ in range(2)]]
+    outputs.append(finish(start(*DOCTOR, MLX_MLM_CACHE=tmp_path, CXX="absent", CC="absent")))
+    assert all(paths(out) == {"native"} for out, _ in outputs)
+    assert sorted(err.count("Building") for _, err in outputs) == [0, 0, 1]
+    assert len(list(tmp_path.glob("native/*.so"))) == 2  # the kernels, and the forwarder to OpenBLAS
+
+
+def test_without_a_compiler_everything_works_and_says_once_why_it_is_slower(tmp_path, tiny_bert):
+    bare = {"MLX_MLM_CACHE": tmp_path, "PATH": tmp_path, "CXX": "", "CC": ""}
+    out, err = finish(start("-c", NO_SYSTEM_BLAS + FILL, tiny_bert, **bare))
+    expected = mlx_mlm.fill_mask("The [MASK] sat.", model=tiny_bert)[0].masks[0][0].score
+    assert float(out) == pytest.approx(expected, rel=1e-4)
+    assert err.count("there is no C++ compiler") == err.count("apt install libopenblas0") == 1
+    out, _ = finish(start(*DOCTOR, **bare))
+    assert paths(out) == {"reference"} and "apt install g++" in json.loads(out)["ops"]["linear"]["reason"]
+
+
+def test_without_a_compiler_training_works(tmp_path, tiny_modernbert, corpus):
+    arguments = ["--model", tiny_modernbert, "--data", corpus, "--output", tmp_path / "run", "--max-seq-length", 32]
+    bare = {"MLX_MLM_CACHE": tmp_path, "PATH": tmp_path, "TMPDIR": tmp_path, "CXX": "", "CC": ""}
+    out, _ = finish(
+        start("-m", "mlx_mlm", "train", *arguments, "--steps", 8, "--learning-rate", 0.01, "--json", **bare)
+    )
+    assert json.loads(out)["after"]["loss"] < json.loads(out)["before"]["loss"]
+
+
+def test_a_build_that_fails_leaves_nothing_and_names_the_error(tmp_path):
+    compiler = tmp_path / "compiler"
+    compiler.write_text("#!/bin/sh\necho 'array.h:1: error: this MLX is different' >&2\nexit 1\n")
+    compiler.chmod(0o755)
+    out, err = finish(start(*DOCTOR, MLX_MLM_CACHE=tmp_path, CXX=compiler))
+    assert paths(out) == {"reference"} and err.count("this MLX is different") == 1
+    assert not list(tmp_path.glob("native/*kernels*.so"))
+
+
+def test_a_damaged_library_is_named_and_not_used(tmp_path):
+    linear(mx.ones((1, 1)), mx.ones((1, 1)))
+    shutil.copytree(Path(os.environ["MLX_MLM_CACHE"]) / "native", tmp_path / "native")
+    for library in tmp_path.glob("native/kernels-*.so"):
+        library.write_bytes(b"damaged")
+    out, err = finish(start(*DOCTOR, MLX_MLM_CACHE=tmp_path))
+    assert paths(out) == {"reference"} and f"delete {tmp_path}" in err
+
+
+def test_mlx_calls_openblas_for_its_own_products():
+    _, err = finish(
+        start("-c", "import mlx_mlm, mlx.core as mx; mx.eval(mx.ones((9, 9)) @ mx.ones((9, 9)))", LD_DEBUG="bindings")
+    )
+    bindings = [line for line in err.splitlines() if "`cblas_sgemm'" in line and "libmlx.so" in line]
+    assert bindings and all("/sgemm-" in line for line in bindings)
+
+
+@pytest.mark.parametrize(("switched_off", "warnings"), [("all", 1), ("", 0)])
+def test_importing_mlx_first_is_mentioned_once_and_only_if_it_costs_time(tiny_bert, switched_off, warnings):
+    _, err = finish(start("-c", "import sys, mlx.core;" + FILL, tiny_bert, MLX_MLM_REFERENCE=switched_off))
+    assert err.count("MLX was imported first") == warnings
+
+
+def test_a_mac_builds_nothing(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(native, "_load", lambda: pytest.fail("the kernels were loaded"))
+    monkeypatch.setattr(blas, "_forwarder", lambda: pytest.fail("the forwarder was built"))
+    blas.install()
+    assert linear(mx.ones((2, 3)), mx.ones((4, 3))).tolist() == [[3] * 4] * 2
+
+
+def test_arrays_keep_their_values_while_memory_around_them_is_reused_and_released():
+    rng, alive = np.random.default_rng(0), {}
+    for value in range(300):
+        alive[value] = linear(mx.full((int(rng.integers(1, 900)), 1), float(value)), mx.ones((100, 1)))
+        mx.eval(alive[value])
+        if rng.random() < 0.7:
+            del alive[rng.choice(list(alive))]
+        if value % 50 == 0:
+            device.release_memory()
+    assert all((np.array(array) == value).all() for value, array in alive.items())
+
+
+@pytest.mark.parametrize("threads", [1, 6])
+def test_any_number_of_threads_gives_the_right_product(threads):
+    program = """
+import mlx_mlm, mlx.core as mx, numpy as np
+from mlx_mlm.ops.linear import linear
+x, w, dy = (np.random.default_rng(0).standard_normal(s, np.float32) for s in [(301, 130), (205, 130), (301, 205)])
+(y,), (dx, dw, db) = mx.vjp(linear, [mx.array(x), mx.array(w), mx.array(w[:, 0])], [mx.array(dy)])
+pairs = [(y, x @ w.T + w[:, 0]), (dx, dy @ w), (dw, dy.T @ x), (db, dy.sum(0))]
+print(max(np.abs(np.array(a) - b).max() for a, b in pairs))
+"""
+    assert float(finish(start("-c", program, OMP_NUM_THREADS=threads))[0]) < 1e-3

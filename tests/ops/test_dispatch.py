@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+
+import mlx.core as mx
+import pytest
+from click.testing import CliRunner
+
+from mlx_mlm.cli import COMMANDS, main
+from mlx_mlm.ops import dispatch
+
+
+def broken(x):
+    raise RuntimeError("it does not build")
+
+
+@pytest.fixture
+def doubling(monkeypatch):
+    monkeypatch.setattr(dispatch, "OPS", {})
+    monkeypatch.setattr(dispatch, "_said", set())
+    exercise = lambda function: [function(dispatch.sample(5))]  # noqa: E731
+    return lambda fast: dispatch.Op("doubling", lambda x: 2 * x, exercise, **{dispatch.backend(): fast})
+
+
+@pytest.mark.parametrize("fast", [lambda x: 2.1 * x, lambda x: x * mx.nan, lambda x: 2 * x[:-1], broken])
+def test_a_fast_path_that_fails_its_check_is_named_once_and_never_used(doubling, fast, caplog):
+    op = doubling(fast)
+    assert [op(mx.ones(2)).tolist() for _ in range(2)] == [[2, 2]] * 2
+    assert len(caplog.records) == 1 and "doubling" in caplog.text and op.choice().path == "reference"
+
+
+def test_a_fast_path_that_agrees_is_used_unless_it_is_switched_off(doubling, caplog):
+    op = doubling(lambda x: x + x)
+    with dispatch.reference_path("doubling"):
+        assert op.choice().function is op.reference
+    assert op.choice().function is not op.reference and not caplog.records
+
+
+def test_doctor_shows_each_op_on_this_machines_fast_path():
+    found = json.loads(CliRunner().invoke(main, ["doctor", "--json"]).stdout)
+    assert found["versions"]["mlx"] == mx.__version__ and set(found["ops"]) == set(dispatch.OPS)
+    for name, op in dispatch.OPS.items():
+        assert found["ops"][name]["path"] == (dispatch.backend() if dispatch.backend() in op.fast else "reference")
+    assert "masked_loss" in CliRunner().invoke(main, ["doctor"]).stdout
+
+
+def test_help_imports_no_mlx():
+    program = """
+import sys
+from mlx_mlm.cli import COMMANDS, main
+for command in ([], *([name] for name in COMMANDS)):
+    main([*command, "--help"], standalone_mode=False)
+sys.exit(", ".join({"mlx", "numpy", "tokenizers", "huggingface_hub"} & set(sys.modules)) or None)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and done.stdout.count("Usage:") == 1 + len(COMMANDS)
