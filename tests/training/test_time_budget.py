@@ -102,7 +102,8 @@ def test_the_ramp_and_the_objective_follow_the_clock(job, monkeypatch):
     rows = column(result.output, "rows")
     assert (rows, rows[0], rows[-1]) == (sorted(rows), 1, 8)
     assert 0.4 < rows.index(8) / len(rows) < 0.6
-    assert (seen[0], seen[result.steps - 1]) == (0, pytest.approx(1, abs=0.02))
+    used = seen[-result.steps - 1 : -1]  # One more batch was made ahead, and never needed.
+    assert (used, used[0], used[-1]) == (sorted(used), 0, pytest.approx(1, abs=0.02))
 
 
 def test_checkpoints_come_every_ten_minutes_by_default(job, clock):
