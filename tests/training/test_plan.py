@@ -66,7 +66,7 @@ def test_a_resumed_run_keeps_its_plan_while_it_fits():
 @pytest.mark.parametrize(
     ("limit", "options", "flag"),
     [
-        (4.2, {"length": 8192}, "--max-seq-length"),
+        (3.2, {"length": 8192, "rows": 1}, "--max-seq-length"),
         (6, {"micro_batch_size": 16, "grad_checkpoint": False}, "--micro-batch-size"),
     ],
 )
@@ -102,7 +102,7 @@ def test_a_tight_limit_changes_the_plan_but_not_what_is_learned(tiny_modernbert,
     options = {"model": tiny_modernbert, "max_seq_length": 256, "batch_size": 8, "steps": 3, "learning_rate": 1e-3}
     options |= {"valid_fraction": 0, "dtype": "float32", "adam_epsilon": 1e-4}
     roomy = mlx_mlm.train(corpus, output=tmp_path / "a", dry_run=True, **options).estimate.plan
-    limit = f"{roomy.peak / 2**20:.2f}MB"
+    limit = f"{0.85 * roomy.peak / 2**20:.2f}MB"
     tight = mlx_mlm.train(corpus, output=tmp_path / "b", dry_run=True, max_memory=limit, **options).estimate.plan
     assert tight.micro_batch_size < roomy.micro_batch_size
     assert mx.set_cache_limit(device.default_cache()) == tight.memory["cache"]
