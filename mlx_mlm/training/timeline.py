@@ -15,7 +15,7 @@ from mlx_mlm.training.state import State
 
 SLOW_DISK = 200e6  # bytes a second, assumed until a checkpoint has been timed
 MARGIN = 1.5  # on every estimate of time
-START_AND_EXIT = 1.0  # seconds of a process that its clock does not see
+START_AND_EXIT = 2.0  # seconds of a process that its clock does not see
 SPARE_SHARE = 0.005  # of a budget, for what cannot be timed beforehand, such as the last report
 EVALUATIONS = 10
 TRAINED_PER_EVALUATED_TOKEN = 3  # a token costs a third as much to evaluate, so this keeps evaluation near a tenth
