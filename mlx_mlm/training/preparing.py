@@ -109,7 +109,10 @@ def prepare(
     batch_size = min(settings.batch_size, len(train_rows))
     model.compute_in(getattr(mx, settings.dtype))
     objective = build_objective(settings, pretrained, corpus, masker)
-    plan = make_plan(settings, objective, train_rows, batch_size=batch_size, machines=cluster.size)
+    kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
+    plan = make_plan(
+        settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
+    )
     # Every machine must cut a step's rows alike.
     plan = plan._replace(micro_batch_size=min(cluster.share(plan.micro_batch_size)))
     model.checkpointing = plan.checkpointing
@@ -126,8 +129,12 @@ def prepare(
         began=began,
     )
     resuming.change_length(settings, state)
-    kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
-    own = {"mlx_mlm": __version__, "settings": resuming.recorded_settings(settings), "fingerprints": fingerprints}
+    own = {
+        "mlx_mlm": __version__,
+        "settings": resuming.recorded_settings(settings),
+        "fingerprints": fingerprints,
+        "plan": [plan.micro_batch_size, plan.checkpointing],
+    }
     return Run(
         settings=settings,
         cluster=cluster,

@@ -11,6 +11,7 @@ from mlx_mlm.common.files import write_text
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.corpus import check_sources
 from mlx_mlm.inference.evaluate import PathLike
+from mlx_mlm.ops import device
 from mlx_mlm.training.adapters import load_snapshot, save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
@@ -55,6 +56,7 @@ def train_since(
     """:func:`train`, with ``--time`` counted from ``began``, on the clock of ``time.monotonic``."""
     cluster = Cluster()
     with cluster.together(), ExitStack() as stack:
+        stack.callback(device.release_memory)
         given = TrainSettings.canonical(options)
         settings, folder, record = _settle(overridden(read_config_file(config) if config else {}, given), cluster)
         check_sources([*settings.data, *settings.valid_data])
