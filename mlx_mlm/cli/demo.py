@@ -7,9 +7,12 @@ from mlx_mlm.cli.train import print_result
 
 @click.command("demo")
 @click.option("--output", default="weights/demo", show_default=True, metavar="DIR", help="The folder to write.")
-@click.option("--steps", default=400, show_default=True, type=click.IntRange(1), help="Optimizer steps.")
-def command(output: str, steps: int) -> None:
-    """Adapt a tiny BERT to the Python language reference, and show what it learned."""
+@click.option("--steps", type=click.IntRange(1), help="Optimizer steps. Default: a few hundred.")
+def command(output: str, steps: int | None) -> None:
+    """Adapt a tiny BERT to the Python language reference, and show what it learned.
+
+    If the Hub cannot be reached, a tiny model is trained from scratch instead.
+    """
     from mlx_mlm.training.demo import demo
 
     result, before, after = demo(output, steps)

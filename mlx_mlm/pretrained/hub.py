@@ -16,6 +16,10 @@ log = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
+class HubUnavailable(MlxMlmError):
+    """The Hub did not answer, failed, or may not be asked."""
+
+
 def hub_cache() -> Path:
     """The folder that huggingface_hub uses, by its rules."""
     environment = os.environ
@@ -71,7 +75,7 @@ def _download(name: str) -> Path:
     except Exception as error:  # which errors a connection raises depends on the client's HTTP library
         if isinstance(error, OSError) and error.errno and error.filename:
             raise
-        raise MlxMlmError(_why_not(name, error)) from None
+        raise HubUnavailable(_why_not(name, error)) from None
 
 
 def _status(error: Exception) -> int | None:

@@ -174,19 +174,16 @@ def _set_template(backend: tokenizers.Tokenizer, roles: Mapping[str, str], path:
         backend.post_processor = processors.RobertaProcessing(sep, cls, trim_offsets=False, add_prefix_space=False)
 
 
-def tokenizer_config_json(tokenizer: Tokenizer, config: EncoderConfig) -> dict[str, Any]:
-    """The keys to write beside tokenizer.json.
+def tokenizer_config_json(tokenizer: Tokenizer, config: EncoderConfig | None = None) -> dict[str, Any]:
+    """The keys to write beside tokenizer.json, with or without a model.
 
     They name the generic class, the only one that takes tokenizer.json as it is. The flags repeat what that file
     says, for users who load the folder with a named class.
     """
     backend = tokenizer.backend
-    keys: dict[str, Any] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": config.max_length,
-        "model_input_names": FAMILIES[config.model_type].input_names,
-        **tokenizer.special_tokens,
-    }
+    keys: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens}
+    if config:
+        keys |= {"model_max_length": config.max_length, "model_input_names": FAMILIES[config.model_type].input_names}
     added = backend.get_added_tokens_decoder()
     special = [added[index].content for index in sorted(added) if added[index].special]
     if extra := [token for token in special if token not in tokenizer.special_tokens.values()]:

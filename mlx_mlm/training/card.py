@@ -28,9 +28,24 @@ def shareable_settings(run: Run) -> dict[str, Any]:
     return {name: short(value) for name, value in values if name not in FREE and value not in (None, [], ())}
 
 
+def _origin(run: Run, settings: dict[str, Any]) -> str:
+    """Where the weights come from, up to the words that say how they were trained."""
+    data = _code(settings["data"])
+    if not run.settings.from_scratch:
+        return f"{_code(settings['model'])}, adapted to {data}"
+    config, given = run.pretrained.config, settings.get("tokenizer")
+    source = f"comes from {_code(given)}" if given else "was trained on the same text"
+    return (
+        f"A {config.model_type} of {config.num_hidden_layers} layers and width {config.hidden_size}, with no base "
+        f"model. Its tokenizer of {run.pretrained.tokenizer.size:,} tokens {source}. It was trained from random "
+        f"weights on {data}, in rows of {run.settings.max_seq_length:,} tokens,"
+    )
+
+
 def model_card(run: Run, result: TrainResult) -> str:
     settings, corpus = shareable_settings(run), run.corpus
-    on_hub = settings["model"] == run.record["settings"]["model"]
+    adapted = not run.settings.from_scratch
+    on_hub = adapted and settings["model"] == run.record["settings"]["model"]
     lines = [
         "---",
         "library_name: transformers",
@@ -41,11 +56,12 @@ def model_card(run: Run, result: TrainResult) -> str:
         "",
         f"# {_code(result.output.resolve().name)}",
         "",
-        f"{_code(settings['model'])}, adapted to {_code(settings['data'])} by masked language modelling with mlx-mlm "
+        f"{_origin(run, settings)} by masked language modelling with mlx-mlm "
         f"{run.record['mlx_mlm']}. The training text has {len(corpus.train):,} documents and {corpus.train.tokens:,} "
         f"tokens. These are the weights after step {result.result_step:,} of {result.steps:,}.",
         "",
-        "The base model's licence applies. A model can repeat its training text: share it as you would share that text.",
+        "The base model's licence applies. " * adapted
+        + "A model can repeat its training text: share it as you would share that text.",
         "",
         "```python",
         "from transformers import pipeline",

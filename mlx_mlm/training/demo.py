@@ -1,5 +1,6 @@
 """A first run that needs no data of the user's: a tiny BERT learns the Python language reference."""
 
+import logging
 import re
 import tempfile
 from pathlib import Path
@@ -7,11 +8,18 @@ from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask import FilledText, fill_mask
+from mlx_mlm.pretrained.hub import HubUnavailable, find_model
 from mlx_mlm.training.run import TrainResult
 from mlx_mlm.training.run_folder import RunFolder
+from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.starting_point import starting_model
 from mlx_mlm.training.train import train
 
+log = logging.getLogger(__name__)
+
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
+STEPS, SCRATCH_STEPS = 300, 400
+SCRATCH_VOCABULARY = 2048
 DATA = "python-reference.txt"
 SENTENCES = (
     "If the key is not found, an [MASK] is raised.",
@@ -37,13 +45,29 @@ def _paragraphs() -> list[str]:
     return list(dict.fromkeys(text for text in paragraphs if text and not re.search(r"[-=*~]{4}", text)))
 
 
-def demo(output: str, steps: int) -> Demo:
+def _choose_start() -> tuple[dict[str, Any], int]:
+    """The settings that say what to start from, and the steps that take about a minute."""
+    try:
+        find_model(MODEL)
+    except HubUnavailable as error:
+        log.info("%s\nThe demo trains a new model from scratch instead, which will know less.", error)
+        return {"from_scratch": "tiny", "vocab_size": SCRATCH_VOCABULARY}, SCRATCH_STEPS
+    return {"model": MODEL, "learning_rate": 1e-3}, STEPS
+
+
+def demo(output: str, steps: int | None = None) -> Demo:
     """Train into ``output``, replacing an earlier demo there but nothing else."""
     record = RunFolder(output).read_record()
     again = record is not None and [Path(path).name for path in record["settings"]["data"]] == [DATA]
+    start, usual_steps = _choose_start()
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / DATA
         data.write_text("\n".join(_paragraphs()), encoding="utf-8")
-        options: dict[str, Any] = {"max_seq_length": 128, "learning_rate": 1e-3, "log_every": 50, "split_by": "line"}
-        result = train(data, model=MODEL, output=output, steps=steps, overwrite=again, **options)
-    return Demo(result, *(fill_mask(SENTENCES, model=model, top_k=3) for model in (MODEL, result.output)))
+        options: dict[str, Any] = {"max_seq_length": 128, "log_every": 50, "split_by": "line", **start}
+        result = train(data, output=output, steps=steps or usual_steps, overwrite=again, **options)
+    if "model" not in start:
+        start = {"from_scratch": start["from_scratch"], "tokenizer": result.output}
+    untrained = starting_model(TrainSettings.build({"data": DATA, **start}))
+    return Demo(
+        result, fill_mask(SENTENCES, model=untrained, top_k=3), fill_mask(SENTENCES, model=result.output, top_k=3)
+    )
