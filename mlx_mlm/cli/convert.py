@@ -13,7 +13,7 @@ from mlx_mlm.pretrained.settings import ConvertSettings
 @click.argument("dest", required=False)
 @settings_options(ConvertSettings)
 def command(source: str, dest: str | None, **settings: Any) -> None:
-    """Convert a model between the Hugging Face and MLX layouts.
+    """Convert a model between the Hugging Face and MLX layouts, or quantise it.
 
     SOURCE is a Hub id or a folder. DEST is a folder, by default under ./weights, and is printed when it is written.
     """

@@ -9,39 +9,91 @@ import mlx.nn as nn
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.checkpoint import checkpoint
+from mlx_mlm.ops.frozen_linear import LowRank, frozen_linear
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.layer_norm import layer_norm
 from mlx_mlm.ops.linear import linear
+from mlx_mlm.ops.matrices import Matrix, Quantized, dense, rows_of
 
 
-class Linear(nn.Module):
+class MatrixModule(nn.Module):
+    """A module around one matrix. Quantised, it is ``weight``, ``scales`` and ``biases``, as in MLX's own layers."""
+
+    def __init__(self, rows: int, columns: int, std: float) -> None:
+        super().__init__()
+        self.std = std
+        self.bits: int | None = None
+        self.weight = mx.zeros((rows, columns))
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.weight if self.bits is None else Quantized(self.weight, self.scales, self.biases, self.bits)
+
+    def set_matrix(self, matrix: Matrix) -> None:
+        """A quantised matrix is frozen, and any other is not."""
+        keys = ["weight", "scales", "biases"]
+        if isinstance(matrix, Quantized):
+            self.weight, self.scales, self.biases, self.bits = matrix
+            self.freeze(keys=keys, recurse=False)
+        else:
+            self.weight, self.bits = matrix, None
+            self.unfreeze(keys=keys, recurse=False)
+            for key in keys[1:]:
+                self.pop(key, None)
+
+    def merged(self) -> mx.array:
+        """The float matrix that has the effect of this module's. It is computed anew, and not kept."""
+        return dense(self.matrix, self.matrix.dtype)
+
+
+class Linear(MatrixModule):
     """``x @ weight.T + bias``, computed in ``dtype`` whatever the parameters are stored in."""
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float) -> None:
-        super().__init__()
-        self.std = std
+        super().__init__(outputs, inputs, std)
         self.dtype = mx.float32
-        self.weight = mx.zeros((outputs, inputs))
+        self.lora_scale = 0.0
         if bias:
             self.bias = mx.zeros((outputs,))
 
+    @property
+    def adapter(self) -> LowRank | None:
+        return LowRank(self.lora_a, self.lora_b, self.lora_scale) if "lora_a" in self else None
+
+    def set_adapter(self, adapter: LowRank | None) -> None:
+        """With an adapter, the matrix is frozen."""
+        if adapter is None:
+            self.pop("lora_a", None)
+            self.pop("lora_b", None)
+        else:
+            self.lora_a, self.lora_b, self.lora_scale = adapter
+            self.freeze(keys="weight", recurse=False)
+
+    def merged(self) -> mx.array:
+        if (adapter := self.adapter) is None:
+            return super().merged()
+        a, b = adapter.a.astype(mx.float32), adapter.b.astype(mx.float32)
+        return mx.addmm(dense(self.matrix, mx.float32), b, a, alpha=adapter.scale).astype(self.matrix.dtype)
+
     def __call__(self, x: mx.array, outputs: slice | None = None) -> mx.array:
         """``outputs`` limits the result to a range of its columns."""
-        weight, bias = self.weight, self.get("bias")
+        x, matrix, bias, adapter = x.astype(self.dtype), self.matrix, self.get("bias"), self.adapter
         if outputs is not None:
-            weight, bias = weight[outputs], None if bias is None else bias[outputs]
-        return linear(x.astype(self.dtype), weight, bias, frozen="weight" in self._no_grad)
+            matrix, bias = rows_of(matrix, outputs), None if bias is None else bias[outputs]
+            adapter = None if adapter is None else adapter._replace(b=adapter.b[outputs])
+        if isinstance(matrix, Quantized) or adapter is not None:
+            return frozen_linear(x, matrix, bias, adapter)
+        return linear(x, matrix, bias, frozen="weight" in self._no_grad)
 
 
-class Embedding(nn.Module):
+class Embedding(MatrixModule):
     def __init__(self, rows: int, width: int, *, std: float, zero_row: int | None = None) -> None:
-        super().__init__()
-        self.std = std
+        super().__init__(rows, width, std)
         self.zero_row = zero_row
-        self.weight = mx.zeros((rows, width))
 
     def __call__(self, ids: mx.array) -> mx.array:
-        return gather(self.weight, ids).astype(mx.float32)
+        rows = gather(self.weight, ids) if self.bits is None else rows_of(self.matrix, ids)
+        return dense(rows, mx.float32)
 
 
 class LayerNorm(nn.Module):
@@ -113,13 +165,14 @@ class MaskedLM(nn.Module):
         return x
 
     @property
-    def decoder(self) -> nn.Module:
+    def decoder(self) -> Embedding:
         """The module whose weight is the output matrix."""
         return self.embeddings.tokens if self.config.tie_word_embeddings else self.head.decoder
 
     def vocabulary(self) -> tuple[mx.array, mx.array | None]:
-        """The output matrix (size, width), and its bias if it has one."""
-        return self.decoder.weight, self.head.get("bias")
+        """The output matrix (size, width) in floats, and its bias if it has one."""
+        matrix = self.decoder.matrix
+        return dense(matrix, self.dtype) if isinstance(matrix, Quantized) else matrix, self.head.get("bias")
 
     def features(self, inputs: Inputs) -> mx.array:
         """What the output matrix is applied to, in the dtype of the products."""
@@ -127,7 +180,22 @@ class MaskedLM(nn.Module):
 
     def logits(self, inputs: Inputs) -> mx.array:
         """float32 scores of shape (tokens or selected tokens, vocabulary)."""
-        return linear(self.features(inputs), *self.vocabulary()).astype(mx.float32)
+        return self.logits_of(self.features(inputs))
+
+    def logits_of(self, features: mx.array) -> mx.array:
+        matrix, bias = self.decoder.matrix, self.head.get("bias")
+        y = frozen_linear(features, matrix, bias) if isinstance(matrix, Quantized) else linear(features, matrix, bias)
+        return y.astype(mx.float32)
+
+    def matrices(self) -> dict[str, MatrixModule]:
+        """Every linear layer and table, in the order of their names."""
+        modules = sorted(self.named_modules(), key=lambda item: item[0])
+        return {name: module for name, module in modules if isinstance(module, MatrixModule)}
+
+    def adapters(self) -> dict[str, LowRank]:
+        """The LoRA adapters, under the names of their layers."""
+        layers = ((name, module) for name, module in self.matrices().items() if isinstance(module, Linear))
+        return {name: adapter for name, module in layers if (adapter := module.adapter) is not None}
 
     def compute_in(self, dtype: mx.Dtype) -> None:
         """Set the dtype of products and attention. The residual stream, norms and parameters stay as they are."""
@@ -138,7 +206,7 @@ class MaskedLM(nn.Module):
     def initialize(self, seed: int, part: nn.Module | None = None) -> None:
         """Draw the architecture's reference initialisation, for the whole model or one ``part`` such as the head."""
         modules = sorted((self if part is None else part).named_modules(), key=lambda item: item[0])
-        drawn = [module for _, module in modules if isinstance(module, Linear | Embedding)]
+        drawn = [module for _, module in modules if isinstance(module, MatrixModule)]
         for module, key in zip(drawn, mx.random.split(mx.random.key(seed), len(drawn)), strict=True):
             shape, limit = module.weight.shape, self.truncation
             if limit is None:

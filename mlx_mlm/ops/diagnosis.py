@@ -10,7 +10,10 @@ from mlx_mlm.ops import device
 from mlx_mlm.ops.cpu import blas
 from mlx_mlm.ops.dispatch import OPS
 
-_MODULES = ("activation", "adamw", "attention", "dropout", "gather", "layer_norm", "linear", "masked_loss")
+_MODULES = (
+    *("activation", "adamw", "attention", "dropout", "frozen_linear", "gather"),
+    *("layer_norm", "linear", "masked_loss", "matrices", "stable_adamw"),
+)
 
 
 def diagnose() -> dict[str, Any]:

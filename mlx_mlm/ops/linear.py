@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_mlm.ops.cpu import blas, native
 from mlx_mlm.ops.dispatch import Op, sample, warn_once, with_gradients
 from mlx_mlm.ops.gradients import after, custom_function
+from mlx_mlm.ops.matrices import native_product, product_dtype
 
 
 def linear(x: mx.array, weight: mx.array, bias: mx.array | None = None, *, frozen: bool = False) -> mx.array:
@@ -19,33 +20,39 @@ def linear(x: mx.array, weight: mx.array, bias: mx.array | None = None, *, froze
     return _op(x, weight, bias, frozen)
 
 
-def _reference(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool) -> mx.array:
-    weight = weight.astype(x.dtype).T
-    return x @ weight if bias is None else mx.addmm(bias.astype(x.dtype), x, weight)
+def plain_linear(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool = False) -> mx.array:
+    """The reference."""
+    dtype = product_dtype(x)
+    wide, weight = x.astype(dtype), weight.astype(dtype).T
+    return (wide @ weight if bias is None else mx.addmm(bias.astype(dtype), wide, weight)).astype(x.dtype)
 
 
-def _product(a: mx.array, b: mx.array, bias: mx.array | None, turn_a: bool, turn_b: bool) -> mx.array:
+def product(a: mx.array, b: mx.array, turn_a: bool, turn_b: bool) -> mx.array:
+    """The native kernel's product of two float32 matrices, either of which may be transposed."""
     shape = (a.shape[turn_a], b.shape[not turn_b])
-    return native.run("product", [a, b, bias], [shape], [turn_a, turn_b])[0]
+    return native.run("product", [a, b, None], [shape], [turn_a, turn_b])[0]
 
 
 def _native(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool) -> mx.array:
     @custom_function
     def forward(x: mx.array, weight: mx.array, *bias: mx.array) -> mx.array:
-        return _product(x, weight, bias[0] if bias else None, False, True)
+        return native_product(x, weight, bias[0] if bias else None, turned=True)
 
     @forward.vjp
     def _(primals: Any, dy: mx.array, _output: mx.array) -> list[mx.array]:
         x, weight, *bias = primals
-        own = [_product(dy, x, None, True, False), *(native.run("column_sums", [dy], [b.shape])[0] for b in bias)]
+        own = [product(dy, x, True, False).astype(weight.dtype)]
+        own += [native.run("column_sums", [dy], [b.shape])[0] for b in bias]
         # Left to itself, MLX puts off the weights' gradients, and with them the release of every x and dy.
-        return [*after([_product(dy, weight, None, False, False)], [] if frozen else own), *own]
+        return [*after([native_product(dy, weight, None, turned=False)], [] if frozen else own), *own]
 
-    return forward(*native.widened(x, weight, bias)).astype(x.dtype)
+    return forward(x.astype(mx.float32), weight, *native.widened(bias)).astype(x.dtype)
 
 
 def _exercise(function: Any) -> list[mx.array]:
-    return with_gradients(lambda *arrays: function(*arrays, False), sample(5, 19), sample(7, 19), sample(7))
+    results = with_gradients(lambda *arrays: function(*arrays, False), sample(5, 19), sample(7, 19), sample(7))
+    halves = (sample(7, 20).astype(dtype) for dtype in (mx.float16, mx.bfloat16))
+    return [*results, *(function(sample(5, 20), weight, None, False) for weight in halves)]
 
 
-_op = Op("linear", _reference, _exercise, native=_native)
+_op = Op("linear", plain_linear, _exercise, native=_native)

@@ -9,8 +9,8 @@ import numpy as np
 
 from mlx_mlm.pretrained.stored import ITEM_SIZES, Stored, damaged
 
-DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
-FLOATS = (*DTYPES, "F64")
+DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U32": mx.uint32}
+FLOATS = ("F32", "F16", "BF16", "F64")
 
 
 def _bytes(tensor: Stored) -> bytes:

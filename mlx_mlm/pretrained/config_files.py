@@ -25,7 +25,10 @@ _MAY_BE_ZERO = ("pad_token_id", "type_vocab_size", "initializer_range")
 # Options that change what a model computes and are not implemented. Each must be absent, null, false or empty.
 _UNSUPPORTED = ("is_decoder", "add_cross_attention", "pruned_heads", "quantization_config", "rope_scaling")
 # Keys that describe the run that wrote the file, and would mislead in ours.
-_NOT_CARRIED = ("_name_or_path", "transformers_version", "_attn_implementation_autoset", "sliding_window", "auto_map")
+_NOT_CARRIED = (
+    *("_name_or_path", "transformers_version", "_attn_implementation_autoset"),
+    *("sliding_window", "auto_map", "quantization"),
+)
 
 
 class _BadValue(Exception):

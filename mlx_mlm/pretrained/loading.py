@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,13 @@ from mlx_mlm.models.bert import Bert
 from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.models.modernbert import ModernBert
+from mlx_mlm.pretrained.adapters import expect_adapters
 from mlx_mlm.pretrained.arrays import read_arrays
 from mlx_mlm.pretrained.config_files import CONFIG, read_config, with_dropout
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.matching import Matching
+from mlx_mlm.pretrained.quantization import expect_quantized
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
 from mlx_mlm.pretrained.weight_files import list_weights
@@ -44,6 +46,9 @@ class Pretrained:
     folder: Path
     files: tuple[Path, ...]
     config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
+    new_head: bool = False  # the head was drawn, not read
+    # Whether transformers gets these very weights from ``name``. A changed copy does not inherit that.
+    portable: bool = field(default=False, init=False)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -69,6 +74,7 @@ def load(
 
     The weights keep their stored dtype. With ``training`` they become float32, and a checkpoint with no masked-LM
     head gets a new one drawn from ``seed``. ``dropout`` replaces every dropout rate, but not in what is saved.
+    Quantised matrices and a LoRA checkpoint's adapters stay as they are, until ``make_plain`` is called.
     """
     name = os.fspath(model)
     folder = find_model(name)
@@ -78,6 +84,9 @@ def load(
     matching = Matching(listing, family, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
     config = dataclasses.replace(config, tie_word_embeddings=matching.tied)
     network: MaskedLM = _MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
+    if listing.mlx_layout:
+        expect_quantized(network, listing)
+        expect_adapters(network, listing)
     tensors, has_head = matching.parameters({key: value.shape for key, value in named_parameters(network).items()})
     if not has_head and not training:
         raise MlxMlmError(
@@ -89,14 +98,15 @@ def load(
     arrays = read_arrays(tensors)
     if training:
         for key in arrays:  # one at a time, so that the narrow copies go as the wide ones come
-            arrays[key] = arrays[key].astype(mx.float32)
-            mx.eval(arrays[key])
+            if arrays[key].dtype != mx.uint32:
+                arrays[key] = arrays[key].astype(mx.float32)
+                mx.eval(arrays[key])
     network.update(tree_unflatten(list(arrays.items())))
     if not has_head:
         log.warning("%s has no masked-LM head. Training starts a new one, so the loss will be high at first.", name)
         network.initialize(seed, network.head)
     mx.eval(network.parameters())
-    return Pretrained(
+    pretrained = Pretrained(
         model=network,
         tokenizer=tokenizer,
         config=config,
@@ -104,7 +114,10 @@ def load(
         folder=folder,
         files=(folder / CONFIG, *listing.files, *tokenizer_files),
         config_keys=config_keys,
+        new_head=not has_head,
     )
+    pretrained.portable = matching.portable and has_head and "model_type" in config_keys
+    return pretrained
 
 
 def _fitting_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, list[Path]]:

@@ -47,15 +47,22 @@ class Matching:
         for name in self.other_task:
             del self.tensors[name]
         for name, tensor in self.tensors.items():
-            if tensor.dtype not in FLOATS:
+            if listing.mlx_layout and name.endswith(".weight") and f"{name[:-7]}.scales" in self.tensors:
+                if tensor.dtype != "U32":
+                    raise damaged(tensor.path, f"{name!r} has scales, but is not quantised")
+            elif tensor.dtype not in FLOATS:
                 raise MlxMlmError(
                     f"{self.place}: {name!r} has the dtype {tensor.dtype}, where weights must be float32, float16, "
-                    "bfloat16 or float64. Use a checkpoint that is not quantised."
+                    "bfloat16 or float64. Use a checkpoint that is not quantised, or one that mlx-mlm quantised."
                 )
             if tensor.span < math.prod(tensor.shape) * ITEM_SIZES[tensor.dtype]:
                 raise damaged(tensor.path, f"{name!r} has more elements than are stored for it")
         self.vocab_size = vocab_size
         self.tied = tied and self._tie()
+        # Whether transformers is sure to make the same model of this file.
+        self.portable = not listing.mlx_layout and self.tied == tied
+        if family.bias_alias and not tied:
+            self.portable &= {family.bias_alias, self.name(BIAS)} <= self.tensors.keys()
         if family.bias_alias in self.tensors:
             self._choose_bias(family.bias_alias)
 
@@ -90,7 +97,7 @@ class Matching:
         first = self.tensors.setdefault(name, second)
         if not _equal(first, second):
             trained = second.shape != (self.vocab_size,) or bool(mx.any(read_arrays({alias: second})[alias]))
-            self.tensors[name] = second if trained else first
+            self.tensors[name], self.portable = second if trained else first, False
             log.warning("%s and %s should be one tensor but differ. Using %s.", name, alias, alias if trained else name)
 
     def parameters(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[dict[str, Stored], bool]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, setting
 
 
@@ -11,4 +12,10 @@ class ConvertSettings(Settings):
     dtype: str | None = setting(
         None, "The dtype of the weights. By default it is kept.", choices=("float32", "float16", "bfloat16")
     )
+    quantize: int | None = setting(None, "Store the matrices in this many bits. --to hf undoes it.", choices=(4, 8))
     overwrite: bool = setting(False, "Replace the model in a folder that is not empty.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quantize and self.to == "hf":
+            raise MlxMlmError("transformers cannot read MLX's quantised weights. Leave out --quantize or --to hf.")

@@ -14,12 +14,14 @@ WEIGHT_FILES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_
 # The metadata that marks our own names of tensors. It is in the file that it describes, so the two change together.
 LAYOUT_KEY = "mlx_mlm_layout"
 LAYOUT_VERSION = 1
+LORA_SCALE_KEY = "lora_scale"  # in the metadata of a file that holds adapters
 
 
 class Listing(NamedTuple):
     tensors: dict[str, Stored]
     mlx_layout: bool
     files: list[Path]  # the first is the only one, or the index
+    lora_scale: object = None  # as the file has it
 
 
 def first_weight_file(folder: Path) -> Path | None:
@@ -45,7 +47,7 @@ def list_weights(folder: Path) -> Listing:
         raise MlxMlmError(f"{folder} has no weights. It needs {WEIGHTS} or pytorch_model.bin, whole or in shards.")
     parts = shards(first)
     tensors: dict[str, Stored] = {}
-    mlx_layout = False
+    mlx_layout, lora_scale = False, None
     for path in parts or [first]:
         if not path.is_file():
             raise MlxMlmError(f"{path} is missing, though {first.name} names it. {GET_AGAIN}")
@@ -61,8 +63,8 @@ def list_weights(folder: Path) -> Listing:
                     f"{path} is in version {version!r} of the MLX layout, and this mlx-mlm reads version "
                     f"{LAYOUT_VERSION}. Upgrade mlx-mlm."
                 )
-            mlx_layout = True
+            mlx_layout, lora_scale = True, metadata.get(LORA_SCALE_KEY, lora_scale)
         if twice := sorted(found.keys() & tensors.keys()):
             raise MlxMlmError(f"{twice[0]!r} is in both {tensors[twice[0]].path} and {path.name}. {GET_AGAIN}")
         tensors |= found
-    return Listing(tensors, mlx_layout, [first, *parts])
+    return Listing(tensors, mlx_layout, [first, *parts], lora_scale)

@@ -1,28 +1,108 @@
 """Which of a model's parameters are trained, and how such a model is stored."""
 
+import logging
+import os
+from contextlib import suppress
 from pathlib import Path
 
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import write_text
+from mlx_mlm.ops import device
+from mlx_mlm.pretrained.adapters import add_adapters, targeted
 from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.peft_files import BASE, PEFT_FILES, save_peft
+from mlx_mlm.pretrained.quantization import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.saving import MODEL_FILES, save
+from mlx_mlm.pretrained.text_files import read_object, to_json
 from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.settings.adapters import DEFAULT_TARGETS
 
-RESULT_FILES = MODEL_FILES  # all that save_result may write, relative to the run folder
+logger = logging.getLogger(__name__)
+
+# A folder of its own: beside config.json, adapter_config.json would make transformers load the base instead.
+ADAPTER = "adapter"
+ORIGIN = "origin.json"  # in a LoRA checkpoint: what its weights cannot tell about the starting model
+# All that save_result may write, relative to the run folder.
+RESULT_FILES = (*(f"{ADAPTER}/{name}" for name in PEFT_FILES), *MODEL_FILES)
 
 
 def adapted(pretrained: Pretrained, settings: TrainSettings) -> Pretrained:
     """The starting model, made ready to train."""
+    model, frozen = pretrained.model, settings.freeze_layers or 0
+    if frozen > len(model.layers):
+        raise MlxMlmError(f"--freeze-layers is {frozen}, and {pretrained.name} has {len(model.layers)}. Lower it.")
+    if model.adapters():
+        logger.info("%s is a LoRA checkpoint. Training starts with its adapters merged in.", pretrained.name)
+        make_plain(model)
+    elif quantization_of(model) and not settings.lora_rank:
+        logger.info("%s is quantised, so it is dequantised to be trained. --lora-rank keeps it small.", pretrained.name)
+        make_plain(model)
+    if settings.lora_rank:
+        _add_lora(pretrained, settings, settings.lora_rank)
+    return _frozen(pretrained, settings)
+
+
+def _add_lora(pretrained: Pretrained, settings: TrainSettings, rank: int) -> None:
+    model = pretrained.model
+    if rank > model.config.hidden_size:
+        raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {model.config.hidden_size}. Try 8.")
+    layers = targeted(model, settings.lora_targets or DEFAULT_TARGETS, settings.freeze_layers or 0)
+    if pretrained.new_head:  # It is trained whole.
+        layers = [layer for layer in layers if layer is not model.head.dense]
+    if not layers:
+        raise MlxMlmError("No layer is left to adapt. Lower --freeze-layers, or give other --lora-targets.")
+    if settings.quantize:
+        quantize_model(model, settings.quantize, head=not pretrained.new_head)
+        pretrained.portable = False
+        device.release_memory()
+    add_adapters(layers, rank, settings.lora_alpha or 2 * rank, settings.seed)
+    if settings.learning_rate == TrainSettings.learning_rate:
+        logger.info("A learning rate of %g is low for LoRA. Try --learning-rate 5e-4.", settings.learning_rate)
+
+
+def _frozen(pretrained: Pretrained, settings: TrainSettings) -> Pretrained:
+    model = pretrained.model
+    if settings.lora_rank:
+        model.freeze().unfreeze(keys=["lora_a", "lora_b"])
+        if pretrained.new_head:
+            model.head.unfreeze()
+    # Trained embeddings would need the backward pass through every frozen layer.
+    if settings.freeze_embeddings or settings.freeze_layers:
+        for part in (model.embeddings, *model.layers[: settings.freeze_layers or 0]):
+            part.freeze()
+    # The loss makes the gradients of the output matrix and its bias together, so the bias alone would cost both.
+    if not model.decoder.trainable_parameters():
+        model.head.freeze(keys="bias", recurse=False)
     return pretrained
 
 
 def save_snapshot(pretrained: Pretrained, folder: Path) -> None:
-    """Write a checkpoint's model, as files directly in ``folder``."""
-    save(pretrained, folder)
+    """Write a checkpoint's model, as files directly in ``folder``. Adapters stay unmerged, in the MLX layout."""
+    if not pretrained.model.adapters():
+        save(pretrained, folder)
+        return
+    save(pretrained, folder, layout="mlx")
+    write_text(folder / ORIGIN, to_json({"new_head": pretrained.new_head, "portable": pretrained.portable}))
 
 
 def load_snapshot(folder: Path, settings: TrainSettings) -> Pretrained:
     """The model as it was when :func:`save_snapshot` wrote it, ready to train."""
-    return load(folder, training=True, dropout=settings.dropout)
+    device.release_memory()
+    pretrained = load(folder, training=True, dropout=settings.dropout)
+    if settings.lora_rank:
+        origin = read_object(folder / ORIGIN)
+        pretrained.new_head, pretrained.portable = origin["new_head"], origin["portable"]
+    return _frozen(pretrained, settings)
 
 
 def save_result(pretrained: Pretrained, folder: Path, settings: TrainSettings) -> None:
+    """A folder that transformers loads; and after LoRA, one inside it for PEFT."""
+    device.release_memory()
+    if settings.lora_rank:
+        source = Path(os.path.expanduser(settings.model))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        base = str(source.resolve()) if source.is_dir() else settings.model
+        save_peft(pretrained, folder / ADAPTER, base if pretrained.portable else None)
+    for emptied in (folder / ADAPTER / BASE, folder / ADAPTER):  # by --overwrite
+        with suppress(OSError):
+            emptied.rmdir()
     save(pretrained, folder)

@@ -1,0 +1,102 @@
+"""Matrices as they are stored: in floats of any width, or quantised in MLX's affine format."""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_mlm.ops import dispatch
+from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.dispatch import Op, sample
+
+BITS = (4, 8)
+GROUP_SIZES = (32, 64, 128)
+_HALF_CODES = {mx.float16: 16, mx.bfloat16: 17}  # as narrow.cpp knows them; a quantised matrix's code is its bits
+
+
+class Quantized(NamedTuple):
+    """Each group of a row's values is ``level * scale + bias``.
+
+    ``words`` is uint32 (rows, columns * bits / 32), and ``scales`` and ``biases`` are (rows, groups).
+    """
+
+    words: mx.array
+    scales: mx.array
+    biases: mx.array
+    bits: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.words.shape[0], self.words.shape[1] * 32 // self.bits
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.scales.dtype
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+
+Matrix = mx.array | Quantized
+
+
+def quantize(matrix: mx.array, bits: int, group_size: int) -> Quantized:
+    """The levels are chosen in float32; the scales and biases take the dtype of ``matrix``."""
+    words, scales, biases = mx.quantize(matrix.astype(mx.float32), group_size, bits)
+    return Quantized(words, scales.astype(matrix.dtype), biases.astype(matrix.dtype), bits)
+
+
+def rows_of(matrix: Matrix, index: slice | mx.array) -> Matrix:
+    if isinstance(matrix, Quantized):
+        return Quantized(matrix.words[index], matrix.scales[index], matrix.biases[index], matrix.bits)
+    return matrix[index]
+
+
+def dense(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
+    """The matrix's values. A quantised one has no gradient."""
+    return _op(matrix, dtype) if isinstance(matrix, Quantized) else matrix.astype(dtype)
+
+
+def product_dtype(x: mx.array) -> mx.Dtype:
+    """What MLX should multiply ``x`` in. On a Linux CPU only float32 reaches BLAS, and the rest is 30 times slower."""
+    return mx.float32 if dispatch.backend() == "native" else x.dtype
+
+
+def native_product(x: mx.array, matrix: Matrix, bias: mx.array | None, *, turned: bool) -> mx.array:
+    """``x`` times ``matrix``, transposed if ``turned``, plus ``bias``; no wide copy of the matrix outlives it."""
+    shape = (x.shape[0], matrix.shape[not turned])
+    if isinstance(matrix, Quantized) or (matrix.dtype in _HALF_CODES and matrix.shape[1] % 2 == 0):
+        arrays, code = _for_kernels(matrix)
+        return native.run("narrow_product", [*arrays, x, bias], [shape], [code, turned])[0]
+    return native.run("product", [x, matrix.astype(mx.float32), bias], [shape], [False, turned])[0]
+
+
+def _for_kernels(matrix: Matrix) -> tuple[list[mx.array | None], int]:
+    if isinstance(matrix, Quantized):
+        return [matrix.words, *native.widened(matrix.scales, matrix.biases)], matrix.bits
+    return [matrix.view(mx.uint32), None, None], _HALF_CODES[matrix.dtype]
+
+
+def _reference(matrix: Quantized, dtype: mx.Dtype) -> mx.array:
+    scales, biases = native.widened(matrix.scales, matrix.biases)
+    if dispatch.backend() != "native":
+        return mx.dequantize(matrix.words, scales, biases, matrix.group_size, matrix.bits).astype(dtype)
+    # On a Linux CPU this takes a third of the time of mx.dequantize.
+    levels = matrix.words.view(mx.uint8)
+    if matrix.bits == 4:
+        pairs = levels.astype(mx.uint16)
+        levels = ((pairs | (pairs * 16)) & 0x0F0F).view(mx.uint8)
+    groups = levels.reshape(*scales.shape, matrix.group_size).astype(mx.float32)
+    return (groups * scales[..., None] + biases[..., None]).reshape(matrix.shape).astype(dtype)
+
+
+def _native(matrix: Quantized, dtype: mx.Dtype) -> mx.array:
+    arrays, code = _for_kernels(matrix)
+    return native.run("widen", arrays, [matrix.shape], [code])[0].astype(dtype)
+
+
+def _exercise(function: Any) -> list[mx.array]:
+    return [function(quantize(sample(3, 128), bits, 64), mx.float32) for bits in BITS]
+
+
+_op = Op("dequantize", _reference, _exercise, native=_native)

@@ -1,0 +1,69 @@
+"""Quantising a model's matrices, and making them plain floats again. Both go one matrix at a time, in place."""
+
+import logging
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.models.layers import Linear, MaskedLM
+from mlx_mlm.ops.matrices import BITS, GROUP_SIZES, Quantized, dense, quantize
+from mlx_mlm.pretrained.stored import damaged
+from mlx_mlm.pretrained.weight_files import Listing
+
+log = logging.getLogger(__name__)
+
+# The tables of positions and types, and the head's dense layer, are too small to be worth their error.
+_QUANTIZED = ("layers.", "embeddings.tokens", "head.decoder")
+
+
+def quantization_of(model: MaskedLM) -> dict[str, Any] | None:
+    """How the model is quantised, as MLX's config files say it."""
+    for module in model.matrices().values():
+        if isinstance(matrix := module.matrix, Quantized):
+            return {"bits": matrix.bits, "group_size": matrix.group_size, "mode": "affine"}
+    return None
+
+
+def quantize_model(model: MaskedLM, bits: int, *, head: bool = True) -> None:
+    """Matrices whose rows are no whole number of groups stay floats; without ``head``, so does an untied decoder."""
+    width = model.config.hidden_size
+    if width % 32:
+        raise MlxMlmError(f"--quantize needs a width that is a multiple of 32, and this model's is {width}. Omit it.")
+    if present := quantization_of(model):
+        if present["bits"] == bits:
+            return
+        log.warning("The model is in %d bits already, and their error stays. Start from floats.", present["bits"])
+    group_size = 32 if width % 64 else 64
+    for name, module in model.matrices().items():
+        wanted = name.startswith(_QUANTIZED) and (head or not name.startswith("head."))
+        if wanted and module.matrix.shape[1] % group_size == 0:
+            values = dense(module.matrix, module.matrix.dtype)
+            if not mx.isfinite(values.astype(mx.float32).sum()):  # levels would hide it
+                raise MlxMlmError(f"{name} holds NaN or infinity, so the weights are damaged. Choose another model.")
+            module.set_matrix(quantize(values, bits, group_size))
+            mx.eval(module.parameters())
+
+
+def make_plain(model: MaskedLM) -> None:
+    """Dequantise the model and merge its adapters, which leaves every matrix trainable."""
+    for module in model.matrices().values():
+        module.set_matrix(module.merged())
+        if isinstance(module, Linear):
+            module.set_adapter(None)
+        mx.eval(module.weight)
+
+
+def expect_quantized(model: MaskedLM, listing: Listing) -> None:
+    """Give a new model the parameters of those matrices that the file holds quantised. Their shapes tell how."""
+    for name, module in model.matrices().items():
+        words, scales = (listing.tensors.get(f"{name}.{part}") for part in ("weight", "scales"))
+        if words is None or scales is None:
+            continue
+        rows, columns = module.weight.shape
+        bits = [bits for bits in BITS if words.shape[1:] == (columns * bits / 32,)]
+        sizes = [size for size in GROUP_SIZES if scales.shape[1:] == (columns / size,)]
+        if not bits or not sizes:
+            raise damaged(words.path, f"{name!r} is not {columns} columns of 4 or 8 bits in groups of 32, 64 or 128")
+        groups = mx.zeros((rows, scales.shape[1]))
+        module.set_matrix(Quantized(mx.zeros((rows, words.shape[1]), mx.uint32), groups, groups, bits[0]))
