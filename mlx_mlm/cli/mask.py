@@ -124,8 +124,10 @@ def _fate(old: int, new: int, mask: int) -> str:
 
 
 def _shown(text: str) -> str:
-    """Control characters are spelled out, so that neither a text nor a vocabulary can drive the terminal."""
-    return "".join(repr(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
+    """All of it, spelled so that neither a text nor a vocabulary can drive the terminal."""
+    from mlx_mlm.data.readers.files import printable
+
+    return printable(text, len(text))
 
 
 def _picture(result: dict[str, Any], copies: int) -> str:
