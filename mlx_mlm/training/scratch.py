@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +87,17 @@ def preset_config(size: str, architecture: str, row_length: int) -> EncoderConfi
     return config
 
 
+def _is_stream(name: str) -> bool:
+    try:
+        mode = Path(name).stat().st_mode
+    except OSError:  # a pattern, or a data set on the Hub
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
 def _trained_tokenizer(settings: TrainSettings, config: EncoderConfig) -> Tokenizer:
     for name in settings.data:
-        path = os.path.expanduser(name)  # noqa: PTH111
-        if name == STDIN or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)):  # noqa: PTH110, PTH112, PTH113
+        if name == STDIN or _is_stream(name):
             raise MlxMlmError(
                 f"--data {name} can be read only once, and training a tokenizer first would read it twice. "
                 "Save the text to a file, or give a --tokenizer."

@@ -107,7 +107,7 @@ def _check(old: Tokenizer, new: Tokenizer, words: Sequence[str], first: int, nam
         raise MlxMlmError(f"The tokenizer of {name} does not take new words as it should. Choose another --model.")
 
 
-def _with_rows(pretrained: Pretrained, first: int, pieces: Sequence[Sequence[int]]) -> Pretrained:
+def _with_rows(pretrained: Pretrained, first: int, pieces: Sequence[list[int]]) -> Pretrained:
     """Put the mean of each list of rows at the ids from ``first`` on. Spare rows are used before a table grows."""
     parameters: Mapping[str, mx.array] = named_parameters(pretrained.model)
     for name in parameters.keys() & {EMBEDDING, DECODER, BIAS}:

@@ -146,9 +146,11 @@ def _unigram(
     pieces = [(model.id_to_piece(index), model.get_score(index)) for index in range(1, len(model))]
     vocabulary = [(token, _NEVER) for token in specials] + sorted(pieces, key=lambda piece: (-piece[1], piece[0]))
     backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=specials.index(unknown)))
-    backend.normalizer = normalizer
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    backend.decoder = decoders.Metaspace()
+    spaces = [normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Strip(left=False)]
+    backend.normalizer = normalizers.Sequence([normalizer, *spaces])
+    # Only the start of a text is given a space. XLM-R also puts one between a mask and the full stop after it.
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
     return backend
 
 

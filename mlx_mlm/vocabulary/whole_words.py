@@ -143,9 +143,12 @@ def _any_of(words: Sequence[str]) -> str:
     return f"(?:{'|'.join(re.escape(first) + _any_of([word[1:] for word in group]) for first, group in groups)})"
 
 
+_KINDS: dict[str, type[WholeWords]] = {"WordPiece": _WordPiece, "BPE": _Bpe, "Unigram": _Unigram}
+
+
 def whole_words(backend: tokenizers.Tokenizer, name: str) -> WholeWords:
     model = backend.model
-    kind = {"WordPiece": _WordPiece, "BPE": _Bpe, "Unigram": _Unigram}.get(type(model).__name__)
+    kind = _KINDS.get(type(model).__name__)
     affixed = kind is _Bpe and (model.continuing_subword_prefix or model.end_of_word_suffix)
     if kind is None or affixed or backend.pre_tokenizer is None:
         raise MlxMlmError(

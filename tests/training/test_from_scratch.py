@@ -47,7 +47,7 @@ def test_the_base_size_has_the_published_shape(size, architecture):
 
 
 def test_the_defaults_learn_from_context_and_the_records_say_there_was_no_base_model(job, corpus):
-    result = job(steps=60, batch_size=8, valid_fraction=0.1)
+    result = job(steps=50, batch_size=6, valid_fraction=0.1)
     backend = mlx_mlm.load(result.output).tokenizer.backend
     _, counts = np.unique(backend.encode(corpus.read_text().replace("\n", " ")).ids, return_counts=True)
     assert result.after["loss"] < -(counts / counts.sum() * np.log(counts / counts.sum())).sum() - 0.3

@@ -46,7 +46,8 @@ def test_transformers_loads_a_trained_tokenizer_with_the_same_ids(kind, trained)
     assert theirs(texts)["input_ids"] == [ours.backend.encode(text).ids for text in texts]
     assert theirs(texts[-1])["input_ids"][-3] == theirs.mask_token_id
     ids = theirs("The doctor worked in the hospital")["input_ids"]
-    assert (ids[0], ids[-1], len(ids)) == (theirs.cls_token_id, theirs.sep_token_id, 8)
+    assert (ids[0], ids[-1]) == (theirs.cls_token_id, theirs.sep_token_id)
+    assert len(theirs.tokenize("The in the")) == 3
     assert theirs.decode(ids, skip_special_tokens=True) == "The doctor worked in the hospital"
 
 
