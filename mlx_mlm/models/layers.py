@@ -92,8 +92,9 @@ class Embedding(MatrixModule):
         self.zero_row = zero_row
 
     def __call__(self, ids: mx.array) -> mx.array:
-        rows = gather(self.weight, ids) if self.bits is None else rows_of(self.matrix, ids)
-        return dense(rows, mx.float32)
+        if self.bits is None:
+            return gather(self.weight, ids).astype(mx.float32)
+        return dense(rows_of(self.matrix, ids), mx.float32)
 
 
 class LayerNorm(nn.Module):
@@ -172,7 +173,9 @@ class MaskedLM(nn.Module):
     def vocabulary(self) -> tuple[mx.array, mx.array | None]:
         """The output matrix (size, width) in floats, and its bias if it has one."""
         matrix = self.decoder.matrix
-        return dense(matrix, self.dtype) if isinstance(matrix, Quantized) else matrix, self.head.get("bias")
+        if isinstance(matrix, Quantized) or matrix.dtype != mx.float32:
+            matrix = dense(matrix, self.dtype)
+        return matrix, self.head.get("bias")
 
     def features(self, inputs: Inputs) -> mx.array:
         """What the output matrix is applied to, in the dtype of the products."""
@@ -180,12 +183,7 @@ class MaskedLM(nn.Module):
 
     def logits(self, inputs: Inputs) -> mx.array:
         """float32 scores of shape (tokens or selected tokens, vocabulary)."""
-        return self.logits_of(self.features(inputs))
-
-    def logits_of(self, features: mx.array) -> mx.array:
-        matrix, bias = self.decoder.matrix, self.head.get("bias")
-        y = frozen_linear(features, matrix, bias) if isinstance(matrix, Quantized) else linear(features, matrix, bias)
-        return y.astype(mx.float32)
+        return linear(self.features(inputs), *self.vocabulary()).astype(mx.float32)
 
     def matrices(self) -> dict[str, MatrixModule]:
         """Every linear layer and table, in the order of their names."""

@@ -53,8 +53,10 @@ def rows_of(matrix: Matrix, index: slice | mx.array) -> Matrix:
 
 
 def dense(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
-    """The matrix's values. A quantised one has no gradient."""
-    return _op(matrix, dtype) if isinstance(matrix, Quantized) else matrix.astype(dtype)
+    """The matrix's values. Only a float32 one is sure to have a gradient."""
+    if isinstance(matrix, Quantized) or (dtype == mx.float32 and _halves_in_words(matrix)):
+        return _op(matrix, dtype)
+    return matrix.astype(dtype)
 
 
 def product_dtype(x: mx.array) -> mx.Dtype:
@@ -65,19 +67,28 @@ def product_dtype(x: mx.array) -> mx.Dtype:
 def native_product(x: mx.array, matrix: Matrix, bias: mx.array | None, *, turned: bool) -> mx.array:
     """``x`` times ``matrix``, transposed if ``turned``, plus ``bias``; no wide copy of the matrix outlives it."""
     shape = (x.shape[0], matrix.shape[not turned])
-    if isinstance(matrix, Quantized) or (matrix.dtype in _HALF_CODES and matrix.shape[1] % 2 == 0):
+    if isinstance(matrix, Quantized) or _halves_in_words(matrix):
         arrays, code = _for_kernels(matrix)
         return native.run("narrow_product", [*arrays, x, bias], [shape], [code, turned])[0]
     return native.run("product", [x, matrix.astype(mx.float32), bias], [shape], [False, turned])[0]
 
 
+def _halves_in_words(matrix: mx.array) -> bool:
+    """The kernels take only 32-bit arrays, so 16-bit values travel in pairs."""
+    return matrix.dtype in _HALF_CODES and matrix.shape[1] % 2 == 0
+
+
 def _for_kernels(matrix: Matrix) -> tuple[list[mx.array | None], int]:
     if isinstance(matrix, Quantized):
+        if matrix.scales.shape != matrix.biases.shape or len(matrix.scales) != len(matrix.words):
+            raise ValueError(f"Expected scales and biases for {len(matrix.words)} rows, got {matrix.scales.shape}.")
         return [matrix.words, *native.widened(matrix.scales, matrix.biases)], matrix.bits
     return [matrix.view(mx.uint32), None, None], _HALF_CODES[matrix.dtype]
 
 
-def _reference(matrix: Quantized, dtype: mx.Dtype) -> mx.array:
+def _reference(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
+    if not isinstance(matrix, Quantized):
+        return matrix.astype(dtype)
     scales, biases = native.widened(matrix.scales, matrix.biases)
     if dispatch.backend() != "native":
         return mx.dequantize(matrix.words, scales, biases, matrix.group_size, matrix.bits).astype(dtype)
@@ -90,13 +101,14 @@ def _reference(matrix: Quantized, dtype: mx.Dtype) -> mx.array:
     return (groups * scales[..., None] + biases[..., None]).reshape(matrix.shape).astype(dtype)
 
 
-def _native(matrix: Quantized, dtype: mx.Dtype) -> mx.array:
+def _native(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     arrays, code = _for_kernels(matrix)
     return native.run("widen", arrays, [matrix.shape], [code])[0].astype(dtype)
 
 
 def _exercise(function: Any) -> list[mx.array]:
-    return [function(quantize(sample(3, 128), bits, 64), mx.float32) for bits in BITS]
+    matrices = [*(quantize(sample(3, 128), bits, 64) for bits in BITS), *map(sample(3, 20).astype, _HALF_CODES)]
+    return [function(matrix, mx.float32) for matrix in matrices]
 
 
-_op = Op("dequantize", _reference, _exercise, native=_native)
+_op = Op("widen", _reference, _exercise, native=_native)

@@ -44,6 +44,8 @@ def adapted(pretrained: Pretrained, settings: TrainSettings) -> Pretrained:
 
 def _add_lora(pretrained: Pretrained, settings: TrainSettings, rank: int) -> None:
     model = pretrained.model
+    if settings.from_scratch:
+        raise MlxMlmError("--lora-rank would freeze the random weights of --from-scratch. Keep one.")
     if rank > model.config.hidden_size:
         raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {model.config.hidden_size}. Try 8.")
     layers = targeted(model, settings.lora_targets or DEFAULT_TARGETS, settings.freeze_layers or 0)
@@ -99,7 +101,7 @@ def save_result(pretrained: Pretrained, folder: Path, settings: TrainSettings) -
     """A folder that transformers loads; and after LoRA, one inside it for PEFT."""
     device.release_memory()
     if settings.lora_rank:
-        source = Path(os.path.expanduser(settings.model))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        source = Path(os.path.expanduser(settings.origin))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         base = str(source.resolve()) if source.is_dir() else settings.model
         save_peft(pretrained, folder / ADAPTER, base if pretrained.portable else None)
     for emptied in (folder / ADAPTER / BASE, folder / ADAPTER):  # by --overwrite

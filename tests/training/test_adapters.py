@@ -19,7 +19,7 @@ from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.masked_loss import Targets
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.loading import load
-from mlx_mlm.training.adapters import adapted, save_result
+from mlx_mlm.training.adapters import adapted, save_result, save_snapshot
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.step import Stepper
 from tests.support.checkpoints import IDS, copy, our_logits, read_json, read_tensors, their_logits, write_tensors
@@ -191,6 +191,20 @@ def test_a_checkpoint_converts_and_trains_on_as_the_adapted_model(job, tmp_path)
     assert not (run / "adapter").exists()
 
 
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("lora_scale", "no number for lora_scale"), ("layers.0.qkv.lora_a", "no place"), ("layers.0.qkv.lora_b", "lacks")],
+)
+def test_a_checkpoint_never_loads_without_its_adapters(tiny_modernbert, tmp_path, lost, message):
+    settings = TrainSettings(model=tiny_modernbert, data="unread", lora_rank=2)
+    save_snapshot(adapted(load(tiny_modernbert, training=True), settings), tmp_path / "whole")
+    tensors, metadata = mx.load(str(tmp_path / "whole" / "model.safetensors"), return_metadata=True)
+    (tensors if lost in tensors else metadata).pop(lost)
+    mx.save_safetensors(str(copy(tmp_path / "whole", tmp_path / "spoilt") / "model.safetensors"), tensors, metadata)
+    with pytest.raises(MlxMlmError, match=message):
+        load(tmp_path / "spoilt")
+
+
 def test_full_training_dequantises_and_says_so(job, tiny_modernbert, tmp_path, caplog):
     small = convert(tiny_modernbert, tmp_path / "small", quantize=4)
     with caplog.at_level(logging.INFO, "mlx_mlm"):
@@ -248,6 +262,7 @@ def test_distilbert_s_sinusoidal_table_is_trained_exactly_if_transformers_trains
     [
         ({"lora_rank": None, "quantize": 4}, "--quantize is for LoRA"),
         ({"lora_rank": None, "lora_alpha": 4}, "--lora-alpha is for LoRA"),
+        ({"model": None, "from_scratch": "tiny", "vocab_size": 400}, "would freeze the random weights"),
         ({"lora_rank": 33}, "more than the model's width, 32"),
         ({"lora_targets": "query"}, "cannot be 'query' for this model. Choose from attention, mlp, head, qkv,"),
         ({"freeze_layers": 5}, "--freeze-layers is 5, and .* has 4"),
