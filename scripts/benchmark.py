@@ -25,7 +25,10 @@ def interleaved(workers, rounds):
     """For each worker, a measurement from each round."""
     for worker in workers:
         first = worker.measure(-1)
-        if first["seconds"] < 5:
+        if worker.facts["device"] == "mps":  # It compiles for each shape.
+            for index in range(rounds):
+                worker.measure(index)
+        elif first["seconds"] < 5:
             worker.measure(-1)
     results = [[] for _ in workers]
     for index in range(rounds):
@@ -41,9 +44,10 @@ def rates(results):
 def comparison(ours, other):
     ratios = [a / b for a, b in zip(rates(ours), rates(other), strict=True)]
     mine, theirs = ours[-1]["memory"], other[-1]["memory"]
+    speeds = [share(results, "tokens", "seconds") for results in (ours, other)]
     return (
         f"{statistics.median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f}); "
-        f"{statistics.median(rates(ours)):,.0f} against {statistics.median(rates(other)):,.0f} tokens/s; "
+        f"in all {speeds[0] / speeds[1]:.2f} x ({speeds[0]:,.0f} against {speeds[1]:,.0f} tokens/s); "
         f"memory {mine / theirs:.2f} ({mine / 2**30:.2f} against {theirs / 2**30:.2f} GB)"
     )
 
@@ -73,9 +77,12 @@ def against_peer(workload, text, arguments):
 
 def ablation(workload, text, arguments):
     for base, name in ABLATIONS:
+        sides = [workload, workload]
+        if name == "packing":  # Rows as long as the longest answers, and about as many answers a step on each side.
+            sides = [dataclasses.replace(workload, rows=rows, length=512) for rows in (2, 4)]
         with (
-            Worker("ours", workload, text, without=base) as on,
-            Worker("ours", workload, text, without=[*base, name]) as off,
+            Worker("ours", sides[0], text, without=base) as on,
+            Worker("ours", sides[1], text, without=[*base, name]) as off,
         ):
             result = comparison(*interleaved([on, off], arguments.rounds))
         print(f"  {name}{', in plain MLX' if base else ''}, on against off: {result}", flush=True)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from mlx_mlm import __version__
+from mlx_mlm.cli.spelling import respelled
 from mlx_mlm.common.errors import MlxMlmError
 
 # Command name -> the module in this package whose ``command`` runs it.
@@ -39,6 +40,12 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         return importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}").command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, command, respelled(command, rest) if command else rest
 
     def invoke(self, ctx: click.Context) -> Any:
         logger, handler = logging.getLogger("mlx_mlm"), _StandardError()

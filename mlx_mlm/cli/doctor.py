@@ -11,8 +11,10 @@ from mlx_mlm.cli.options import json_option
 @json_option
 def command(as_json: bool) -> None:
     """Show versions, the device, and which path each op takes."""
+    from mlx_mlm.ops.cpu.toolchain import forget_failures
     from mlx_mlm.ops.diagnosis import diagnose
 
+    forget_failures()
     found = diagnose()
     if as_json:
         click.echo(json.dumps(found))

@@ -126,6 +126,8 @@ def _build(
             about = _write(partial, tokenize(read_texts(files, options, notes, advance), tokenizer), tokenizer, notes)
         if not about["documents"]:
             notes.show(files, name)
+            if name == "-":
+                raise MlxMlmError("There is no text on standard input. Pipe it in; to resume a run, the same text.")
             raise MlxMlmError(f"There is no text in {name}. Point --data at files that hold some.")
         if _stamps(files) != stamps:
             raise MlxMlmError(f"{name} changed while it was being read. Run the command again once it is complete.")

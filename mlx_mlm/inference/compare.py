@@ -57,8 +57,8 @@ def compare(
     ]
     if any(documents.tokens > MOST_TOKENS for documents in corpora):
         raise MlxMlmError(f"A comparison reads at most {MOST_TOKENS:,} tokens. Give it a sample of the text.")
-    device.limit_cache()
-    own, *general = (_compare_on(documents, pair, length, settings) for documents in corpora)
+    with device.working_memory():
+        own, *general = (_compare_on(documents, pair, length, settings) for documents in corpora)
     return dataclasses.replace(own, general=general[0]) if general else own
 
 

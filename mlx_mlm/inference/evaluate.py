@@ -62,8 +62,8 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
     rows = pack(documents, pretrained.tokenizer, length, "documents")
-    device.limit_cache()
-    sums, counts = total_over(objective_for(pretrained, rows), rows, settings.batch_size)
+    with device.working_memory():
+        sums, counts = total_over(objective_for(pretrained, rows), rows, settings.batch_size)
     return summarize(pretrained, documents, sums["mlm"], sums["correct"], counts["mlm"])
 
 

@@ -57,11 +57,11 @@ def block_attention(
         mixed = _attend(q, k, v, None, None, None)
     else:
         low, high = start, _ = layout.starts[tokens], layout.ends[tokens]
-        block, span = BLOCK, layout.span
+        block, span, windowed = BLOCK, layout.span, False
         if radius is not None:
             low, high = mx.maximum(low, tokens - radius), mx.minimum(high, tokens + radius + 1)
-            if WINDOW_BLOCK + 2 * radius < span:
-                block, span = WINDOW_BLOCK, WINDOW_BLOCK + 2 * radius
+            if (window := WINDOW_BLOCK * (1 + -(-2 * radius // WINDOW_BLOCK))) < span:
+                block, span, windowed = WINDOW_BLOCK, window, True
         if selection is not None:  # A block of selected tokens may lie anywhere in its row.
             block, span = BLOCK, length
         queries = _Queries(low, high, start, seeds.reshape(tokens.shape))
@@ -69,8 +69,11 @@ def block_attention(
 
         def part(first: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
             some = _Queries(*(array[:, first : first + step] for array in queries))
+            if span < length and windowed and radius is not None:
+                blocks = -(-q.shape[2] // block)
+                return _attend_to_spans(q, *_windows(k, v, first - radius, blocks, span), some, block, dropout)
             if span < length:
-                return _attend_to_spans(q, k, v, some, block, span, dropout)
+                return _attend_to_spans(q, *_spans(k, v, some.low[:, ::block], span), some, block, dropout)
             keys = mx.arange(rows * length).reshape(rows, length)
             return _attend(q, k, v, _mask(some, keys) if masked else None, dropout, (some, keys))
 
@@ -114,20 +117,40 @@ def _attend(
     return dropout.apply(mx.softmax(scores, axis=-1, precise=True), draws) @ v
 
 
+def _spans(k: mx.array, v: mx.array, firsts: mx.array, span: int) -> tuple[mx.array, mx.array, mx.array]:
+    """Keys and values, (rows x blocks, heads, span, size), from each block's first token on; and their numbers."""
+    rows, length = k.shape[0], k.shape[2]
+    keys = mx.minimum(firsts, mx.arange(1, rows + 1)[:, None] * length - span).reshape(-1, 1) + mx.arange(span)
+    k, v = (array.swapaxes(1, 2)[keys // length, keys % length].swapaxes(1, 2) for array in (k, v))
+    return k, v, keys
+
+
+def _windows(k: mx.array, v: mx.array, first: int, blocks: int, span: int) -> tuple[mx.array, mx.array, mx.array]:
+    """The same for spans at fixed places, as shifted views: a gather's gradient would need atomic additions."""
+    (rows, heads, length, size), shifts = k.shape, span // WINDOW_BLOCK
+    end = first + (blocks + shifts - 1) * WINDOW_BLOCK
+
+    def windows(x: mx.array) -> mx.array:
+        beyond = (max(0, -first), max(0, end - length))  # No query sees these.
+        x = mx.pad(x.swapaxes(1, 2)[:, max(0, first) : end], [(0, 0), beyond, (0, 0), (0, 0)])
+        x = x.reshape(rows, -1, WINDOW_BLOCK, heads, size)
+        x = mx.concatenate([x[:, shift : shift + blocks] for shift in range(shifts)], axis=2)
+        return x.reshape(-1, span, heads, size).swapaxes(1, 2)
+
+    firsts = mx.arange(rows)[:, None] * length + mx.arange(first, first + blocks * WINDOW_BLOCK, WINDOW_BLOCK)
+    return windows(k), windows(v), firsts.reshape(-1, 1) + mx.arange(span)
+
+
 def _attend_to_spans(
-    q: mx.array, k: mx.array, v: mx.array, queries: _Queries, block: int, span: int, dropout: Dropout | None
+    q: mx.array, k: mx.array, v: mx.array, keys: mx.array, queries: _Queries, block: int, dropout: Dropout | None
 ) -> mx.array:
-    """Make each block of queries, with its own ``span`` keys, one entry of a batch."""
+    """Make each block of queries one entry of a batch, as its keys and values are."""
     rows, heads, count, size = q.shape
-    length, spare = k.shape[2], -count % block
     q = q.swapaxes(1, 2)
-    if spare:
+    if spare := -count % block:
         q = mx.pad(q, [(0, 0), (0, spare), (0, 0), (0, 0)])
         queries = _Queries(*(mx.pad(array, [(0, 0), (0, spare)], mode="edge") for array in queries))
-    latest = mx.arange(1, rows + 1)[:, None] * length - span
-    keys = mx.minimum(queries.low[:, ::block], latest).reshape(-1, 1) + mx.arange(span)
     queries = _Queries(*(array.reshape(-1, block) for array in queries))
-    k, v = (array.swapaxes(1, 2)[keys // length, keys % length].swapaxes(1, 2) for array in (k, v))
     q = q.reshape(-1, block, heads, size).swapaxes(1, 2)
     mixed = _attend(q, k, v, _mask(queries, keys), dropout, (queries, keys))
     return mixed.swapaxes(1, 2).reshape(rows, -1, heads, size)[:, :count].swapaxes(1, 2)

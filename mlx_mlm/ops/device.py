@@ -3,7 +3,8 @@
 import os
 import resource
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import mlx.core as mx
@@ -70,9 +71,20 @@ def default_cache() -> int:
     return 2**30 if on_gpu() else 2**23 if is_native() else 2**26  # The native kernels have their own memory.
 
 
-def limit_cache(size: int | None = None) -> None:
+def limit_cache(size: int) -> None:
     """Cap the freed buffers that MLX keeps. On Metal they otherwise grow to the memory limit, unreported."""
-    mx.set_cache_limit(default_cache() if size is None else size)
+    mx.set_cache_limit(size)
+
+
+@contextmanager
+def working_memory() -> Iterator[None]:
+    """Cap MLX's cache for a job; afterwards, free what the job kept and give the caller its own cap back."""
+    before = mx.set_cache_limit(2**30 if on_gpu() else 2**26)
+    try:
+        yield
+    finally:
+        release_memory()
+        mx.set_cache_limit(before)
 
 
 def release_memory() -> None:

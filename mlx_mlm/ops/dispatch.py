@@ -1,5 +1,6 @@
 """Choosing between an op's plain MLX reference and its fast path."""
 
+import functools
 import logging
 import os
 import sys
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +32,20 @@ class Choice(NamedTuple):
     function: Function
 
 
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def check_process() -> None:
+    """MLX's threads do not survive a fork, and the child would wait for them for ever."""
+    if _first_process() != os.getpid():
+        raise MlxMlmError('MLX cannot be used after a fork. Start workers with multiprocessing.get_context("spawn").')
+
+
 def backend() -> str:
     """Whose fast paths apply now: "metal", "native" (a Linux CPU) or "none"."""
+    check_process()
     if mx.default_device() == mx.gpu:
         return "metal" if mx.metal.is_available() else "none"
     return "native" if sys.platform == "linux" else "none"

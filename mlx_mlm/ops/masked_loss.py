@@ -24,7 +24,10 @@ CHUNK_LOGITS = 2**26
 
 
 class Targets(NamedTuple):
-    """The right token for each row, and the row's weight. A row of weight zero is ignored, whatever its id."""
+    """The right token for each row, and the row's weight. A row of weight zero is ignored, whatever its id.
+
+    The weights are constants: no gradient reaches them.
+    """
 
     ids: mx.array
     weights: mx.array

@@ -39,7 +39,6 @@ def find_checkpoint(
     if folder.is_empty() or (record and record.get(CLEARING)):
         return None
     if settings.overwrite:
-        folder.protect_card()
         return None
     if settings.dry_run and not settings.resume:
         logger.warning("%s is not empty, so the real run needs --resume, --overwrite or another --output.", folder.path)
@@ -173,6 +172,8 @@ def _protect_inputs(folder: RunFolder, settings: TrainSettings, model_files: Seq
         inside = os.path.isdir(path) and folder.path.resolve().is_relative_to(path.resolve())  # noqa: PTH112
         if inside and (own_files or folder.path.resolve() == path.resolve()):
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")
+    if settings.overwrite:
+        folder.check_strangers()
 
 
 def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) -> None:

@@ -95,7 +95,7 @@ def check_model(record: Record, settings: TrainSettings) -> None:
 
 def check_data(record: Record, settings: TrainSettings, fingerprint: str) -> None:
     if fingerprint != record["fingerprints"].get("data"):
-        sources = ", ".join([*settings.data, *settings.valid_data])
+        sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, settings.terms]))
         cause = "; ".join(_changes(record, settings, BY_CONTENT - {"model"}))
         raise MlxMlmError(
             f"The data has changed since the run in {settings.output} began: "

@@ -10,6 +10,7 @@ from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK, PARTIAL, locked, replacing, sync, write_text
+from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES
 from mlx_mlm.training.adapters import RESULT_FILES
 from mlx_mlm.training.checkpoints import Checkpoints, check_version
 
@@ -87,12 +88,17 @@ class RunFolder:
             if not ours.isdisjoint(map(_identity, (path, path.resolve(), *path.resolve().parents))):
                 raise MlxMlmError(f"This run reads {path}, and would replace it. Choose another --output.")
 
-    def protect_card(self) -> None:
-        """The name is a run's, but the text may be the user's own."""
+    def check_strangers(self) -> None:
+        """Files that no run wrote are never removed, but a run cannot live beside all of them."""
         if (self.path / CARD).exists() and not (self.path / RECORD).exists():
             raise MlxMlmError(
                 f"{self.path / CARD} was not written by a run, and a run would replace it. "
                 "Move it away, or choose another --output."
+            )
+        if stale := [name for name in OLD_SIDE_FILES if (self.path / name).exists()]:
+            raise MlxMlmError(
+                f"{self.path} holds {' and '.join(stale)} of another model, which transformers would apply to this "
+                "one. Move that away, or choose another --output."
             )
 
     def start(self, record: Record) -> None:

@@ -55,8 +55,7 @@ def train_since(
 ) -> TrainResult:
     """:func:`train`, with ``--time`` counted from ``began``, on the clock of ``time.monotonic``."""
     cluster = Cluster()
-    with cluster.together(), ExitStack() as stack:
-        stack.callback(device.release_memory)
+    with cluster.together(), device.working_memory(), ExitStack() as stack:
         given = TrainSettings.canonical(options)
         settings, folder, record = _settle(overridden(read_config_file(config) if config else {}, given), cluster)
         check_sources([*settings.data, *settings.valid_data])

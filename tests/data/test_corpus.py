@@ -12,6 +12,7 @@ from collections import Counter
 import pytest
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import LOCK
 from mlx_mlm.data import corpus
 from mlx_mlm.data.corpus import check_sources, load_corpus, load_documents
 from mlx_mlm.data.options import ReadOptions
@@ -146,6 +147,18 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_shown(tmp_path, read, 
         assert read(folder) == ["a/z.md", "b.txt"]
     for shown in ("system files: 3", "README.md", "photo.png: skipped", "empty.txt: skipped", "gone.txt"):
         assert shown in caplog.text
+
+
+def test_tables_of_numbers_and_run_folders_are_passed_over_and_markup_is_mentioned(tmp_path, read, caplog):
+    write(tmp_path / "d/counts.csv", ["id,n", "1,2", "3,4"])
+    write(tmp_path / "d/page.html", ["<p>cat</p>"])
+    write(tmp_path / "d/run/metrics.txt", ["dog"])
+    (tmp_path / "d/run" / LOCK).touch()
+    with caplog.at_level(logging.INFO):
+        assert read(tmp_path / "d") == ["<p>cat</p>"]
+    assert all(shown in caplog.text for shown in ("counts.csv: skipped", "markup included", "training runs: 1"))
+    with pytest.raises(MlxMlmError, match="hold no words"):
+        read(tmp_path / "d/counts.csv")
 
 
 def test_patterns_reach_into_subfolders(tmp_path, read):

@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 from click.testing import CliRunner
 
+import mlx_mlm
 from mlx_mlm.cli import COMMANDS, main
 from mlx_mlm.ops import dispatch
 
@@ -54,3 +55,11 @@ sys.exit(", ".join({"mlx", "numpy", "tokenizers", "huggingface_hub"} & set(sys.m
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "") and done.stdout.count("Usage:") == 1 + len(COMMANDS)
+
+
+def test_use_after_a_fork_is_an_error_and_not_a_hang(monkeypatch, tiny_bert):
+    model = mlx_mlm.load(tiny_bert)
+    monkeypatch.setattr(dispatch, "_first_process", lambda: -1)
+    for source in (tiny_bert, model):
+        with pytest.raises(mlx_mlm.MlxMlmError, match="spawn"):
+            mlx_mlm.fill_mask("A [MASK].", model=source)

@@ -105,9 +105,11 @@ def test_a_tight_limit_changes_the_plan_but_not_what_is_learned(tiny_modernbert,
     limit = f"{0.85 * roomy.peak / 2**20:.2f}MB"
     tight = mlx_mlm.train(corpus, output=tmp_path / "b", dry_run=True, max_memory=limit, **options).estimate.plan
     assert tight.micro_batch_size < roomy.micro_batch_size
-    assert mx.set_cache_limit(device.default_cache()) == tight.memory["cache"]
-    mlx_mlm.train(corpus, output=tmp_path / "a", **options)
+    callers, during = mx.set_cache_limit(12345), []
+    options["callback"] = lambda _: during.append(mx.set_cache_limit(0))
     mlx_mlm.train(corpus, output=tmp_path / "b", max_memory=limit, **options)
+    assert (during[0], mx.set_cache_limit(callers)) == (tight.memory["cache"], 12345)
+    mlx_mlm.train(corpus, output=tmp_path / "a", **options)
     first, second = (mx.load(str(tmp_path / name / "model.safetensors")) for name in "ab")
     for name in first:
         np.testing.assert_allclose(first[name], second[name], atol=1e-5, err_msg=name)

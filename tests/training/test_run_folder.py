@@ -107,6 +107,14 @@ def test_overwrite_spares_a_readme_that_no_run_wrote(job, tmp_path):
     assert (tmp_path / "run/README.md").read_text() == "My project"
 
 
+def test_overwrite_refuses_to_leave_another_tokenizers_files_beside_the_result(job, finished):
+    (finished / "special_tokens_map.json").write_text('{"mask_token": "<mask>"}')
+    before = contents(finished)
+    with pytest.raises(MlxMlmError, match=r"special_tokens_map\.json of another model"):
+        job(overwrite=True)
+    assert contents(finished) == before
+
+
 def test_overwrite_keeps_the_earlier_run_until_the_new_one_can_start(job, finished, tmp_path):
     (tmp_path / "empty.txt").write_text("\n")
     before = contents(finished)

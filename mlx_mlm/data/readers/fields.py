@@ -9,7 +9,7 @@ from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.readers import limits
-from mlx_mlm.data.readers.files import File, Notes, Record, listing, printable
+from mlx_mlm.data.readers.files import File, Notes, NotText, Record, listing, printable
 
 _SAMPLE = 200
 # Three words, or a stretch of a script that is written without spaces.
@@ -89,7 +89,9 @@ def choose_field(file: File, sample: list[dict[str, Any]], wanted: str | None) -
     problem = f'{file.name} has no column "{printable(name)}". '
     if not names:
         raise MlxMlmError(problem + "Its records are empty. Point --data at a file that holds text.")
-    wordiest = max(prose or worded or columns, key=lambda key: len(re.findall(r"\w \w", "\n".join(columns[key]))))
+    if not worded:
+        raise NotText(problem + f"Its columns, {shown}, hold no words. Point --data at a file that holds text.")
+    wordiest = max(prose or worded, key=lambda key: len(re.findall(r"\w \w", "\n".join(columns[key]))))
     example = shlex.quote(printable(".".join(wordiest), 60))
     raise MlxMlmError(problem + f"Its columns are {shown}. Choose one with --text-field {example}.")
 

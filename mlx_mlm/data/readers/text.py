@@ -9,12 +9,15 @@ from mlx_mlm.data.readers.decoding import lines
 from mlx_mlm.data.readers.files import File, Notes
 
 _MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
+_MARKUP = (".html", ".htm", ".xhtml", ".xml", ".tex")
 _WRAP_WIDTHS = range(30, 133)
 _ENDS_SENTENCE = re.compile(r"""[.!?…。！？]["'”’»)\]]*$""")
 
 
 def read_text(file: File, head: str, blocks: Iterable[str], split_by: str, notes: Notes) -> Iterator[str]:
     """``head`` is the start of ``blocks``, from which the automatic choice is made."""
+    if file.suffix in _MARKUP:
+        notes.add("read as plain text, markup included")
     if split_by == "auto":
         markdown = file.suffix in _MARKDOWN
         split_by = "paragraph" if markdown or is_hard_wrapped(head) else "line"

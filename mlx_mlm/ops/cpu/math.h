@@ -1,6 +1,7 @@
 // Scalar functions without calls or branches, so that the loops around them vectorise.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -41,12 +42,20 @@ struct Dropout {
   float factor(uint32_t seed, uint32_t counter) const { return draw(seed, counter) >= threshold ? scale : 0.0f; }
 };
 
-// NaN is passed over here; it shows in the exponentials that follow.
+// NaN is passed over here; it shows in the exponentials that follow. clang vectorises no reduction of this kind,
+// so the lanes are spelled out.
 INLINE float largest(const float* x, int64_t count) {
-  float most = -INFINITY;
-#pragma omp simd reduction(max : most)
-  for (int64_t i = 0; i < count; i++) most = x[i] > most ? x[i] : most;
-  return most;
+  float lanes[16];
+  std::fill_n(lanes, 16, -INFINITY);
+  int64_t i = 0;
+  for (; i + 16 <= count; i += 16) {
+#pragma omp simd
+    for (int lane = 0; lane < 16; lane++) lanes[lane] = x[i + lane] > lanes[lane] ? x[i + lane] : lanes[lane];
+  }
+  for (; i < count; i++) lanes[0] = x[i] > lanes[0] ? x[i] : lanes[0];
+  for (int half = 8; half; half /= 2)
+    for (int lane = 0; lane < half; lane++) lanes[lane] = std::max(lanes[lane], lanes[lane + half]);
+  return lanes[0];
 }
 
 // Replaces x with e^(x - shift), and returns the sum.

@@ -5,10 +5,12 @@ import functools
 import importlib.machinery
 import importlib.util
 import logging
+import math
 import os
 import platform
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -60,6 +62,9 @@ def widened(*arrays: mx.array | None) -> list[mx.array]:
 def thread_count() -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     available = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container may see every core, but have the time of only a few.
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        available = min(available, math.ceil(int(quota) / int(period)))
     return min(int(chosen) if chosen.isdecimal() and int(chosen) else available, 64)  # 64 is OpenBLAS's limit.
 
 

@@ -13,6 +13,10 @@ class BuildError(Exception):
     pass
 
 
+class CompileError(BuildError):
+    pass
+
+
 def find_compiler(variable: str, names: Sequence[str]) -> list[str] | None:
     """The command in an environment variable such as CXX, or else the first of ``names`` on the path."""
     import shutil
@@ -27,7 +31,7 @@ def compile_with(command: Sequence[str | Path]) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        raise BuildError(next((line for line in lines if "error" in line), lines[-1]).strip())
+        raise CompileError(next((line for line in lines if "error" in line), lines[-1]).strip())
 
 
 def cached_library(name: str, key: Sequence[str], build: Callable[[Path], None]) -> Path:
@@ -39,8 +43,25 @@ def cached_library(name: str, key: Sequence[str], build: Callable[[Path], None])
             path.parent.mkdir(parents=True, exist_ok=True)
             with locked(path.with_suffix(".lock")):
                 if not path.exists():
-                    with replacing(path) as temporary:
-                        build(temporary)
+                    _attempt(path, build)
         except OSError as error:
             raise BuildError(f"{path.parent}: {error.strerror}; set MLX_MLM_CACHE to a writable folder") from None
     return path
+
+
+def _attempt(path: Path, build: Callable[[Path], None]) -> None:
+    """A compiler's refusal is remembered, or every command would spend seconds on hearing it again."""
+    failure = path.with_suffix(".failed")
+    if failure.exists():
+        raise BuildError(failure.read_text())
+    try:
+        with replacing(path) as temporary:
+            build(temporary)
+    except CompileError as error:
+        failure.write_text(f"{error} (`mlx-mlm doctor` tries again)")
+        raise
+
+
+def forget_failures() -> None:
+    for failure in cache_folder("native").glob("*.failed"):
+        failure.unlink(missing_ok=True)

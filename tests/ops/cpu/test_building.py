@@ -70,13 +70,17 @@ def test_without_a_compiler_training_works(tmp_path, tiny_modernbert, corpus):
     assert json.loads(out)["after"]["loss"] < json.loads(out)["before"]["loss"]
 
 
-def test_a_build_that_fails_leaves_nothing_and_names_the_error(tmp_path):
+def test_a_build_that_fails_leaves_nothing_and_names_the_error_until_doctor_tries_again(tmp_path, tiny_bert):
     compiler = tmp_path / "compiler"
     compiler.write_text("#!/bin/sh\necho 'array.h:1: error: this MLX is different' >&2\nexit 1\n")
     compiler.chmod(0o755)
     out, err = finish(start(*DOCTOR, MLX_MLM_CACHE=tmp_path, CXX=compiler))
     assert paths(out) == {"reference"} and err.count("this MLX is different") == 1
     assert not list(tmp_path.glob("native/*kernels*.so"))
+    _, err = finish(start("-c", "import sys;" + FILL, tiny_bert, MLX_MLM_CACHE=tmp_path))
+    assert "this MLX is different" in err
+    _, err = finish(start(*DOCTOR, MLX_MLM_CACHE=tmp_path, CXX="absent"))
+    assert "no C++ compiler" in err
 
 
 def test_a_damaged_library_is_named_and_not_used(tmp_path):
