@@ -18,7 +18,7 @@ from mlx_mlm.training.train import train
 log = logging.getLogger(__name__)
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
-STEPS, SCRATCH_STEPS = 300, 400
+STEPS, SCRATCH_STEPS = 400, 800
 SCRATCH_VOCABULARY = 2048
 DATA = "python-reference.txt"
 SENTENCES = (
