@@ -50,7 +50,7 @@ def _choose_start() -> tuple[dict[str, Any], int]:
     try:
         find_model(MODEL)
     except HubUnavailable as error:
-        log.info("%s\nThe demo trains a new model from scratch instead, which will know less.", error)
+        log.info("%s\nThe demo trains a new model from scratch instead.", error)
         return {"from_scratch": "tiny", "vocab_size": SCRATCH_VOCABULARY}, SCRATCH_STEPS
     return {"model": MODEL, "learning_rate": 1e-3}, STEPS
 

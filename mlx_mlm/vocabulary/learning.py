@@ -20,6 +20,7 @@ _BRACKET_ORDER = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_toke
 _ANGLE_ORDER = ("cls_token", "pad_token", "sep_token", "unk_token", "mask_token")
 _BYTES = 256
 _THREADS = 4  # SentencePiece's sums depend on how the text is shared out, so this does not follow the machine
+_COMMON = 5  # occurrences of a word
 _NEVER = -1000.0  # a Unigram score so low that a special token typed in a text is always spelled out instead
 
 
@@ -124,10 +125,15 @@ def _unigram(
     # SentencePiece refuses a text with more characters than it may have pieces.
     alphabet = _alphabet(texts, normalizer, size - len(specials) - 1)
     rare = dict.fromkeys(map(ord, set().union(*texts) - {*alphabet, " "}), " ")
+    counts = collections.Counter(word for text in texts for word in (text.translate(rare) if rare else text).split())
+    # SentencePiece considers only strings that go on in two ways, which leaves out common words such as "avec".
+    # One sighting of each with another ending makes them candidates, and hardly changes their probabilities.
+    twins = [(word + word[-1], 1) for word, count in counts.most_common(size) if count >= _COMMON]
     written = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(text.translate(rare) if rare else text for text in texts),
+            sentence_iterator=(f"{word}\t{count}" for word, count in [*sorted(counts.items()), *twins]),
+            input_format="tsv",
             model_writer=written,
             vocab_size=size - len(specials) + 1,
             hard_vocab_limit=False,
