@@ -79,11 +79,11 @@ def speed(folders, text, rounds):
     }
     for title, (count, job) in jobs.items():
         times = {form: [] for form in folders}
-        job("float32")
-        for form in [*folders] * count:
+        for form in [*folders] * (1 + count):
             began = time.perf_counter()
             job(form)
             times[form].append(time.perf_counter() - began)
+        times = {form: seconds[1:] for form, seconds in times.items()}  # the first round is a warm-up
         plain = times.pop("float32")
         ratios = (f"{form} {np.median(np.divide(seconds, plain)):.2f}" for form, seconds in times.items())
         print(f"{title:<19} float32 {statistics.median(plain):.3f} s; times that: {', '.join(ratios)}", flush=True)
