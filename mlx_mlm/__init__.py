@@ -7,6 +7,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
+    from mlx_mlm.inference.compare import Comparison, compare
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
@@ -14,25 +15,34 @@ if TYPE_CHECKING:
     from mlx_mlm.pretrained.loading import load
     from mlx_mlm.training.run import TrainResult
     from mlx_mlm.training.train import train
+    from mlx_mlm.vocabulary.extend import Extension, extend_tokenizer
+    from mlx_mlm.vocabulary.train import TrainedTokenizer, train_tokenizer
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "Evaluation",
+    "Extension",
     "Fill",
     "FilledText",
     "LossSums",
     "MlxMlmError",
     "Targets",
     "TrainResult",
+    "TrainedTokenizer",
+    "compare",
     "convert",
     "evaluate",
+    "extend_tokenizer",
     "fill_mask",
     "load",
     "masked_loss",
     "train",
+    "train_tokenizer",
 ]
 
 _HOMES = {
+    "inference.compare": ("compare", "Comparison"),
     "inference.evaluate": ("evaluate", "Evaluation"),
     "inference.fill_mask": ("fill_mask", "Fill", "FilledText"),
     "ops.masked_loss": ("masked_loss", "Targets", "LossSums"),
@@ -40,6 +50,8 @@ _HOMES = {
     "pretrained.loading": ("load",),
     "training.run": ("TrainResult",),
     "training.train": ("train",),
+    "vocabulary.extend": ("extend_tokenizer", "Extension"),
+    "vocabulary.train": ("train_tokenizer", "TrainedTokenizer"),
 }
 
 # It has to happen before anything imports MLX.

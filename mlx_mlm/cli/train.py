@@ -39,7 +39,7 @@ def print_result(result: "TrainResult") -> None:
 
 @click.command("train")
 @settings_options(TrainSettings)
-@click.option("--config", metavar="FILE.toml", help="Read settings from a file. Flags override it.")
+@click.option("--config", metavar="FILE.toml|RECIPE", help="Read settings from a file or a recipe. Flags override it.")
 @json_option
 def command(config: str | None, as_json: bool, **options: Any) -> None:
     """Adapt a model to your text, and write a folder that transformers loads."""

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.pretrained.config_files import with_dropout
-from mlx_mlm.pretrained.loading import _MODELS, Pretrained
+from mlx_mlm.pretrained.loading import MODELS, Pretrained
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 
@@ -26,7 +26,7 @@ def fresh(
     files: Sequence[Path] = (),
 ) -> Pretrained:
     """``config`` must fit ``tokenizer``. ``files`` are those that either was read from; the rest is as in ``load``."""
-    model = _MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
+    model = MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
     model.initialize(seed)
     mx.eval(model.parameters())
     # Where these are left out, transformers assumes the ids of the family's original vocabulary.

@@ -28,39 +28,42 @@ def hub_cache() -> Path:
     return Path(os.path.expandvars(chosen)).expanduser()
 
 
-def find_model(name: str) -> Path:
-    """The folder ``name`` if there is one, else the Hub's model of that id, downloaded if need be."""
+def find_model(name: str, *, weights: bool = True) -> Path:
+    """The folder ``name`` if there is one, else the Hub's model of that id, downloaded if need be.
+
+    Without ``weights``, the tokenizer's files are enough.
+    """
     if not name.strip():
         raise MlxMlmError("The model's name is empty. Give a folder or a Hub id.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if path.is_dir():
-        if not (path / CONFIG).is_file():
+        if weights and not (path / CONFIG).is_file():
             raise MlxMlmError(f"The folder {name} has no {CONFIG}, so it holds no model. Give the folder that has one.")
         return path
     if path.exists():
         raise MlxMlmError(f"{name} is a file. Give the model's folder, {path.parent}.")
     if not _HUB_ID.fullmatch(name):
         raise MlxMlmError(f"There is no folder {name!r}, and that is no Hub id, which has the form owner/name.")
-    return _cached(name) or _download(name)
+    return _cached(name, weights) or _download(name, weights)
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, weights: bool) -> Path | None:
     repository = hub_cache() / f"models--{name.replace('/', '--')}"
     try:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
         return None
-    weights = first_weight_file(folder)
-    if not (weights and (folder / CONFIG).is_file() and vocabulary_files(folder)):
+    if not ((folder / CONFIG).is_file() and vocabulary_files(folder)):
         return None
-    return folder if all(shard.is_file() for shard in shards(weights)) else None
+    first = first_weight_file(folder)
+    return folder if not weights or (first and all(shard.is_file() for shard in shards(first))) else None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import errors
 
     try:
-        return _fetch_model(name)
+        return _fetch_model(name, weights)
     except MlxMlmError:
         raise
     except errors.GatedRepoError:
@@ -97,7 +100,7 @@ def _why_not(name: str, error: Exception) -> str:
     return f"{start}, and the Hub cannot be reached ({reason}). Check the network, or give a folder."
 
 
-def _fetch_model(name: str) -> Path:
+def _fetch_model(name: str, weights: bool) -> Path:
     """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
@@ -117,14 +120,15 @@ def _fetch_model(name: str) -> Path:
     config = fetch(CONFIG, None)
     if config is None:
         raise MlxMlmError(f"{name} on the Hub has no {CONFIG}. Choose a model in the format of transformers.")
-    read_config(config)  # refuse an unsupported model before its weights are fetched
+    if weights:
+        read_config(config)  # refuse an unsupported model before its weights are fetched
     log.info("Downloading %s.", name)
     commit = config.parent.name
     for file in SIDE_FILES:
         fetch(file, commit)
     if not any(all(fetch(file, commit) for file in group) for group in VOCABULARY_FILES):
         return config.parent  # reading it says what a tokenizer needs
-    weights = next((path for file in WEIGHT_FILES if (path := fetch(file, commit))), None)
-    for shard in shards(weights) if weights else []:
+    first = next((path for file in WEIGHT_FILES if (path := fetch(file, commit))), None) if weights else None
+    for shard in shards(first) if first else []:
         fetch(shard.name, commit)
     return config.parent

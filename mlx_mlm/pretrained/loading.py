@@ -18,6 +18,7 @@ from mlx_mlm.models.bert import Bert
 from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.models.modernbert import ModernBert
+from mlx_mlm.ops.dispatch import check_process
 from mlx_mlm.pretrained.adapters import expect_adapters
 from mlx_mlm.pretrained.arrays import read_arrays
 from mlx_mlm.pretrained.config_files import CONFIG, read_config, with_dropout
@@ -32,7 +33,7 @@ from mlx_mlm.pretrained.weight_files import list_weights
 log = logging.getLogger(__name__)
 
 MAX_SPARE_ROWS = 256
-_MODELS: dict[type[EncoderConfig], Any] = {BertConfig: Bert, ModernBertConfig: ModernBert}
+MODELS: dict[type[EncoderConfig], Any] = {BertConfig: Bert, ModernBertConfig: ModernBert}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -76,6 +77,7 @@ def load(
     head gets a new one drawn from ``seed``. ``dropout`` replaces every dropout rate, but not in what is saved.
     Quantised matrices and a LoRA checkpoint's adapters stay as they are, until ``make_plain`` is called.
     """
+    check_process()
     name = os.fspath(model)
     folder = find_model(name)
     config, config_keys = read_config(folder / CONFIG)
@@ -83,7 +85,7 @@ def load(
     family = FAMILIES[config.model_type]
     matching = Matching(listing, family, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
     config = dataclasses.replace(config, tie_word_embeddings=matching.tied)
-    network: MaskedLM = _MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
+    network: MaskedLM = MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
     if listing.mlx_layout:
         expect_quantized(network, listing)
         expect_adapters(network, listing)

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from mlx_mlm.common.settings import declarations
+from mlx_mlm.data.masking_options import MaskingOptions
 from mlx_mlm.training.resuming import FREE
 from mlx_mlm.training.run import Run, TrainResult
 
@@ -24,8 +26,10 @@ def shareable_settings(run: Run) -> dict[str, Any]:
             return ", ".join(str(short(item)) for item in value)
         return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
-    values = run.record["settings"].items()
-    return {name: short(value) for name, value in values if name not in FREE and value not in (None, [], ())}
+    values = run.record["settings"]
+    if "masker" in run.record:  # It may have rules of its own.
+        values = values | dict.fromkeys(declarations(MaskingOptions)) | {"masking": run.record["masker"]}
+    return {name: short(value) for name, value in values.items() if name not in FREE and value not in (None, [], ())}
 
 
 def _origin(run: Run, settings: dict[str, Any]) -> str:

@@ -29,7 +29,7 @@ _LEFT_OVER = re.compile(rf"\.step-\d+{re.escape(PARTIAL)}")
 
 
 class Checkpoint(NamedTuple):
-    """``folder`` is also a model that any command, and transformers, can load."""
+    """``folder`` is also a model that any command can load."""
 
     folder: Path
     state: State

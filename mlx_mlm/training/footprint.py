@@ -1,5 +1,6 @@
 """How much memory a training step takes, worked out from the model's sizes."""
 
+import math
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -61,7 +62,8 @@ class Footprint:
             copies=inputs.ids.size // (4 * rows.length),
             target_share=inputs.selection.index.size / inputs.ids.size,
             program=GRAPHS + (PROGRAM if present is None else max(0, present - weights)),
-            weights=weights,
+            # The loss needs a quantised output matrix in floats.
+            weights=weights + (4 * math.prod(model.decoder.matrix.shape) if model.decoder.bits else 0),
             trained=_trained(model),
             trained_vocabulary=_trained(model.decoder),
             layers_with_gradients=len(model.layers) - max(0, trained.index(True) - 1),
@@ -85,7 +87,7 @@ class Footprint:
             cast = self.weights * size // 4 if size < 4 else 0
         # The last layer keeps its input, keys and values for every token, and the rest only for the targets.
         layers = self.layers_with_gradients
-        last = 12 * width + self.target_share * (kept + 16 * width)
+        last = 12 * width + round(self.target_share * (kept + 16 * width))
         if checkpointing:
             activations = tokens * (4 * width * (layers + 1) + kept + passing)
         else:
@@ -94,7 +96,7 @@ class Footprint:
 
         # Activations go as gradients come, so the peak is at one end of the backward pass or the other.
         table = self.trained_vocabulary
-        at_loss = (table, round(activations) + max(logits, 0 if checkpointing else tokens * passing))
+        at_loss = (table, activations + max(logits, 0 if checkpointing else tokens * passing))
         at_end = (self.trained * min(2, self.machines) + table, tokens * (kept + passing))
         gradients, activations = max(at_loss, at_end, key=sum)
         return {

@@ -16,6 +16,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.pretrained.loading import Pretrained, load, named_parameters
 from mlx_mlm.pretrained.matching import BIAS, DECODER, EMBEDDING
+from mlx_mlm.pretrained.quantization import make_plain
 from mlx_mlm.pretrained.saving import save
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.vocabulary.output import output_folder, remove_side_files
@@ -58,6 +59,7 @@ def extend_tokenizer(data: str | os.PathLike[str] | Sequence[str | os.PathLike[s
     first = max(old.backend.get_vocab().values()) + 1
     _check(old, new, list(pieces), first, settings.model)
 
+    make_plain(pretrained.model)
     extended = dataclasses.replace(_with_rows(pretrained, first, list(pieces.values())), tokenizer=new)
     save(extended, folder)
     remove_side_files(folder)

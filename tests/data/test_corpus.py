@@ -167,7 +167,11 @@ def test_patterns_reach_into_subfolders(tmp_path, read):
     assert read(tmp_path / "**" / "*.txt") == ["a/z.txt", "b.txt"]
 
 
-@pytest.mark.parametrize("data", [b"cat\ndog\n", gzip.compress(b'{"text":"cat"}\n"dog"'), b"id,text\n1,cat\n2,dog"])
+@pytest.mark.parametrize(
+    "data",
+    [b"cat\ndog\n", gzip.compress(b'{"text":"cat"}\n"dog"'), b"id,text\n1,cat\n2,dog"],
+    ids=["text", "gzip", "table"],
+)
 def test_standard_input_and_pipes_are_read_by_their_look(read, monkeypatch, data):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
     out, into = os.pipe()

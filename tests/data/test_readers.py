@@ -190,7 +190,7 @@ def test_another_encoding_is_not_guessed_at_and_the_option_settles_it(read, text
         ("a.txt", random.Random(0).randbytes(5000), "binary"),
         ("a.txt", bytes(5000), "binary"),
         ("a.docx", b"PK\x03\x04...", "Office document"),
-        ("a.txt.gz", gzip.compress(b"cat\n" * 99)[:-9], "cut short"),
+        ("a.txt.gz", gzip.compress(b"cat\n" * 99, mtime=0)[:-9], "cut short"),
         ("a.parquet", b"cat", "not Parquet"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: .*not valid JSON"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "cut short"),

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -31,6 +32,15 @@ def start(corpus, tmp_path):
         )
 
     return start
+
+
+@pytest.fixture
+def either_path(path):
+    """On Linux, compiling the plain path runs g++ for each fused kernel, so one test does that for all."""
+    if path == "reference" and sys.platform == "linux":
+        mx.disable_compile()
+    yield
+    mx.enable_compile()
 
 
 def loss_in_transformers(reference, batch):
@@ -74,7 +84,7 @@ def check_against_pytorch(start, folder, steps):
         np.testing.assert_allclose(value, theirs[name].detach(), atol=1e-4, err_msg=name)
 
 
-def test_gradients_and_twenty_steps_equal_pytorch(start, tiny, path):
+def test_gradients_and_twenty_steps_equal_pytorch(start, tiny, either_path):
     check_against_pytorch(start, tiny, 20)
 
 
@@ -92,7 +102,7 @@ def first_gradients(start, model, **options):
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 @pytest.mark.parametrize("options", [{"grad_checkpoint": True}, {"micro_batch_size": 1}, {"micro_batch_size": 3}])
 def test_checkpointing_and_accumulation_leave_the_gradients_as_they_are_with_dropout_on(
-    start, tiny_of, family, options, path
+    start, tiny_of, family, options, either_path
 ):
     plain = first_gradients(start, tiny_of(family), batch_size=5)
     other = first_gradients(start, tiny_of(family), batch_size=5, **options)
@@ -108,10 +118,15 @@ def test_a_compiled_step_draws_new_dropout_from_new_noise(start, tiny_bert, path
     inputs, targets = part.arrays
     other = batch._replace(parts=[part._replace(arrays=(inputs._replace(noise=inputs.noise + 1), targets))])
     first, again, second = (run.stepper.gradients(each)[0]["mlm"] for each in (batch, batch, other))
+    mx.disable_compile()
+    try:
+        assert run.stepper.gradients(other)[0]["mlm"] == pytest.approx(second, rel=1e-5)
+    finally:
+        mx.enable_compile()
     assert first == pytest.approx(again, rel=1e-6) and first != pytest.approx(second, rel=1e-3)
 
 
-def test_the_gradient_of_a_much_used_embedding_is_summed_in_float32(start, tiny_bert, path):
+def test_the_gradient_of_a_much_used_embedding_is_summed_in_float32(start, tiny_bert, either_path):
     """Every token adds to row 0 of the table of types; in bfloat16 such a sum stalls."""
     wide, narrow = (
         first_gradients(start, tiny_bert, batch_size=64, micro_batch_size=64, dtype=dtype)["embeddings.types.weight"]

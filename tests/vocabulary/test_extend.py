@@ -121,6 +121,14 @@ def test_training_teaches_the_model_to_predict_a_new_word(tiny_modernbert, domai
     assert best.sequence == "The cat is zymurgy."
 
 
+def test_a_quantised_model_is_extended_as_its_dequantised_self(domain, tmp_path):
+    source = make_tiny("bert", tmp_path / "source", hidden_size=64, intermediate_size=64)
+    small = mlx_mlm.convert(source, tmp_path / "small", quantize=8)
+    wide = mlx_mlm.convert(small, tmp_path / "wide", to="hf")
+    results = [extend_tokenizer(domain, model=model, add=2, output=f"{model}-more").output for model in (small, wide)]
+    assert len({(folder / "model.safetensors").read_bytes() for folder in results}) == 1
+
+
 def test_an_old_entry_that_no_merge_leads_to_stays_unused():
     vocabulary = {token: index for index, token in enumerate(["Ġ", "a", "b", "c", "ab", "bc", "abc"])}
     old = Tokenizer(models.BPE(vocabulary, [("a", "b"), ("b", "c"), ("a", "bc")]))

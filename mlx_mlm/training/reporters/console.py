@@ -39,9 +39,10 @@ def describe(run: Run) -> None:
     total = run.timeline.total_steps
     length = f"{settings.time} of steps" if total is None else f"{total:,} steps"
     machines = f" and {run.cluster.size - 1} more" if run.cluster.size > 1 else ""
+    masking = f"masking with {run.record['masker']}" if "masker" in run.record else describe_masking(settings)
     logger.info(
         f"{settings.origin}: {length} of {run.batch_size} rows, {run.plan.micro_batch_size} at a time, "
-        f"{describe_masking(settings)}, in {settings.dtype} on {device.describe()}{machines}."
+        f"{masking}, in {settings.dtype} on {device.describe()}{machines}."
     )
 
 
