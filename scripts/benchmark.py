@@ -19,6 +19,7 @@ PARTS = [*WORKLOADS, "ablation", "long"]
 # compared with dense attention where both are plain MLX.
 ABLATIONS = [((), name) for name in ("packing", "targets-only last layer", "fused loss", "native kernels")]
 ABLATIONS += [(("native kernels",), "block attention")]
+BEST_RATES = {}  # of one large product so far, in each environment
 
 
 def interleaved(workers, rounds):
@@ -66,10 +67,11 @@ def against_peer(workload, text, arguments):
             kind = "length-grouped" if grouped else "full" if workload.full else "padded"
             print(f"  Peer: {kind} batches, {share(theirs, 'tokens', 'slots'):.0%} real tokens; {peer.facts}")
             for label, worker, own in zip(environments, ours, results, strict=True):
-                peak = worker.facts["product_rate"]
+                peak = BEST_RATES[label] = max(BEST_RATES.get(label, 0), *(result["product_rate"] for result in own))
+                useful = share(own, "flops", "seconds")
                 print(f"    mlx-mlm{label}: {comparison(own, theirs)}")
                 print(
-                    f"      useful FLOPs: {share(own, 'flops', 'seconds') / peak:.0%} of {peak / 1e9:.0f} GFLOP/s; "
+                    f"      useful GFLOP/s: {useful / 1e9:.0f}, {useful / peak:.0%} of {peak / 1e9:.0f}; "
                     f"preparing batches: {share(own, 'preparing', 'seconds'):.2%}; {worker.facts['device']}",
                     flush=True,
                 )

@@ -52,5 +52,5 @@ def extend(as_json: bool, **options: Any) -> None:
     more = ", ..." if len(result.words) > WORDS_SHOWN else ""
     click.echo(f"Words added: {len(result.words):,} ({', '.join(result.words[:WORDS_SHOWN])}{more})")
     click.echo(f"Tokens per word: {result.tokens_per_word_before:.3f} before, {result.tokens_per_word_after:.3f} after")
-    click.echo(f"The model is in {result.output}. It has yet to learn the new words:")
+    click.echo(f"The model is in {result.output}. To learn the new words, it needs full training, not LoRA:")
     click.echo(f"  mlx-mlm train --model {shlex.quote(str(result.output))} --data PATH")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_mlm.cli.options import json_option, settings_options, typed
-from mlx_mlm.common.units import format_duration, format_size
+from mlx_mlm.common.units import counted, format_duration, format_size
 from mlx_mlm.training.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ def print_estimate(estimate: "Estimate") -> None:
 def print_result(result: "TrainResult") -> None:
     early = ", and stopped early" if result.stopped_early else ""
     click.echo(
-        f"Trained {result.steps:,} steps on {result.tokens:,} tokens in {format_duration(result.seconds)}{early}."
+        f"Trained {counted(result.steps, 'step')} on {result.tokens:,} tokens "
+        f"in {format_duration(result.seconds)}{early}."
     )
     if result.before and result.after:
         before, after = result.before, result.after

@@ -33,3 +33,8 @@ def format_duration(seconds: float) -> str:
 
 def format_size(size: float) -> str:
     return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.0f} MB"
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 step" or "2,000 steps"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -76,7 +76,8 @@ def _check_tokenizers(before: Pretrained, after: Pretrained) -> None:
         return
     raise MlxMlmError(
         f"{before.name} and {after.name} have {reason}. They cannot be given the same masks, and losses over "
-        "different tokens are not comparable. Compare a model with one that was trained from it, on the same tokenizer."
+        "different tokens are not comparable. Compare a model with one that was trained from it, on the same "
+        "tokenizer; after `tokenizer extend`, the extended model is the one before."
     )
 
 

@@ -44,8 +44,6 @@ def adapted(pretrained: Pretrained, settings: TrainSettings) -> Pretrained:
 
 def _add_lora(pretrained: Pretrained, settings: TrainSettings, rank: int) -> None:
     model = pretrained.model
-    if settings.from_scratch:
-        raise MlxMlmError("--lora-rank would freeze the random weights of --from-scratch. Keep one.")
     if rank > model.config.hidden_size:
         raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {model.config.hidden_size}. Try 8.")
     layers = targeted(model, settings.lora_targets or DEFAULT_TARGETS, settings.freeze_layers or 0)

@@ -1,6 +1,7 @@
 """From a run's settings to its corpus and its objective."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -50,6 +51,10 @@ def build_objective(settings: TrainSettings, pretrained: Pretrained, corpus: Cor
     elif settings.masking != MaskingOptions.masking:
         raise MlxMlmError(f"masker= and masking={settings.masking!r} each say how to mask. Keep one.")
     elif isinstance(masker, type) and issubclass(masker, Masker):
+        try:
+            inspect.signature(masker).bind(tokenizer, **shared_options(settings))
+        except TypeError as error:
+            raise MlxMlmError(f"The settings cannot make a {masker.__name__} ({error}). Pass an instance.") from None
         masker = masker(tokenizer, **shared_options(settings))
     else:
         _check_ready_made(masker, settings, tokenizer)

@@ -1,16 +1,19 @@
 """Fitting a step into memory: how many rows to compute at once, and whether to checkpoint activations."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.units import format_size, parse_size
+from mlx_mlm.common.units import counted, format_size, parse_size
 from mlx_mlm.data.packing import PackedRows
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.ops import device
 from mlx_mlm.training.footprint import Footprint
 from mlx_mlm.training.settings import TrainSettings
+
+logger = logging.getLogger(__name__)
 
 MARGIN = 1.1  # for the error of a prediction
 BASE_WIDTH = 768
@@ -27,7 +30,7 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         lines = [
-            f"Plan:        {self.micro_batch_size} rows at a time, "
+            f"Plan:        {counted(self.micro_batch_size, 'row')} at a time, "
             f"{'with' if self.checkpointing else 'without'} checkpointing of activations",
             f"Predicted:   {format_size(self.peak)} at the peak, of {format_size(self.limit)} allowed",
         ]
@@ -100,6 +103,11 @@ def make_plan(
     """Choose a plan, or refuse the run; and hold MLX to the plan."""
     device.release_memory()
     limit = parse_size(settings.max_memory) if settings.max_memory else device.usable_memory()
+    if settings.max_memory and device.peak_memory() > limit:
+        logger.warning(
+            f"Before training, this process has held {format_size(device.peak_memory())}. --max-memory limits the "
+            "steps, but not loading, training a tokenizer or finding collocations."
+        )
     plan = choose(settings, Footprint.of(objective, rows, machines), -(-batch_size // machines), limit, earlier)
     device.limit_cache(plan.memory["cache"])
     return plan

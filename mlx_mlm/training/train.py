@@ -57,7 +57,13 @@ def train_since(
     cluster = Cluster()
     with cluster.together(), device.working_memory(), ExitStack() as stack:
         given = TrainSettings.canonical(options)
-        settings, folder, record = _settle(overridden(read_config_file(config) if config else {}, given), cluster)
+        filed = read_config_file(config) if config else {}
+        if filed.get("from_scratch") and given.get("model"):
+            raise MlxMlmError(
+                f"--config {config} trains from scratch, at rates that would ruin a trained model. "
+                "Leave out --model, or adapt it with --config dapt."
+            )
+        settings, folder, record = _settle(overridden(filed, given), cluster)
         check_sources([*settings.data, *settings.valid_data])
         if settings.dry_run:
             return TrainResult(

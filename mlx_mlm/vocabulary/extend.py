@@ -16,7 +16,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.pretrained.loading import Pretrained, load, named_parameters
 from mlx_mlm.pretrained.matching import BIAS, DECODER, EMBEDDING
-from mlx_mlm.pretrained.quantization import make_plain
+from mlx_mlm.pretrained.quantization import make_plain, quantization_of
 from mlx_mlm.pretrained.saving import save
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.vocabulary.output import output_folder, remove_side_files
@@ -59,6 +59,8 @@ def extend_tokenizer(data: str | os.PathLike[str] | Sequence[str | os.PathLike[s
     first = max(old.backend.get_vocab().values()) + 1
     _check(old, new, list(pieces), first, settings.model)
 
+    if quantization_of(pretrained.model):
+        logging.getLogger(__name__).info("%s is quantised. The extended model is not.", settings.model)
     make_plain(pretrained.model)
     extended = dataclasses.replace(_with_rows(pretrained, first, list(pieces.values())), tokenizer=new)
     save(extended, folder)

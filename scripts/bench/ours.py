@@ -24,7 +24,7 @@ def product_rate():
     """FLOP/s of the best of several large products."""
     x, weight = mx.ones((2048, 768)), mx.ones((3072, 768))
     times = []
-    for _ in range(12):
+    for _ in range(5):
         began = time.perf_counter()
         mx.eval(linear(x, weight))
         times.append(time.perf_counter() - began)
@@ -49,8 +49,7 @@ def useful_flops(model, batch):
 class Runner:
     def __init__(self, workload, text, without=(), **options):
         self.training = workload.training
-        self.facts = {"device": device.describe(), "product_rate": product_rate()}
-        device.release_memory()
+        self.facts = {"device": device.describe()}
         options |= {"packing": "concat" if workload.full else "documents", "valid_fraction": 0, "split_by": "line"}
         for name in without:
             SWITCHES[name](options)
@@ -85,5 +84,7 @@ class Runner:
         flops = sum(useful_flops(run.pretrained.model, part) for part in batch.parts) * (3 if self.training else 1)
         return {"tokens": batch.tokens, "loss": loss, "flops": flops, "preparing": preparing}
 
-    def device_peak(self):
-        return mx.get_peak_memory() + mx.get_cache_memory() if device.on_gpu() else 0
+    def after_timing(self):
+        """The machine's speed drifts, so its rate of products is taken beside every measurement."""
+        on_device = mx.get_peak_memory() + mx.get_cache_memory() if device.on_gpu() else 0
+        return {"memory": max(device.peak_memory(), on_device), "product_rate": product_rate()}

@@ -1,12 +1,21 @@
 """transformers on PyTorch at its best: SDPA, fused AdamW, sparse prediction where there is one, no Trainer."""
 
 import random
+import resource
+import sys
 from pathlib import Path
 
 import torch
 import transformers
 
 from bench.workloads import MODERNBERT, PEER_BATCH
+
+
+def resident_peak():
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would start from the size of the parent process.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def padded_batches(documents, grouped, rounds):
@@ -62,5 +71,5 @@ class Runner:
             self.most = max(self.most, torch.mps.driver_allocated_memory())
         return {"tokens": sum(map(len, documents)), "slots": batch["input_ids"].numel(), "loss": loss.item()}
 
-    def device_peak(self):
-        return self.most
+    def after_timing(self):
+        return {"memory": max(resident_peak(), self.most)}

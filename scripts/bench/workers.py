@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -46,13 +45,6 @@ class Worker:
         self.process.wait()
 
 
-def resident_peak():
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, getrusage would start from the size of the parent process.
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-
-
 def serve(side, workload, text, options):
     answers, sys.stdout = sys.stdout, sys.stderr
     runner = importlib.import_module(f"bench.{side}").Runner(Workload(**workload), text, **options)
@@ -62,7 +54,7 @@ def serve(side, workload, text, options):
         steps = [runner.step(int(line)) for _ in range(workload["steps"])]
         result = {"seconds": time.perf_counter() - began}
         result |= {key: sum(step[key] for step in steps) for key in steps[0]}
-        print(json.dumps(result | {"memory": max(resident_peak(), runner.device_peak())}), file=answers, flush=True)
+        print(json.dumps(result | runner.after_timing()), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -127,3 +127,16 @@ def test_a_file_wins_over_a_recipe_but_a_folder_does_not(tmp_path, monkeypatch):
     (tmp_path / "bert").mkdir()
     assert read_config_file("tapt") == {"steps": 7} and read_config_file("bert")["architecture"] == "bert"
     assert "or a recipe: bert, bioclinical-1" in CliRunner().invoke(main, ["train", "--config", "brt"]).stderr
+
+
+def test_a_recipe_from_scratch_takes_another_shape_but_no_trained_model(job, tiny_modernbert):
+    folder = job(config="bert", from_scratch=tiny_modernbert / "config.json", steps=1).output
+    assert read_json(folder / "config.json")["model_type"] == "modernbert"
+    with pytest.raises(MlxMlmError, match="--config bert trains from scratch"):
+        mlx_mlm.train("notes.txt", config="bert", model=tiny_modernbert)
+
+
+@pytest.mark.parametrize("frozen", [{"freeze_layers": 1}, {"freeze_embeddings": True}])
+def test_random_weights_are_never_frozen(frozen):
+    with pytest.raises(MlxMlmError, match="would freeze the random weights"):
+        TrainSettings(data="notes.txt", from_scratch="tiny", **frozen)

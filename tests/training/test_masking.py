@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from mlx_mlm import MlxMlmError, train
-from mlx_mlm.masking import Masker, TokenMasker, WordMasker
+from mlx_mlm.masking import Masker, TermMasker, TokenMasker, WordMasker
 
 
 class Stop(Exception):
@@ -100,3 +100,8 @@ def test_a_masker_that_does_not_fit_the_run_is_refused(run, tiny_bert, tiny_mode
         run("run", masker=TokenMasker(tiny_bert), masking="span")
     with pytest.raises(MlxMlmError, match="static_masks= has no effect"):
         run("run", masker=TokenMasker(tiny_bert), static_masks=2)
+
+
+def test_a_class_that_needs_more_than_the_settings_must_come_as_an_instance(run):
+    with pytest.raises(MlxMlmError, match=r"cannot make a TermMasker .*terms"):
+        run("terms", masker=TermMasker)

@@ -91,10 +91,10 @@ def test_room_is_left_for_the_desktop(monkeypatch, total, usable):
     assert device.usable_memory() == usable * GB
 
 
-def test_a_run_that_cannot_fit_is_refused_before_anything_is_written(tiny_bert, corpus, tmp_path):
+def test_a_run_that_cannot_fit_is_refused_before_anything_is_written(tiny_bert, corpus, tmp_path, caplog):
     with pytest.raises(mlx_mlm.MlxMlmError, match="--max-memory is 10MB"):
         mlx_mlm.train(corpus, model=tiny_bert, output=tmp_path / "run", max_memory="10MB")
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run").exists() and "this process has held" in caplog.text
 
 
 def test_a_tight_limit_changes_the_plan_but_not_what_is_learned(tiny_modernbert, corpus, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from rich.console import Console as RichConsole
 from rich.file_proxy import FileProxy
 from rich.table import Column
 
-from mlx_mlm.common.units import format_duration, format_size
+from mlx_mlm.common.units import counted, format_duration, format_size
 from mlx_mlm.inference.evaluate import progress_display
 from mlx_mlm.ops import device
 from mlx_mlm.training.objective import describe_masking
@@ -37,11 +37,11 @@ def describe(run: Run) -> None:
     if valid is not None:
         logger.info(f"Held-out text: {len(valid):,} documents, {valid.tokens:,} tokens.")
     total = run.timeline.total_steps
-    length = f"{settings.time} of steps" if total is None else f"{total:,} steps"
+    length = f"{settings.time} of steps" if total is None else counted(total, "step")
     machines = f" and {run.cluster.size - 1} more" if run.cluster.size > 1 else ""
     masking = f"masking with {run.record['masker']}" if "masker" in run.record else describe_masking(settings)
     logger.info(
-        f"{settings.origin}: {length} of {run.batch_size} rows, {run.plan.micro_batch_size} at a time, "
+        f"{settings.origin}: {length} of {counted(run.batch_size, 'row')}, {run.plan.micro_batch_size} at a time, "
         f"{masking}, in {settings.dtype} on {device.describe()}{machines}."
     )
 

@@ -12,6 +12,7 @@ from mlx_mlm.data.options import PACKINGS
 from mlx_mlm.training.schedules import SCHEDULES
 from mlx_mlm.training.settings.adapters import AdapterSettings
 from mlx_mlm.training.settings.memory import MemorySettings
+from mlx_mlm.training.settings.presets import SIZES
 from mlx_mlm.training.settings.reporting import ReportSettings
 from mlx_mlm.training.settings.start import StartSettings
 
@@ -142,6 +143,10 @@ class TrainSettings(ReportSettings, MemorySettings, AdapterSettings, MaskingOpti
                 len(self.data_weight) not in (0, len(self.data)),
                 f"Give a --data-weight for each --data, or none: got {len(self.data_weight)} for {len(self.data)}.",
             ),
+            (
+                self.from_scratch and (self.lora_rank or self.freeze_layers or self.freeze_embeddings),
+                "--lora-rank and the --freeze flags would freeze the random weights of --from-scratch. Leave them out.",
+            ),
             (not self.output.strip(), "--output is empty. Name a folder."),
         ]
         for broken, message in problems:
@@ -163,4 +168,6 @@ def overridden(base: dict[str, Any], newer: dict[str, Any]) -> dict[str, Any]:
     """Settings from two places, the ``newer`` winning. Its way of giving the run's length replaces the other's."""
     if any(newer.get(name) is not None for name in LENGTHS):
         base = {name: value for name, value in base.items() if name not in LENGTHS}
+    if newer.get("from_scratch") not in (None, *SIZES):  # A config.json names its own.
+        base = {name: value for name, value in base.items() if name != "architecture"}
     return base | newer
