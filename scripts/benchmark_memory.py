@@ -13,7 +13,7 @@ CASES = [
     *[(TINY, length, 16, None) for length in (128, 256, 512)],
     *[(BERT, length, rows, None) for length, rows in ((128, 4), (256, 4), (512, 4))],
     *[(MODERNBERT, length, rows, None) for length, rows in ((128, 4), (512, 2), (2048, 1))],
-    (BERT, 256, 8, "3GB"),
+    (BERT, 512, 6, "2.8GB"),
     (MODERNBERT, 2048, 1, "3.4GB"),
 ]
 
