@@ -14,7 +14,7 @@ from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
 from mlx_mlm.inference.masked_text import MaskedText, check_text, excerpt, windows
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.linear import linear
-from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.loading import Pretrained, load_briefly
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def fill_mask(
     texts = [texts] if isinstance(texts, str | bytes) else list(texts)
     for text in (*texts, *settings.target):
         check_text(text)
-    pretrained = model if isinstance(model, Pretrained) else load(model)
+    pretrained = model if isinstance(model, Pretrained) else load_briefly(model)
     masked = [MaskedText(text, pretrained.tokenizer) for text in texts]
     count = len(settings.target) or min(settings.top_k, pretrained.tokenizer.size)
     for item in masked:

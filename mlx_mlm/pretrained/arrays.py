@@ -1,4 +1,4 @@
-"""From tensors on the disk to MLX arrays, which own their memory, so that training can update them in place."""
+"""From tensors on the disk to MLX arrays."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_mlm.ops.cpu import native
 from mlx_mlm.pretrained.stored import ITEM_SIZES, Stored, damaged
 
 DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U32": mx.uint32}
@@ -51,12 +52,20 @@ def _unread(path: Path) -> Any:
         return {}
 
 
-def read_arrays(tensors: Mapping[str, Stored]) -> dict[str, mx.array]:
-    """Evaluated arrays in their stored dtypes, but for float64, which becomes float32."""
+def read_arrays(tensors: Mapping[str, Stored], *, mapped: bool = False) -> dict[str, mx.array]:
+    """Evaluated arrays in their stored dtypes, but for float64, which becomes float32.
+
+    They own their memory, unless ``mapped``: then they may be views of the files, which must not change meanwhile.
+    """
     files = {path: _unread(path) for path in {tensor.path for tensor in tensors.values() if tensor.key}}
+    views = {path: native.map_file(path) for path in files} if mapped else {}
     arrays = {}
     for name, tensor in tensors.items():
         direct = tensor.dtype in DTYPES and tensor.key in files.get(tensor.path, ())
-        arrays[name] = files[tensor.path][tensor.key] if direct else _gathered(tensor)
+        if direct and tensor.dtype == "F32" and tensor.offset % 4 == 0 and (view := views.get(tensor.path)) is not None:
+            first = tensor.offset // 4 - 2
+            arrays[name] = view[first : first + tensor.span // 4].reshape(tensor.shape)
+        else:
+            arrays[name] = files[tensor.path][tensor.key] if direct else _gathered(tensor)
     mx.eval(arrays)
     return arrays

@@ -77,6 +77,17 @@ def load(
     head gets a new one drawn from ``seed``. ``dropout`` replaces every dropout rate, but not in what is saved.
     Quantised matrices and a LoRA checkpoint's adapters stay as they are, until ``make_plain`` is called.
     """
+    return _load(model, training=training, seed=seed, dropout=dropout, mapped=False)
+
+
+def load_briefly(model: str | os.PathLike[str]) -> Pretrained:
+    """For one quick job: the weights may be views of their files, which spares copying them."""
+    return _load(model, training=False, seed=0, dropout=None, mapped=True)
+
+
+def _load(
+    model: str | os.PathLike[str], *, training: bool, seed: int, dropout: float | None, mapped: bool
+) -> Pretrained:
     check_process()
     name = os.fspath(model)
     folder = find_model(name)
@@ -97,7 +108,7 @@ def load(
         )
     tokenizer, tokenizer_files = _fitting_tokenizer(folder, config)
 
-    arrays = read_arrays(tensors)
+    arrays = read_arrays(tensors, mapped=mapped)
     if training:
         for key in arrays:  # one at a time, so that the narrow copies go as the wide ones come
             if arrays[key].dtype != mx.uint32:

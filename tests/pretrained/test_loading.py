@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.pretrained.loading import load, named_parameters
+from mlx_mlm.pretrained.loading import load, load_briefly, named_parameters
 from mlx_mlm.pretrained.saving import save
 from tests.support.checkpoints import (
     assert_same_parameters,
@@ -172,3 +172,8 @@ def test_a_tokenizer_with_ids_beyond_the_table_is_refused(bert):
     edit_json(bert / "tokenizer.json", model=model)
     with pytest.raises(MlxMlmError, match="ids up to 5000"):
         load(bert)
+
+
+def test_mapped_weights_equal_copied_ones(tiny):
+    copied, mapped = (named_parameters(read(tiny).model) for read in (load, load_briefly))
+    assert copied.keys() == mapped.keys() and all(mx.array_equal(copied[name], mapped[name]) for name in copied)

@@ -162,6 +162,15 @@ std::vector<mx::array> run(const std::string& name, const std::vector<std::optio
   return mx::array::make_arrays(std::move(sizes), std::vector(shapes.size(), mx::float32), primitive, arrays);
 }
 
+// A file from its ninth byte on, as float32. Its first eight bytes stand where MLX expects a buffer's size.
+std::optional<mx::array> map_file(int descriptor, size_t size) {
+  if (!buffers_are_as_expected() || size < 12 || size / 4 > INT32_MAX) return std::nullopt;
+  void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, descriptor, 0);
+  if (start == MAP_FAILED) return std::nullopt;
+  mx::allocator::Data data(mx::allocator::Buffer(start), [=](mx::allocator::Buffer) { munmap(start, size); });
+  return mx::array(std::move(data), mx::Shape{int(size / 4 - 2)}, mx::float32);
+}
+
 }  // namespace
 
 Scratch::Scratch(Size count) {
@@ -176,6 +185,7 @@ bool add_kernel(const char* name, Kernel kernel) { return kernels().emplace(name
 
 NB_MODULE(mlx_mlm_kernels, module) {
   module.def("run", &run);
+  module.def("map_file", &map_file);
   module.def("release", [] { arena().release(); });
   // The array is there to prove that MLX's Python objects can be read by this build of nanobind.
   module.def("start", [](int threads, const mx::array&) { start_threads(threads); });
