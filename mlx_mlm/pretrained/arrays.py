@@ -62,9 +62,9 @@ def read_arrays(tensors: Mapping[str, Stored], *, mapped: bool = False) -> dict[
     arrays = {}
     for name, tensor in tensors.items():
         direct = tensor.dtype in DTYPES and tensor.key in files.get(tensor.path, ())
-        if direct and tensor.dtype == "F32" and tensor.offset % 4 == 0 and (view := views.get(tensor.path)) is not None:
+        if direct and tensor.offset % 4 == tensor.span % 4 == 0 and (view := views.get(tensor.path)) is not None:
             first = tensor.offset // 4 - 2
-            arrays[name] = view[first : first + tensor.span // 4].reshape(tensor.shape)
+            arrays[name] = view[first : first + tensor.span // 4].view(DTYPES[tensor.dtype]).reshape(tensor.shape)
         else:
             arrays[name] = files[tensor.path][tensor.key] if direct else _gathered(tensor)
     mx.eval(arrays)

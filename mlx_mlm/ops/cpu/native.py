@@ -18,7 +18,7 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu.blas import openblas_path
 from mlx_mlm.ops.cpu.toolchain import BuildError, cached_library, compile_with, find_compiler
-from mlx_mlm.ops.dispatch import UnavailableError, backend
+from mlx_mlm.ops.dispatch import OPS, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def run(
 
 def map_file(path: Path) -> mx.array | None:
     """A file from its ninth byte on as float32, with no copy; or None where that cannot be done."""
-    if backend() != "native" or isinstance(module := _load(), str):
+    if OPS["linear"].choice().path != "native" or isinstance(module := _load(), str):
         return None
     with path.open("rb") as file:
         return module.map_file(file.fileno(), os.fstat(file.fileno()).st_size)
