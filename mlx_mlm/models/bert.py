@@ -35,7 +35,9 @@ class Embeddings(nn.Module):
     def __call__(self, inputs: Inputs) -> mx.array:
         x = self.tokens(inputs.ids)
         if self.config.type_vocab_size:
-            x = x + self.types(mx.zeros(1, mx.int32))  # One row for all: its gradient is a sum, not a scatter.
+            # With one row for all, its gradient is a sum and not a scatter.
+            alike = inputs.types is None or self.config.type_vocab_size == 1
+            x = x + self.types(mx.zeros(1, mx.int32) if alike else inputs.types)
         x = self.norm(x + self.positions(inputs.layout.positions(self.config.first_position)))
         return dropout(x, Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
 

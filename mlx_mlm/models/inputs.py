@@ -12,13 +12,14 @@ class Inputs(NamedTuple):
     """Rows of packed documents. Tokens are numbered row by row, and every array here is flat.
 
     With a ``selection``, the encoder returns the states of those tokens alone. Dropout is on exactly when there is
-    ``noise``, one uint32 seed for each token.
+    ``noise``, one uint32 seed for each token. ``types`` tells the two texts of a pair apart; by default all are 0.
     """
 
     ids: mx.array
     layout: Layout
     selection: Selection | None = None
     noise: mx.array | None = None
+    types: mx.array | None = None
 
     @classmethod
     def of(cls, ids: np.ndarray, documents: np.ndarray | None = None, selected: np.ndarray | None = None) -> "Inputs":
