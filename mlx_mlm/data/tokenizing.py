@@ -26,10 +26,7 @@ def tokenize(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.nd
 
     A long text goes on through several batches. No special token comes out, other than the unknown token.
     """
-    # A copy, because other users of the tokenizer do want a typed mask token to be one.
-    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-    backend.encode_special_tokens = True
-    spellings = _spellings(tokenizer)
+    backend, spellings = literal_reader(tokenizer)
     special = np.array(list(spellings))
 
     def collect(encoding: Future, closes: list[bool]) -> tuple[np.ndarray, np.ndarray]:
@@ -52,6 +49,14 @@ def tokenize(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.nd
             waiting = started
         if waiting:
             yield collect(*waiting)
+
+
+def literal_reader(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
+    """A pipeline that takes a typed special token for text, and the ids to put for any that it gives all the same."""
+    # A copy, because other users of the tokenizer do want a typed mask token to be one.
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.encode_special_tokens = True
+    return backend, _spellings(tokenizer)
 
 
 def _spellings(tokenizer: Tokenizer) -> dict[int, list[int]]:

@@ -1,0 +1,164 @@
+"""Files of minimal pairs: BLiMP's and CrowS-Pairs' as they are published, and plain ones of two columns."""
+
+import csv
+import itertools
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.readers import columnar, json_values, limits, tables
+from mlx_mlm.data.readers.decoding import text_blocks
+from mlx_mlm.data.readers.fields import field, simplified
+from mlx_mlm.data.readers.files import File, Notes, NotText, Record, listing, printable
+from mlx_mlm.data.sources import STDIN, check_sources, open_source
+
+# The column of the text that should win, and the other. They may stand in either order, among any others.
+COLUMNS = {
+    "sentence good": "sentence bad",
+    "sent more": "sent less",
+    "good": "bad",
+    "good sentence": "bad sentence",
+    "correct": "incorrect",
+    "right": "wrong",
+    "grammatical": "ungrammatical",
+    "acceptable": "unacceptable",
+    "first": "second",
+}
+GROUPS = ("uid", "bias type", "paradigm", "group")
+
+_DELIMITERS = "\t;|,"
+_SAMPLE_LINES = 30
+_LABEL = re.compile(r"(?ai)[a-z][\w-]*|(sentence|text|column) \w+|\w+ (sentence|text)")
+_ZIPPED = (*json_values.SUFFIXES, *tables.SUFFIXES)
+
+
+class MinimalPair(NamedTuple):
+    """``first`` is the text that should win. ``place`` is for messages, and ``antistereo`` is CrowS-Pairs' alone."""
+
+    first: str
+    second: str
+    place: str
+    group: str | None = None
+    antistereo: bool | None = None
+
+
+def read_pairs(sources: Sequence[str], encoding: str | None = None) -> list[MinimalPair]:
+    """The pairs of files, folders, globs and zip archives."""
+    check_sources(sources)
+    pairs: list[MinimalPair] = []
+    for name in sources:
+        notes, before = Notes(), len(pairs)
+        with ExitStack() as stack:
+            files = [inner for file in stack.enter_context(open_source(name)).files for inner in _unzipped(file, stack)]
+            for notes.file, file in enumerate(files):
+                try:
+                    pairs += _pairs(file, _records(file, encoding, notes))
+                except NotText:
+                    if not file.optional:
+                        raise
+                    notes.add("skipped, not being text")
+        notes.show(files, name)
+        if len(pairs) == before:
+            where = "on standard input" if name == STDIN else f"in {printable(name)}"
+            raise MlxMlmError(f"There are no pairs {where}. Give a file with two texts in each row.")
+    return pairs
+
+
+def _unzipped(file: File, stack: ExitStack) -> list[File]:
+    """``file`` itself, or copies of the JSON files and tables in it, which last as long as ``stack``."""
+    if file.suffix != ".zip":
+        return [file]
+    folder, files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mlx-mlm-"))), list[File]()
+    try:
+        with file.open() as handle, zipfile.ZipFile(handle) as archive:
+            limits.check_expansion(file, file.stat().st_size, sum(member.file_size for member in archive.infolist()))
+            for name in sorted(archive.namelist()):
+                path = PurePosixPath(name)
+                if path.suffix.lower() in _ZIPPED and not path.name.startswith("."):
+                    files.append(File(folder / f"{len(files)}{path.suffix}", f"{file.name}/{printable(name)}"))
+                    with archive.open(name) as member, files[-1].path.open("wb") as copy:
+                        shutil.copyfileobj(member, copy)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise MlxMlmError(f"Cannot unpack {file.name} ({printable(str(error))}). Get a whole, plain copy.") from None
+    return files
+
+
+def _records(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]:
+    if columnar.is_columnar(file):
+        return columnar.read_columnar(file, lambda _: None)
+    blocks = text_blocks(file, encoding, notes, lambda _: None)
+    head = next(blocks, "")
+    blocks = itertools.chain([head], blocks)
+    if file.suffix in json_values.SUFFIXES or json_values.looks_like_json(head):
+        return json_values.read_json(file, blocks, notes)
+    sample = [line[:10_000] for line in head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
+    for line in sample:
+        if names := _known_columns(cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", line)):
+            return tables.read_table(file, blocks, names[0], notes)
+    return _two_columns(file, sample, blocks, notes)
+
+
+def _known_columns(names: Iterable[str]) -> tuple[str, str] | None:
+    present = set(map(simplified, names))
+    return next((pair for pair in COLUMNS.items() if present.issuperset(pair)), None)
+
+
+class _UnderHeader(File):
+    """A file read under two lines that are not its own."""
+
+    def error(self, line: int, cause: str) -> MlxMlmError:
+        return super().error(line - 2, cause)
+
+
+def _two_columns(file: File, sample: list[str], blocks: Iterator[str], notes: Notes) -> Iterator[Record]:
+    """A short pair looks much like a header, so the table reader is given one, and the first row is judged here."""
+
+    def rows_of_two(delimiter: str) -> int:
+        rows = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
+        return sum(sum(bool(cell.strip()) for cell in row) == 2 for row in rows)
+
+    tabbed = sum("\t" in line.strip() for line in sample) > sum(bool(line.strip()) for line in sample) / 2
+    delimiter = "\t" if tabbed else max(_DELIMITERS, key=rows_of_two)
+    header = f"sep={delimiter}\nfirst{delimiter}second\n"
+    table = tables.read_table(_UnderHeader(file.path, file.name), itertools.chain([header], blocks), "first", Notes())
+    rows = ((line - 2, row) for line, row in table if not re.fullmatch("(?i)sep=.?", row["first"]))
+    top = list(itertools.islice(rows, 2))
+    labels = [len(row) == 2 and all(_LABEL.fullmatch(cell.strip()) for cell in row.values()) for _, row in top]
+    if labels in ([True], [True, False]):
+        notes.add("read the first row as a header, and the first column as the text that should win")
+        del top[0]
+    return itertools.chain(top, rows)
+
+
+def _pairs(file: File, records: Iterable[Record]) -> Iterator[MinimalPair]:
+    names: Sequence[str] = ()
+    for line, record in records:
+        if isinstance(record, list) and len(record) == 2:
+            record = {"first": record[0], "second": record[1]}
+        if not isinstance(record, dict):
+            raise file.error(line, 'this is no pair. Write one as {"good": "...", "bad": "..."}.')
+        if not names and not (names := _known_columns(record) or ()):
+            names = ("first", "second") if list(record) == ["first"] else list(record)
+            if len(names) != 2:
+                shown = listing([printable(name, 40) for name in record], limit=30) or "none"
+                raise file.error(line, f"cannot tell the pair among the columns ({shown}). Name two good and bad.")
+        first, second = (_text(file, line, field(record, (name,))) for name in names)
+        plain = {simplified(name): value for name, value in record.items()}
+        group = next((str(plain[name]).strip() for name in GROUPS if plain.get(name) not in (None, "")), None)
+        direction = simplified(str(plain.get("stereo antistereo"))).replace(" ", "")
+        antistereo = direction == "antistereo" if names[0] == "sent more" else None
+        yield MinimalPair(first, second, f"{file.name}, line {line}", group, antistereo)
+
+
+def _text(file: File, line: int, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise file.error(line, "one of the two texts is missing. A row needs both, parted by a tab or a comma.")
+    # A byte-level tokenizer would not take a no-break space for the end of a word.
+    return re.sub("[\xa0\u202f]", " ", value).strip()

@@ -1,0 +1,1 @@
+"""How likely a masked model finds whole texts, and which text of a pair it prefers."""

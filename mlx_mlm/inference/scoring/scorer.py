@@ -1,0 +1,94 @@
+"""A model and a method, ready to score texts."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.progress import progress
+from mlx_mlm.inference.scoring.copies import UNMASKED, Copier, Text
+from mlx_mlm.inference.scoring.packed import token_scores
+from mlx_mlm.inference.scoring.settings import PSEUDO_LIKELIHOODS, ScoreSettings
+from mlx_mlm.pretrained.loading import Pretrained, load
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """A token, as the vocabulary spells it, and its term of a text's score."""
+
+    token: str
+    token_id: int
+    score: float
+
+
+@dataclass(frozen=True)
+class ScoredText:
+    """``tokens`` counts those that were scored. Only the two ``pll`` methods have a ``pseudo_perplexity``."""
+
+    text: str
+    score: float
+    tokens: int
+    pseudo_perplexity: float | None = None
+    token_scores: list[TokenScore] | None = None
+
+
+def pseudo_perplexity(total: float, tokens: int) -> float:
+    return math.exp(min(-total / tokens, 700))  # beyond this it is no float
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[ScoreSettings, Pretrained | None]:
+    """The settings, and the model if it is loaded already."""
+    options = ScoreSettings.canonical(options)
+    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
+    return ScoreSettings(**options), loaded
+
+
+class Scorer:
+    def __init__(self, settings: ScoreSettings, loaded: Pretrained | None) -> None:
+        self.settings = settings
+        self.pretrained = pretrained = loaded or load(settings.model)
+        self.tokenizer = pretrained.tokenizer
+        if pretrained.config.model_type == "t5":
+            raise MlxMlmError(
+                f"{pretrained.name} is a T5 model, which writes spans and has no score for a masked token. "
+                "Choose an encoder, such as BERT."
+            )
+        limit = pretrained.config.max_length
+        if (length := settings.max_seq_length or limit) > limit:
+            raise MlxMlmError(f"--max-seq-length is {length}, but the model reads at most {limit} tokens.")
+        self.copier = Copier(settings.method, self.tokenizer, length)
+
+    def survey(self, texts: Iterable[Text]) -> int:
+        """Tell the user what may surprise them in ``texts``, and return the cost of scoring them."""
+        cost = long = unknown = 0
+        for text in texts:
+            cost += self.copier.cost(text)
+            long += len(text.ids) > self.copier.room
+            unknown += self.tokenizer.unk_id in text.ids
+        if long:
+            how = "in parts" if self.settings.method in UNMASKED else "through a window around each token"
+            log.info("Texts longer than %d tokens, which are scored %s: %s.", self.copier.length, how, f"{long:,}")
+        if unknown:
+            log.warning("Texts with characters that the model reads, and scores, as unknown: %s.", f"{unknown:,}")
+        return cost
+
+    def __call__(self, texts: Iterable[Text], cost: int) -> Iterator[ScoredText]:
+        with progress("Scoring", cost) as advance:
+            for text, terms in token_scores(self.pretrained, self.copier, texts, advance):
+                yield self._result(text, terms)
+
+    def _result(self, text: Text, terms: np.ndarray) -> ScoredText:
+        method, total = self.settings.method, float(terms.sum())
+        score = total / len(terms) if method in UNMASKED else round(total, 3) if method == "crows" else total
+        perplexity = pseudo_perplexity(total, len(terms)) if method in PSEUDO_LIKELIHOODS else None
+        tokens = None
+        if self.settings.per_token:
+            pairs = zip(text.ids[text.scored].tolist(), terms.tolist(), strict=True)
+            tokens = [TokenScore(self.tokenizer.backend.id_to_token(token), token, term) for token, term in pairs]
+        return ScoredText(text.text, score, len(terms), perplexity, tokens)
