@@ -1,18 +1,20 @@
-"""Self-attention within the documents of packed rows."""
+"""Attention within the documents of packed rows, and from them to those of other rows."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_mlm.ops.block_attention import block_attention
-from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.block_attention import Scoring, block_attention, block_cross_attention, separate
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
 from mlx_mlm.ops.dropout import Dropout
-from mlx_mlm.ops.gradients import custom_function, listed
-from mlx_mlm.ops.layout import Layout, Selection
+from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.native_attention import native_attention, native_cross_attention
+
+_received: ContextVar[list[mx.array] | None] = ContextVar("received", default=None)
 
 
 def attention(
@@ -24,64 +26,117 @@ def attention(
     radius: int | None = None,
     theta: float | None = None,
     dropout: Dropout | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    bias: mx.array | None = None,
 ) -> mx.array:
     """Mix the values of each token's document, giving (queries, width).
 
     ``projections`` are one to three arrays whose columns, side by side, are queries, keys and values; a fused
     projection need not be split. Each has a row for each token, except that with a ``selection`` the queries
     stand alone and have a row for each slot, as has the noise of ``dropout``. A query sees keys at most ``radius``
-    away. ``theta`` is the base of rotary positions.
+    places away, and if ``causal`` none after itself. ``theta`` is the base of rotary positions. ``scale`` replaces
+    1 / sqrt(head size). ``bias`` is (heads, 2 * reach + 1): a score gets the entry that is as far from the middle as
+    its key is from its query, or else the outermost.
     """
-    return _op(projections, layout, heads, selection, radius, theta, dropout)
+    if bias is not None and (bias.ndim != 2 or bias.shape[0] != heads or bias.shape[1] % 2 == 0):
+        raise ValueError(f"The bias must have shape ({heads}, 2 * reach + 1), not {bias.shape}")
+    scoring = Scoring(scale, causal) if bias is None else Scoring(scale, causal, _bias, bias.astype(mx.float32))
+
+    def mix(projections: Sequence[mx.array]) -> mx.array:
+        if scale is None and not causal and bias is None and layout.limit is None:
+            return _op(projections, layout, heads, selection, radius, theta, dropout)
+        return _general(projections, layout, heads, selection, radius, theta, dropout, scoring)
+
+    return observed(mix, projections, heads, selection)
 
 
-@functools.lru_cache(maxsize=16)
-def _rotations(length: int, size: int, theta: float) -> mx.array:
-    """(length, size): cosines, then sines. The angles are rounded to float32 as in the reference models."""
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
-    angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
-    return mx.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
+def cross_attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    facing: Facing,
+    *,
+    heads: int,
+    scale: float | None = None,
+    dropout: Dropout | None = None,
+) -> mx.array:
+    """Mix the values of the source document that each query faces, giving (queries, width). Padding gets zeros."""
+    return _cross([queries, keys, values], facing, heads, scale, dropout)
 
 
-def _native(
+@contextmanager
+def attention_received() -> Iterator[list[mx.array]]:
+    """A list to which each self-attention adds (tokens,): each key's weight, summed over queries, averaged over heads.
+
+    For inference, without a selection and outside ``mx.compile``.
+    """
+    layers: list[mx.array] = []
+    previous = _received.set(layers)
+    try:
+        yield layers
+    finally:
+        _received.reset(previous)
+
+
+def observed(
+    mix: Callable[[Sequence[mx.array]], mx.array],
     projections: Sequence[mx.array],
-    layout: Layout,
     heads: int,
     selection: Selection | None,
-    radius: int | None,
-    theta: float | None,
-    dropout: Dropout | None,
 ) -> mx.array:
-    queries, width = projections[0].shape[0], sum(array.shape[1] for array in projections) // 3
-    context = [
-        layout.ends,
-        None if selection is None else selection.index,
-        None if theta is None else _rotations(layout.length, width // heads, theta),
-        None if dropout is None else dropout.noise,
-    ]
-    numbers = [heads, layout.length if radius is None else radius, *(dropout.numbers if dropout else [0, 0, 1])]
+    """``mix(projections)``, a self-attention, reported to :func:`attention_received` if that is listening."""
+    if (layers := _received.get()) is None:
+        return mix(projections)
+    if selection is not None:
+        raise ValueError("The attention that tokens receive needs every query, and so no selection")
+    # The weight that a key receives is the gradient of the results' sum with respect to its value.
+    q, k, v = (array.astype(mx.float32) for array in separate(projections))
+    (mixed,), (weights,) = mx.vjp(lambda v: mix([q, k, v]), [v], [mx.ones_like(q)])
+    layers.append(weights[:, :: v.shape[1] // heads].mean(axis=1))
+    return mixed.astype(projections[0].dtype)
 
-    @custom_function
-    def forward(*projections: mx.array) -> list[mx.array]:
-        """The result, and the log of each softmax's denominator."""
-        return native.run("attention", [*context, *projections], [(queries, width), (heads, queries)], numbers)
 
-    @forward.vjp
-    def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
-        primals = listed(primals)
-        inputs = [*context, *outputs, cotangents[0], *primals]
-        return native.run("attention_backward", inputs, [array.shape for array in primals], numbers)
+def _bias(_q: mx.array, _k: mx.array, table: mx.array, distances: mx.array) -> mx.array:
+    reach = table.shape[1] // 2
+    return table.T[mx.clip(distances, -reach, reach) + reach].transpose(0, 3, 1, 2)
 
-    return forward(*native.widened(*projections))[0].astype(projections[0].dtype)
+
+def small_case() -> tuple[Layout, Selection, Dropout]:
+    """24 tokens and 8 queries, for self-checks."""
+    layout = Layout.of(np.array([[0] * 7 + [1] * 4 + [-1], [0] * 12]))
+    selection = Selection.of(np.arange(24).reshape(2, 12) % 3 == 1)
+    return layout, selection, Dropout(1, 0.2, mx.arange(8, dtype=mx.uint32))
 
 
 def _exercise(function: Any) -> list[mx.array]:
-    documents = np.array([[0] * 7 + [1] * 4 + [-1], [0] * 12])
-    layout, selection = Layout.of(documents), Selection.of(np.arange(24).reshape(2, 12) % 3 == 1)
-    drop = Dropout(1, 0.2, mx.arange(8, dtype=mx.uint32))
+    layout, selection, drop = small_case()
     return with_gradients(
         lambda *arrays: function(arrays, layout, 2, selection, 3, 100.0, drop), sample(8, 16), sample(24, 32)
     )
 
 
-_op = Op("attention", block_attention, _exercise, native=_native)
+def _exercise_general(function: Any) -> list[mx.array]:
+    counted, selection, drop = small_case()
+    steps = np.arange(24).reshape(2, 12) % 3
+    placed = counted.placed(steps.cumsum(axis=1), (steps == 0).astype(int))
+
+    def both(q: mx.array, kv: mx.array, bias: mx.array) -> mx.array:
+        earlier = function([q, kv], counted, 2, selection, None, None, drop, Scoring(0.5, True, _bias, bias))
+        return earlier + function([q, kv], placed, 2, selection, 3, 100.0, drop, Scoring(None, False, _bias, bias))
+
+    return with_gradients(both, sample(8, 16), sample(24, 32), sample(2, 5))
+
+
+def _exercise_cross(function: Any) -> list[mx.array]:
+    facing = Facing.of(np.array([[0, 1, 1, -1], [0] * 4]), np.array([[0, 0, 0, 1, 1, -1], [0] * 4 + [1] * 2]))
+    drop = Dropout(1, 0.2, mx.arange(8, dtype=mx.uint32))
+    return with_gradients(
+        lambda *arrays: function(arrays, facing, 2, 0.5, drop), sample(8, 16), sample(12, 16), sample(12, 16)[::-1]
+    )
+
+
+# One kernel serves all three, but a model pays only for the self-checks of what it uses.
+_op = Op("attention", block_attention, _exercise, native=native_attention)
+_general = Op("general_attention", block_attention, _exercise_general, native=native_attention)
+_cross = Op("cross_attention", block_cross_attention, _exercise_cross, native=native_cross_attention)

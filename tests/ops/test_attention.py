@@ -8,17 +8,10 @@ from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dispatch import reference_path
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import BLOCK, Layout, Selection
+from tests.support.attention import rows_of
 
 HEADS, SIZE = 2, 6
 WIDTH = HEADS * SIZE
-
-
-def rows_of(*rows, length):
-    """Each row as its documents' lengths; the rest is padding."""
-    numbered = [np.repeat(np.arange(len(sizes)), sizes) for sizes in rows]
-    return np.array([np.pad(row, (0, length - len(row)), constant_values=-1) for row in numbered])
-
-
 LAYOUTS = {
     "one token": rows_of([1], length=1),
     "whole rows": rows_of([33], [33], length=33),

@@ -1,0 +1,246 @@
+// Attention, one head of one document at a time, so that no work is spent between documents or outside a window.
+// Scores exist a tile at a time; the backward pass computes them again from the log of each softmax's denominator.
+#pragma once
+
+#include <array>
+
+#include "kernel.h"
+#include "math.h"
+
+namespace {
+
+// The inputs, of which all but ENDS may be absent. The backward pass has RESULT to DRESULT; the projections come last.
+// With PLACES there is a rotation for each token, and otherwise for each place. FACING is (2, queries): the first key
+// that each sees and the one after its last, where the keys belong to other rows. TABLE is for the terms.
+enum Input { ENDS, INDEX, ROTATIONS, NOISE, PLACES, FACING, TABLE, RESULT, LOG_TOTALS, DRESULT };
+enum Number { HEADS, RADIUS, CAUSAL, SCALE, DROPOUT, OWN = DROPOUT + 3 };
+
+constexpr Size KEY_TILE = 512;
+
+// One of queries, keys and values, among the columns of the projections.
+struct Columns {
+  float* data;
+  Size stride;
+  float* row(Size index) const { return data + index * stride; }
+};
+
+std::array<Columns, 3> find_columns(const Tensor* projections, Size width) {
+  std::array<Columns, 3> found;
+  for (Size part = 0; part < 3; projections++)
+    for (Size column = 0; column < projections->columns; column += width)
+      found[part++] = {projections->row() + column, projections->columns};
+  return found;
+}
+
+struct Document {
+  Size start, keys, first_query, queries;
+};
+
+// The scores of `count` queries from `first` on, with `keys` keys from `key` on.
+struct Tile {
+  Size first, count, key, keys, stride;
+};
+
+// One head of one document, with its rotated queries and keys side by side in this thread's memory.
+struct Head {
+  const Call& call;
+  const Document document;
+  const Size head, size, column, radius;
+  const bool causal;
+  const int32_t* places;  // of the document's tokens, unless they are counted
+  const Dropout drop;
+  const float scale;
+  const Size block;
+  float *q, *k, *v, *spare;
+
+  Head(const Call& call, const Document& document, Size head, Size size, const std::array<Columns, 3>& from)
+      : call(call), document(document), head(head), size(size), column(head * size), radius(call.numbers[RADIUS]),
+        causal(call.numbers[CAUSAL]),
+        places(call.in[PLACES].data ? call.in[PLACES].row<int32_t>() + document.start : nullptr),
+        drop(&call.numbers[DROPOUT]), scale(call.numbers[SCALE]), block(4 * radius < document.keys ? 32 : 128) {
+    const Size each = (document.queries + 2 * document.keys) * size;
+    thread_local std::vector<float> memory;
+    memory.resize(std::max<size_t>(memory.size(), 2 * each + 2 * block * KEY_TILE + 16));
+    q = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) & 63) / sizeof(float);
+    k = q + document.queries * size;
+    v = k + document.keys * size;
+    spare = q + each;
+    for (Size i = 0; i < document.queries; i++)
+      rotate(from[0].row(document.first_query + i) + column, q + i * size, token(i), scale, 1);
+    for (Size i = 0; i < document.keys; i++) {
+      rotate(from[1].row(document.start + i) + column, k + i * size, i, 1, 1);
+      std::copy_n(from[2].row(document.start + i) + column, size, v + i * size);
+    }
+  }
+
+  // Which of its document's tokens a query is, where a token stands, and how many stand before a place.
+  Size token(Size query) const {
+    return call.in[INDEX].data ? call.in[INDEX].row<int32_t>()[document.first_query + query] - document.start : query;
+  }
+  Size place(Size token) const { return places ? places[token] : token; }
+  Size before(Size place) const {
+    if (!places) return std::clamp<Size>(place, 0, document.keys);
+    return std::lower_bound(places, places + document.keys, place) - places;
+  }
+
+  // The keys that a query sees.
+  Size low(Size query) const { return before(place(token(query)) - radius); }
+  Size high(Size query) const { return causal ? token(query) + 1 : before(place(token(query)) + radius + 1); }
+
+  uint32_t seed(Size query) const {
+    return draw(draw(call.in[NOISE].row<uint32_t>()[document.first_query + query], drop.site), head);
+  }
+
+  // Copies one vector, times `factor`, turned forward (direction 1) or back (-1) if there are rotary positions.
+  void rotate(const float* x, float* y, Size token, float factor, float direction) const {
+    if (!call.in[ROTATIONS].data) {
+#pragma omp simd
+      for (Size i = 0; i < size; i++) y[i] = x[i] * factor;
+      return;
+    }
+    const Size half = size / 2;
+    const float *cosines = call.in[ROTATIONS].row(places ? document.start + token : token), *sines = cosines + half;
+#pragma omp simd
+    for (Size i = 0; i < half; i++) {
+      const float cosine = cosines[i] * factor, sine = sines[i] * factor * direction;
+      y[i] = x[i] * cosine - x[half + i] * sine;
+      y[half + i] = x[half + i] * cosine + x[i] * sine;
+    }
+  }
+
+  // Calls visit(first key, keys) with each tile of a block's scores in `scores`; what is out of sight is -infinity.
+  template <class Terms, class Visit>
+  void each_tile(Size first, Size count, float* scores, Terms& terms, Visit visit) const {
+    for (Size key = low(first), end = high(first + count - 1); key < end; key += KEY_TILE) {
+      const Size keys = std::min(KEY_TILE, end - key), stride = padded(keys);
+      multiply(count, keys, size, {q + first * size, size}, {k + key * size, size, true}, scores, stride, false);
+      terms.add({first, count, key, keys, stride}, scores);
+      for (Size i = 0; i < count; i++) {
+        float* row = scores + i * stride;
+        std::fill(row, row + std::clamp<Size>(low(first + i) - key, 0, keys), -INFINITY);
+        std::fill(row + std::clamp<Size>(high(first + i) - key, 0, keys), row + stride, -INFINITY);
+      }
+      visit(key, keys, stride);
+    }
+  }
+
+  // Rows of whole vectors leave no remainder for scalar code.
+  static Size padded(Size keys) { return (keys + 15) & -16; }
+};
+
+// Longest first, so that the threads finish together.
+std::vector<Document> find_documents(const Call& call) {
+  const int32_t *ends = call.in[ENDS].row<int32_t>(), *index = call.in[INDEX].row<int32_t>();
+  const int32_t *low = call.in[FACING].row<int32_t>(0), *high = call.in[FACING].row<int32_t>(1);
+  const auto slot = [&](Size token) {
+    return index ? std::lower_bound(index, index + call.in[INDEX].size(), token) - index : token;
+  };
+  std::vector<Document> documents;
+  for (Size start = 0; start < call.in[ENDS].size(); start = ends[start]) {
+    const Size first = low ? low[start] : start, keys = (high ? high[start] : ends[start]) - first;
+    if (keys) documents.push_back({first, keys, slot(start), slot(ends[start]) - slot(start)});
+  }
+  std::stable_sort(documents.begin(), documents.end(), [](auto& a, auto& b) { return a.keys > b.keys; });
+  return documents;
+}
+
+// Terms add to the scores what depends on distance. They are made for one head of one document, and have:
+//   add(tile, scores)
+//   back(tile, dscores), and after the last tile finish(dq, dk), to add their share to the gradients.
+
+// One head's part of the outputs, which are the result and the log totals (heads, queries).
+template <class Terms>
+void attend(const Head& h, Terms terms) {
+  const Call& call = h.call;
+  const Size size = h.size;
+  const Dropout drop = h.drop;
+  float *scores = h.spare, *mixed = scores + h.block * KEY_TILE;
+  for (Size first = 0; first < h.document.queries; first += h.block) {
+    const Size count = std::min(h.block, h.document.queries - first);
+    float most[128], total[128];
+    std::fill_n(most, count, -3e38f);
+    std::fill_n(total, count, 0.0f);
+    std::fill_n(mixed, count * size, 0.0f);
+    h.each_tile(first, count, scores, terms, [&](Size key, Size keys, Size stride) {
+      for (Size i = 0; i < count; i++) {
+        float* row = scores + i * stride;
+        const float before = most[i];
+        most[i] = std::max(before, largest(row, stride));
+        if (total[i] != 0 && most[i] != before) {  // Earlier tiles were scaled to a lower maximum.
+          const float shrink = fast_exp(before - most[i]);
+          total[i] *= shrink;
+          for (Size j = 0; j < size; j++) mixed[i * size + j] *= shrink;
+        }
+        total[i] += exponentiate(row, stride, most[i]);
+        if (!drop.threshold) continue;
+        const uint32_t seed = h.seed(first + i);
+#pragma omp simd
+        for (int j = 0; j < int(stride); j++) row[j] *= drop.factor(seed, uint32_t(key) + j);
+      }
+      multiply(count, size, keys, {scores, stride}, {h.v + key * size, size}, mixed, size, true);
+    });
+    for (Size i = 0; i < count; i++) {
+      const Size query = h.document.first_query + first + i;
+      float* result = call.out[0].row(query) + h.column;
+      const float share = 1 / total[i];
+#pragma omp simd
+      for (Size j = 0; j < size; j++) result[j] = mixed[i * size + j] * share;
+      call.out[1].row(h.head)[query] = most[i] + std::log(total[i]);
+    }
+  }
+}
+
+// One head's part of the gradients of the projections, which are the first outputs.
+template <class Terms>
+void attend_backward(const Head& h, Terms terms) {
+  const Tensor &result = h.call.in[RESULT], &log_totals = h.call.in[LOG_TOTALS], &dresult = h.call.in[DRESULT];
+  const auto to = find_columns(h.call.out.data(), result.columns);
+  const Document& document = h.document;
+  const Size size = h.size;
+  const Dropout drop = h.drop;
+  float *scores = h.spare, *dscores = scores + h.block * KEY_TILE, *dq = dscores + h.block * KEY_TILE;
+  float *dk = dq + document.queries * size, *dv = dk + document.keys * size;
+  std::fill(dq, dv + document.keys * size, 0.0f);
+  for (Size first = 0; first < document.queries; first += h.block) {
+    const Size count = std::min(h.block, document.queries - first), query = document.first_query + first;
+    const View dmixed{dresult.row(query) + h.column, dresult.columns};
+    float expected[128];  // of the gradient, under each query's own distribution
+    for (Size i = 0; i < count; i++)
+      expected[i] = dot(dresult.row(query + i) + h.column, result.row(query + i) + h.column, size);
+    h.each_tile(first, count, scores, terms, [&](Size key, Size keys, Size stride) {
+      multiply(count, keys, size, dmixed, {h.v + key * size, size, true}, dscores, stride, false);
+      for (Size i = 0; i < count; i++) {
+        float *p = scores + i * stride, *dp = dscores + i * stride;
+        const float log_total = log_totals.row(h.head)[query + i], mean = expected[i];
+        if (drop.threshold) {
+          const uint32_t seed = h.seed(first + i);
+#pragma omp simd
+          for (int j = 0; j < int(stride); j++) {
+            const float share = fast_exp(p[j] - log_total), kept = drop.factor(seed, uint32_t(key) + j);
+            p[j] = share * kept;
+            dp[j] = share * (dp[j] * kept - mean);
+          }
+        } else {
+#pragma omp simd
+          for (Size j = 0; j < stride; j++) {
+            p[j] = fast_exp(p[j] - log_total);
+            dp[j] = p[j] * (dp[j] - mean);
+          }
+        }
+      }
+      terms.back({first, count, key, keys, stride}, dscores);
+      multiply(keys, size, count, {scores, stride, true}, dmixed, dv + key * size, size, true);
+      multiply(keys, size, count, {dscores, stride, true}, {h.q + first * size, size}, dk + key * size, size, true);
+      multiply(count, size, keys, {dscores, stride}, {h.k + key * size, size}, dq + first * size, size, true);
+    });
+  }
+  terms.finish(dq, dk);
+  for (Size i = 0; i < document.queries; i++)
+    h.rotate(dq + i * size, to[0].row(document.first_query + i) + h.column, h.token(i), h.scale, -1);
+  for (Size i = 0; i < document.keys; i++) {
+    h.rotate(dk + i * size, to[1].row(document.start + i) + h.column, i, 1, -1);
+    std::copy_n(dv + i * size, size, to[2].row(document.start + i) + h.column);
+  }
+}
+
+}  // namespace

@@ -1,0 +1,82 @@
+"""Calling the attention kernels. cpu/attention.h names their inputs and numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mlm.ops.block_attention import PLAIN, Scoring
+from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.dropout import Dropout
+from mlx_mlm.ops.gradients import custom_function, listed
+from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.rotary import rotations, token_rotations
+
+UNLIMITED = 2**31  # as a radius
+
+
+def native_attention(
+    projections: Sequence[mx.array],
+    layout: Layout,
+    heads: int,
+    selection: Selection | None,
+    radius: int | None,
+    theta: float | None,
+    dropout: Dropout | None,
+    scoring: Scoring = PLAIN,
+    kernel: str = "attention",
+    own_numbers: Sequence[float] = (),
+) -> mx.array:
+    size, placed, turns = _width(projections) // heads, layout.limit is not None, None
+    if theta is not None:
+        turns = token_rotations(layout, size, theta) if placed else rotations(layout.length, size, theta)
+    index, noise = None if selection is None else selection.index, None if dropout is None else dropout.noise
+    context = [layout.ends, index, turns, noise, layout.offsets if placed else None, None]
+    numbers = [*_numbers(heads, size, radius, scoring, dropout), *own_numbers]
+    return _run(kernel, projections, scoring.table, heads, context, numbers)
+
+
+def native_cross_attention(
+    projections: Sequence[mx.array], facing: Facing, heads: int, scale: float | None, dropout: Dropout | None
+) -> mx.array:
+    context = [facing.ends, None, None, None if dropout is None else dropout.noise, None, facing.keys]
+    numbers = _numbers(heads, _width(projections) // heads, None, Scoring(scale), dropout)
+    return _run("attention", projections, None, heads, context, numbers)
+
+
+def _width(projections: Sequence[mx.array]) -> int:
+    return sum(array.shape[1] for array in projections) // 3
+
+
+def _numbers(heads: int, size: int, radius: int | None, scoring: Scoring, dropout: Dropout | None) -> list[float]:
+    scale = np.float32(1) / np.sqrt(np.float32(size)) if scoring.scale is None else scoring.scale
+    drop = dropout.numbers if dropout else [0, 0, 1]
+    return [heads, UNLIMITED if radius is None else radius, scoring.causal, scale, *drop]
+
+
+def _run(
+    kernel: str,
+    projections: Sequence[mx.array],
+    table: mx.array | None,
+    heads: int,
+    context: Sequence[mx.array | None],
+    numbers: Sequence[float],
+) -> mx.array:
+    queries, width, count = projections[0].shape[0], _width(projections), len(projections)
+
+    def inputs(primals: Sequence[mx.array], *saved: mx.array) -> list[mx.array | None]:
+        return [*context, None if table is None else primals[count], *saved, *primals[:count]]
+
+    @custom_function
+    def forward(*primals: mx.array) -> list[mx.array]:
+        """The result, and the log of each softmax's denominator."""
+        return native.run(kernel, inputs(primals), [(queries, width), (heads, queries)], numbers)
+
+    @forward.vjp
+    def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
+        primals = listed(primals)
+        shapes = [array.shape for array in primals]
+        return native.run(f"{kernel}_backward", inputs(primals, *outputs, cotangents[0]), shapes, numbers)
+
+    return forward(*native.widened(*projections, table))[0].astype(projections[0].dtype)
