@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 import unicodedata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,7 +14,7 @@ from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
 from mlx_mlm.pretrained.text_files import decode, split_lines
 
 if TYPE_CHECKING:
-    from mlx_mlm.inference.fill_mask import FilledText
+    from mlx_mlm.inference.fill_mask import Fill, FilledText
 
 MAX_INPUT = 64 * 2**20
 BAR = 30  # columns for a probability of 1
@@ -24,17 +24,17 @@ BAR = 30  # columns for a probability of 1
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
 @settings_options(FillMaskSettings)
 @json_option
-def command(texts: tuple[str, ...], model: str, top_k: int, target: tuple[str, ...], as_json: bool) -> None:
+def command(texts: tuple[str, ...], target: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Predict the words behind [MASK] or <mask>.
 
     With no TEXT, or with -, each line of standard input is a text.
     """
     texts, target = tuple(map(_as_utf8, texts)), tuple(map(_as_utf8, target))
-    FillMaskSettings(model=model, top_k=top_k, target=target)
+    FillMaskSettings(target=target, **options)
     lines = [line for text in texts or ["-"] for line in (_standard_input(bool(texts)) if text == "-" else [text])]
     from mlx_mlm.inference.fill_mask import fill_mask
 
-    for number, result in enumerate(fill_mask(lines, model=model, top_k=top_k, targets=target)):
+    for number, result in enumerate(fill_mask(lines, targets=target, **options)):
         if as_json:
             click.echo(json.dumps(dataclasses.asdict(result)))
         else:
@@ -73,16 +73,25 @@ def _width(text: str) -> int:
 def _table(result: "FilledText", *, bars: bool) -> str:
     """click drops the styles when the output is no terminal."""
     lines = [click.style(_shown(result.text), bold=True)]
+    # Masks that were filled together have the same sentences, and get a column each.
+    if len({tuple(fill.sequence for fill in fills) for fills in result.masks}) == 1:
+        return "\n".join(lines + _rows(result.masks, bars))
     for number, fills in enumerate(result.masks, 1):
-        if len(result.masks) > 1:
-            lines.append(f"mask {number}")
-        tokens = [_shown(fill.token) if fill.token.strip() else repr(fill.token) for fill in fills]
-        widest = max(map(_width, tokens))
-        for token, fill in zip(tokens, fills, strict=True):
-            score = f"{fill.score:.4f}" if fill.score >= 1e-4 else f"{fill.score:.0e}"
-            line = f"  {token}{' ' * (widest - _width(token))}  {score:>6}"
-            if bars:
-                whole, eighths = divmod(round(fill.score * BAR * 8), 8)
-                line += "  " + click.style("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), fg="cyan")
-            lines.append(line)
+        lines += [f"mask {number}", *_rows([fills], bars)]
     return "\n".join(lines)
+
+
+def _rows(masks: list[list["Fill"]], bars: bool) -> list[str]:
+    columns, lines = [], []
+    for fills in masks:
+        tokens = [_shown(fill.token) if fill.token.strip() else repr(fill.token) for fill in fills]
+        widest = max(map(_width, tokens), default=0)
+        columns.append([token + " " * (widest - _width(token)) for token in tokens])
+    for fill, *cells in zip(masks[0], *columns, strict=True):
+        score = f"{fill.score:.4f}" if fill.score >= 1e-4 else f"{fill.score:.0e}"
+        line = f"  {' | '.join(cells)}  {score:>6}"
+        if bars:
+            whole, eighths = divmod(round(fill.score * BAR * 8), 8)
+            line += "  " + click.style("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), fg="cyan")
+        lines.append(line)
+    return lines

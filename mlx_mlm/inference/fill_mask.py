@@ -1,17 +1,20 @@
 """Predict the tokens behind the masks of a text."""
 
+import functools
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.inference.fill_mask_beams import Beam, Row, normalized, shifted
+from mlx_mlm.inference.fill_mask_search import search_words
 from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
-from mlx_mlm.inference.masked_text import MaskedText, check_text, excerpt, windows
+from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, load_briefly
@@ -34,20 +37,21 @@ class Fill:
 
 
 @dataclass(frozen=True)
+class SearchedFill(Fill):
+    """A fill that may be several tokens, of which ``token_id`` is the first.
+
+    Where masks are filled together, ``score`` and ``sequence`` are those of the whole sentence.
+    """
+
+    token_ids: list[int] = field(hash=False)
+
+
+@dataclass(frozen=True)
 class FilledText:
     """``masks`` holds the fills of each mask in the order of the text, the likeliest first."""
 
     text: str
     masks: list[list[Fill]]
-
-
-class _Row(NamedTuple):
-    """A text, or a window of one."""
-
-    text: int
-    start: int
-    length: int
-    masks: list[int]
 
 
 def fill_mask(
@@ -56,37 +60,82 @@ def fill_mask(
     model: str | os.PathLike[str] | Pretrained = FillMaskSettings.model,
     top_k: int = FillMaskSettings.top_k,
     targets: str | Iterable[str] = FillMaskSettings.target,
+    joint: bool = FillMaskSettings.joint,
+    max_pieces: int | None = FillMaskSettings.max_pieces,
+    beams: int = FillMaskSettings.beams,
 ) -> list[FilledText]:
     """One result for each text, in which ``[MASK]`` or ``<mask>`` marks each token to predict.
 
     Each mask gets its ``top_k`` likeliest tokens, or else all of ``targets``, while the other masks stay masked.
+    ``max_pieces`` lets a mask become a whole word of several tokens. With ``joint``, a search that keeps ``beams``
+    candidates fills the masks from left to right, and the k-th fill of every mask belongs to the k-th best sentence.
     A text that is too long for the model is cut to a window around each mask.
     """
-    settings = FillMaskSettings(top_k=top_k, target=(targets,) if isinstance(targets, str) else tuple(targets))
+    target = (targets,) if isinstance(targets, str) else tuple(targets)
+    settings = FillMaskSettings(top_k=top_k, target=target, joint=joint, max_pieces=max_pieces, beams=beams)
     texts = [texts] if isinstance(texts, str | bytes) else list(texts)
     for text in (*texts, *settings.target):
         check_text(text)
     pretrained = model if isinstance(model, Pretrained) else load_briefly(model)
     masked = [MaskedText(text, pretrained.tokenizer) for text in texts]
-    count = len(settings.target) or min(settings.top_k, pretrained.tokenizer.size)
+    _check_sizes(masked, settings, pretrained, _room(pretrained))
+    wanted = [[item.targets(mask, settings.target) for mask in range(len(item.places))] for item in masked]
+    longest = max((len(word.ids) for masks in wanted for words in masks for word in words), default=settings.max_pieces)
+    if not settings.joint and (longest or 1) == 1:
+        return _single_tokens(pretrained, masked, wanted, settings.top_k)
+    predict = functools.partial(_log_probabilities, pretrained)
+    return _results(masked, search_words(masked, wanted, settings, _room(pretrained), predict))
+
+
+def _room(pretrained: Pretrained) -> int:
+    """How many tokens of a text the model sees at once."""
+    return pretrained.config.max_length - len(pretrained.tokenizer.prefix) - len(pretrained.tokenizer.suffix)
+
+
+def _check_sizes(masked: list[MaskedText], settings: FillMaskSettings, pretrained: Pretrained, room: int) -> None:
+    count = len(settings.target)
+    if settings.joint or not count:
+        count = max(count, min(settings.top_k, pretrained.tokenizer.size))
     for item in masked:
         if len(item.text) * len(item.places) * count > MAX_RESULT:
             raise MlxMlmError(
                 f"The fills of {excerpt(item.text)} would take over {MAX_RESULT:,} characters, since each repeats "
                 "the text. Split it, or lower --top-k."
             )
-    wanted = {
-        (number, mask): list(dict.fromkeys(item.target_id(mask, target) for target in settings.target))
-        for number, item in enumerate(masked)
-        for mask in range(len(item.places))
-    }
+    if cut := sum(len(item.ids) > room for item in masked):
+        which, limit = "One text is" if cut == 1 else f"{cut} texts are", pretrained.config.max_length
+        log.info("%s longer than the model's %d tokens, so each mask sees a window around it.", which, limit)
 
+
+def _results(masked: list[MaskedText], found: Iterable[tuple[int, Beam]]) -> list[FilledText]:
+    """From beams that come best first, each with the number of its text."""
     results = [FilledText(item.text, [[] for _ in item.places]) for item in masked]
-    for (number, mask), scores in _probabilities(pretrained, masked):
-        ids = wanted[number, mask] or _likeliest(scores, count, pretrained)
-        for token_id in sorted(ids, key=lambda token_id: (-scores[token_id], token_id)):
-            token, sequence = masked[number].filled(mask, token_id)
-            results[number].masks[mask].append(Fill(token, token_id, float(scores[token_id]), sequence))
+    for number, beam in found:
+        score, sequence = math.exp(beam.score), masked[number].filled(beam.words)
+        for mask, word in beam.words.items():
+            results[number].masks[mask].append(SearchedFill(word.token, word.ids[0], score, sequence, list(word.ids)))
+    return results
+
+
+def _single_tokens(
+    pretrained: Pretrained, masked: list[MaskedText], wanted: list[list[list[Word]]], top_k: int
+) -> list[FilledText]:
+    """No search is needed: one row answers for all the masks in it."""
+    room, count = _room(pretrained), min(top_k, pretrained.tokenizer.size)
+    rows, owners = [], []
+    for number, item in enumerate(masked):
+        for start, masks in windows(item.ids, item.places, room).items():
+            rows.append(Row(item.ids[start : start + room], [item.places[mask] - start for mask in masks]))
+            owners.append((number, masks))
+    results = [FilledText(item.text, [[] for _ in item.places]) for item in masked]
+    for row, place, logits in _logits(pretrained, rows):
+        number, masks = owners[row]
+        item, mask, scores = masked[number], masks[place], np.exp(logits)
+        scores /= scores.sum()
+        words = wanted[number][mask] or [item.word((token_id,)) for token_id in _likeliest(scores, count, pretrained)]
+        for word in sorted(words, key=lambda word: (-scores[word.ids[0]], word.ids)):
+            fill = Fill(word.token, word.ids[0], float(scores[word.ids[0]]), item.filled({mask: word}))
+            results[number].masks[mask].append(fill)
     return results
 
 
@@ -98,47 +147,36 @@ def _likeliest(scores: np.ndarray, count: int, pretrained: Pretrained) -> list[i
     return [token_id for token_id in ordered if pretrained.tokenizer.backend.id_to_token(token_id) is not None][:count]
 
 
-def _batches(pretrained: Pretrained, masked: list[MaskedText]) -> Iterator[list[_Row]]:
-    """Rows of like length, the longest first."""
-    limit = pretrained.config.max_length
-    room = limit - len(pretrained.tokenizer.prefix) - len(pretrained.tokenizer.suffix)
-    if cut := sum(len(item.ids) > room for item in masked):
-        which = "One text is" if cut == 1 else f"{cut} texts are"
-        log.info("%s longer than the model's %d tokens, so each mask sees a window around it.", which, limit)
-    rows = [
-        _Row(number, start, min(len(item.ids), room), masks)
-        for number, item in enumerate(masked)
-        for start, masks in windows(item.ids, item.places, room).items()
-    ]
-    batch: list[_Row] = []
-    for row in sorted(rows, key=lambda row: -row.length):
-        if batch and (len(batch) + 1) * (batch[0].length + limit - room) > BATCH_TOKENS:
+def _batches(rows: Sequence[Row], template: int) -> Iterator[list[int]]:
+    """The numbers of rows of like length, the longest first."""
+    batch: list[int] = []
+    for number in sorted(range(len(rows)), key=lambda number: -len(rows[number].ids)):
+        if batch and (len(batch) + 1) * (len(rows[batch[0]].ids) + template) > BATCH_TOKENS:
             yield batch
             batch = []
-        batch.append(row)
+        batch.append(number)
     if batch:
         yield batch
 
 
-def _probabilities(pretrained: Pretrained, masked: list[MaskedText]) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
-    """For each mask, in any order: the numbers of its text and of itself, and a probability for every id."""
+def _logits(pretrained: Pretrained, rows: Sequence[Row]) -> Iterator[tuple[int, int, np.ndarray]]:
+    """For each place of each row, in any order: their numbers, and a logit for every id, the largest being 0."""
     model, tokenizer = pretrained.model, pretrained.tokenizer
     prefix, suffix = tokenizer.prefix, tokenizer.suffix
-    for batch in _batches(pretrained, masked):
-        shape = (len(batch), len(prefix) + batch[0].length + len(suffix))
+    for batch in _batches(rows, len(prefix) + len(suffix)):
+        shape = (len(batch), len(prefix) + len(rows[batch[0]].ids) + len(suffix))
         ids, documents, selected = np.full(shape, tokenizer.pad_id), np.full(shape, -1), np.zeros(shape, bool)
-        for index, row in enumerate(batch):
-            item = masked[row.text]
-            tokens = [*prefix, *item.ids[row.start : row.start + row.length], *suffix]
+        for index, number in enumerate(batch):
+            tokens = [*prefix, *rows[number].ids, *suffix]
             ids[index, : len(tokens)], documents[index, : len(tokens)] = tokens, 0
-            selected[index, [len(prefix) + item.places[mask] - row.start for mask in row.masks]] = True
-        masks = [(row.text, mask) for row in batch for mask in row.masks]
+            selected[index, [len(prefix) + place for place in rows[number].places]] = True
+        asked = [(number, place) for number in batch for place in range(len(rows[number].places))]
         features = model.features(Inputs.of(ids, documents, selected))
-        for first in range(0, len(masks), LOGIT_ROWS):
+        for first in range(0, len(asked), LOGIT_ROWS):
             logits = np.array(linear(features[first : first + LOGIT_ROWS], *model.vocabulary()).astype(mx.float32))
-            top = logits.max(axis=1, keepdims=True)
-            if not np.isfinite(top).all():
-                raise MlxMlmError(f"{pretrained.name} gives NaN or infinite scores, so its weights are damaged.")
-            scores = np.exp(logits - top)
-            scores /= scores.sum(axis=1, keepdims=True)
-            yield from zip(masks[first : first + LOGIT_ROWS], scores, strict=True)
+            for (number, place), row in zip(asked[first:], shifted(logits, pretrained.name), strict=False):
+                yield number, place, row
+
+
+def _log_probabilities(pretrained: Pretrained, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:
+    return ((number, normalized(logits)) for number, _, logits in _logits(pretrained, rows))

@@ -2,18 +2,29 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tokenizers import models
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.inference.fill_mask_settings import MAX_PIECES
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1_000_000  # in one text
 _MASK = r"\[MASK\]|<mask>"
-_SPACE_MARKS = ("Ġ", "▁")  # how byte-level and SentencePiece vocabularies spell a token's leading space
+SPACE_MARKS = ("Ġ", "▁")  # how byte-level and SentencePiece vocabularies spell a token's leading space
 _ANCHOR = "\U0010fffd"  # a private-use character, which no vocabulary joins to what follows it
 _CONTEXT = 50  # characters before a mask that can affect how a word in its place is split
+
+
+class Word(NamedTuple):
+    """What goes in the place of a mask. ``token`` is how it is listed, and ``text`` how it is written there."""
+
+    ids: tuple[int, ...]
+    token: str
+    text: str
+    joins: bool = False  # it takes away the space before the mask
 
 
 def excerpt(text: str) -> str:
@@ -30,13 +41,16 @@ def check_text(text: object) -> None:
 
 
 class MaskedText:
-    """``ids`` are the text's tokens without the template's, and ``places`` says which of them are the masks."""
+    """``ids`` are the text's tokens without the template's, and ``places`` says which of them are the masks.
 
-    def __init__(self, text: str, tokenizer: Tokenizer) -> None:
+    ``spelling`` is a pattern for the model's own masks, where it has more than one.
+    """
+
+    def __init__(self, text: str, tokenizer: Tokenizer, spelling: str | None = None) -> None:
         self.text, self.tokenizer = text, tokenizer
         model = tokenizer.backend.model
-        self._glue = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
-        pattern = f"{re.escape(tokenizer.special_tokens['mask_token'])}|(?i:{_MASK})"
+        self.glue = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
+        pattern = f"{spelling or re.escape(tokenizer.special_tokens['mask_token'])}|(?i:{_MASK})"
         self.spans = [match.span() for match in re.finditer(pattern, text)]
         if not self.spans:
             raise MlxMlmError(f"The text {excerpt(text)} has no mask. Put [MASK] or <mask> where a word should go.")
@@ -55,54 +69,90 @@ class MaskedText:
         """With ``continuing``, the text follows a token, so it must not be given a space that it does not have."""
         backend, text = self.tokenizer.backend, unicodedata.normalize("NFC", text)
         encoding = backend.encode(text, add_special_tokens=False)
-        if not (continuing and encoding.ids and not text[0].isspace() and encoding.tokens[0].startswith(_SPACE_MARKS)):
+        if not (continuing and encoding.ids and not text[0].isspace() and encoding.tokens[0].startswith(SPACE_MARKS)):
             return encoding.ids
         encoding = backend.encode(_ANCHOR + text, add_special_tokens=False)
         # Trimmed offsets can leave a token empty, so the anchor's tokens are counted by where they end.
         ends = [end for _, end in encoding.offsets]
         return encoding.ids[next((index for index, end in enumerate(ends) if end > 1), len(ends)) :]
 
-    def target_id(self, mask: int, target: str) -> int:
-        """The one token that ``target`` would be in the place of a mask."""
-        backend, word, before = self.tokenizer.backend, target.strip(), self._before[mask]
-        spelled = backend.token_to_id(word)
-        if spelled is not None and word.startswith(self._glue or _SPACE_MARKS):
-            return spelled
+    def spaced(self, mask: int) -> bool:
+        """Whether a mask is typed after a space."""
+        return self._before[mask].endswith(" ")
+
+    def pieces(self, mask: int, word: str) -> tuple[int, ...]:
+        """The tokens that ``word`` would be in the place of a mask."""
+        backend, before = self.tokenizer.backend, self._before[mask]
         context = ("a" if mask else "") + before.rstrip()[-_CONTEXT:]
         known = self._encode(context)
         ids = self._encode(context + " " * before[-1:].isspace() + word)
         if ids[: len(known)] == known:
-            ids = ids[len(known) :]
-        elif self._glue and (piece := backend.token_to_id(self._glue + word)) is not None:
-            ids = [piece]  # the word runs into the one before it, as in walk[MASK]
-        else:
-            ids = self._encode(word, continuing=True)
-        if word and len(ids) == 1 and ids[0] != self.tokenizer.unk_id:
-            return ids[0]
-        pieces = ", ".join(repr(backend.id_to_token(piece)) for piece in ids[:8]) or "nothing"
-        raise MlxMlmError(
-            f"The target {excerpt(target)} is not one token of this model: in {excerpt(self.text)} it becomes "
-            f"{pieces}. A mask stands for one token, so choose another word."
-        )
+            return tuple(ids[len(known) :])
+        # The word runs into the one before it, as in walk[MASK].
+        ids = self._encode(word, continuing=True)
+        if self.glue:
+            ending = backend.model.tokenize(self.glue + word)
+            if ending[0].value.startswith(self.glue) and (len(ending) == 1 or len(ids) > 1):
+                return tuple(piece.id for piece in ending)
+        return tuple(ids)
 
-    def filled(self, mask: int, token_id: int) -> tuple[str, str]:
-        """A token as text, and the whole text with it in the place of a mask. The rest stays as it was typed."""
+    def targets(self, mask: int, targets: Sequence[str]) -> list[Word]:
+        """Of targets that become the same tokens, only the first is kept."""
+        words: dict[tuple[int, ...], Word] = {}
+        for target in targets:
+            word = self._target(mask, target)
+            words.setdefault(word.ids, word)
+        return list(words.values())
+
+    def _target(self, mask: int, target: str) -> Word:
+        backend, text = self.tokenizer.backend, target.strip()
+        spelled = backend.token_to_id(text)
+        if spelled is not None and text.startswith(self.glue or SPACE_MARKS):
+            return self.word((spelled,))
+        ids = self.pieces(mask, text) if text else ()
+        if len(ids) > MAX_PIECES:
+            raise MlxMlmError(
+                f"The target {excerpt(target)} is {len(ids):,} tokens, and a fill may have {MAX_PIECES}. Shorten it."
+            )
+        if not ids or self.tokenizer.unk_id in ids or (len(ids) > 1 and self.tokenizer.special_ids.intersection(ids)):
+            pieces = ", ".join(repr(backend.id_to_token(piece)) for piece in ids[:8]) or "nothing"
+            raise MlxMlmError(
+                f"The target {excerpt(target)} is not one token of this model, nor several ordinary ones: in "
+                f"{excerpt(self.text)} it becomes {pieces}. Choose another word."
+            )
+        return self.word(ids) if len(ids) == 1 else Word(ids, text, text)
+
+    def word(self, ids: tuple[int, ...]) -> Word:
+        """Tokens as text."""
         backend = self.tokenizer.backend
-        piece, token = backend.id_to_token(token_id) or "", backend.decode([token_id], skip_special_tokens=False)
-        token = word = token.strip(" ") or token or " "
-        if self._glue:
-            joins = piece.startswith(self._glue) and piece != self._glue
-            word = token.removeprefix(self._glue) if joins else token
+        piece, token = backend.id_to_token(ids[0]) or "", backend.decode(list(ids), skip_special_tokens=False)
+        token = text = token.strip(" ") or token or " "
+        if self.glue:
+            joins = piece.startswith(self.glue) and piece != self.glue
+            text = token.removeprefix(self.glue) if joins else token
         else:
-            joins = not piece.startswith((*_SPACE_MARKS, " ")) and token_id not in self.tokenizer.special_ids
-        start, end = self.spans[mask]
-        before = self.text[:start]
-        return token, (before.rstrip(" ") if joins else before) + word + self.text[end:]
+            joins = not piece.startswith((*SPACE_MARKS, " ")) and ids[0] not in self.tokenizer.special_ids
+        return Word(ids, token, text, joins)
+
+    def filled(self, words: Mapping[int, Word]) -> str:
+        """The text with words in the place of the masks of those numbers. The rest stays as it was typed."""
+        parts, done = [], 0
+        for mask, word in sorted(words.items()):
+            start, end = self.spans[mask]
+            before = self.text[done:start]
+            parts += [before.rstrip(" ") if word.joins else before, word.text]
+            done = end
+        return "".join([*parts, self.text[done:]])
+
+
+def window_start(first: int, last: int, length: int, room: int) -> int:
+    """Of ``length`` tokens, where the ``room`` begin in which those from ``first`` to ``last`` are most central."""
+    return max(0, min((first + last + 1) // 2 - room // 2, length - room))
 
 
 def windows(ids: Sequence[int], places: Sequence[int], room: int) -> dict[int, list[int]]:
     """Where each window of ``room`` tokens starts, and its masks by number. Each mask is as central as it can be."""
     found: dict[int, list[int]] = {}
     for mask, place in enumerate(places):
-        found.setdefault(max(0, min(place - room // 2, len(ids) - room)), []).append(mask)
+        found.setdefault(window_start(place, place, len(ids), room), []).append(mask)
     return found

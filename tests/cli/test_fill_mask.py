@@ -37,6 +37,17 @@ def test_the_table_lists_each_target_with_its_probability(tiny_bert):
     assert run(tiny_bert, TEXTS[0], "--target", "cat", "--target", "doctor").stdout.splitlines() == [TEXTS[0], *rows]
 
 
+def test_joint_fills_keep_the_shape_of_the_json_and_get_a_line_for_each_sentence(tiny_bert):
+    flags = ["--joint", "--max-pieces", "2", "--beams", "3", "--top-k", "2", TEXTS[1]]
+    (result,) = fill_mask(TEXTS[1], model=tiny_bert, joint=True, max_pieces=2, beams=3, top_k=2)
+    printed = json.loads(run(tiny_bert, "--json", *flags).stdout)
+    assert printed == dataclasses.asdict(result)
+    assert list(printed["masks"][1][1]) == ["token", "token_id", "score", "sequence", "token_ids"]
+    rows = [line.split() for line in run(tiny_bert, *flags).stdout.split("\n")[1:-1]]
+    assert [row[:3] for row in rows] == [[a.token, "|", b.token] for a, b in zip(*result.masks, strict=True)]
+    assert [float(row[3]) for row in rows] == pytest.approx([fill.score for fill in result.masks[0]], abs=5e-5)
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r")])
 def test_standard_input_reads_the_same_however_it_was_saved(encoding, newline, tiny_modernbert):
     data = newline.join(TEXTS).replace("é", "e\u0301").encode(encoding)

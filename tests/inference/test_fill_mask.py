@@ -85,10 +85,10 @@ def test_a_target_is_the_token_that_it_would_be_in_its_place(family, tiny_of):
     assert opening.token_id == tokenizer.convert_tokens_to_ids("cat")
 
 
-@pytest.mark.parametrize("target", ["unhappily", "old cat", "東", ""])
-def test_a_target_that_is_not_one_token_is_refused(target, tiny):
+@pytest.mark.parametrize("target", ["東", "old 東", ""])
+def test_a_target_that_the_model_cannot_spell_is_refused(target, tiny_bert):
     with pytest.raises(MlxMlmError, match=f"{target!r} is not one token"):
-        fill_mask("I eat [MASK].", model=tiny, targets=[target])
+        fill_mask("I eat [MASK].", model=tiny_bert, targets=[target])
 
 
 def test_a_long_text_is_windowed_around_each_mask(tiny, caplog):

@@ -1,0 +1,168 @@
+"""Beam search for an encoder's fills: several masks together, and words of several pieces.
+
+A word of n pieces takes the place of n masks, which are filled from left to right. Its score is the product of the
+probabilities on the way. Masks further right are still one token each, since their words are not known yet.
+"""
+
+import functools
+import itertools
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.inference.fill_mask_beams import Beam, Best, Row, candidates, check_search, ordinary_tokens
+from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
+from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+SEARCHES = 32  # that take their steps in the same passes
+
+# Yields the number of each row, in any order, with the log-probability of every id at its one place.
+Predict = Callable[[Sequence[Row]], Iterator[tuple[int, np.ndarray]]]
+
+
+def search_words(
+    masked: list[MaskedText], wanted: list[list[list[Word]]], settings: FillMaskSettings, room: int, predict: Predict
+) -> Iterator[tuple[int, Beam]]:
+    """The best fills, each with the number of its text. ``wanted`` holds the targets of each mask of each text."""
+    for item, targets in zip(masked, wanted, strict=True):
+        _check(item, targets, settings, room)
+    searches = (
+        (number, _Search(item, masks, wanted[number], settings, room))
+        for number, item in enumerate(masked)
+        for every in [list(range(len(item.places)))]
+        for masks in ([every] if settings.joint else [[mask] for mask in every])
+    )
+    while group := list(itertools.islice(searches, SEARCHES)):
+        while steps := [(search, step) for _, search in group for step in search.steps]:
+            for index, scores in predict([search.row(step) for search, step in steps]):
+                search, step = steps[index]
+                search.extend(step, scores)
+            for _, search in group:
+                search.advance()
+        yield from ((number, beam) for number, search in group for beam in search.done.beams)
+
+
+def _check(item: MaskedText, targets: list[list[Word]], settings: FillMaskSettings, room: int) -> None:
+    sizes = [[len(word.ids) for word in words] or range(1, (settings.max_pieces or 1) + 1) for words in targets]
+    longest = [max(own) for own in sizes]
+    if max(longest) > room:
+        raise MlxMlmError(
+            f"A fill for {excerpt(item.text)} could be {max(longest)} tokens, and the model reads only {room}. "
+            "Shorten the targets, or lower --max-pieces."
+        )
+    rows = 0
+    for mask, own in enumerate(sizes):
+        parents = settings.width if settings.joint and mask else 1
+        rows += parents * sum(own) if settings.target else parents * len(own) + settings.width * (sum(own) - len(own))
+    length = min(room, len(item.ids) + (sum(longest) if settings.joint else max(longest)))
+    check_search(item, settings, together=len(sizes) if settings.joint else 1, work=rows * length)
+
+
+class _Step(NamedTuple):
+    """A beam that needs its next piece, of a word of ``size``. With targets, those that it can still become."""
+
+    beam: Beam
+    size: int
+    targets: list[Word]
+
+
+class _Search:
+    """Fills ``masks`` of one text. Give :meth:`extend` the scores for each of ``steps``, then :meth:`advance`."""
+
+    def __init__(
+        self, item: MaskedText, masks: list[int], targets: list[list[Word]], settings: FillMaskSettings, room: int
+    ) -> None:
+        self.item, self.masks, self.targets, self.settings, self.room = item, masks, targets, settings, room
+        self.most = settings.max_pieces or 1
+        self._spells = functools.cache(self._spells_word)
+        self._open([Beam(0.0, {})])
+
+    def _open(self, parents: list[Beam]) -> None:
+        """Start on the next mask."""
+        self.mask, *self.masks = self.masks
+        self.done = Best(self.settings.width if self.masks else self.settings.count)
+        # Words of each size have a beam of their own: a short word's first piece is far likelier than a long one's.
+        self._growing: dict[int, Best] = {}
+        self._forced: list[_Step] = []
+        by_size = _grouped(self.targets[self.mask], lambda word: len(word.ids))
+        by_size = by_size or {size: [] for size in range(1, self.most + 1)}
+        self.steps = [_Step(parent, size, words) for parent in parents for size, words in by_size.items()]
+
+    def row(self, step: _Step) -> Row:
+        item, (_, words, pieces) = self.item, step.beam
+        place = item.places[self.mask]
+        # Only what a window can reach is copied, since the text may be very long.
+        before, start = [], max(0, place - self.room)
+        for mask, word in words.items():
+            if item.places[mask] >= start:
+                before += [*item.ids[start : item.places[mask]], *word.ids]
+                start = item.places[mask] + 1
+        before += item.ids[start:place]
+        hidden = [item.tokenizer.mask_id] * (step.size - len(pieces))
+        ids = [*before, *pieces, *hidden, *item.ids[place + 1 : place + 1 + self.room]]
+        start = window_start(len(before), len(before) + step.size - 1, len(ids), self.room)
+        return Row(ids[start : start + self.room], [len(before) + len(pieces) - start])
+
+    def extend(self, step: _Step, scores: np.ndarray) -> None:
+        beam, last = step.beam, len(step.beam.pieces) + 1 == step.size
+        if step.targets:
+            for piece, words in _grouped(step.targets, lambda word: word.ids[len(beam.pieces)]).items():
+                longer = Beam(beam.score + float(scores[piece]), beam.words, (*beam.pieces, piece))
+                if last:
+                    self._finish(longer, words[0])
+                else:
+                    self._forced.append(_Step(longer, step.size, words))
+            return
+        best = self.done if last else self._growing.setdefault(step.size, Best(self.settings.width))
+        everything, starts, continuations = _pieces(self.item.tokenizer, self.item.glue)
+        if beam.pieces:
+            allowed = continuations
+        else:
+            allowed = starts if self.most > 1 and self.item.spaced(self.mask) else everything
+        for longer in candidates(beam, scores, allowed, best, self.done):
+            if self.most > 1 and not self._spells(self.mask, longer.pieces, last):
+                continue
+            if last:
+                self._finish(longer, self.item.word(longer.pieces))
+            else:
+                best.offer(longer)
+
+    def _finish(self, beam: Beam, word: Word) -> None:
+        self.done.offer(Beam(beam.score, beam.words | {self.mask: word}))
+
+    def advance(self) -> None:
+        grown = [_Step(beam, size, []) for size, best in self._growing.items() for beam in best.beams]
+        self.steps = [step for step in grown + self._forced if step.beam.score > self.done.floor]
+        self._growing, self._forced = {}, []
+        if not self.steps and self.masks:
+            self._open(self.done.beams)
+
+    def _spells_word(self, mask: int, pieces: tuple[int, ...], whole: bool) -> bool:
+        """Whether these are letters and digits, cut as the tokenizer would cut them, so that no word comes twice.
+
+        That holds for every beginning of such a word too, but for a lone space or an unfinished character.
+        """
+        text = self.item.word(pieces).text
+        letters = text if whole else text.rstrip(" \ufffd")
+        if not all(unicodedata.category(letter)[0] in "LMN" for letter in letters):
+            return False
+        return letters != text or self.item.pieces(mask, text) == pieces
+
+
+def _grouped(words: list[Word], key: Callable[[Word], int]) -> dict[int, list[Word]]:
+    return {value: list(group) for value, group in itertools.groupby(sorted(words, key=key), key)}
+
+
+@functools.lru_cache(maxsize=1)
+def _pieces(tokenizer: Tokenizer, glue: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ids of all ordinary tokens, of those that can follow a space, and of those that go on with a word."""
+    tokens = ordinary_tokens(tokenizer)
+    ids = np.array(list(tokens))
+    marked = np.array([token.startswith(glue or SPACE_MARKS) for token in tokens.values()])
+    added = np.isin(ids, list(tokenizer.backend.get_added_tokens_decoder()))
+    goes_on = (marked if glue else ~marked) & ~added
+    return ids, ids[~goes_on], ids[goes_on]
