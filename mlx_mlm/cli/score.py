@@ -30,11 +30,14 @@ def command(texts: tuple[str, ...], per_pair: bool, summary: bool, as_json: bool
 
     With no TEXT, --data or --pairs, or with -, each line of standard input is a text.
     """
+    files = "pairs" if options["pairs"] else "data"
     if texts == ("-",) or not (texts or options["data"] or options["pairs"]):
         if not texts and (sys.stdin is None or sys.stdin.isatty()):
             raise MlxMlmError('There is no text to score. Give one, as in: mlx-mlm score "The cats sleep."')
         texts, options["data"] = (), (*options["data"], "-")
         options["split_by"] = "line" if options["split_by"] == "auto" else options["split_by"]
+    elif options[files] and all(map(os.path.exists, texts)):
+        texts, options[files] = (), (*options[files], *texts)  # the rest of a glob that the shell expanded
     settings = ScoreSettings(**options)
     settings.check_input(texts=bool(texts), pairs=False)
     if "-" in texts:
@@ -70,10 +73,12 @@ def _print_texts(results: Iterable["ScoredText"], *, summary: bool, as_json: boo
     from mlx_mlm.inference.scoring.texts import Totals
 
     totals = Totals()
+    # Results come while the progress bar is up, so each takes the bar's line, and the bar is drawn again below.
+    erase = "\r\x1b[2K" * (sys.stdout.isatty() and sys.stderr.isatty())
     for result in results:
         totals.add(result)
         if not summary:
-            click.echo(json.dumps(_fields(result)) if as_json else _lines(result))
+            click.echo(erase + (json.dumps(_fields(result)) if as_json else _lines(result)))
     perplexity, mean = totals.pseudo_perplexity, totals.score / totals.texts
     if not as_json:
         figure = f"Mean score {mean:.3f}" if perplexity is None else f"Pseudo-perplexity {perplexity:.2f}"

@@ -126,12 +126,17 @@ def _two_columns(file: File, sample: list[str], blocks: Iterator[str], notes: No
 
     tabbed = sum("\t" in line.strip() for line in sample) > sum(bool(line.strip()) for line in sample) / 2
     delimiter = "\t" if tabbed else max(_DELIMITERS, key=rows_of_two)
+    if not rows_of_two(delimiter) and any(mark in line.strip() for line in sample for mark in _DELIMITERS):
+        raise MlxMlmError(
+            f"{file.name} does not have two columns. Quote any text that holds a comma, "
+            "or give the file a header that names two of its columns good and bad."
+        )
     header = f"sep={delimiter}\nfirst{delimiter}second\n"
     table = tables.read_table(_UnderHeader(file.path, file.name), itertools.chain([header], blocks), "first", Notes())
     rows = ((line - 2, row) for line, row in table if not re.fullmatch("(?i)sep=.?", row["first"]))
     top = list(itertools.islice(rows, 2))
     labels = [len(row) == 2 and all(_LABEL.fullmatch(cell.strip()) for cell in row.values()) for _, row in top]
-    if labels in ([True], [True, False]):
+    if labels == [True, False]:
         notes.add("read the first row as a header, and the first column as the text that should win")
         del top[0]
     return itertools.chain(top, rows)

@@ -49,8 +49,8 @@ def encode(text: str, tokenizer: Tokenizer) -> Text:
 
 def shared(one: Text, other: Text, tokenizer: Tokenizer) -> tuple[Text, Text]:
     """The texts with only their common tokens scored, as CrowS-Pairs aligns them. The order can matter."""
-    wrapped = [[*tokenizer.prefix, *text.ids.tolist(), *tokenizer.suffix] for text in (one, other)]
-    blocks = difflib.SequenceMatcher(None, *wrapped).get_matching_blocks()
+    left, right = ([*tokenizer.prefix, *text.ids.tolist(), *tokenizer.suffix] for text in (one, other))
+    blocks = difflib.SequenceMatcher(None, left, right).get_matching_blocks()
     places = np.array([(a + step, b + step) for a, b, size in blocks for step in range(size)], int).reshape(-1, 2)
     places -= len(tokenizer.prefix)
     places = places[(places[:, 0] >= 0) & (places[:, 0] < len(one.ids))]
@@ -83,7 +83,8 @@ class Copier:
             ids = text.ids[start : start + self.room].copy()
             ids[place - start] = self.tokenizer.mask_id
             if self.method == "pll-word-l2r":
-                ids[place - start :][text.words[place : start + self.room] == text.words[place]] = ids[place - start]
+                rest_of_word = text.words[place : start + self.room] == text.words[place]
+                ids[place - start :][rest_of_word] = self.tokenizer.mask_id
             yield self._copy(ids, [place - start], text.ids[place : place + 1])
 
     def _unmasked(self, text: Text) -> Iterator[Copy]:

@@ -11,6 +11,7 @@ from mlx_mlm.data.bins import fill_bins
 from mlx_mlm.inference.scoring.copies import Copier, Copy, Text
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops import device
+from mlx_mlm.ops.attention import attention_received
 from mlx_mlm.ops.layout import BLOCK
 from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.loading import Pretrained
@@ -98,7 +99,7 @@ def _answer(
         slots = np.searchsorted(np.flatnonzero(selected), places)
         hidden, weights = pretrained.model.features(Inputs.of(ids, documents, selected))[mx.array(slots)], mx.array(1)
     losses, _ = score_targets(hidden, *vocabulary, Targets(mx.array(targets), mx.ones(len(targets))))
-    found = np.array(0 - losses * weights)
+    found = np.array(0 - losses * weights)  # a plain minus would give -0.0
     if not np.isfinite(found).all():
         raise MlxMlmError(f"{pretrained.name} gives NaN or infinite scores, so its weights are damaged.")
     ends = np.cumsum([len(scores) for _, scores in requests])
@@ -108,10 +109,8 @@ def _answer(
 
 def _attended(pretrained: Pretrained, inputs: Inputs, places: np.ndarray) -> tuple[mx.array, mx.array]:
     """The features at ``places``, and the attention they receive: a mean over layers, heads and queries."""
-    from mlx_mlm.ops.attention import attention_received
-
     with attention_received() as layers:
-        states = pretrained.model(inputs)
+        features = pretrained.model.features(inputs)
     received = mx.stack(layers).astype(mx.float32).mean(axis=0) / (inputs.layout.ends - inputs.layout.starts)
     index = mx.array(places)
-    return pretrained.model.head(states[index]).astype(pretrained.model.dtype), received[index]
+    return features[index], received[index]

@@ -90,5 +90,5 @@ class Scorer:
         tokens = None
         if self.settings.per_token:
             pairs = zip(text.ids[text.scored].tolist(), terms.tolist(), strict=True)
-            tokens = [TokenScore(self.tokenizer.backend.id_to_token(token), token, term) for token, term in pairs]
+            tokens = [TokenScore(self.tokenizer.backend.id_to_token(i) or "", i, term) for i, term in pairs]
         return ScoredText(text.text, score, len(terms), perplexity, tokens)

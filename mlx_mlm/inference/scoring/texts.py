@@ -1,7 +1,7 @@
 """Scores of texts, given directly or streamed from a corpus."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -90,8 +90,8 @@ def scorable(text: str, scorer: Scorer, place: str) -> Text:
     return encoded
 
 
-def _documents(source: Source, scorer: Scorer, notes: Notes, *advance: Any) -> Iterator[Text]:
-    for text in read_texts(source.files, scorer.settings, notes, *advance):
+def _documents(source: Source, scorer: Scorer, notes: Notes, advance: Callable[[float], None] = lambda _: None) -> Iterator[Text]:
+    for text in read_texts(source.files, scorer.settings, notes, advance):
         try:
             check_text(text)
         except MlxMlmError as error:
