@@ -1,14 +1,13 @@
 """``mlx-mlm train``."""
 
 import json
-import shlex
 import time
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mlx_mlm.cli.options import json_option, settings_options, typed
-from mlx_mlm.common.units import counted, format_duration, format_size
+from mlx_mlm.common.units import counted, format_duration, format_size, is_share
 from mlx_mlm.training.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -30,12 +29,14 @@ def print_result(result: "TrainResult") -> None:
         f"in {format_duration(result.seconds)}{early}."
     )
     if result.before and result.after:
-        before, after = result.before, result.after
-        click.echo(f"Held-out loss:     {before['loss']:.4f} before, {after['loss']:.4f} after")
-        click.echo(f"Held-out accuracy: {before['accuracy']:.2%} before, {after['accuracy']:.2%} after")
+        width = max(map(len, result.after)) + 1
+        for name, value in result.after.items():
+            form = ".2%" if is_share(name) else ".4f"
+            label = f"{name.replace('_', ' ')}:"
+            click.echo(f"Held-out {label:<{width}} {result.before[name]:{form}} before, {value:{form}} after")
     which = f"The best model, from step {result.result_step:,}," if result.result_step != result.steps else "The model"
     click.echo(f"{which} is in {result.output}. Try it:")
-    click.echo(f"  mlx-mlm fill-mask --model {shlex.quote(str(result.output))} 'A sentence with a [MASK] in it.'")
+    click.echo(f"  {result.try_it}")
 
 
 @click.command("train")

@@ -38,3 +38,8 @@ def format_size(size: float) -> str:
 def counted(number: int, noun: str) -> str:
     """Such as "1 step" or "2,000 steps"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def is_share(metric: str) -> bool:
+    """Whether a metric of this name is at most 1 and better high, like accuracy, and not better low, like a loss."""
+    return not metric.endswith(("loss", "error"))

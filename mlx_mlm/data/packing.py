@@ -30,6 +30,9 @@ class PackedRows(abc.ABC):
         """A permutation of the rows."""
         return np.argsort(mix(seed, epoch, np.arange(len(self))))
 
+    def heaviest(self, count: int) -> np.ndarray:
+        return np.zeros(count, int)
+
     def take(self, indices: np.ndarray) -> Rows:
         """The rows at ``indices`` (rows,). Index -1 gives a row of padding."""
         indices = np.asarray(indices, np.int64)

@@ -1,6 +1,7 @@
 """What packing hands to masking."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,3 +21,24 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+class RowSource(Protocol):
+    """What training draws its batches from: packed rows of text, or labelled examples."""
+
+    length: int  # of a row, in tokens
+    fill: float  # the share that is not padding
+
+    def __len__(self) -> int: ...
+
+    def order(self, seed: int, epoch: int) -> np.ndarray:
+        """A permutation of the rows."""
+        ...
+
+    def heaviest(self, count: int) -> np.ndarray:
+        """The indices of ``count`` rows that need as much memory as any."""
+        ...
+
+    def take(self, indices: np.ndarray) -> Any:
+        """The rows at ``indices``, as the objective wants them. Index -1 gives a row of padding."""
+        ...

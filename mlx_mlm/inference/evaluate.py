@@ -3,14 +3,12 @@
 import logging
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -19,6 +17,7 @@ from mlx_mlm.common.progress import progress
 from mlx_mlm.data.corpus import Documents, check_sources, load_documents
 from mlx_mlm.data.masking import TokenMasker
 from mlx_mlm.data.packing import PackedRows, pack
+from mlx_mlm.data.rows import RowSource
 from mlx_mlm.inference.evaluation_settings import EvalSettings
 from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
@@ -91,14 +90,14 @@ def summarize(pretrained: Pretrained, documents: Documents, loss: float, correct
     return Evaluation(mean, math.exp(mean), correct / targets, len(documents), documents.tokens, targets)
 
 
-def row_groups(rows: PackedRows, size: int | None = None, share: slice = slice(None)) -> Iterator[np.ndarray]:
+def row_groups(rows: RowSource, size: int | None = None, share: slice = slice(None)) -> Iterator[np.ndarray]:
     """The indices of a ``share`` of the rows, ``size`` at a time."""
     indices, size = np.arange(len(rows))[share], size or max(1, TOKENS_AT_ONCE // rows.length)
     return (indices[first : first + size] for first in range(0, len(indices), size))
 
 
 def evaluation_batches(
-    objective: Objective, rows: PackedRows, size: int | None = None, share: slice = slice(None)
+    objective: Objective, rows: RowSource, size: int | None = None, share: slice = slice(None)
 ) -> Iterator[Batch]:
     """A ``share`` of the rows, ``size`` at a time."""
     batches = ((objective.batch(rows.take(indices), None), len(indices)) for indices in row_groups(rows, size, share))
@@ -108,15 +107,6 @@ def evaluation_batches(
             advance(count)
 
 
-def total_over(
-    objective: Objective, rows: PackedRows, size: int | None = None, share: slice = slice(None)
-) -> tuple[dict[str, float], dict[str, int]]:
-    """The objective's sums and counts over the rows. Only running totals are kept."""
-    sums: dict[str, float] = {}
-    counts: Counter[str] = Counter()
-    for batch in evaluation_batches(objective, rows, size, share):
-        own = objective.sums(batch.arrays, training=False)
-        mx.eval(own)
-        sums = {name: sums.get(name, 0.0) + float(value) for name, value in own.items()}
-        counts.update(batch.counts)
-    return sums, dict(counts)
+def total_over(objective: Objective, rows: RowSource, size: int | None = None, share: slice = slice(None)) -> Any:
+    """The objective's tally of the rows: for most, its sums and its counts."""
+    return objective.tally(evaluation_batches(objective, rows, size, share))

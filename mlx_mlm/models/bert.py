@@ -1,4 +1,4 @@
-"""The post-norm encoder of BERT, DistilBERT, RoBERTa, XLM-R and CamemBERT."""
+"""The post-norm encoder of BERT, DistilBERT, RoBERTa, XLM-R, CamemBERT, ALBERT and ELECTRA."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,31 +15,34 @@ def _linear(config: BertConfig, inputs: int, outputs: int) -> Linear:
     return Linear(inputs, outputs, bias=True, std=config.initializer_range)
 
 
-def _norm(config: BertConfig) -> LayerNorm:
-    return LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+def _norm(config: BertConfig, width: int) -> LayerNorm:
+    return LayerNorm(width, eps=config.layer_norm_eps)
 
 
 class Embeddings(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.config = config
-        width, std, pad = config.hidden_size, config.initializer_range, config.pad_token_id
+        width, std, pad = config.embedding_width, config.initializer_range, config.pad_token_id
         self.tokens = Embedding(config.vocab_size, width, std=std, zero_row=pad)
         self.positions = Embedding(
             config.max_position_embeddings, width, std=std, zero_row=pad if config.positions_follow_padding else None
         )
         if config.type_vocab_size:
             self.types = Embedding(config.type_vocab_size, width, std=std)
-        self.norm = _norm(config)
+        self.norm = _norm(config, width)
+        if config.always_project or width != config.hidden_size:
+            self.projection = _linear(config, width, config.hidden_size)
 
     def __call__(self, inputs: Inputs) -> mx.array:
         x = self.tokens(inputs.ids)
         if self.config.type_vocab_size:
             # With one row for all, its gradient is a sum and not a scatter.
-            alike = inputs.types is None or self.config.type_vocab_size == 1
-            x = x + self.types(mx.zeros(1, mx.int32) if alike else inputs.types)
+            types = inputs.types if self.config.type_vocab_size > 1 else None
+            x = x + self.types(mx.zeros(1, mx.int32) if types is None else types)
         x = self.norm(x + self.positions(inputs.layout.positions(self.config.first_position)))
-        return dropout(x, Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
+        x = dropout(x, Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
+        return self.projection(x).astype(mx.float32) if "projection" in self else x
 
 
 class Layer(nn.Module):
@@ -52,10 +55,10 @@ class Layer(nn.Module):
         self.key = _linear(config, width, width)
         self.value = _linear(config, width, width)
         self.attention_out = _linear(config, width, width)
-        self.attention_norm = _norm(config)
+        self.attention_norm = _norm(config, width)
         self.mlp_in = _linear(config, width, config.intermediate_size)
         self.mlp_out = _linear(config, config.intermediate_size, width)
-        self.mlp_norm = _norm(config)
+        self.mlp_norm = _norm(config, width)
 
     def __call__(self, x: mx.array, inputs: Inputs) -> mx.array:
         config, noise = self.config, inputs.selected_noise
@@ -72,27 +75,38 @@ class Layer(nn.Module):
         x = self.attention_norm(asking + dropout(self.attention_out(mixed), Dropout.at(self.site + 1, rate, noise)))
         # The activation is the widest array of the layer, and costs next to nothing to compute again.
         y = recomputed(lambda wide: self.mlp_out(activate(wide, config.hidden_act)), [self.mlp_out], self.mlp_in(x))
-        return self.mlp_norm(x + dropout(y, Dropout.at(self.site + 2, config.hidden_dropout_prob, noise)))
+        rate = config.hidden_dropout_prob if config.drop_mlp_output else 0.0
+        return self.mlp_norm(x + dropout(y, Dropout.at(self.site + 2, rate, noise)))
 
 
 class Head(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.activation = config.head_act
-        self.dense = _linear(config, config.hidden_size, config.hidden_size)
-        self.norm = _norm(config)
+        self.dense = _linear(config, config.hidden_size, config.embedding_width)
+        self.norm = _norm(config, config.embedding_width)
         self.bias = mx.zeros((config.vocab_size,))
         if not config.tie_word_embeddings:
-            self.decoder = Embedding(config.vocab_size, config.hidden_size, std=config.initializer_range)
+            self.decoder = Embedding(config.vocab_size, config.embedding_width, std=config.initializer_range)
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.norm(activate(self.dense(x), self.activation))
 
 
 class Bert(MaskedLM):
+    kept = (4, 4, 1)
+
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.config = config
         self.embeddings = Embeddings(config)
-        self.layers = [Layer(config, index) for index in range(config.num_hidden_layers)]
+        self.layers = [Layer(config, index) for index in range(config.num_hidden_groups or config.num_hidden_layers)]
         self.head = Head(config)
+
+    def stack(self) -> list[nn.Module]:
+        depth = self.config.num_hidden_layers
+        return (
+            [self.layers[int(index / (depth / len(self.layers)))] for index in range(depth)]
+            if len(self.layers) < depth
+            else self.layers
+        )

@@ -19,6 +19,10 @@ class EncoderConfig:
     tie_word_embeddings: bool = True
 
     @property
+    def embedding_width(self) -> int:
+        return self.hidden_size
+
+    @property
     def max_length(self) -> int:
         """The longest document, special tokens included."""
         return self.max_position_embeddings
@@ -26,17 +30,25 @@ class EncoderConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class BertConfig(EncoderConfig):
-    """The post-norm encoder: BERT, DistilBERT, RoBERTa, XLM-R and CamemBERT."""
+    """The post-norm encoder: BERT, DistilBERT, RoBERTa, XLM-R, CamemBERT, ALBERT and ELECTRA."""
 
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-12
     hidden_dropout_prob: float = 0.1
     attention_probs_dropout_prob: float = 0.1
     type_vocab_size: int = 2  # 0: no table of token types
+    embedding_size: int = 0  # 0: hidden_size
+    num_hidden_groups: int = 0  # distinct layers, each applied several times running; 0: none is shared
     # Where families differ without saying so in config.json.
     head_act: str = "gelu"
     positions_follow_padding: bool = False  # the first position is pad_token_id + 1
     drop_attention_output: bool = True
+    drop_mlp_output: bool = True
+    always_project: bool = False  # the embeddings, even if they are as wide as the layers
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
 
     @property
     def first_position(self) -> int:
@@ -67,6 +79,19 @@ class ModernBertConfig(EncoderConfig):
     attention_dropout: float = 0.0
     mlp_dropout: float = 0.0
     initializer_cutoff_factor: float = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierConfig:
+    """Dropout, a dense layer with an activation, a norm, dropout, and the scores. All but the last are optional."""
+
+    pooling: str = "cls"  # what stands for a whole text: its first token, or the "mean" of all
+    input_dropout: float = 0.0
+    activation: str | None = None  # None: no dense layer
+    dense_bias: bool = True
+    norm_eps: float | None = None  # None: no norm
+    norm_bias: bool = True
+    dropout: float = 0.0
 
 
 # The values that an activation's name may take.

@@ -1,6 +1,7 @@
 """The parts that every architecture is made of: parameters around the functions in ``ops``."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ import mlx.nn as nn
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.checkpoint import checkpoint
+from mlx_mlm.ops.dropout import draw
 from mlx_mlm.ops.frozen_linear import LowRank, frozen_linear
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.layer_norm import layer_norm
@@ -133,7 +135,7 @@ def selected(x: mx.array, inputs: Inputs) -> mx.array:
 
 
 class MaskedLM(nn.Module):
-    """An encoder with a head that predicts tokens.
+    """An encoder with a head that predicts tokens. For another task, it has a ``classifier`` as well or instead.
 
     ``model(inputs)`` gives the encoder's states, (tokens or selected tokens, width), and ``model.head`` prepares
     them for ``model.vocabulary()``. A tied decoder is not a parameter: the embedding table serves both ends.
@@ -144,7 +146,11 @@ class MaskedLM(nn.Module):
     embeddings: Any
     layers: list[Any]
     head: Any
+    classifier: Any
     truncation: float | None = None  # of the initial normal distribution, in standard deviations
+    # What a layer keeps for its backward pass, for each token: vectors of the residual stream, which is float32; other
+    # vectors of that width; and vectors of the MLP's width.
+    kept: tuple[int, int, int]
 
     def __init__(self) -> None:
         super().__init__()
@@ -152,15 +158,26 @@ class MaskedLM(nn.Module):
         self.dtype = mx.float32
 
     def __call__(self, inputs: Inputs) -> mx.array:
-        x = self.embeddings(inputs)
-        for layer in self.layers:
+        return self.finish(deque(self.states(inputs), maxlen=1).pop())
+
+    def stack(self) -> list[Any]:
+        """The layers in the order that they are applied. A shared one comes several times."""
+        return self.layers
+
+    def states(self, inputs: Inputs) -> Iterator[mx.array]:
+        """The embeddings, then the output of each layer, before :meth:`finish`. Only the last follows a selection."""
+        x, stack = self.embeddings(inputs), self.stack()
+        yield x
+        for depth, layer in enumerate(stack, 1):
             # Every layer but the last must give all tokens, since the next one attends to them.
-            seen = inputs if layer is self.layers[-1] else inputs.whole()
-            if self.checkpointing:
-                x = recomputed(lambda x, layer=layer, seen=seen: layer(x, seen), [layer], x)
-            else:
-                x = layer(x, seen)
-        return self.finish(x)
+            seen = inputs if depth == len(stack) else inputs.whole()
+            if seen.noise is not None and len(stack) > len(self.layers):  # A shared layer drops anew each time.
+                seen = seen._replace(noise=draw(seen.noise, mx.array(depth)))
+            x = self.through(layer, x, seen)
+            yield x
+
+    def through(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
+        return recomputed(lambda x: layer(x, inputs), [layer], x) if self.checkpointing else layer(x, inputs)
 
     def finish(self, x: mx.array) -> mx.array:
         return x
@@ -197,19 +214,28 @@ class MaskedLM(nn.Module):
 
     def compute_in(self, dtype: mx.Dtype) -> None:
         """Set the dtype of products and attention. The residual stream, norms and parameters stay as they are."""
-        for module in self.modules():
-            if isinstance(module, Linear | MaskedLM):
-                module.dtype = dtype
+        compute_in(self, dtype)
 
     def initialize(self, seed: int, part: nn.Module | None = None) -> None:
         """Draw the architecture's reference initialisation, for the whole model or one ``part`` such as the head."""
-        modules = sorted((self if part is None else part).named_modules(), key=lambda item: item[0])
-        drawn = [module for _, module in modules if isinstance(module, MatrixModule)]
-        for module, key in zip(drawn, mx.random.split(mx.random.key(seed), len(drawn)), strict=True):
-            shape, limit = module.weight.shape, self.truncation
-            if limit is None:
-                module.weight = mx.random.normal(shape, key=key) * module.std
-            else:
-                module.weight = mx.random.truncated_normal(-limit, limit, shape, key=key) * module.std
-            if isinstance(module, Embedding) and module.zero_row is not None:
-                module.weight[module.zero_row] = 0
+        initialize(self if part is None else part, seed, self.truncation)
+
+
+def compute_in(model: nn.Module, dtype: mx.Dtype) -> None:
+    for module in model.modules():
+        if isinstance(module, Linear | MaskedLM):
+            module.dtype = dtype
+
+
+def initialize(model: nn.Module, seed: int, truncation: float | None = None) -> None:
+    """Draw every matrix of ``model`` from a normal distribution of that matrix's own ``std``."""
+    modules = sorted(model.named_modules(), key=lambda item: item[0])
+    drawn = [module for _, module in modules if isinstance(module, MatrixModule)]
+    for module, key in zip(drawn, mx.random.split(mx.random.key(seed), len(drawn)), strict=True):
+        shape = module.weight.shape
+        if truncation is None:
+            module.weight = mx.random.normal(shape, key=key) * module.std
+        else:
+            module.weight = mx.random.truncated_normal(-truncation, truncation, shape, key=key) * module.std
+        if isinstance(module, Embedding) and module.zero_row is not None:
+            module.weight[module.zero_row] = 0

@@ -95,6 +95,8 @@ class Head(nn.Module):
 
 
 class ModernBert(MaskedLM):
+    kept = (2, 4, 2)
+
     def __init__(self, config: ModernBertConfig) -> None:
         super().__init__()
         self.config = config

@@ -1,12 +1,21 @@
 """What the training loop and evaluation ask of a training signal."""
 
-from typing import Any, NamedTuple, Protocol
+import abc
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_flatten
 
-from mlx_mlm.data.rows import Rows
+from mlx_mlm.data.hashing import mix
+from mlx_mlm.models.config import EncoderConfig
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import MaskedLM
+
+_DROPOUT = 0x64726F70  # keeps dropout's seeds apart from the masks'
 
 
 class Draw(NamedTuple):
@@ -15,6 +24,10 @@ class Draw(NamedTuple):
     seed: int
     epochs: np.ndarray  # (rows, 1): how often each row has been seen before
     progress: float = 0.0  # through the run, from 0 to 1
+
+    def noise(self, keys: np.ndarray, stream: int | np.ndarray = 0) -> np.ndarray:
+        """Dropout's uint32 seeds for tokens of these ``keys`` (rows, length). Each ``stream`` is independent."""
+        return mix(_DROPOUT + (stream << 32), self.seed, self.epochs, keys).astype(np.uint32)
 
 
 class Batch(NamedTuple):
@@ -25,22 +38,96 @@ class Batch(NamedTuple):
     tokens: int  # not counting padding
 
 
-class Objective(Protocol):
+class Pass(NamedTuple):
+    """One run of a stack of layers over a batch, as the memory plan sees it."""
+
+    config: EncoderConfig
+    kept: tuple[int, int, int]  # see MaskedLM
+    layers: int  # that the backward pass goes through
+    tokens: int
+    selected: int  # tokens that the last layer computes
+    predicted: int  # rows that are scored against the vocabulary
+    extra: int = 0  # bytes that the objective itself keeps for this batch
+
+    @classmethod
+    def of(cls, model: MaskedLM, inputs: Inputs, predicted: int | None = None) -> "Pass":
+        """By default, a model with a masked-LM head predicts every selected token."""
+        stack, tokens = model.stack(), inputs.ids.size
+        trained = [bool(tree_flatten(part.trainable_parameters())) for part in (model.embeddings, *stack)]
+        layers = len(stack) - max(0, [*trained, True].index(True) - 1)
+        selected = tokens if inputs.selection is None else inputs.selection.index.size
+        return cls(
+            model.config,
+            model.kept,
+            layers,
+            tokens,
+            selected,
+            selected * ("head" in model) if predicted is None else predicted,
+        )
+
+
+class _Together(nn.Module):
+    def __init__(self, encoder: MaskedLM, extras: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.extras = encoder, extras
+
+
+class Objective(abc.ABC):
+    """``encoder`` is the run's result. ``extras`` is trained with it and kept in checkpoints, but not exported.
+
+    No module may be reachable through both. What is neither trained nor stored, such as a teacher, is in neither.
+    """
+
     weights: dict[str, float]  # the loss is the sum of each weight times the mean of the loss of that name
 
-    @property
-    def model(self) -> nn.Module:
-        """Everything that is trained."""
-        ...
+    def __init__(self, encoder: MaskedLM, extras: nn.Module | None = None) -> None:
+        self.encoder, self.extras = encoder, extras
+        self.model: nn.Module = encoder if extras is None else _Together(encoder, extras)
 
-    def batch(self, rows: Rows, draw: Draw | None) -> Batch:
-        """A training batch; or, with no ``draw``, one for evaluation, which is the same every time."""
-        ...
+    @abc.abstractmethod
+    def batch(self, rows: Any, draw: Draw | None) -> Batch:
+        """A training batch; or, with no ``draw``, one for evaluation, which is the same every time.
 
+        Some of the rows, or all, may be padding.
+        """
+
+    @abc.abstractmethod
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
-        """Each loss summed over the batch, and any other sums that :meth:`metrics` reads."""
-        ...
+        """Each loss summed over the batch, and any other scalar sums that :meth:`metrics` reads."""
 
+    @abc.abstractmethod
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        """What to report for totals over many batches. It includes ``loss``."""
-        ...
+        """What to report for totals over many batches, from which a count of zero may be missing.
+
+        It includes ``loss``. A name that ends in "loss" or "error" is better low; any other is a share, better high.
+        """
+
+    def passes(self, arrays: Any) -> list[Pass]:
+        """What a training batch runs through. By default ``arrays[0]`` is what the encoder reads, and that is all."""
+        return [Pass.of(self.encoder, arrays[0])]
+
+    def tally(self, batches: Iterable[Batch]) -> Any:
+        """One machine's part of an evaluation, fit for JSON. By default, running totals of the sums and counts."""
+        sums: dict[str, float] = {}
+        counts: Counter[str] = Counter()
+        for batch in batches:
+            own = self.sums(batch.arrays, training=False)
+            mx.eval(own)
+            sums = {name: sums.get(name, 0.0) + float(value) for name, value in own.items()}
+            counts.update(batch.counts)
+        return sums, dict(counts)
+
+    def evaluation(self, tallies: Sequence[Any]) -> dict[str, float] | None:
+        """The held-out metrics, from the :meth:`tally` of every machine; None if there was nothing to measure."""
+        sums, counts = (
+            {name: sum(part.get(name, 0) for part in parts) for each in parts for name in each}
+            for parts in zip(*tallies, strict=True)
+        )
+        return self.metrics(sums, counts) if any(counts.values()) else None
+
+    def badness(self, metrics: dict[str, float]) -> float:
+        """The evaluation for which this is lowest is the best."""
+        return metrics["loss"]
+
+    def settle(self) -> None:  # noqa: B027
+        """Called before the encoder is saved. An objective that holds its weights in another form writes them back."""

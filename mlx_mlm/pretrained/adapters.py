@@ -21,7 +21,7 @@ _GROUPS = {
 
 def targeted(model: MaskedLM, targets: Collection[str], first_layer: int) -> list[Linear]:
     """The linear layers that ``targets`` name, singly or in groups, from encoder layer ``first_layer`` up."""
-    parts = [*model.layers[first_layer:], model.head]
+    parts = [*model.layers[first_layer:], model.get("head", {})]
     own = [name for name, module in model.layers[0].items() if isinstance(module, Linear)]
     for target in targets:
         if target not in (*_GROUPS, *own):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.loading import load
+from mlx_mlm.pretrained.loading import load_for
 from mlx_mlm.pretrained.quantization import make_plain, quantize_model
 from mlx_mlm.pretrained.saving import save
 from mlx_mlm.pretrained.settings import ConvertSettings
@@ -38,7 +38,7 @@ def convert(
         raise MlxMlmError(f"The folder {folder} is not empty. Choose another, or replace its model with --overwrite.")
     if settings.quantize and folder.is_dir() and folder.samefile(find_model(os.fspath(source))):
         raise MlxMlmError(f"Quantising loses precision for good, so it does not replace {folder}. Give another folder.")
-    pretrained = load(source)
+    pretrained = load_for(source, None)
     if pretrained.model.adapters():
         make_plain(pretrained.model)
     if settings.quantize:

@@ -10,8 +10,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_mlm.models.config import EncoderConfig
-from mlx_mlm.pretrained.config_files import with_dropout
-from mlx_mlm.pretrained.loading import MODELS, Pretrained
+from mlx_mlm.pretrained.families.base import MASKED_LM
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.tasks import build, with_labels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 
@@ -24,9 +25,12 @@ def fresh(
     dropout: float | None = None,
     config_keys: Mapping[str, Any] | None = None,
     files: Sequence[Path] = (),
+    task: str = MASKED_LM,
+    labels: Sequence[str] = (),
 ) -> Pretrained:
     """``config`` must fit ``tokenizer``. ``files`` are those that either was read from; the rest is as in ``load``."""
-    model = MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
+    keys = with_labels(config_keys or {}, labels)
+    model = build(config, task, keys, dropout)
     model.initialize(seed)
     mx.eval(model.parameters())
     # Where these are left out, transformers assumes the ids of the family's original vocabulary.
@@ -39,7 +43,8 @@ def fresh(
         name=name,
         folder=Path(),
         files=tuple(files),
-        config_keys={**(config_keys or {}), **ends},
+        config_keys=keys | ends,
+        task=task,
     )
     # No file holds these weights, so the digest is of what decides them.
     recipe = json.dumps([dataclasses.asdict(config), tokenizer.fingerprint, seed], sort_keys=True)

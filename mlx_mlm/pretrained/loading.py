@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,18 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.models.bert import Bert
-from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig
+from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
-from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.ops.dispatch import check_process
 from mlx_mlm.pretrained.adapters import expect_adapters
 from mlx_mlm.pretrained.arrays import read_arrays
-from mlx_mlm.pretrained.config_files import CONFIG, read_config, with_dropout
+from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SENTENCES
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.matching import Matching
 from mlx_mlm.pretrained.quantization import expect_quantized
+from mlx_mlm.pretrained.tasks import build, labels_in, with_labels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
 from mlx_mlm.pretrained.weight_files import list_weights
@@ -33,7 +34,6 @@ from mlx_mlm.pretrained.weight_files import list_weights
 log = logging.getLogger(__name__)
 
 MAX_SPARE_ROWS = 256
-MODELS: dict[type[EncoderConfig], Any] = {BertConfig: Bert, ModernBertConfig: ModernBert}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -47,9 +47,15 @@ class Pretrained:
     folder: Path
     files: tuple[Path, ...]
     config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
-    new_head: bool = False  # the head was drawn, not read
+    task: str = MASKED_LM
+    new_head: bool = False  # the masked-LM head was drawn, not read
     # Whether transformers gets these very weights from ``name``. A changed copy does not inherit that.
     portable: bool = field(default=False, init=False)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Those of a classifier, in the order of its outputs."""
+        return labels_in(self.config_keys)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -77,17 +83,29 @@ def load(
     head gets a new one drawn from ``seed``. ``dropout`` replaces every dropout rate, but not in what is saved.
     Quantised matrices and a LoRA checkpoint's adapters stay as they are, until ``make_plain`` is called.
     """
-    return _load(model, training=training, seed=seed, dropout=dropout, mapped=False)
+    return load_for(model, MASKED_LM, training=training, seed=seed, dropout=dropout)
 
 
 def load_briefly(model: str | os.PathLike[str]) -> Pretrained:
     """For one quick job: the weights may be views of their files, which spares copying them."""
-    return _load(model, training=False, seed=0, dropout=None, mapped=True)
+    return load_for(model, MASKED_LM, mapped=True)
 
 
-def _load(
-    model: str | os.PathLike[str], *, training: bool, seed: int, dropout: float | None, mapped: bool
+def load_for(
+    model: str | os.PathLike[str],
+    task: str | None,
+    *,
+    labels: Sequence[str] | None = None,
+    training: bool = False,
+    seed: int = 0,
+    dropout: float | None = None,
+    mapped: bool = False,
 ) -> Pretrained:
+    """:func:`load`, for any task of ``families.base``; or with None, for the checkpoint's own.
+
+    With ``training``, whatever the checkpoint lacks of a classifier is drawn. So is its last layer, unless that was
+    trained for this task and for these very ``labels``.
+    """
     check_process()
     name = os.fspath(model)
     folder = find_model(name)
@@ -96,16 +114,30 @@ def _load(
     family = FAMILIES[config.model_type]
     matching = Matching(listing, family, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
     config = dataclasses.replace(config, tie_word_embeddings=matching.tied)
-    network: MaskedLM = MODELS[type(config)](config if dropout is None else with_dropout(config, dropout))
+    stored_task = family.task_named(config_keys)
+    if stored_task is None or not family.heads[stored_task].classifier:
+        stored_task = MASKED_LM if matching.has_head() else ENCODER
+    task = task or (MASKED_LM if stored_task == SENTENCES else stored_task)
+    same_classes = task in (stored_task, SENTENCES)
+    if labels is not None and same_classes:
+        same_classes = with_labels({}, labels)["id2label"] == config_keys.get("id2label")
+    if not same_classes or task == SENTENCES:
+        config_keys = with_labels(config_keys, labels or ())
+
+    network = build(config, task, config_keys, dropout)
     if listing.mlx_layout:
         expect_quantized(network, listing)
         expect_adapters(network, listing)
-    tensors, has_head = matching.parameters({key: value.shape for key, value in named_parameters(network).items()})
-    if not has_head and not training:
+    shapes = {key: value.shape for key, value in named_parameters(network).items()}
+    tensors = matching.parameters(shapes, task, stored_task, same_classes=same_classes)
+    drawn = {key.partition(".")[0] for key in shapes.keys() - tensors.keys()}
+    if "head" in drawn and not training:
         raise MlxMlmError(
             f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
             "Choose another model, or give this one a head with `mlx-mlm train`."
         )
+    if drawn and not training:
+        raise MlxMlmError(f"{name} was not trained for {task}. Choose another model, or use `mlx-mlm finetune`.")
     tokenizer, tokenizer_files = _fitting_tokenizer(folder, config)
 
     arrays = read_arrays(tensors, mapped=mapped)
@@ -114,8 +146,10 @@ def _load(
             if arrays[key].dtype != mx.uint32:
                 arrays[key] = arrays[key].astype(mx.float32)
                 mx.eval(arrays[key])
+    if "classifier" in drawn:
+        network.initialize(seed + 1, network.classifier)
     network.update(tree_unflatten(list(arrays.items())))
-    if not has_head:
+    if "head" in drawn:
         log.warning("%s has no masked-LM head. Training starts a new one, so the loss will be high at first.", name)
         network.initialize(seed, network.head)
     mx.eval(network.parameters())
@@ -127,9 +161,10 @@ def _load(
         folder=folder,
         files=(folder / CONFIG, *listing.files, *tokenizer_files),
         config_keys=config_keys,
-        new_head=not has_head,
+        task=task,
+        new_head="head" in drawn,
     )
-    pretrained.portable = matching.portable and has_head and "model_type" in config_keys
+    pretrained.portable = matching.portable and not drawn and "model_type" in config_keys
     return pretrained
 
 

@@ -9,15 +9,15 @@ import mlx.core as mx
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.arrays import FLOATS, read_arrays
-from mlx_mlm.pretrained.families import Family
+from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, Family
 from mlx_mlm.pretrained.stored import ITEM_SIZES, Stored, damaged
 from mlx_mlm.pretrained.weight_files import Listing
 
 log = logging.getLogger(__name__)
 
 EMBEDDING, DECODER, BIAS = "embeddings.tokens.weight", "head.decoder.weight", "head.bias"
-# Buffers, and parts that masked language modelling has no use for.
-_IGNORED = re.compile(r"\.(position_ids|token_type_ids|inv_freq)$|(^|\.)pooler\.|^cls\.seq_relationship\.")
+_BUFFERS = re.compile(r"\.(position_ids|token_type_ids|inv_freq)$")
+_POOLER = re.compile(r"(^|\.)pooler\.")  # which many checkpoints have, whatever their task
 _OTHER_TASKS = ("classifier.", "pre_classifier.", "qa_outputs.")
 _OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
@@ -40,12 +40,10 @@ class Matching:
     """The tensors of a checkpoint under their present names, with ties resolved."""
 
     def __init__(self, listing: Listing, family: Family, *, tied: bool, vocab_size: int) -> None:
-        self.place = listing.files[0]
+        self.place, self.family, self.mlx_layout = listing.files[0], family, listing.mlx_layout
         self.name = str if listing.mlx_layout else family.hf_name
         self.tensors = dict(listing.tensors) if listing.mlx_layout else self._renamed(listing.tensors, family)
         self.other_task = [name for name in self.tensors if name.startswith(_OTHER_TASKS)]
-        for name in self.other_task:
-            del self.tensors[name]
         for name, tensor in self.tensors.items():
             if listing.mlx_layout and name.endswith(".weight") and f"{name[:-7]}.scales" in self.tensors:
                 if tensor.dtype != "U32":
@@ -69,8 +67,10 @@ class Matching:
     def _renamed(self, tensors: Mapping[str, Stored], family: Family) -> dict[str, Stored]:
         roots = tuple({f"{name.split('.')[0]}." for name in family.encoder.values()})
         renamed: dict[str, Stored] = {}
+        if any(f"{family.prefix}pooler" in name for head in family.heads.values() for name in head.names.values()):
+            roots += ("pooler.",)
         for original, tensor in tensors.items():
-            if _IGNORED.search(original):
+            if _BUFFERS.search(original) or original.startswith(family.unused):
                 continue
             name = family.prefix + original if original.startswith(roots) else original
             for old, new in _OLD_NORMS.items():
@@ -100,18 +100,52 @@ class Matching:
             self.tensors[name], self.portable = second if trained else first, False
             log.warning("%s and %s should be one tensor but differ. Using %s.", name, alias, alias if trained else name)
 
-    def parameters(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[dict[str, Stored], bool]:
-        """Where each parameter of ``shapes`` lies, and whether the head is among them."""
-        wanted = {self.name(name): name for name in shapes}
+    def has_head(self) -> bool:
+        """Whether there is a masked-LM head. Part of one counts, so that what it lacks is named."""
+        theirs = self.family.heads[MASKED_LM].names
+        if self.other_task:
+            return self.name(BIAS) in self.tensors
+        return any(name.startswith(tuple(theirs if self.mlx_layout else theirs.values())) for name in self.tensors)
+
+    def _stored_name(self, name: str, task: str, stored_task: str) -> str:
+        if not self.mlx_layout:
+            return self.family.hf_name(name, MASKED_LM if task == ENCODER else task)
+        if not name.startswith("classifier.") or task == stored_task:
+            return name
+        # A part carries over to another task where transformers has one name for both.
+        module, leaf = name.rsplit(".", 1)
+        theirs, stored = self.family.heads[task].names[module], self.family.heads[stored_task].names
+        return next((f"{ours}.{leaf}" for ours in stored if stored[ours] == theirs), f"new.{name}")
+
+    def _spare(self, task: str) -> tuple[str, ...]:
+        """How the names of other tasks' tensors begin."""
+        if self.mlx_layout:
+            return ("classifier.",) if self.family.heads[task].predicts_tokens else ("classifier.", "head.")
+        others = {name for head in self.family.heads.values() for name in head.names.values()}
+        return (*_OTHER_TASKS, *others - set(self.family.heads[task].names.values()))
+
+    def parameters(
+        self, shapes: Mapping[str, tuple[int, ...]], task: str, stored_task: str, *, same_classes: bool
+    ) -> dict[str, Stored]:
+        """Where each parameter of ``shapes`` lies. A head or a part of a classifier that is not there is left out.
+
+        ``same_classes`` says that a classifier's last layer, if there is one, scores the classes that are wanted.
+        """
+        wanted = {self._stored_name(name, task, stored_task): name for name in shapes}
         head = {theirs for theirs, ours in wanted.items() if ours.startswith("head.")}
         present = head & self.tensors.keys()
         # ModernBERT's classifiers keep part of a head under the same names, trained for their own task.
         has_head = bool(present) and (present == head or not self.other_task)
-        expected = wanted.keys() if has_head else wanted.keys() - head
+        expected = set(wanted) if has_head else wanted.keys() - head
+        for theirs, ours in wanted.items():
+            absent = theirs not in self.tensors and not (same_classes and task == stored_task)
+            if ours.startswith("classifier.") and (absent or (ours.startswith("classifier.out.") and not same_classes)):
+                expected.remove(theirs)
+        spare = self._spare(task)
         problems = []
         if missing := expected - self.tensors.keys():
             problems.append(f"it lacks {_some(missing)}")
-        if extra := self.tensors.keys() - wanted.keys():
+        if extra := {n for n in self.tensors.keys() - wanted.keys() if not (n.startswith(spare) or _POOLER.search(n))}:
             problems.append(f"the model has no place for {_some(extra)}")
         misshapen = [n for n in sorted(expected - missing) if self.tensors[n].shape != shapes[wanted[n]]]
         for name in misshapen[:2]:
@@ -123,6 +157,6 @@ class Matching:
                 f"{self.place} does not fit its config.json: {'; '.join(problems)}. "
                 "Check that both files come from the same model."
             )
-        if self.other_task:
-            log.info("Leaving out the layers of another task: %s.", _some(self.other_task))
-        return {ours: self.tensors[theirs] for theirs, ours in wanted.items() if theirs in expected}, has_head
+        if left_out := set(self.other_task) - expected:
+            log.info("Leaving out the layers of another task: %s.", _some(left_out))
+        return {ours: self.tensors[theirs] for theirs, ours in wanted.items() if theirs in expected}

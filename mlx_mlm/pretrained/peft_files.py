@@ -18,7 +18,8 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
     If there is none, that model is written too, so that the adapters always have the base that they were trained on.
     """
     family, adapters = FAMILIES[pretrained.config.model_type], pretrained.model.adapters()
-    modules = {family.hf_name(f"{name}.weight").removesuffix(".weight"): item for name, item in adapters.items()}
+    task = pretrained.task
+    modules = {family.hf_name(f"{name}.weight", task).removesuffix(".weight"): item for name, item in adapters.items()}
     tensors = {
         f"base_model.model.{module}.lora_{letter}.weight": factor
         for module, adapter in modules.items()
@@ -30,7 +31,7 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": None,  # PEFT has none for masked language models
-        "auto_mapping": {"base_model_class": family.architecture, "parent_library": "transformers"},
+        "auto_mapping": {"base_model_class": family.heads[task].architecture, "parent_library": "transformers"},
         "base_model_name_or_path": base or str((folder / BASE).resolve()),
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,

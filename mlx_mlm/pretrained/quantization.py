@@ -13,7 +13,7 @@ from mlx_mlm.pretrained.weight_files import Listing
 
 log = logging.getLogger(__name__)
 
-# The tables of positions and types, and the head's dense layer, are too small to be worth their error.
+# The tables of positions and types, a classifier and the head's dense layer are too small to be worth their error.
 _QUANTIZED = ("layers.", "embeddings.tokens", "head.decoder")
 
 

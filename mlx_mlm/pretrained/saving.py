@@ -46,13 +46,14 @@ def save(
     if layout == "hf":
         family = FAMILIES[config.model_type]
         metadata = {"format": "pt"}
-        tensors = {family.hf_name(name): tensor for name, tensor in _floats(model, merge).items()}
-        if family.bias_alias and not config.tie_word_embeddings:
+        tensors = {family.hf_name(name, pretrained.task): tensor for name, tensor in _floats(model, merge).items()}
+        if family.bias_alias and "head" in model and not config.tie_word_embeddings:
             # transformers 5 unties the bias with the matrix, and would start the one that it applies at zero.
             tensors[family.bias_alias] = tensors[family.hf_name(BIAS)]
     present = {str(_array(tensor).dtype).rpartition(".")[2] for tensor in tensors.values()} - {"uint32"}
     # transformers 5 casts every tensor to the config's dtype, so mixed ones name the dtype that holds them all.
-    keys = config_json(config, pretrained.config_keys, dtype or (present.pop() if len(present) == 1 else "float32"))
+    stored = dtype or (present.pop() if len(present) == 1 else "float32")
+    keys = config_json(config, pretrained.config_keys, stored, pretrained.task)
     if layout == "mlx" and (quantization := quantization_of(model)):
         keys["quantization"] = quantization
 

@@ -9,24 +9,38 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.adapters import add_adapters, targeted
-from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.config_files import CONFIG, read_config
+from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.loading import Pretrained, load_for
 from mlx_mlm.pretrained.peft_files import BASE, PEFT_FILES, save_peft
 from mlx_mlm.pretrained.quantization import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.saving import MODEL_FILES, save
 from mlx_mlm.pretrained.text_files import read_object, to_json
-from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.adapters import DEFAULT_TARGETS
+from mlx_mlm.training.settings.run import RunSettings
 
 logger = logging.getLogger(__name__)
 
 # A folder of its own: beside config.json, adapter_config.json would make transformers load the base instead.
 ADAPTER = "adapter"
 ORIGIN = "origin.json"  # in a LoRA checkpoint: what its weights cannot tell about the starting model
-# All that save_result may write, relative to the run folder.
-RESULT_FILES = (*(f"{ADAPTER}/{name}" for name in PEFT_FILES), *MODEL_FILES)
+GENERATOR = "generator"  # ELECTRA's
+_POOLING_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+)
+# All that a result may consist of, relative to the run folder.
+RESULT_FILES = (
+    *(f"{ADAPTER}/{name}" for name in PEFT_FILES),
+    *(f"{GENERATOR}/{name}" for name in MODEL_FILES),
+    *_POOLING_FILES,
+    *MODEL_FILES,
+)
 
 
-def adapted(pretrained: Pretrained, settings: TrainSettings) -> Pretrained:
+def adapted(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
     """The starting model, made ready to train."""
     model, frozen = pretrained.model, settings.freeze_layers or 0
     if frozen > len(model.layers):
@@ -42,7 +56,7 @@ def adapted(pretrained: Pretrained, settings: TrainSettings) -> Pretrained:
     return _frozen(pretrained, settings)
 
 
-def _add_lora(pretrained: Pretrained, settings: TrainSettings, rank: int) -> None:
+def _add_lora(pretrained: Pretrained, settings: RunSettings, rank: int) -> None:
     model = pretrained.model
     if rank > model.config.hidden_size:
         raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {model.config.hidden_size}. Try 8.")
@@ -56,22 +70,24 @@ def _add_lora(pretrained: Pretrained, settings: TrainSettings, rank: int) -> Non
         pretrained.portable = False
         device.release_memory()
     add_adapters(layers, rank, settings.lora_alpha or 2 * rank, settings.seed)
-    if settings.learning_rate == TrainSettings.learning_rate:
+    if settings.learning_rate == type(settings).learning_rate:
         logger.info("A learning rate of %g is low for LoRA. Try --learning-rate 5e-4.", settings.learning_rate)
 
 
-def _frozen(pretrained: Pretrained, settings: TrainSettings) -> Pretrained:
+def _frozen(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
     model = pretrained.model
     if settings.lora_rank:
         model.freeze().unfreeze(keys=["lora_a", "lora_b"])
         if pretrained.new_head:
             model.head.unfreeze()
+        if "classifier" in model:
+            model.classifier.unfreeze()
     # Trained embeddings would need the backward pass through every frozen layer.
     if settings.freeze_embeddings or settings.freeze_layers:
         for part in (model.embeddings, *model.layers[: settings.freeze_layers or 0]):
             part.freeze()
     # The loss makes the gradients of the output matrix and its bias together, so the bias alone would cost both.
-    if not model.decoder.trainable_parameters():
+    if "head" in model and not model.decoder.trainable_parameters():
         model.head.freeze(keys="bias", recurse=False)
     return pretrained
 
@@ -85,24 +101,33 @@ def save_snapshot(pretrained: Pretrained, folder: Path) -> None:
     write_text(folder / ORIGIN, to_json({"new_head": pretrained.new_head, "portable": pretrained.portable}))
 
 
-def load_snapshot(folder: Path, settings: TrainSettings) -> Pretrained:
+def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
     """The model as it was when :func:`save_snapshot` wrote it, ready to train."""
     device.release_memory()
-    pretrained = load(folder, training=True, dropout=settings.dropout)
+    named = read_config(folder / CONFIG)
+    task = FAMILIES[named[0].model_type].task_named(named[1])
+    pretrained = load_for(folder, task, training=True, dropout=settings.dropout)
     if settings.lora_rank:
         origin = read_object(folder / ORIGIN)
         pretrained.new_head, pretrained.portable = origin["new_head"], origin["portable"]
     return _frozen(pretrained, settings)
 
 
-def save_result(pretrained: Pretrained, folder: Path, settings: TrainSettings) -> None:
+def save_result(pretrained: Pretrained, folder: Path, settings: RunSettings) -> None:
     """A folder that transformers loads; and after LoRA, one inside it for PEFT."""
     device.release_memory()
     if settings.lora_rank:
         source = Path(os.path.expanduser(settings.origin))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         base = str(source.resolve()) if source.is_dir() else settings.model
-        save_peft(pretrained, folder / ADAPTER, base if pretrained.portable else None)
-    for emptied in (folder / ADAPTER / BASE, folder / ADAPTER):  # by --overwrite
+        save_peft(
+            pretrained, folder / ADAPTER, base if pretrained.portable and "classifier" not in pretrained.model else None
+        )
+    for emptied in (
+        folder / ADAPTER / BASE,
+        folder / ADAPTER,
+        folder / GENERATOR,
+        folder / "1_Pooling",
+    ):  # by --overwrite
         with suppress(OSError):
             emptied.rmdir()
     save(pretrained, folder)

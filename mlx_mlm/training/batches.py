@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlx_mlm.data.packing import PackedRows
-from mlx_mlm.data.rows import PADDING
+from mlx_mlm.data.rows import PADDING, RowSource
 from mlx_mlm.objectives.base import Batch, Draw, Objective
 
 _MOST_DRAWS = 500
@@ -32,7 +31,7 @@ class StepBatch(NamedTuple):
 
 def step_batches(
     objective: Objective,
-    rows: PackedRows,
+    rows: RowSource,
     *,
     seed: int,
     batch_size: int,

@@ -35,7 +35,7 @@ def shareable_settings(run: Run) -> dict[str, Any]:
 def _origin(run: Run, settings: dict[str, Any]) -> str:
     """Where the weights come from, up to the words that say how they were trained."""
     data = _code(settings["data"])
-    if not run.settings.from_scratch:
+    if not settings.get("from_scratch"):
         return f"{_code(settings['model'])}, adapted to {data}"
     config, given = run.pretrained.config, settings.get("tokenizer")
     source = f"comes from {_code(given)}" if given else "was trained on the same text"
@@ -48,29 +48,28 @@ def _origin(run: Run, settings: dict[str, Any]) -> str:
 
 def model_card(run: Run, result: TrainResult) -> str:
     settings, corpus = shareable_settings(run), run.corpus
-    adapted = not run.settings.from_scratch
+    adapted, wording = not settings.get("from_scratch"), run.method.wording
     on_hub = adapted and settings["model"] == run.record["settings"]["model"]
     lines = [
         "---",
-        "library_name: transformers",
-        "pipeline_tag: fill-mask",
+        f"library_name: {wording.library}",
+        f"pipeline_tag: {wording.pipeline_tag}",
         *([f"base_model: {json.dumps(settings['model'])}"] if on_hub else []),
         "tags: [mlx-mlm]",
         "---",
         "",
         f"# {_code(result.output.resolve().name)}",
         "",
-        f"{_origin(run, settings)} by masked language modelling with mlx-mlm "
-        f"{run.record['mlx_mlm']}. The training text has {len(corpus.train):,} documents and {corpus.train.tokens:,} "
-        f"tokens. These are the weights after step {result.result_step:,} of {result.steps:,}.",
+        f"{_origin(run, settings)} by {wording.name} with mlx-mlm "
+        f"{run.record['mlx_mlm']}. The training text has {len(corpus.train):,} {wording.text}s and "
+        f"{corpus.train.tokens:,} tokens. These are the weights after step {result.result_step:,} of "
+        f"{result.steps:,}.",
         "",
         "The base model's licence applies. " * adapted
         + "A model can repeat its training text: share it as you would share that text.",
         "",
         "```python",
-        "from transformers import pipeline",
-        "",
-        'fill = pipeline("fill-mask", model="path/to/this/folder")',
+        *wording.python,
         "```",
         "",
     ]
@@ -78,7 +77,7 @@ def model_card(run: Run, result: TrainResult) -> str:
         lines += [
             "## Result",
             "",
-            f"On {len(corpus.valid):,} held-out documents of {corpus.valid.tokens:,} tokens, with the same 15% masked.",
+            f"On {len(corpus.valid):,} held-out {wording.text}s of {corpus.valid.tokens:,} tokens{wording.held_out}.",
             "",
             "| | Before | After |",
             "|---|---|---|",

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import PARTIAL, sync, write_text
+from mlx_mlm.objectives.base import Objective
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.saving import write_tensors
 from mlx_mlm.training.adapters import save_snapshot
@@ -23,7 +25,7 @@ from mlx_mlm.training.state import State
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-OPTIMIZER, MANIFEST = "optimizer.safetensors", "state.json"
+OPTIMIZER, EXTRAS, MANIFEST = "optimizer.safetensors", "objective.safetensors", "state.json"
 _WHOLE = re.compile(r"step-([0-9]{7}|[1-9][0-9]{7,})")
 _LEFT_OVER = re.compile(rf"\.step-\d+{re.escape(PARTIAL)}")
 
@@ -35,7 +37,15 @@ class Checkpoint(NamedTuple):
     state: State
 
     def optimizer_state(self) -> Arrays:
-        arrays = mx.load(str(self.folder / OPTIMIZER))
+        return self._arrays(OPTIMIZER)
+
+    def restore_extras(self, objective: Objective) -> None:
+        """Give the objective what it had trained beside the model."""
+        if objective.extras is not None:
+            objective.extras.update(tree_unflatten(self._arrays(EXTRAS)))
+
+    def _arrays(self, name: str) -> Arrays:
+        arrays = mx.load(str(self.folder / name))
         mx.eval(arrays)  # Loading is lazy, and this file will be deleted.
         assert isinstance(arrays, dict)
         return arrays
@@ -86,25 +96,30 @@ class Checkpoints:
         found = (_WHOLE.fullmatch(path.name) for path in self.folder.glob("step-*") if path.is_dir())
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
-    def write(self, pretrained: Pretrained, optimizer: Arrays, state: State, keep: int) -> None:
+    def write(self, pretrained: Pretrained, objective: Objective, optimizer: Arrays, state: State, keep: int) -> None:
         """Add a checkpoint; only then remove all but the ``keep`` latest, and the best that each of those knew."""
         final = self.path(state.step)
         if final.exists():  # The same weights, now with an evaluation.
             _write_manifest(final, state, self._read_manifest(state.step)[1])
         else:
-            self._add(final, pretrained, optimizer, state)
+            self._add(final, pretrained, objective, optimizer, state)
         latest = self.steps()[:keep]
         wanted = {*latest, *(self._best_known_at(step) for step in latest)}
         for step in set(self.steps()) - wanted:
             self.remove(step)
 
-    def _add(self, final: Path, pretrained: Pretrained, optimizer: Arrays, state: State) -> None:
+    def _add(self, final: Path, pretrained: Pretrained, objective: Objective, optimizer: Arrays, state: State) -> None:
         draft = _aside(final)
         try:
             self.folder.mkdir(exist_ok=True)
             self.sweep()
             draft.mkdir()
+            objective.settle()
             save_snapshot(pretrained, draft)
+            if objective.extras is not None:
+                write_tensors(
+                    draft / EXTRAS, dict(tree_flatten(objective.extras.parameters())), {"format": "mlx"}, None
+                )
             write_tensors(draft / OPTIMIZER, optimizer, {"format": "mlx"}, None)
             files = sorted(draft.iterdir())
             for path in files:

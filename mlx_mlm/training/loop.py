@@ -27,7 +27,7 @@ def resume_command(run: Run, flags: str = "") -> str:
     if run.record.get("masker"):
         return "call train again, with the same masker and resume=True"
     piped = " (with the same standard input)" if "-" in (*run.settings.data, *run.settings.valid_data) else ""
-    return f"mlx-mlm train --output {shlex.quote(run.settings.output)} --resume{flags}{piped}"
+    return f"mlx-mlm {run.settings.command} --output {shlex.quote(run.settings.output)} --resume{flags}{piped}"
 
 
 def batches_of(run: Run, paces: Iterator[Pace], stop: int | None) -> Iterator[StepBatch]:
@@ -136,13 +136,12 @@ class Loop:
         if run.valid_rows is None:
             return
         began, share = now(), slice(cluster.rank, None, cluster.size)
-        own_sums, own_counts = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
-        sums, counts = cluster.total(own_sums), cluster.total(own_counts)
-        if not any(counts.values()):
+        own = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
+        metrics = run.objective.evaluation(cluster.share(own))
+        if metrics is None:
             logger.warning("The held-out text is too short for any of it to be masked, so there is no evaluation.")
             run.valid_rows = None
             return
-        metrics = run.objective.metrics(sums, counts)
         if not math.isfinite(metrics["loss"]):
             raise self.diverged(f"The held-out loss at step {state.step} is not finite")
         state.evaluation_seconds = now() - began
@@ -150,7 +149,7 @@ class Loop:
         state.latest_tokens, state.latest_progress = state.tokens, state.progress
         if state.step == 0:
             state.before = metrics
-        elif state.best is None or metrics["loss"] < state.best["loss"]:
+        elif state.best is None or run.objective.badness(metrics) < run.objective.badness(state.best):
             state.best, state.best_step, state.stale = metrics, state.step, 0
         else:
             state.stale += 1
@@ -162,7 +161,8 @@ class Loop:
             return
         began, is_new, state.elapsed = now(), self.saved[0] != state.step, run.timeline.elapsed()
         run.folder.sync_metrics()
-        run.folder.checkpoints.write(run.pretrained, run.stepper.optimizer.state, state, run.settings.keep_checkpoints)
+        moments, keep = run.stepper.optimizer.state, run.settings.keep_checkpoints
+        run.folder.checkpoints.write(run.pretrained, run.objective, moments, state, keep)
         self.saved = (state.step, state.latest_step)
         if is_new:
             state.save_seconds = now() - began

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted, format_size, parse_size
-from mlx_mlm.data.packing import PackedRows
+from mlx_mlm.data.rows import RowSource
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.ops import device
 from mlx_mlm.training.footprint import Footprint
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.settings.run import RunSettings
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,12 @@ class Plan(NamedTuple):
         return self.peak * MARGIN <= self.limit
 
 
-def _candidates(settings: TrainSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[Plan]:
+def _candidates(settings: RunSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[Plan]:
     """The fastest first. Checkpointing costs a third more work, so it comes after even one row at a time."""
-    tokens = device.efficient_tokens() * max(1, BASE_WIDTH // footprint.config.hidden_size) ** 0.5
+    tokens = device.efficient_tokens() * max(1, BASE_WIDTH // footprint.passes[0].config.hidden_size) ** 0.5
     if 2 * footprint.trained < footprint.weights:
         tokens /= 2  # With few gradients to add up, smaller micro-batches cost nothing.
-    most = settings.micro_batch_size or max(1, int(tokens) // (footprint.length * footprint.copies))
+    most = settings.micro_batch_size or max(1, int(tokens / (footprint.length * footprint.copies)))
     # Even sizes, so that the last micro-batch is not mostly padding.
     sizes = sorted({-(-rows // -(-rows // size)) for size in range(1, min(rows, most) + 1)}, reverse=True)
     for checkpointing in (False, True) if settings.grad_checkpoint is None else (settings.grad_checkpoint,):
@@ -56,7 +56,7 @@ def _candidates(settings: TrainSettings, footprint: Footprint, rows: int, limit:
             yield Plan(size, checkpointing, memory, sum(memory.values()), limit)
 
 
-def choose(settings: TrainSettings, footprint: Footprint, rows: int, limit: int, earlier: list | None = None) -> Plan:
+def choose(settings: RunSettings, footprint: Footprint, rows: int, limit: int, earlier: list | None = None) -> Plan:
     """A plan for this machine's ``rows`` of each step.
 
     A resumed run keeps its ``earlier`` size and checkpointing while they fit, since another would round differently.
@@ -74,7 +74,7 @@ def choose(settings: TrainSettings, footprint: Footprint, rows: int, limit: int,
     )
 
 
-def _ways_to_fit(settings: TrainSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[str]:
+def _ways_to_fit(settings: RunSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[str]:
     free = dataclasses.replace(settings, micro_batch_size=None, grad_checkpoint=None)
 
     def first_fit(**changes: int) -> Plan | None:
@@ -92,9 +92,9 @@ def _ways_to_fit(settings: TrainSettings, footprint: Footprint, rows: int, limit
 
 
 def make_plan(
-    settings: TrainSettings,
+    settings: RunSettings,
     objective: Objective,
-    rows: PackedRows,
+    rows: RowSource,
     *,
     batch_size: int,
     machines: int,

@@ -12,19 +12,19 @@ from mlx.utils import tree_flatten
 
 from mlx_mlm import __version__
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.packing import pack
+from mlx_mlm.models.layers import MaskedLM, compute_in
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.training import resuming
 from mlx_mlm.training.adapters import adapted, load_snapshot
 from mlx_mlm.training.checkpoints import Checkpoint
 from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.objective import build_objective, read_corpus, with_mask_rate
+from mlx_mlm.training.methods import method_for
+from mlx_mlm.training.methods.base import Method, name_of
 from mlx_mlm.training.plan import make_plan
 from mlx_mlm.training.run import Run
 from mlx_mlm.training.run_folder import CLEARING, RECORD, Record, RunFolder
-from mlx_mlm.training.settings import TrainSettings
-from mlx_mlm.training.starting_point import starting_model
+from mlx_mlm.training.settings.run import RunSettings
 from mlx_mlm.training.state import State
 from mlx_mlm.training.step import Stepper
 from mlx_mlm.training.timeline import Timeline
@@ -32,10 +32,9 @@ from mlx_mlm.training.timeline import Timeline
 logger = logging.getLogger(__name__)
 
 
-def find_checkpoint(
-    folder: RunFolder, settings: TrainSettings, record: Record | None, masker: object = None
-) -> Checkpoint | None:
+def find_checkpoint(folder: RunFolder, method: Method, record: Record | None) -> Checkpoint | None:
     """The checkpoint to go on from, or None if the run may start from the beginning in this folder."""
+    settings = method.settings
     if folder.is_empty() or (record and record.get(CLEARING)):
         return None
     if settings.overwrite:
@@ -57,21 +56,23 @@ def find_checkpoint(
             f"give --model {folder.path} and another --output."
         )
     if checkpoint:
-        resuming.check_settings(record, settings, masker)
-        resuming.check_model(record, settings)
+        resuming.check_settings(record, settings, method.masker)
+        resuming.check_model(record, method)
     return checkpoint
 
 
-def _resolved(settings: TrainSettings, pretrained: Pretrained) -> TrainSettings:
-    return dataclasses.replace(
-        with_mask_rate(settings, pretrained),
+def _resolved(method: Method, pretrained: Pretrained) -> RunSettings:
+    settings = method.resolved(pretrained)
+    method.settings = dataclasses.replace(
+        settings,
         max_seq_length=settings.row_length(pretrained.config.max_length),
         dtype=settings.dtype or device.default_dtype(),
     )
+    return method.settings
 
 
 def prepare(
-    settings: TrainSettings,
+    settings: RunSettings,
     cluster: Cluster,
     folder: RunFolder,
     record: Record | None,
@@ -79,18 +80,21 @@ def prepare(
     masker: object = None,
 ) -> Run:
     """``record`` is that of the run to resume, if there is one; ``began`` is when the command did."""
-    checkpoint = find_checkpoint(folder, settings, record, masker) if cluster.leads else None
+    method = method_for(settings, masker)
+    checkpoint = find_checkpoint(folder, method, record) if cluster.leads else None
     saved = cluster.share(dataclasses.asdict(checkpoint.state) if checkpoint else None)[0]
     state = State(**saved or {})
     pretrained = (
-        load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(starting_model(settings), settings)
+        load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(method.starting_model(), settings)
     )
-    settings, model, tokenizer = _resolved(settings, pretrained), pretrained.model, pretrained.tokenizer
-    assert settings.max_seq_length and settings.dtype
+    kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
+    method.memo |= kept.get("method", {})
+    settings = _resolved(method, pretrained)
+    assert settings.dtype
     if cluster.leads:
         _protect_inputs(folder, settings, () if checkpoint else pretrained.files)
 
-    corpus = read_corpus(settings, tokenizer)
+    corpus = method.read(pretrained)
     if checkpoint and record:
         resuming.check_data(record, settings, corpus.fingerprint)
         fingerprints = record["fingerprints"]
@@ -102,19 +106,20 @@ def prepare(
     if corpus.valid is None and (settings.patience or settings.keep_best):
         raise MlxMlmError("--patience and --keep-best need held-out text, and there is none. Give --valid-data.")
 
-    train_rows = pack(corpus.train, tokenizer, settings.max_seq_length, settings.packing)
-    # Always as `eval` packs them, so that it gives the same figures.
-    valid_rows = None if corpus.valid is None else pack(corpus.valid, tokenizer, settings.max_seq_length, "documents")
+    train_rows = method.rows(pretrained, corpus.train, training=True)
+    valid_rows = None if corpus.valid is None else method.rows(pretrained, corpus.valid, training=False)
     batch_size = min(settings.batch_size, len(train_rows))
-    model.compute_in(getattr(mx, settings.dtype))
-    objective = build_objective(settings, pretrained, corpus, masker)
-    kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
+    compute_in(pretrained.model, getattr(mx, settings.dtype))
+    objective = method.objective(pretrained, corpus)
+    compute_in(objective.model, pretrained.model.dtype)
     plan = make_plan(
         settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
     )
     # Every machine must cut a step's rows alike.
     plan = plan._replace(micro_batch_size=min(cluster.share(plan.micro_batch_size)))
-    model.checkpointing = plan.checkpointing
+    for part in objective.model.modules():
+        if isinstance(part, MaskedLM):
+            part.checkpointing = plan.checkpointing
     stepper = Stepper(objective, settings, cluster)
     if saved:
         _restore(stepper, checkpoint, cluster)
@@ -130,6 +135,8 @@ def prepare(
     resuming.change_length(settings, state)
     own = {
         "mlx_mlm": __version__,
+        "command": settings.command,
+        "method": method.memo,
         "settings": resuming.recorded_settings(settings),
         "fingerprints": fingerprints,
         "plan": [plan.micro_batch_size, plan.checkpointing],
@@ -138,8 +145,9 @@ def prepare(
         settings=settings,
         cluster=cluster,
         folder=folder,
-        record=kept | own | ({} if masker is None else {"masker": resuming.name_of(masker)}),
+        record=kept | own | ({} if masker is None else {"masker": name_of(masker)}),
         pretrained=pretrained,
+        method=method,
         corpus=corpus,
         train_rows=train_rows,
         valid_rows=valid_rows,
@@ -152,7 +160,7 @@ def prepare(
     )
 
 
-def _check_alike(cluster: Cluster, settings: TrainSettings, fingerprints: dict[str, str]) -> None:
+def _check_alike(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:
     flags = resuming.learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
     leader, *others = cluster.share(fingerprints | flags)
     for rank, other in enumerate(others, 1):
@@ -163,7 +171,7 @@ def _check_alike(cluster: Cluster, settings: TrainSettings, fingerprints: dict[s
             )
 
 
-def _protect_inputs(folder: RunFolder, settings: TrainSettings, model_files: Sequence[Path]) -> None:
+def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Sequence[Path]) -> None:
     folder.protect(model_files)
     own_files = not folder.is_empty() and not (folder.path / RECORD).exists()
     for source in map(os.path.expanduser, (*settings.data, *settings.valid_data)):
@@ -180,6 +188,7 @@ def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) 
     """Only the leader has the checkpoint, whose weights it has loaded already."""
     optimizer = stepper.optimizer
     if checkpoint:
+        checkpoint.restore_extras(stepper.objective)
         stored = checkpoint.optimizer_state()
         optimizer.state = {name: stored[name] for name in optimizer.state}
     optimizer.state = cluster.from_leader(optimizer.state)

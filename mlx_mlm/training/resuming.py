@@ -9,11 +9,11 @@ from typing import Any
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.training.methods.base import Method, name_of
 from mlx_mlm.training.run_folder import Record
-from mlx_mlm.training.settings import LENGTHS, TrainSettings
 from mlx_mlm.training.settings.memory import MemorySettings
 from mlx_mlm.training.settings.reporting import ReportSettings
-from mlx_mlm.training.starting_point import may_have_changed, starting_model
+from mlx_mlm.training.settings.run import LENGTHS, RunSettings
 from mlx_mlm.training.state import State
 
 logger = logging.getLogger(__name__)
@@ -39,39 +39,34 @@ def _anchored(source: str) -> str:
     return str(Path(glob.escape(str(Path.cwd())), path)) if any(mark in source for mark in "*?[") else source
 
 
-def recorded_settings(settings: TrainSettings) -> dict[str, Any]:
+def recorded_settings(settings: RunSettings) -> dict[str, Any]:
     """The settings for run.json, with paths that mean the same from any working folder."""
     values = {name: value for name, value in settings.as_dict().items() if name not in UNRECORDED}
-    for name, item in declarations(TrainSettings).items():
+    for name, item in declarations(type(settings)).items():
         if item.kind is str and any(word in (item.metavar or "") for word in _PLACES) and values[name] is not None:
             values[name] = [*map(_anchored, values[name])] if item.repeated else _anchored(values[name])
     return values
 
 
-def learning_settings(settings: TrainSettings) -> dict[str, Any]:
+def learning_settings(settings: RunSettings) -> dict[str, Any]:
     """Those that change what is learned from a given model and data."""
     return {name: value for name, value in settings.as_dict().items() if name not in {*FREE, *BY_CONTENT}}
 
 
-def name_of(masker: object) -> str | None:
-    """All that a run can record of a user's own masker."""
-    return None if masker is None else getattr(masker, "__qualname__", type(masker).__qualname__)
-
-
-def _changes(record: Record, settings: TrainSettings, names: set[str]) -> list[str]:
+def _changes(record: Record, settings: RunSettings, names: set[str]) -> list[str]:
     def shown(value: Any) -> str:
         return ", ".join(map(str, value)) if value and isinstance(value, list | tuple) else str(value)
 
-    old, new = recorded_settings(TrainSettings.build(record["settings"])), recorded_settings(settings)
+    old, new = recorded_settings(type(settings).build(record["settings"])), recorded_settings(settings)
     return [
         f"{item.flag} was {'not set' if old[name] in (None, (), []) else shown(old[name])} "
         f"and is now {shown(new[name])}"
-        for name, item in declarations(TrainSettings).items()
+        for name, item in declarations(type(settings)).items()
         if name in names and old[name] != new[name]
     ]
 
 
-def check_settings(record: Record, settings: TrainSettings, masker: object = None) -> None:
+def check_settings(record: Record, settings: RunSettings, masker: object = None) -> None:
     """Refuse settings that would make this another run."""
     changes = _changes(record, settings, learning_settings(settings).keys() - set(LENGTHS))
     if (was := record.get("masker")) != (now := name_of(masker)):
@@ -82,20 +77,24 @@ def check_settings(record: Record, settings: TrainSettings, masker: object = Non
         )
 
 
-def check_model(record: Record, settings: TrainSettings) -> None:
-    """A checkpoint has all the weights, so the base model may be gone; but it may not have become another."""
+def check_model(record: Record, method: Method) -> None:
+    """A checkpoint has all the weights, so the base model may be gone; but it may not have become another.
+
+    A run from scratch goes on with the shape and the tokenizer in its checkpoint, and never makes them again.
+    """
+    settings = method.settings
     was, now = record["settings"]["model"], recorded_settings(settings)["model"]
     same_place = was == now or was == str(Path(now).absolute())
-    if same_place and not may_have_changed(settings):
+    if same_place and not (now and Path(now).is_dir()):
         return
-    if starting_model(settings).fingerprint != record["fingerprints"].get("model"):
+    if method.starting_model().fingerprint != record["fingerprints"].get("model"):
         change = f"the model in {now} has changed" if same_place else f"--model was {was} and is now {now}"
         raise MlxMlmError(f"The run in {settings.output} began from other weights: {change}. Go back, or {_WAY_OUT}")
 
 
-def check_data(record: Record, settings: TrainSettings, fingerprint: str) -> None:
+def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
     if fingerprint != record["fingerprints"].get("data"):
-        sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, settings.terms]))
+        sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, getattr(settings, "terms", None)]))
         cause = "; ".join(_changes(record, settings, BY_CONTENT - {"model"}))
         raise MlxMlmError(
             f"The data has changed since the run in {settings.output} began: "
@@ -103,7 +102,7 @@ def check_data(record: Record, settings: TrainSettings, fingerprint: str) -> Non
         )
 
 
-def change_length(settings: TrainSettings, state: State) -> None:
+def change_length(settings: RunSettings, state: State) -> None:
     """Note the run's length; and if it has been extended or cut short, say so."""
     if state.length not in (None, settings.length):
         logger.info(

@@ -1,17 +1,17 @@
 """A run that is ready to train, and what it gives back."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlx_mlm.data.corpus import Corpus
-from mlx_mlm.data.packing import PackedRows
+from mlx_mlm.data.rows import RowSource
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.training.cluster import Cluster
+from mlx_mlm.training.methods.base import Data, Method
 from mlx_mlm.training.plan import Plan
 from mlx_mlm.training.run_folder import Record, RunFolder
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.settings.run import RunSettings
 from mlx_mlm.training.state import State
 from mlx_mlm.training.step import Stepper
 from mlx_mlm.training.timeline import Timeline
@@ -21,14 +21,15 @@ from mlx_mlm.training.timeline import Timeline
 class Run:
     """``settings`` has the defaults that depend on the model and the device filled in."""
 
-    settings: TrainSettings
+    settings: RunSettings
     cluster: Cluster
     folder: RunFolder
     record: Record
     pretrained: Pretrained
-    corpus: Corpus
-    train_rows: PackedRows
-    valid_rows: PackedRows | None
+    method: Method
+    corpus: Data
+    train_rows: RowSource
+    valid_rows: RowSource | None
     batch_size: int
     plan: Plan
     objective: Objective
@@ -68,12 +69,13 @@ class TrainResult:
     after: dict[str, float] | None = None
     stopped_early: bool = False
     estimate: Estimate | None = None
+    try_it: str = field(default="", compare=False)  # a command that uses the model
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON: the result of a run, or the estimate of a dry one."""
         if self.estimate:
             return self.estimate.as_dict()
-        return {name: value for name, value in asdict(self).items() if name != "estimate"} | {
+        return {name: value for name, value in asdict(self).items() if name not in ("estimate", "try_it")} | {
             "output": str(self.output)
         }
 

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import stat
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,9 @@ from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY, SAMPLE_C
 
 log = logging.getLogger(__name__)
 
-GLOBAL_EVERY = 3  # ModernBERT's layers 0, 3, 6, ... see the whole row
 
-
-def scratch_model(settings: TrainSettings) -> Pretrained:
+def scratch_model(settings: TrainSettings, task_for: Callable[[EncoderConfig], Mapping[str, Any]]) -> Pretrained:
+    """``task_for`` gives the ``task`` and any ``labels`` for a config."""
     assert settings.from_scratch
     keys: dict[str, Any] = {}
     files: list[Path] = []
@@ -40,7 +40,9 @@ def scratch_model(settings: TrainSettings) -> Pretrained:
         if not files[0].is_file():
             raise MlxMlmError(f"There is no file {files[0]}. Check the path after --from-scratch.")
         config, keys = read_config(files[0])
-    settings.row_length(config.max_length)  # refused before a tokenizer is trained
+    # Refused before a tokenizer is trained.
+    settings.check_architecture(config.model_type)
+    settings.row_length(config.max_length)
 
     if settings.tokenizer is None:
         tokenizer = _trained_tokenizer(settings, config)
@@ -59,6 +61,7 @@ def scratch_model(settings: TrainSettings) -> Pretrained:
         dropout=settings.dropout,
         config_keys=keys,
         files=files,
+        **task_for(config),
     )
 
 
@@ -76,9 +79,9 @@ def preset_config(size: str, architecture: str, row_length: int) -> EncoderConfi
         "initializer_range": shape.initializer_range,
         **family.fixed,
     }
+    values |= family.sized(values)
     if family.config is ModernBertConfig:
-        kinds = ("sliding_attention" if index % GLOBAL_EVERY else "full_attention" for index in range(shape.layers))
-        values |= {"layer_types": tuple(kinds), "local_attention": shape.window}
+        values["local_attention"] = shape.window
     config = family.config(**values)
     if isinstance(config, BertConfig):
         return dataclasses.replace(

@@ -11,7 +11,7 @@ from mlx_mlm.ops.adamw import global_norm
 from mlx_mlm.training.batches import StepBatch
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.optimizers import OPTIMIZERS, Arrays
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.settings.run import RunSettings
 from mlx_mlm.training.state import State
 
 STEPS_BEFORE_DOUBLING = 200  # of the loss scale
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 class Stepper:
     """Owns the optimizer and the compiled gradient of an objective."""
 
-    def __init__(self, objective: Objective, settings: TrainSettings, cluster: Cluster) -> None:
+    def __init__(self, objective: Objective, settings: RunSettings, cluster: Cluster) -> None:
         self.objective, self.cluster = objective, cluster
         self.max_norm, self.scaled = settings.max_grad_norm, settings.dtype == "float16"
         self.optimizer = OPTIMIZERS[settings.optimizer](

@@ -10,7 +10,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import format_duration, parse_duration
 from mlx_mlm.training.batches import Pace
 from mlx_mlm.training.schedules import ramped_rows, ramped_size, rate_factor, rounded_up
-from mlx_mlm.training.settings import DEFAULT_EPOCHS, TrainSettings
+from mlx_mlm.training.settings.run import DEFAULT_EPOCHS, RunSettings
 from mlx_mlm.training.state import State
 
 SLOW_DISK = 200e6  # bytes a second, assumed until a checkpoint has been timed
@@ -32,7 +32,7 @@ class Timeline:
 
     def __init__(
         self,
-        settings: TrainSettings,
+        settings: RunSettings,
         state: State,
         *,
         rows: int,

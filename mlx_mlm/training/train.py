@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.corpus import check_sources
+from mlx_mlm.data.readers.files import printable
 from mlx_mlm.inference.evaluate import PathLike
 from mlx_mlm.ops import device
 from mlx_mlm.training.adapters import load_snapshot, save_result
@@ -22,8 +24,9 @@ from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
 from mlx_mlm.training.run import Reporter, Run, TrainResult
 from mlx_mlm.training.run_folder import CARD, Record, RunFolder
-from mlx_mlm.training.settings import DEFAULT_OUTPUT, TrainSettings, overridden
+from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.files import read_config_file
+from mlx_mlm.training.settings.run import RunSettings, overridden
 from mlx_mlm.training.timeline import now
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -52,18 +55,19 @@ def train_since(
     config: str | os.PathLike[str] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     masker: object = None,
+    kind: type[RunSettings] = TrainSettings,
 ) -> TrainResult:
-    """:func:`train`, with ``--time`` counted from ``began``, on the clock of ``time.monotonic``."""
+    """Any run, given the ``kind`` of its settings. ``--time`` counts from ``began``, a ``time.monotonic``."""
     cluster = Cluster()
     with cluster.together(), device.working_memory(), ExitStack() as stack:
-        given = TrainSettings.canonical(options)
-        filed = read_config_file(config) if config else {}
+        given = kind.canonical(options)
+        filed = read_config_file(config, kind) if config else {}
         if filed.get("from_scratch") and given.get("model"):
             raise MlxMlmError(
                 f"--config {config} trains from scratch, at rates that would ruin a trained model. "
                 "Leave out --model, or adapt it with --config dapt."
             )
-        settings, folder, record = _settle(overridden(filed, given), cluster)
+        settings, folder, record = _settle(kind, overridden(filed, given), cluster)
         check_sources([*settings.data, *settings.valid_data])
         if settings.dry_run:
             return TrainResult(
@@ -89,10 +93,12 @@ def train_since(
             ) from error
 
 
-def _settle(given: dict[str, Any], cluster: Cluster) -> tuple[TrainSettings, RunFolder, Record | None]:
+def _settle(
+    kind: type[RunSettings], given: dict[str, Any], cluster: Cluster
+) -> tuple[RunSettings, RunFolder, Record | None]:
     """The settings, over those of the run to resume if there is one. Nothing is downloaded or written."""
-    declared = declarations(TrainSettings)
-    output = declared["output"].check(given.get("output", DEFAULT_OUTPUT))
+    declared = declarations(kind)
+    output = declared["output"].check(given.get("output", kind.output))
     folder, record = RunFolder(output), None
     if cluster.leads:
         folder.check()
@@ -101,12 +107,17 @@ def _settle(given: dict[str, Any], cluster: Cluster) -> tuple[TrainSettings, Run
             if record is None and not given.get("data"):
                 raise MlxMlmError(f"There is no run to resume in {output}. Check --output, or start one with --data.")
     record = cluster.share(record)[0]
+    if record and (command := record.get("command", "train")) != kind.command:
+        raise MlxMlmError(
+            f"The run in {output} is not one of `mlx-mlm {kind.command}`. "
+            f"Use `mlx-mlm {printable(str(command), 40)} --resume`."
+        )
     if record and (unknown := sorted(record["settings"].keys() - declared.keys())):
         raise MlxMlmError(
             f"The run in {output} was made by mlx-mlm {record.get('mlx_mlm')}, with settings that this release does "
             f"not have: {', '.join(unknown)}. Upgrade mlx-mlm."
         )
-    settings = TrainSettings.build(overridden(record["settings"] if record else {}, given) | {"output": output})
+    settings = kind.build(overridden(record["settings"] if record else {}, given) | {"output": output})
     return settings, folder, record
 
 
@@ -136,6 +147,7 @@ def _carry_out(run: Run, reporters: list[Reporter], stack: ExitStack) -> TrainRe
         before=state.before,
         after=state.best if best else state.latest,
         stopped_early=state.progress < 1,
+        try_it=run.method.wording.command.replace("{}", shlex.quote(str(folder.path))),
     )
     if run.cluster.leads:
         _write_result(run, result)
@@ -153,6 +165,9 @@ def _write_result(run: Run, result: TrainResult) -> None:
                 f"The best checkpoint is lost. For the last one: {resume_command(run, ' --no-keep-best')}"
             )
         run.pretrained.model.update(load_snapshot(checkpoint.folder, run.settings).model.parameters())
+        checkpoint.restore_extras(run.objective)
+    run.objective.settle()
     save_result(run.pretrained, run.folder.path, run.settings)
+    run.method.save_beside(run.pretrained, run.objective, run.folder.path)
     write_text(run.folder.path / CARD, model_card(run, result))
     run.folder.write_record(run.record | {"result": result.as_dict()})

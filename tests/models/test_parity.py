@@ -15,6 +15,8 @@ from tests.support.tiny import make_tiny
 SIZES = [[61, 9, 30], [5], [100]]  # of the documents in each row of 100
 VARIANTS = [
     ("bert", {"tie_word_embeddings": False, "hidden_act": "silu"}),
+    ("albert", {"tie_word_embeddings": False, "num_hidden_groups": 1, "embedding_size": 32}),
+    ("electra", {"tie_word_embeddings": False, "embedding_size": 32}),
     ("roberta", {"tie_word_embeddings": False}),
     ("distilbert", {"sinusoidal_pos_embds": True, "activation": "gelu"}),
     ("modernbert", {"tie_word_embeddings": False, "decoder_bias": False, "local_attention": 5, "num_hidden_layers": 1}),
@@ -68,6 +70,7 @@ def test_a_document_of_the_greatest_length_matches(tiny):
     ("family", "rate"),
     [
         *[("bert", rate) for rate in ("hidden_dropout_prob", "attention_probs_dropout_prob")],
+        ("albert", "hidden_dropout_prob"),
         *[("distilbert", rate) for rate in ("dropout", "attention_dropout")],
         *[("modernbert", rate) for rate in ("embedding_dropout", "attention_dropout", "mlp_dropout")],
     ],

@@ -14,10 +14,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from tests.support.corpus import lines
 
-FAMILIES = ("modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert")
+FAMILIES = ("modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra")
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 56}
 _ROBERTA = _SIZES | {"max_position_embeddings": 164, "type_vocab_size": 1, "layer_norm_eps": 1e-3}
+_BERT = _SIZES | {"max_position_embeddings": 160, "type_vocab_size": 3, "layer_norm_eps": 1e-3}
 CONFIGS = {
     "modernbert": _SIZES
     | {
@@ -32,12 +33,14 @@ CONFIGS = {
         },
         "norm_eps": 1e-3,
     },
-    "bert": _SIZES | {"max_position_embeddings": 160, "type_vocab_size": 3, "layer_norm_eps": 1e-3},
+    "bert": _BERT,
     "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 56, "max_position_embeddings": 160}
     | {"activation": "relu", "dropout": 0.15},
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA | {"hidden_act": "gelu_new"},
     "camembert": _ROBERTA | {"hidden_act": "relu"},
+    "albert": _BERT | {"embedding_size": 16, "num_hidden_layers": 3, "num_hidden_groups": 2},
+    "electra": _BERT | {"embedding_size": 24, "hidden_act": "silu"},
 }
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
 _BRACKETS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
@@ -71,8 +74,8 @@ def _byte_pairs(specials):
 def _tokenizer(family):
     import transformers
 
-    if family in ("bert", "distilbert"):
-        kind = transformers.BertTokenizer if family == "bert" else transformers.DistilBertTokenizer
+    if family in ("bert", "distilbert", "electra"):
+        kind = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
         return kind(vocab=_wordpiece_vocabulary())
     if family == "modernbert":
         backend = Tokenizer(models.BPE(*_byte_pairs([])))
@@ -95,6 +98,9 @@ def _tokenizer(family):
     pieces += [(f"▁{word}", -3.0) for word in [*_words(), "un"]]
     pieces += [(piece, -6.0) for piece in ["▁", *_CHARACTERS, "ing", "ed", "ly", "happily"]]
     pieces.append(("<mask>", 0.0))
+    if family == "albert":
+        specials = [(token, 0.0) for token in ("<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]")]
+        return transformers.AlbertTokenizer(vocab=[*specials, *{p.lower(): s for p, s in pieces[4:-1]}.items()])
     if family == "xlm-roberta":
         return transformers.XLMRobertaTokenizer(vocab=pieces, mask_token=mask)
     return transformers.CamembertTokenizer(vocab=pieces, additional_special_tokens=[])
@@ -111,7 +117,7 @@ def make_tiny(family, folder, **config_overrides) -> Path:
     if family == "modernbert":
         first, last = tokenizer.cls_token_id, tokenizer.sep_token_id
         settings |= {"cls_token_id": first, "bos_token_id": first, "sep_token_id": last, "eos_token_id": last}
-    elif family not in ("bert", "distilbert"):
+    elif family not in ("bert", "distilbert", "electra"):
         settings |= {"bos_token_id": tokenizer.cls_token_id, "eos_token_id": tokenizer.sep_token_id}
     settings |= CONFIGS[family] | config_overrides
     if family == "modernbert" and "layer_types" not in config_overrides:

@@ -8,6 +8,8 @@ import pytest
 import mlx_mlm
 from mlx_mlm.common.units import parse_size
 from mlx_mlm.models.config import ModernBertConfig
+from mlx_mlm.models.modernbert import ModernBert
+from mlx_mlm.objectives.base import Pass
 from mlx_mlm.ops import device
 from mlx_mlm.training.footprint import Footprint
 from mlx_mlm.training.plan import choose
@@ -15,25 +17,24 @@ from mlx_mlm.training.settings import TrainSettings
 
 GB = 2**30
 WEIGHTS = 4 * 149_655_232
+CONFIG = ModernBertConfig(
+    model_type="modernbert",
+    vocab_size=50368,
+    hidden_size=768,
+    num_hidden_layers=22,
+    num_attention_heads=12,
+    intermediate_size=1152,
+    max_position_embeddings=8192,
+    layer_types=("full_attention",) * 22,
+)
 BASE = Footprint(
-    config=ModernBertConfig(
-        model_type="modernbert",
-        vocab_size=50368,
-        hidden_size=768,
-        num_hidden_layers=22,
-        num_attention_heads=12,
-        intermediate_size=1152,
-        max_position_embeddings=8192,
-        layer_types=("full_attention",) * 22,
-    ),
+    passes=(Pass(CONFIG, ModernBert.kept, layers=22, tokens=1000, selected=300, predicted=300),),
+    sampled=1000,
     length=512,
-    copies=1,
-    target_share=0.3,
     program=200 * 2**20,
     weights=WEIGHTS,
     trained=WEIGHTS,
     trained_vocabulary=4 * 50368 * 768,
-    layers_with_gradients=22,
     dtype=mx.float32,
     native=True,
     machines=1,

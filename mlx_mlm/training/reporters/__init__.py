@@ -8,7 +8,7 @@ from mlx_mlm.training.reporters.report import Report
 from mlx_mlm.training.reporters.trackers import TRACKERS
 from mlx_mlm.training.run import Reporter, Run, TrainResult
 from mlx_mlm.training.run_folder import REPORT, Record
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.settings.run import RunSettings
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class _Dispensable(Reporter):
         self._try(self.reporter.close)
 
 
-def make_reporters(settings: TrainSettings, callback: Callable[[Record], object] | None) -> list[Reporter]:
+def make_reporters(settings: RunSettings, callback: Callable[[Record], object] | None) -> list[Reporter]:
     """Made before any download, so that a reporter which cannot work says so at once."""
     # Trackers start first and close last, so that a login prompt or a summary never meets the bar.
     trackers = [_Dispensable(name, kind()) for name, kind in TRACKERS.items() if name in settings.report_to]

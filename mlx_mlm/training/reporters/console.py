@@ -15,7 +15,6 @@ from rich.table import Column
 from mlx_mlm.common.units import counted, format_duration, format_size
 from mlx_mlm.inference.evaluate import progress_display
 from mlx_mlm.ops import device
-from mlx_mlm.training.objective import describe_masking
 from mlx_mlm.training.run import Reporter, Run
 from mlx_mlm.training.run_folder import Record
 
@@ -27,22 +26,22 @@ UNKNOWN_SHARE_TO_WARN = 0.05
 def describe(run: Run) -> None:
     """What is about to be trained, on what."""
     train, valid, rows, settings = run.corpus.train, run.corpus.valid, run.train_rows, run.settings
-    unknown = train.unknown / train.tokens
+    unknown, wording = train.unknown / train.tokens, run.method.wording
+    packed = f"; {len(rows):,} rows of {rows.length:,}, {rows.fill:.1%} full" if wording.row == "row" else ""
     logger.info(
-        f"Training text: {len(train):,} documents, {train.tokens:,} tokens, {unknown:.2%} unknown; "
-        f"{len(rows):,} rows of {rows.length:,}, {rows.fill:.1%} full."
+        f"Training text: {len(train):,} {wording.text}s, {train.tokens:,} tokens, {unknown:.2%} unknown{packed}."
     )
     if unknown > UNKNOWN_SHARE_TO_WARN:
         logger.warning("Much of this text is outside the model's vocabulary. A model for its language would do better.")
     if valid is not None:
-        logger.info(f"Held-out text: {len(valid):,} documents, {valid.tokens:,} tokens.")
+        logger.info(f"Held-out text: {len(valid):,} {wording.text}s, {valid.tokens:,} tokens.")
     total = run.timeline.total_steps
     length = f"{settings.time} of steps" if total is None else counted(total, "step")
     machines = f" and {run.cluster.size - 1} more" if run.cluster.size > 1 else ""
-    masking = f"masking with {run.record['masker']}" if "masker" in run.record else describe_masking(settings)
     logger.info(
-        f"{settings.origin}: {length} of {counted(run.batch_size, 'row')}, {run.plan.micro_batch_size} at a time, "
-        f"{masking}, in {settings.dtype} on {device.describe()}{machines}."
+        f"{settings.origin}: {length} of {counted(run.batch_size, wording.row)}, "
+        f"{run.plan.micro_batch_size} at a time, {run.method.describe()}, "
+        f"in {settings.dtype} on {device.describe()}{machines}."
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from html import escape
 from importlib import resources
 
-from mlx_mlm.common.units import format_duration, format_size
+from mlx_mlm.common.units import format_duration, format_size, is_share
 from mlx_mlm.data.readers.files import printable
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.tokenizer import Tokenizer
@@ -81,9 +81,12 @@ def _status(view: View) -> str:
 def _notes(view: View) -> str:
     result, notes = view.result, []
     if not view.running and not result:
-        notes.append("This run did not finish. <code>mlx-mlm train --output FOLDER --resume</code> continues it.")
+        command = f"mlx-mlm {view.run.settings.command} --output FOLDER --resume"
+        notes.append(f"This run did not finish. <code>{command}</code> continues it.")
     if result and result.result_step != result.steps:
-        notes.append(f"The saved model is that of step {result.result_step:,}, which had the lowest held-out loss.")
+        notes.append(
+            f"The saved model is that of step {result.result_step:,}, which had {view.run.method.wording.best}."
+        )
     if result and result.before and result.after and result.after["loss"] > result.before["loss"]:
         notes.append("The held-out loss rose. Try a lower learning rate, fewer steps or more text.")
     if view.run.valid_rows is None:
@@ -97,24 +100,29 @@ def _tile(title: str, figure: str, remark: str) -> str:
     return f'<div class="card"><h2>{title}</h2><p class="figure">{figure}</p><p class="remark">{remark}</p></div>'
 
 
+def _score(run: Run) -> str:
+    """The held-out metric that is shown beside the loss."""
+    return next(filter(is_share, run.state.before or ()), "accuracy")
+
+
 def _tiles(view: View) -> str:
     run, state, tiles = view.run, view.run.state, []
     after, step = (view.result.after, view.result.result_step) if view.result else (state.latest, state.latest_step)
-    for name, form, better in (("loss", ".3f", -1), ("accuracy", ".1%", 1)):
+    for name, form, better in (("loss", ".3f", -1), (_score(run), ".1%", 1)):
         if not state.before or name not in state.before:
             continue
-        old = state.before[name]
+        old, title = state.before[name], f"Held-out {name.replace('_', ' ')}"
         if not after or not step:
-            tiles.append(_tile(f"Held-out {name}", f"{old:{form}}", "before training"))
+            tiles.append(_tile(title, f"{old:{form}}", "before training"))
             continue
         change = after[name] - old
         amount = f"{change:+.3f}" if name == "loss" else f"{100 * change:+.1f} points"
         amount = amount.replace("-", "−")
         remark = f'<b class="{"good" if change * better >= 0 else "bad"}">{amount}</b> by step {step:,}'
-        tiles.append(_tile(f"Held-out {name}", f"<span>{old:{form}} →</span> {after[name]:{form}}", remark))
+        tiles.append(_tile(title, f"<span>{old:{form}} →</span> {after[name]:{form}}", remark))
     if not tiles and (losses := view.history.series["loss"].points(_smoothing(view))):
         tiles.append(_tile("Training loss", f"{losses[-1][1]:.3f}", "mean of the latest steps"))
-    passes = f"{state.rows / len(run.train_rows):,.2f} passes over {len(run.corpus.train):,} documents"
+    passes = f"{state.rows / len(run.train_rows):,.2f} passes over {len(run.corpus.train):,} {run.method.wording.text}s"
     tiles.append(_tile("Tokens trained on", f"{state.tokens:,}", passes))
     if state.seconds:
         pace = f"{state.tokens / state.seconds:,.0f} tokens/s, {format_size(view.history.peak_memory)} at most"
@@ -129,7 +137,7 @@ def _smoothing(view: View) -> int:
 def _charts(view: View) -> str:
     series, run = view.history.series, view.run
     last = run.state.step if view.result else max(run.state.step, run.timeline.total_steps or 0)
-    held_out, accuracy = series["eval_loss"].points(), series["eval_accuracy"].points()
+    held_out, accuracy = series["eval_loss"].points(), series[f"eval_{_score(run)}"].points()
 
     def card(title: str, drawing: str, key: str = "", span: str = "") -> str:
         return f'<figure class="card {span}"><figcaption><h2>{title}</h2>{key}</figcaption>{drawing}</figure>'
@@ -147,7 +155,8 @@ def _charts(view: View) -> str:
     if accuracy:
         line = Line(accuracy, "held", dots=True)
         top = card("Loss by step", chart("Loss", losses, last, _WIDE), key, "two")
-        top += card("Held-out accuracy", chart("Accuracy", [line], last, _TALL, lambda v: f"{compact(100 * v)}%"))
+        name = _score(run).replace("_", " ")
+        top += card(f"Held-out {name}", chart(name.capitalize(), [line], last, _TALL, lambda v: f"{compact(100 * v)}%"))
     else:
         top = card("Loss by step", chart("Loss", losses, last, (1015, _WIDE[1])), key, "three")
     unit, size = ("GB", 2**30) if view.history.peak_memory >= 2**30 else ("MB", 2**20)

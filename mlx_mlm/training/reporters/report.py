@@ -4,6 +4,7 @@ import logging
 import time
 
 from mlx_mlm.common.files import write_text
+from mlx_mlm.data.documents import Documents
 from mlx_mlm.training.reporters.examples import choose_examples, fill_examples
 from mlx_mlm.training.reporters.history import History
 from mlx_mlm.training.reporters.page import View, page
@@ -27,7 +28,7 @@ class Report(Reporter):
         for entry in run.folder.read_metrics():
             view.history.add(entry)
         # Only now is the starting model at hand, so its fills are kept for whoever resumes.
-        if run.state.step == 0 and run.corpus.valid is not None and wanted:
+        if run.state.step == 0 and run.method.fills_masks and isinstance(run.corpus.valid, Documents) and wanted:
             examples = choose_examples(run.corpus.valid, run.pretrained.tokenizer, wanted, run.train_rows.length)
             run.record["examples"] = {"sentences": examples, "before": fill_examples(examples, run.pretrained)}
             run.folder.write_record(run.record)
@@ -55,7 +56,8 @@ class Report(Reporter):
             self._write(self.view, time.monotonic())
 
     def _fill(self, view: View, step: int) -> None:
-        if step:
+        if step and view.examples:
+            view.run.objective.settle()
             view.after, view.after_step = fill_examples(view.examples, view.run.pretrained), step
 
     def _write(self, view: View, began: float) -> None:

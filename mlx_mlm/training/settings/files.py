@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import Settings
 from mlx_mlm.training.settings import TrainSettings
 
 if sys.version_info >= (3, 11):
@@ -21,13 +22,13 @@ def recipes() -> dict[str, Any]:
     return dict(sorted((file.name.removesuffix(".toml"), file) for file in files if file.name.endswith(".toml")))
 
 
-def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_config_file(path: str | os.PathLike[str], kind: type[Settings] = TrainSettings) -> dict[str, Any]:
     """Settings from a TOML file, whose keys are the flags' names. Where there is no such file, a recipe's name."""
     try:
         file = Path(path).expanduser() if os.fspath(path).startswith("~/") else Path(path)
         raw = (file if file.is_file() else recipes().get(os.fspath(path), file)).read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return TrainSettings.canonical(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+        return kind.canonical(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
     except OSError as error:
         raise MlxMlmError(
             f"The config file {path} cannot be read: {error.strerror}. "

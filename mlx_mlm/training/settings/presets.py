@@ -11,6 +11,10 @@ ARCHITECTURES = {
     "roberta": "bpe",
     "xlm-roberta": "unigram",
     "camembert": "unigram",
+    "albert": "unigram",
+    "electra": "wordpiece",
+    "deberta-v2": "unigram",
+    "t5": "unigram",
 }
 HEAD_WIDTH = 64
 

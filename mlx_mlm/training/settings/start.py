@@ -1,19 +1,15 @@
 """Settings that say which model a run starts from."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
 from mlx_mlm.common.defaults import DEFAULT_MODEL
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import setting
 from mlx_mlm.inference.evaluation_settings import CorpusSettings
-from mlx_mlm.training.settings.presets import ARCHITECTURES, DEFAULT_ARCHITECTURE, SIZES, training_defaults
+from mlx_mlm.training.settings.presets import ARCHITECTURES, DEFAULT_ARCHITECTURE, SIZES
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY
-
-S = TypeVar("S", bound="StartSettings")
 
 
 def _size_or_file(text: str) -> str:
@@ -26,12 +22,21 @@ def _size_or_file(text: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StartSettings(CorpusSettings):
-    """Once made, it has exactly one of ``model`` and ``from_scratch``."""
-
+class ModelChoice(CorpusSettings):
     model: str | None = setting(
         None, f"A Hub id or a folder. Default: {DEFAULT_MODEL}.", aliases=("model_name_or_path",), metavar="MODEL"
     )
+
+    @property
+    def origin(self) -> str:
+        """The starting point, in words."""
+        return str(self.model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartSettings(ModelChoice):
+    """Once made, it has exactly one of ``model`` and ``from_scratch``."""
+
     from_scratch: str | None = setting(
         None,
         "Or start from random weights, in a size or as a config.json describes. This sets other defaults for "
@@ -40,7 +45,9 @@ class StartSettings(CorpusSettings):
         metavar="|".join([*SIZES, "config.json"]),
     )
     architecture: str | None = setting(
-        None, f"That of a size from scratch. Default: {DEFAULT_ARCHITECTURE}.", choices=tuple(ARCHITECTURES)
+        None,
+        f"That of a size from scratch. Default: {DEFAULT_ARCHITECTURE}, or the objective's own.",
+        choices=tuple(ARCHITECTURES),
     )
     tokenizer: str | None = setting(
         None,
@@ -87,21 +94,10 @@ class StartSettings(CorpusSettings):
         if scratch in SIZES and not self.architecture:
             object.__setattr__(self, "architecture", DEFAULT_ARCHITECTURE)
 
-    @classmethod
-    def build(cls: type[S], values: Mapping[str, Any]) -> S:
-        """Settings from keyword arguments or the keys of a config file. A run from scratch has its own defaults."""
-        given = cls.canonical(values)
-        settings = cls(**given)
-        if not settings.from_scratch:
-            return settings
-        defaults = training_defaults(settings.from_scratch, settings.architecture or DEFAULT_ARCHITECTURE)
-        return cls(**given | {name: value for name, value in defaults.items() if given.get(name) is None})
-
     @property
     def origin(self) -> str:
-        """The starting point, in words."""
         if not self.from_scratch:
-            return str(self.model)
+            return super().origin
         if self.architecture:
             return f"a new {self.from_scratch} {self.architecture}"
         return f"a new model of {Path(self.from_scratch).name}"

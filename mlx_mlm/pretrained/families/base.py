@@ -1,0 +1,94 @@
+"""What describes a family, and the parts that several share. No MLX, so that configs can be read early."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
+
+Keys = Mapping[str, Any]  # those of a config.json
+
+# The tasks: what may sit on top of an encoder.
+MASKED_LM = "masked-lm"
+SENTENCES = "masked-lm with sentences"  # and a classifier of two classes, as BERT and ALBERT were pre-trained
+SEQUENCE = "sequence classification"
+TOKEN = "token classification"
+DISCRIMINATOR = "replaced-token detection"  # one output for each token
+ENCODER = "encoder"  # nothing
+
+
+@dataclass(frozen=True)
+class Head:
+    """One task. ``names`` maps our modules or parameters under ``head`` and ``classifier`` to theirs."""
+
+    architecture: str  # the class that transformers builds
+    names: Mapping[str, str] = field(default_factory=dict)
+    classifier: Callable[[Any, Keys], ClassifierConfig] | None = None  # from the config and its file's keys
+    outputs: int | None = None  # of the classifier; by default, one for each label
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return any(name.startswith("head.") for name in self.names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model: str  # the class in mlx_mlm.models, as "file.Class"
+    config: type[EncoderConfig]
+    prefix: str  # of the encoder's tensors; checkpoints of an encoder alone leave it out
+    encoder: Mapping[str, str]  # our module -> theirs, with {} for a layer's number
+    heads: Mapping[str, Head]  # by task
+    bias_alias: str | None = None  # a second name for the output bias
+    unused: tuple[str, ...] = ()  # beginnings of the names of tensors that no task reads
+    defaults: Keys  # for fields that config.json leaves out
+    keys: Mapping[str, str] = field(default_factory=dict)  # field -> its key in config.json, where they differ
+    fixed: Keys = field(default_factory=dict)  # fields that config.json has no say in, and is not told
+    # From config.json's keys to the fields that need more than a look-up. It refuses a key by raising BadValue.
+    read: Callable[[Keys], Keys] = lambda source: {}
+    # The config as it is to be used, or BadValue if its fields do not go together.
+    settle: Callable[[Any], EncoderConfig] = lambda config: config
+    write: Callable[[Any, dict[str, Any]], None] = lambda config, keys: None  # adds to the keys that are to be saved
+    sized: Callable[[Keys], Keys] = lambda fields: {}  # more fields for a model from scratch, given EncoderConfig's
+    splits_width: bool = True  # The heads share out the model's width, and have no size of their own.
+    special_tokens: Mapping[str, str]
+    input_names: tuple[str, ...] = ("input_ids", "attention_mask")
+
+    @property
+    def architecture(self) -> str:
+        return self.heads[MASKED_LM].architecture
+
+    def hf_name(self, name: str, task: str = MASKED_LM) -> str:
+        """What transformers calls one of our parameters."""
+        module, leaf = name.rsplit(".", 1)
+        if name.startswith(("head.", "classifier.")):
+            names = self.heads[task].names
+            return names.get(name) or f"{names[module]}.{leaf}"
+        theirs = self.encoder[re.sub(r"\d+", "{}", module)].format(*re.findall(r"\d+", module))
+        return f"{'' if task == ENCODER else self.prefix}{theirs}.{leaf}"
+
+    def task_named(self, source: Keys) -> str | None:
+        """The task that a config.json declares, if it is one of ours."""
+        named = source.get("architectures")
+        kind = named[0] if isinstance(named, list) and named else None
+        return next((task for task, head in self.heads.items() if head.architecture == kind), None)
+
+
+BRACKETS = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk", "mask")}
+BASE_SIZES = {
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "intermediate_size": 3072,
+    "max_position_embeddings": 512,
+}
+
+
+def layer_names(place: str, **modules: str) -> dict[str, str]:
+    """``place`` is where transformers keeps a layer, with {} for its number."""
+    return {f"layers.{{}}.{ours}": f"{place}.{theirs}" for ours, theirs in modules.items()}
+
+
+def classifier_names(**modules: str) -> dict[str, str]:
+    return {f"classifier.{ours}": theirs for ours, theirs in modules.items()}
