@@ -11,7 +11,7 @@ from mlx_mlm.ops.cpu import blas
 from mlx_mlm.ops.dispatch import OPS
 
 _MODULES = (
-    *("activation", "adamw", "attention", "dropout", "frozen_linear", "gather"),
+    *("activation", "adamw", "attention", "disentangled_attention", "dropout", "frozen_linear", "gather"),
     *("layer_norm", "linear", "masked_loss", "matrices", "stable_adamw"),
 )
 

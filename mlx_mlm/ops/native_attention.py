@@ -26,13 +26,14 @@ def native_attention(
     dropout: Dropout | None,
     scoring: Scoring = PLAIN,
     kernel: str = "attention",
+    entries: mx.array | None = None,
     own_numbers: Sequence[float] = (),
 ) -> mx.array:
     size, placed, turns = _width(projections) // heads, layout.limit is not None, None
     if theta is not None:
         turns = token_rotations(layout, size, theta) if placed else rotations(layout.length, size, theta)
     index, noise = None if selection is None else selection.index, None if dropout is None else dropout.noise
-    context = [layout.ends, index, turns, noise, layout.offsets if placed else None, None]
+    context = [layout.ends, index, turns, noise, layout.offsets if placed else None, None, entries]
     numbers = [*_numbers(heads, size, radius, scoring, dropout), *own_numbers]
     return _run(kernel, projections, scoring.table, heads, context, numbers)
 
@@ -40,7 +41,7 @@ def native_attention(
 def native_cross_attention(
     projections: Sequence[mx.array], facing: Facing, heads: int, scale: float | None, dropout: Dropout | None
 ) -> mx.array:
-    context = [facing.ends, None, None, None if dropout is None else dropout.noise, None, facing.keys]
+    context = [facing.ends, None, None, None if dropout is None else dropout.noise, None, facing.keys, None]
     numbers = _numbers(heads, _width(projections) // heads, None, Scoring(scale), dropout)
     return _run("attention", projections, None, heads, context, numbers)
 

@@ -11,8 +11,8 @@ namespace {
 
 // The inputs, of which all but ENDS may be absent. The backward pass has RESULT to DRESULT; the projections come last.
 // With PLACES there is a rotation for each token, and otherwise for each place. FACING is (2, queries): the first key
-// that each sees and the one after its last, where the keys belong to other rows. TABLE is for the terms.
-enum Input { ENDS, INDEX, ROTATIONS, NOISE, PLACES, FACING, TABLE, RESULT, LOG_TOTALS, DRESULT };
+// that each sees and the one after its last, where the keys belong to other rows. The terms read the next two.
+enum Input { ENDS, INDEX, ROTATIONS, NOISE, PLACES, FACING, ENTRIES, TABLE, RESULT, LOG_TOTALS, DRESULT };
 enum Number { HEADS, RADIUS, CAUSAL, SCALE, DROPOUT, OWN = DROPOUT + 3 };
 
 constexpr Size KEY_TILE = 512;
