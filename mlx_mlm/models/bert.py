@@ -60,17 +60,18 @@ class Layer(nn.Module):
         self.mlp_out = _linear(config, config.intermediate_size, width)
         self.mlp_norm = _norm(config, width)
 
-    def __call__(self, x: mx.array, inputs: Inputs) -> mx.array:
+    def mix(self, projections: list[mx.array], inputs: Inputs, drop: Dropout | None, *_shared: mx.array) -> mx.array:
+        heads = self.config.num_attention_heads
+        return attention(projections, inputs.layout, heads=heads, selection=inputs.selection, dropout=drop)
+
+    def __call__(self, x: mx.array, inputs: Inputs, *shared: mx.array) -> mx.array:
+        """``shared`` is whatever else an architecture's attention reads."""
         config, noise = self.config, inputs.selected_noise
         asking = selected(x, inputs)
         narrow = x.astype(self.key.dtype)
-        mixed = attention(
-            [self.query(narrow if asking is x else asking), self.key(narrow), self.value(narrow)],
-            inputs.layout,
-            heads=config.num_attention_heads,
-            selection=inputs.selection,
-            dropout=Dropout.at(self.site, config.attention_probs_dropout_prob, noise),
-        )
+        projections = [self.query(narrow if asking is x else asking), self.key(narrow), self.value(narrow)]
+        drop = Dropout.at(self.site, config.attention_probs_dropout_prob, noise)
+        mixed = self.mix(projections, inputs, drop, *shared)
         rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0
         x = self.attention_norm(asking + dropout(self.attention_out(mixed), Dropout.at(self.site + 1, rate, noise)))
         # The activation is the widest array of the layer, and costs next to nothing to compute again.

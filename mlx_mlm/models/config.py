@@ -60,6 +60,33 @@ class BertConfig(EncoderConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DebertaConfig(BertConfig):
+    """DeBERTa-v2 and v3."""
+
+    layer_norm_eps: float = 1e-7
+    type_vocab_size: int = 0
+    position_biased_input: bool = True  # absolute positions are added to the embeddings
+    relative_attention: bool = False
+    pos_att_type: tuple[str, ...] = ()  # "c2p": distances have keys; "p2c": they have queries
+    share_att_key: bool = False  # distances are projected as tokens are
+    max_relative_positions: int = -1  # -1: max_position_embeddings
+    position_buckets: int = -1  # -1: a row for each distance
+    norm_rel_ebd: str = "none"  # or "layer_norm"
+    conv_kernel_size: int = 0  # 0: no convolution
+    conv_act: str = "tanh"
+
+    @property
+    def farthest(self) -> int:
+        """Beyond it, all distances are alike."""
+        return self.max_relative_positions if self.max_relative_positions > 0 else self.max_position_embeddings
+
+    @property
+    def distance_span(self) -> int:
+        """Rows of the table of distances, for each direction."""
+        return self.position_buckets if self.position_buckets > 0 else self.farthest
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModernBertConfig(EncoderConfig):
     """The pre-norm encoder with rotary positions and sliding windows."""
 

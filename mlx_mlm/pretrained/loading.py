@@ -112,7 +112,7 @@ def load_for(
     config, config_keys = read_config(folder / CONFIG)
     listing = list_weights(folder)
     family = FAMILIES[config.model_type]
-    matching = Matching(listing, family, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
+    matching = Matching(listing, family, config_keys, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
     config = dataclasses.replace(config, tie_word_embeddings=matching.tied)
     stored_task = family.task_named(config_keys)
     if stored_task is None or not family.heads[stored_task].classifier:

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.arrays import FLOATS, read_arrays
-from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, Family
+from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, Family, Keys
 from mlx_mlm.pretrained.stored import ITEM_SIZES, Stored, damaged
 from mlx_mlm.pretrained.weight_files import Listing
 
@@ -39,10 +39,11 @@ def _equal(first: Stored, second: Stored) -> bool:
 class Matching:
     """The tensors of a checkpoint under their present names, with ties resolved."""
 
-    def __init__(self, listing: Listing, family: Family, *, tied: bool, vocab_size: int) -> None:
+    def __init__(self, listing: Listing, family: Family, keys: Keys, *, tied: bool, vocab_size: int) -> None:
         self.place, self.family, self.mlx_layout = listing.files[0], family, listing.mlx_layout
         self.name = str if listing.mlx_layout else family.hf_name
-        self.tensors = dict(listing.tensors) if listing.mlx_layout else self._renamed(listing.tensors, family)
+        spellings = family.respelled(keys, listing.tensors)
+        self.tensors = dict(listing.tensors) if listing.mlx_layout else self._renamed(listing.tensors, spellings)
         self.other_task = [name for name in self.tensors if name.startswith(_OTHER_TASKS)]
         for name, tensor in self.tensors.items():
             if listing.mlx_layout and name.endswith(".weight") and f"{name[:-7]}.scales" in self.tensors:
@@ -58,13 +59,14 @@ class Matching:
         self.vocab_size = vocab_size
         self.tied = tied and self._tie()
         # Whether transformers is sure to make the same model of this file.
-        self.portable = not listing.mlx_layout and self.tied == tied
+        self.portable = not listing.mlx_layout and self.tied == tied and not any(spellings.values())
         if family.bias_alias and not tied:
             self.portable &= {family.bias_alias, self.name(BIAS)} <= self.tensors.keys()
         if family.bias_alias in self.tensors:
             self._choose_bias(family.bias_alias)
 
-    def _renamed(self, tensors: Mapping[str, Stored], family: Family) -> dict[str, Stored]:
+    def _renamed(self, tensors: Mapping[str, Stored], spellings: Mapping[str, str | None]) -> dict[str, Stored]:
+        family = self.family
         roots = tuple({f"{name.split('.')[0]}." for name in family.encoder.values()})
         renamed: dict[str, Stored] = {}
         if any(f"{family.prefix}pooler" in name for head in family.heads.values() for name in head.names.values()):
@@ -73,6 +75,10 @@ class Matching:
             if _BUFFERS.search(original) or original.startswith(family.unused):
                 continue
             name = family.prefix + original if original.startswith(roots) else original
+            if start := next((start for start in spellings if name.startswith(start)), None):
+                if (replacement := spellings[start]) is None:
+                    continue
+                name = replacement + name.removeprefix(start)
             for old, new in _OLD_NORMS.items():
                 if name.endswith(old):
                     name = name.removesuffix(old) + new

@@ -18,7 +18,10 @@ TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 OLD_SIDE_FILES = ("special_tokens_map.json", "added_tokens.json")
 SIDE_FILES = (TOKENIZER_CONFIG, *OLD_SIDE_FILES)
 # In order of preference; any one group is enough.
-VOCABULARY_FILES = ((TOKENIZER,), ("vocab.txt",), ("vocab.json", "merges.txt"), ("sentencepiece.bpe.model",))
+VOCABULARY_FILES = (
+    *((TOKENIZER,), ("vocab.txt",), ("vocab.json", "merges.txt")),
+    *(("sentencepiece.bpe.model",), ("spm.model",), ("spiece.model",)),
+)
 
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "cls", "sep", "pad", "unk", "mask"))
 # A key of tokenizer_config.json -> the attribute of BERT's normalizer that it sets.
@@ -29,7 +32,13 @@ _BERT_FLAGS = {
 }
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # The classes whose pipelines can be built here from a vocabulary alone.
-_VOCABULARY_CLASSES = ("Bert", "DistilBert", "Electra", "Roberta", "XLMRoberta", "Camembert")
+_UNIGRAM_CLASSES = {
+    "XLMRoberta": "xlm-roberta",
+    "Camembert": "camembert",
+    "Albert": "albert",
+    "DebertaV2": "deberta-v2",
+}
+_VOCABULARY_CLASSES = ("Bert", "DistilBert", "Electra", "Roberta", *_UNIGRAM_CLASSES)
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
@@ -49,7 +58,7 @@ def read_tokenizer(folder: Path, model_type: str) -> tuple[Tokenizer, list[Path]
     sides = {name: read_object(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
     given = {key: value for key, value in sides.get(TOKENIZER_CONFIG, {}).items() if value is not None}
     options = sides.get("special_tokens_map.json", {}) | given
-    for key in (*_BERT_FLAGS, "add_prefix_space"):
+    for key in (*_BERT_FLAGS, "add_prefix_space", "keep_accents", "split_by_punct"):
         if not isinstance(options.get(key, False), bool):
             raise MlxMlmError(f"{folder / TOKENIZER_CONFIG}: {key} is {options[key]!r}. Make it true or false.")
     named = {role: _content(options[role], folder) for role in _ROLES if options.get(role)}
@@ -113,8 +122,8 @@ def _from_vocabulary(
         from mlx_mlm.pretrained.sentencepiece_files import unigram
 
         # The class decides the numbering: some checkpoints of type roberta carry one of these tokenizers.
-        family = {"XLMRoberta": "xlm-roberta", "Camembert": "camembert"}.get(kind.partition("Tokenizer")[0], model_type)
-        return unigram(sources[0], family, add_prefix_space=options.get("add_prefix_space", True))
+        family = _UNIGRAM_CLASSES.get(kind.partition("Tokenizer")[0], model_type)
+        return unigram(sources[0], family, options, named.get("mask_token", "[MASK]"))
     if len(sources) == 2:
         return vocabularies.byte_level(sources[0], sources[1], options)
     if options.get("do_basic_tokenize") is False or options.get("never_split"):
@@ -168,7 +177,7 @@ def _set_template(backend: tokenizers.Tokenizer, roles: Mapping[str, str], path:
     splitter = backend.pre_tokenizer
     if isinstance(splitter, pre_tokenizers.ByteLevel):
         backend.post_processor = processors.RobertaProcessing(sep, cls, add_prefix_space=splitter.add_prefix_space)
-    elif isinstance(backend.model, models.WordPiece):
+    elif isinstance(backend.model, models.WordPiece) or path.name in ("spm.model", "spiece.model"):
         backend.post_processor = processors.BertProcessing(sep, cls)
     else:
         backend.post_processor = processors.RobertaProcessing(sep, cls, trim_offsets=False, add_prefix_space=False)

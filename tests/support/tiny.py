@@ -14,7 +14,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from tests.support.corpus import lines
 
-FAMILIES = ("modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra")
+FAMILIES = (
+    *("modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert"),
+    *("albert", "electra", "deberta-v2"),
+)
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 56}
 _ROBERTA = _SIZES | {"max_position_embeddings": 164, "type_vocab_size": 1, "layer_norm_eps": 1e-3}
@@ -41,6 +44,10 @@ CONFIGS = {
     "camembert": _ROBERTA | {"hidden_act": "relu"},
     "albert": _BERT | {"embedding_size": 16, "num_hidden_layers": 3, "num_hidden_groups": 2},
     "electra": _BERT | {"embedding_size": 24, "hidden_act": "silu"},
+    "deberta-v2": _SIZES  # with the options of v3
+    | {"max_position_embeddings": 160, "layer_norm_eps": 1e-3, "position_biased_input": False}
+    | {"relative_attention": True, "pos_att_type": "p2c|c2p", "share_att_key": True, "norm_rel_ebd": "layer_norm"}
+    | {"position_buckets": 16, "max_relative_positions": 70},
 }
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
 _BRACKETS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
@@ -101,6 +108,9 @@ def _tokenizer(family):
     if family == "albert":
         specials = [(token, 0.0) for token in ("<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]")]
         return transformers.AlbertTokenizer(vocab=[*specials, *{p.lower(): s for p, s in pieces[4:-1]}.items()])
+    if family == "deberta-v2":
+        specials = [(token, 0.0) for token in ("[PAD]", "[CLS]", "[SEP]", "[UNK]")]
+        return transformers.DebertaV2Tokenizer(vocab=[*specials, *pieces[4:-1]])
     if family == "xlm-roberta":
         return transformers.XLMRobertaTokenizer(vocab=pieces, mask_token=mask)
     return transformers.CamembertTokenizer(vocab=pieces, additional_special_tokens=[])
@@ -132,6 +142,8 @@ def make_tiny(family, folder, **config_overrides) -> Path:
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.ndim == 2:
                 parameter.copy_(noise * parameter.shape[1] ** -0.5)
+            elif parameter.ndim == 3:
+                parameter.copy_(noise * parameter[0].numel() ** -0.5)
             else:
                 parameter.copy_(0.2 * noise + name.endswith("weight"))
         for module in model.modules():

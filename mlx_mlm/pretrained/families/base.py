@@ -1,7 +1,7 @@
 """What describes a family, and the parts that several share. No MLX, so that configs can be read early."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,8 @@ class Family:
     heads: Mapping[str, Head]  # by task
     bias_alias: str | None = None  # a second name for the output bias
     unused: tuple[str, ...] = ()  # beginnings of the names of tensors that no task reads
+    # From config.json's keys and the stored names: beginnings of names, and what replaces each, or None for "unread".
+    respelled: Callable[[Keys, Collection[str]], Mapping[str, str | None]] = lambda source, names: {}
     defaults: Keys  # for fields that config.json leaves out
     keys: Mapping[str, str] = field(default_factory=dict)  # field -> its key in config.json, where they differ
     fixed: Keys = field(default_factory=dict)  # fields that config.json has no say in, and is not told

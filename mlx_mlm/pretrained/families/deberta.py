@@ -1,0 +1,189 @@
+"""DeBERTa-v2, which is the model_type of v3 too."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from mlx_mlm.models.config import ClassifierConfig, DebertaConfig
+from mlx_mlm.pretrained.config_values import BadValue, checked, rate
+from mlx_mlm.pretrained.families.base import (
+    BRACKETS,
+    ENCODER,
+    MASKED_LM,
+    SEQUENCE,
+    TOKEN,
+    Family,
+    Head,
+    Keys,
+    classifier_names,
+    layer_names,
+)
+
+MAX_KERNEL = 15
+_TERMS = ("p2c", "c2p")
+_HEAD = {
+    "head.dense": "cls.predictions.transform.dense",
+    "head.norm": "cls.predictions.transform.LayerNorm",
+    "head.decoder": "cls.predictions.decoder",
+    "head.bias": "cls.predictions.bias",
+}
+_V3 = {
+    "relative_attention": True,
+    "position_buckets": 256,
+    "share_att_key": True,
+    "pos_att_type": _TERMS,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+
+
+def _words(source: Keys, key: str, allowed: tuple[str, ...]) -> tuple[str, ...]:
+    """A list, or its items joined by bars."""
+    value = source.get(key) or []
+    words = [word.strip() for word in value.lower().split("|")] if isinstance(value, str) else value
+    if not isinstance(words, list | tuple) or any(word not in (*allowed, "none") for word in words):
+        raise BadValue(key, value, f"made of {' and '.join(allowed)}, since nothing else is supported")
+    return tuple(word for word in dict.fromkeys(words) if word != "none")
+
+
+def _size(source: Keys, key: str, off: int) -> int:
+    value = source.get(key)
+    return off if value in (None, 0, -1) else checked(key, value, int)
+
+
+def _activation(source: Keys, key: str, default: str) -> str:
+    value = source.get(key) or default
+    return value if value == "tanh" else checked(key, value, str)
+
+
+def _legacy(source: Keys) -> bool:
+    return source.get("legacy") is None or checked("legacy", source["legacy"], bool)
+
+
+def _read(source: Keys) -> Keys:
+    fields = {
+        "pos_att_type": _words(source, "pos_att_type", _TERMS),
+        "norm_rel_ebd": "layer_norm" if _words(source, "norm_rel_ebd", ("layer_norm",)) else "none",
+        "conv_act": _activation(source, "conv_act", "tanh"),
+        **{key: _size(source, key, -1) for key in ("max_relative_positions", "position_buckets")},
+        **{key: _size(source, key, 0) for key in ("embedding_size", "conv_kernel_size")},
+    }
+    if fields["conv_kernel_size"] and source.get("conv_groups") not in (None, 1):
+        raise BadValue("conv_groups", source["conv_groups"], "1, since groups are not supported")
+    width, heads = (source.get(key) or _DEFAULTS[key] for key in ("hidden_size", "num_attention_heads"))
+    size = checked("hidden_size", width, int) // checked("num_attention_heads", heads, int)
+    for key, only in (("attention_head_size", size), ("pooler_hidden_size", width)):
+        if source.get(key) not in (None, only):
+            raise BadValue(key, source[key], f"{only}, as follows from hidden_size")
+    if fields["embedding_size"] == width:  # It then follows the width, should that be changed.
+        fields["embedding_size"] = 0
+    return fields if _legacy(source) else fields | {"tie_word_embeddings": True}
+
+
+def _settle(config: DebertaConfig) -> DebertaConfig:
+    kernel, buckets = config.conv_kernel_size, config.position_buckets
+    if kernel and (kernel % 2 == 0 or kernel > MAX_KERNEL):
+        raise BadValue("conv_kernel_size", kernel, f"an odd number up to {MAX_KERNEL}, or 0")
+    if config.relative_attention and buckets > 0 and not 1 <= buckets // 2 < config.farthest - 1:
+        raise BadValue("position_buckets", buckets, f"-1, or from 2 to {2 * config.farthest - 3}")
+    return replace(config, head_act=config.hidden_act)
+
+
+def _write(config: DebertaConfig, keys: dict[str, Any]) -> None:
+    # The head is written under its older names, which every release of transformers reads.
+    keys |= {"legacy": True, "embedding_size": config.embedding_width, "pos_att_type": config.pos_att_type or None}
+    keys["pooler_hidden_size"] = config.hidden_size
+    keys.pop("attention_head_size", None)
+
+
+def _respelled(source: Keys, names: Collection[str]) -> dict[str, str | None]:
+    """Microsoft's checkpoints keep parts of their pre-training, which transformers leaves unread too.
+
+    Their lm_predictions do not predict from the encoder's output: v2's follow a decoder that is not in the model,
+    and v3's lie beside mask_predictions, in an encoder that was trained to detect replaced tokens.
+    """
+    spellings: dict[str, str | None] = {}
+    if not _legacy(source) and not any(name.startswith("mask_predictions.") for name in names):
+        parts = {"dense": "head.dense", "LayerNorm": "head.norm", "bias": "head.bias"}
+        spellings = {f"lm_predictions.lm_head.{theirs}": _HEAD[ours] for theirs, ours in parts.items()}
+    unread = ["lm_predictions.", "mask_predictions."]
+    unread += [f"deberta.embeddings.{table}_embeddings._weight" for table in ("word", "position")]
+    if source.get("position_biased_input") is False:
+        unread.append("deberta.embeddings.position_embeddings.")
+    return spellings | dict.fromkeys(unread)
+
+
+def _pooler(config: DebertaConfig, keys: Keys) -> ClassifierConfig:
+    return ClassifierConfig(
+        input_dropout=rate(keys, "pooler_dropout", 0.0),
+        activation=_activation(keys, "pooler_hidden_act", "gelu"),
+        dropout=rate(keys, "cls_dropout", config.hidden_dropout_prob),
+    )
+
+
+_DEFAULTS = {
+    "vocab_size": 128100,
+    "hidden_size": 1536,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 24,
+    "intermediate_size": 6144,
+    "max_position_embeddings": 512,
+}
+_FIXED = (
+    *("head_act", "positions_follow_padding", "drop_attention_output", "drop_mlp_output"),
+    *("always_project", "num_hidden_groups"),
+)
+
+FAMILIES = {
+    "deberta-v2": Family(
+        model="deberta.Deberta",
+        config=DebertaConfig,
+        prefix="deberta.",
+        encoder={
+            "embeddings.tokens": "embeddings.word_embeddings",
+            "embeddings.positions": "embeddings.position_embeddings",
+            "embeddings.types": "embeddings.token_type_embeddings",
+            "embeddings.projection": "embeddings.embed_proj",
+            "embeddings.norm": "embeddings.LayerNorm",
+            "embeddings.distances": "encoder.rel_embeddings",
+            "embeddings.distance_norm": "encoder.LayerNorm",
+            "embeddings.convolution": "encoder.conv.conv",
+            "embeddings.convolution.norm": "encoder.conv.LayerNorm",
+        }
+        | layer_names(
+            "encoder.layer.{}",
+            query="attention.self.query_proj",
+            key="attention.self.key_proj",
+            value="attention.self.value_proj",
+            distance_key="attention.self.pos_key_proj",
+            distance_query="attention.self.pos_query_proj",
+            attention_out="attention.output.dense",
+            attention_norm="attention.output.LayerNorm",
+            mlp_in="intermediate.dense",
+            mlp_out="output.dense",
+            mlp_norm="output.LayerNorm",
+        ),
+        heads={
+            MASKED_LM: Head("DebertaV2ForMaskedLM", _HEAD),
+            SEQUENCE: Head(
+                "DebertaV2ForSequenceClassification", classifier_names(dense="pooler.dense", out="classifier"), _pooler
+            ),
+            TOKEN: Head(
+                "DebertaV2ForTokenClassification",
+                classifier_names(out="classifier"),
+                lambda config, keys: ClassifierConfig(dropout=config.hidden_dropout_prob),
+            ),
+            ENCODER: Head("DebertaV2Model"),
+        },
+        bias_alias="cls.predictions.decoder.bias",
+        respelled=_respelled,
+        defaults=_DEFAULTS,
+        fixed={name: getattr(DebertaConfig, name) for name in _FIXED},
+        read=_read,
+        settle=_settle,
+        write=_write,
+        sized=lambda fields: _V3,
+        special_tokens=BRACKETS,
+        input_names=("input_ids", "token_type_ids", "attention_mask"),
+    )
+}
