@@ -47,9 +47,8 @@ class Runner:
             self.batches = padded_batches(documents, grouped, rounds)
         self.collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=workload.mask_rate)
         options = {"sparse_prediction": True} if workload.model == MODERNBERT else {}
-        self.model = transformers.AutoModelForMaskedLM.from_pretrained(
-            workload.model, dtype=torch.float32, attn_implementation="sdpa", **options
-        )
+        # SDPA is the default wherever a family has it.
+        self.model = transformers.AutoModelForMaskedLM.from_pretrained(workload.model, dtype=torch.float32, **options)
         self.model.to(self.device).train(workload.training)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-5, weight_decay=0.01, fused=True)
         self.facts = {"torch": torch.__version__, "transformers": transformers.__version__, "device": self.device}

@@ -107,7 +107,9 @@ def _tokenizer(family):
     pieces.append(("<mask>", 0.0))
     if family == "albert":
         specials = [(token, 0.0) for token in ("<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]")]
-        return transformers.AlbertTokenizer(vocab=[*specials, *{p.lower(): s for p, s in pieces[4:-1]}.items()])
+        # Without capitals it needs more pieces, to be as large as the others.
+        lower = {f"▁{letter}": -9.0 for letter in string.ascii_lowercase} | {p.lower(): s for p, s in pieces[4:-1]}
+        return transformers.AlbertTokenizer(vocab=[*specials, *lower.items()])
     if family == "deberta-v2":
         specials = [(token, 0.0) for token in ("[PAD]", "[CLS]", "[SEP]", "[UNK]")]
         return transformers.DebertaV2Tokenizer(vocab=[*specials, *pieces[4:-1]])

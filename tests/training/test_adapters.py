@@ -70,7 +70,8 @@ def saved_state(run):
 
 
 @pytest.mark.parametrize(
-    ("family", "bits"), [("modernbert", None), ("modernbert", 4), ("bert", 8), ("distilbert", None), ("roberta", None)]
+    ("family", "bits"),
+    [("modernbert", None), ("modernbert", 4), ("bert", 8), ("distilbert", None), ("roberta", None), ("deberta-v2", 8)],
 )
 def test_logits_and_gradients_are_peft_s(tiny_of, family, bits, path, tmp_path):
     import torch
