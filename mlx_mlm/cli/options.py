@@ -1,11 +1,16 @@
-"""Flags made from declared settings."""
+"""What commands share: flags made from declared settings, texts as arguments, and results as JSON."""
 
+import dataclasses
+import json
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Declaration, Settings, declarations
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,3 +51,28 @@ def typed(values: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value for name, value in values.items() if context.get_parameter_source(name) != ParameterSource.DEFAULT
     }
+
+
+def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str = "data") -> list[str] | None:
+    """The texts among the arguments; or None, with ``options`` naming the files or standard input to read instead."""
+    if texts == ("-",) or not (texts or options[files]):
+        if not texts and (sys.stdin is None or sys.stdin.isatty()):
+            raise MlxMlmError("There is no text. Give some in quotes, pipe it in, or name a file with --data.")
+        options["data"] = (*options["data"], "-")
+        options["split_by"] = "line" if options["split_by"] == "auto" else options["split_by"]
+        return None
+    if options[files] and all(map(os.path.exists, texts)):
+        options[files] = (*options[files], *texts)  # the rest of a glob that the shell expanded
+        return None
+    if "-" in texts:
+        raise MlxMlmError("Give either texts or - for standard input, not both.")
+    # In an ASCII locale, Python hands over the bytes of other letters undecoded.
+    return [os.fsencode(text).decode("utf-8", "surrogateescape") for text in texts]
+
+
+def print_json(result: Any, *, omit_none: bool = False) -> None:
+    """A dataclass, on one line."""
+    fields = dataclasses.asdict(
+        result, dict_factory=lambda items: {name: value for name, value in items if value is not None or not omit_none}
+    )
+    click.echo(json.dumps(fields, default=str))

@@ -9,6 +9,7 @@ import click
 from mlx_mlm.cli.options import json_option, settings_options, typed
 from mlx_mlm.common.units import counted, format_duration, format_size, is_share
 from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.settings.run import RunSettings
 
 if TYPE_CHECKING:
     from mlx_mlm.training.run import Estimate, TrainResult
@@ -39,25 +40,32 @@ def print_result(result: "TrainResult") -> None:
     click.echo(f"  {result.try_it}")
 
 
+def carry_out(
+    kind: type[RunSettings], options: dict[str, Any], config: str | None, *, as_json: bool, metrics_first: bool = False
+) -> None:
+    """Any run. With ``metrics_first``, its JSON begins with the result's held-out metrics."""
+    began = time.monotonic()  # Importing MLX is part of a time budget too.
+    from mlx_mlm.training.cluster import Cluster
+    from mlx_mlm.training.train import train_since
+
+    try:
+        result = train_since(began, typed(options), config, kind=kind)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    if not Cluster().leads:
+        return
+    if as_json:
+        click.echo(json.dumps((result.after if metrics_first and result.after else {}) | result.as_dict()))
+    elif result.estimate:
+        print_estimate(result.estimate)
+    else:
+        print_result(result)
+
+
 @click.command("train")
 @settings_options(TrainSettings)
 @click.option("--config", metavar="FILE.toml|RECIPE", help="Read settings from a file or a recipe. Flags override it.")
 @json_option
 def command(config: str | None, as_json: bool, **options: Any) -> None:
     """Adapt a model to your text, and write a folder that transformers loads."""
-    began = time.monotonic()  # Importing MLX is part of a time budget too.
-    from mlx_mlm.training.cluster import Cluster
-    from mlx_mlm.training.train import train_since
-
-    try:
-        result = train_since(began, typed(options), config)
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
-    if not Cluster().leads:
-        return
-    if as_json:
-        click.echo(json.dumps(result.as_dict()))
-    elif result.estimate:
-        print_estimate(result.estimate)
-    else:
-        print_result(result)
+    carry_out(TrainSettings, options, config, as_json=as_json)

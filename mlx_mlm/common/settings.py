@@ -87,6 +87,12 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
+def redeclared(settings: type, name: str, help: str | None = None, **changes: Any) -> Any:
+    """A field that is the setting ``name`` of another class, but for its help, its ``default`` or other rules."""
+    field = next(field for field in dataclasses.fields(settings) if field.name == name)
+    return setting(**{"default": field.default, **field.metadata, **({"help": help} if help else {}), **changes})
+
+
 def declarations(settings: type) -> dict[str, Declaration]:
     """The settings of a class, by name, in the order they were declared."""
     hints = typing.get_type_hints(settings)

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.documents import Documents, join
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.sources import Source, check_sources, open_source
+from mlx_mlm.data.sources import check_sources, held_out_files, open_source, say_splits
 from mlx_mlm.data.splitting import among, hold_out, resize
 from mlx_mlm.data.store import tokenized
 from mlx_mlm.pretrained.tokenizer import Tokenizer
@@ -71,7 +71,7 @@ def load_corpus(
         with open_source(name) as source:
             own = "train" in source.splits and "valid" in source.splits and valid_fraction is None and not valid_sources
             if "train" in source.splits:
-                _say_splits(source, {"train": "training"} | ({"valid": "validation"} if own else {}))
+                say_splits(source, {"train": "training"} | ({"valid": "validation"} if own else {}))
             parts.append(tokenized(source.splits.get("train", source.files), name, tokenizer, options))
             if own:
                 held.append(tokenized(source.splits["valid"], f"the validation split of {name}", tokenizer, options))
@@ -114,17 +114,7 @@ def _check_settings(
 
 def _held_out_part(name: str, preferred: Sequence[str], tokenizer: Tokenizer, options: ReadOptions) -> Documents:
     with open_source(name) as source:
-        for split in preferred:
-            if split in source.splits:
-                _say_splits(source, {split: "evaluation"})
-                return tokenized(source.splits[split], f"the {split} split of {name}", tokenizer, options)
-        return tokenized(source.files, name, tokenizer, options)
-
-
-def _say_splits(source: Source, uses: dict[str, str]) -> None:
-    used = ", ".join(f"its {split} split for {use}" for split, use in uses.items())
-    unread = len(source.files) - sum(len(source.splits[split]) for split in uses)
-    log.info("%s: using %s%s.", source.name, used, f" (other files left unread: {unread:,})" if unread else "")
+        return tokenized(*held_out_files(source, preferred), tokenizer, options)
 
 
 def _split(parts: Sequence[Documents], shares: Sequence[float], fraction: float | None) -> Documents | None:

@@ -37,3 +37,22 @@ class ReadOptions(Settings):
         parse=_known_encoding,
         metavar="NAME",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairOptions(Settings):
+    pair_field: str | None = setting(
+        None, "The column of a pair's second text. Default: text_pair, sentence2 or the like.", metavar="NAME"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledOptions(PairOptions, ReadOptions):
+    """How files become texts or pairs with labels."""
+
+    label_field: str | None = setting(
+        None,
+        "The column of the label. Default: label, or the obvious one.",
+        aliases=("label_column_name",),
+        metavar="NAME",
+    )

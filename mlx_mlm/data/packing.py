@@ -16,6 +16,8 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 class PackedRows(abc.ABC):
     """Every token of a corpus, once. ``length`` is the row length in use; ``fill`` the share that is not padding."""
 
+    usual = 1.0
+
     def __init__(self, tokenizer: Tokenizer, limit: int, used: np.ndarray) -> None:
         """``used`` (rows,) counts the tokens in each row."""
         self.length: int = min(limit, -(-int(used.max()) // 8) * 8)

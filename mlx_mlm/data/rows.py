@@ -28,6 +28,7 @@ class RowSource(Protocol):
 
     length: int  # of a row, in tokens
     fill: float  # the share that is not padding
+    usual: float  # the tokens that are computed for an average row, as a share of those for the heaviest
 
     def __len__(self) -> int: ...
 

@@ -84,6 +84,21 @@ def open_source(name: str) -> Iterator[Source]:
         yield Source(name, _files(name, sorted(map(Path, _matches(expanded)))), {})
 
 
+def held_out_files(source: Source, preferred: Sequence[str]) -> tuple[list[File], str]:
+    """The first of the ``preferred`` splits that a source has, or else all of it; and a name for that."""
+    for split in preferred:
+        if split in source.splits:
+            say_splits(source, {split: "evaluation"})
+            return source.splits[split], f"the {split} split of {source.name}"
+    return source.files, source.name
+
+
+def say_splits(source: Source, uses: dict[str, str]) -> None:
+    used = ", ".join(f"its {split} split for {use}" for split, use in uses.items())
+    unread = len(source.files) - sum(len(source.splits[split]) for split in uses)
+    log.info("%s: using %s%s.", source.name, used, f" (other files left unread: {unread:,})" if unread else "")
+
+
 def _matches(pattern: str) -> Iterator[str]:
     return glob.iglob(pattern, recursive=True)  # noqa: PTH207 (Path.glob takes no absolute pattern)
 

@@ -42,6 +42,7 @@ class Footprint:
     dtype: mx.Dtype
     native: bool
     machines: int
+    usual: float = 1.0  # see RowSource
 
     @classmethod
     def of(cls, objective: Objective, rows: RowSource, machines: int) -> "Footprint":
@@ -53,6 +54,7 @@ class Footprint:
             passes=tuple(objective.passes(batch.arrays)),
             sampled=SAMPLE * rows.length,
             length=rows.length,
+            usual=rows.usual,
             program=GRAPHS + (PROGRAM if present is None else max(0, present - weights)),
             # The loss needs a quantised output matrix in floats.
             weights=weights + sum(4 * math.prod(decoder.matrix.shape) for decoder in decoders if decoder.bits),

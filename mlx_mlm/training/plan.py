@@ -46,7 +46,7 @@ def _candidates(settings: RunSettings, footprint: Footprint, rows: int, limit: i
     tokens = device.efficient_tokens() * max(1, BASE_WIDTH // footprint.passes[0].config.hidden_size) ** 0.5
     if 2 * footprint.trained < footprint.weights:
         tokens /= 2  # With few gradients to add up, smaller micro-batches cost nothing.
-    most = settings.micro_batch_size or max(1, int(tokens / (footprint.length * footprint.copies)))
+    most = settings.micro_batch_size or max(1, int(tokens / (footprint.length * footprint.usual * footprint.copies)))
     # Even sizes, so that the last micro-batch is not mostly padding.
     sizes = sorted({-(-rows // -(-rows // size)) for size in range(1, min(rows, most) + 1)}, reverse=True)
     for checkpointing in (False, True) if settings.grad_checkpoint is None else (settings.grad_checkpoint,):

@@ -4,12 +4,13 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.readers import columnar, json_values, tables
 from mlx_mlm.data.readers.decoding import text_blocks
 from mlx_mlm.data.readers.fields import field_texts
-from mlx_mlm.data.readers.files import File, Notes, NotText
+from mlx_mlm.data.readers.files import File, Notes, NotText, Record
 from mlx_mlm.data.readers.text import read_text
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -26,7 +27,7 @@ def read_texts(
         notes.file = number
         found = False
         try:
-            for text in _cleaned(_texts(file, options, notes, advance), notes):
+            for text in cleaned(_texts(file, options, notes, advance), notes):
                 found = True
                 yield text
         except NotText:
@@ -38,7 +39,7 @@ def read_texts(
             notes.add("skipped, having no text")
 
 
-def _cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
+def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
     # Each step rebinds the one name, so that a very long text never has more than two copies.
     for text in texts:
         if "\x1b" in text:
@@ -56,19 +57,31 @@ def _cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
             yield text
 
 
+def read_records(file: File, options: ReadOptions, notes: Notes, header: str, *, tabular: bool) -> Iterator[Record]:
+    """Rows and JSON values. Any other file is a table if ``tabular``, and otherwise documents, numbered from 1."""
+    found, plain = _read(file, options, notes, lambda _: None, header, tabular)
+    return ((line, text) for line, text in enumerate(found, 1) if text.strip()) if plain else found
+
+
 def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
+    found, plain = _read(file, options, notes, advance, options.text_field or "text", False)
+    return found if plain else field_texts(file, found, options.text_field, notes)
+
+
+def _read(
+    file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None], header: str, tabular: bool
+) -> tuple[Iterator[Any], bool]:
+    """Records or plain documents, and whether they are the latter. ``header`` is a name that a table may have."""
     if columnar.is_columnar(file):
-        return field_texts(file, columnar.read_columnar(file, advance), options.text_field, notes)
+        return columnar.read_columnar(file, advance), False
     blocks = text_blocks(file, options.encoding, notes, advance)
     head = next(blocks, "")
     blocks = itertools.chain([head], blocks)
-    wanted = options.text_field or "text"
     if not head:
-        return iter(())
+        return iter(()), True
     if file.suffix in json_values.SUFFIXES or json_values.looks_like_json(head):
-        records = json_values.read_json(file, blocks, notes)
-    elif file.suffix in tables.SUFFIXES or (options.split_by == "auto" and tables.looks_like_table(head, wanted)):
-        records = tables.read_table(file, blocks, wanted, notes)
-    else:
-        return read_text(file, head, blocks, options.split_by, notes)
-    return field_texts(file, records, options.text_field, notes)
+        return json_values.read_json(file, blocks, notes), False
+    tabular = tabular or (options.split_by == "auto" and tables.looks_like_table(head, header))
+    if tabular or file.suffix in tables.SUFFIXES:
+        return tables.read_table(file, blocks, header, notes), False
+    return read_text(file, head, blocks, options.split_by, notes), True

@@ -11,9 +11,9 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.readers import limits
 from mlx_mlm.data.readers.files import File, Notes, NotText, Record, listing, printable
 
-_SAMPLE = 200
+SAMPLE = 200
 # Three words, or a stretch of a script that is written without spaces.
-_PROSE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
+PROSE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 Key = tuple[str, ...]
@@ -27,7 +27,7 @@ def simplified(name: str) -> str:
 def field_texts(file: File, records: Iterable[Record], wanted: str | None, notes: Notes) -> Iterator[str]:
     """The text of each record that has one. A record that is a string is its own text."""
     records = iter(records)
-    sample = list(itertools.islice(records, _SAMPLE))
+    sample = list(itertools.islice(records, SAMPLE))
     key: Key = ()
     if objects := [record for _, record in sample if isinstance(record, dict)]:
         key = choose_field(file, objects, wanted)
@@ -36,20 +36,25 @@ def field_texts(file: File, records: Iterable[Record], wanted: str | None, notes
         value = field(record, key) if isinstance(record, dict) else record
         if isinstance(record, dict) and isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = " ".join(value)
-        if isinstance(value, dict | list | bytes):
-            kind = {dict: "an object", list: "a list", bytes: "binary data"}[type(value)]
-            raise file.error(line, f"found {kind} where text should be. Mend it, or choose another --text-field.")
-        # Tables written by pandas have NaN where a cell was empty.
-        text = "" if value is None or value != value else str(value)
-        if len(text) > limits.RECORD_CHARACTERS:
-            raise limits.too_long(file, line)
+        text = cell_text(file, line, value, notes)
         if not text or text.isspace():
             notes.add("skipped rows with no text", line=line)
-            continue
-        if not text.isascii() and _HALF_CHARACTER.search(text):
-            notes.add("replaced half of a character (a lone surrogate) with U+FFFD", line=line)
-            text = _HALF_CHARACTER.sub("\ufffd", text)
-        yield text.replace("\r\n", "\n").replace("\r", "\n")
+        else:
+            yield text
+
+
+def cell_text(file: File, line: int, value: Any, notes: Notes) -> str:
+    if isinstance(value, dict | list | bytes):
+        kind = {dict: "an object", list: "a list", bytes: "binary data"}[type(value)]
+        raise file.error(line, f"found {kind} where text should be. Mend it, or choose another --text-field.")
+    # Tables written by pandas have NaN where a cell was empty.
+    text = "" if value is None or value != value else str(value)
+    if len(text) > limits.RECORD_CHARACTERS:
+        raise limits.too_long(file, line)
+    if not text.isascii() and _HALF_CHARACTER.search(text):
+        notes.add("replaced half of a character (a lone surrogate) with U+FFFD", line=line)
+        text = _HALF_CHARACTER.sub("\ufffd", text)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def field(record: dict[str, Any], key: Key) -> Any:
@@ -69,20 +74,16 @@ def choose_field(file: File, sample: list[dict[str, Any]], wanted: str | None) -
     """The column called ``wanted``, or at that number; without one, ``text`` or the only column of prose."""
     columns: dict[Key, list[str]] = {}
     for record in sample:
-        for key, value in _leaves(record):
+        for key, value in leaves(record):
             strings = columns.setdefault(key, [])
             if isinstance(value, str) and re.search(r"[^\W\d]", value):
                 strings.append(value[:200])
     names = {".".join(key): key for key in columns}
     name = wanted or "text"
-    if name in names:
-        return names[name]
-    if alike := [key for other, key in names.items() if simplified(other) == simplified(name)]:
-        return alike[0]
-    if name.isdecimal() and len(name) < 6 and 1 <= int(name) <= len(names):
-        return list(columns)[int(name) - 1]
+    if (named := named_column(list(columns), name)) is not None:
+        return named
     worded = [key for key, strings in columns.items() if strings]
-    prose = [key for key in worded if sum(bool(_PROSE.search(text)) for text in columns[key]) > len(columns[key]) / 2]
+    prose = [key for key in worded if sum(bool(PROSE.search(text)) for text in columns[key]) > len(columns[key]) / 2]
     if wanted is None and len(obvious := prose or worded) == 1:
         return obvious[0]
     shown = listing([printable(other, 40) for other in names], limit=30)
@@ -96,9 +97,19 @@ def choose_field(file: File, sample: list[dict[str, Any]], wanted: str | None) -
     raise MlxMlmError(problem + f"Its columns are {shown}. Choose one with --text-field {example}.")
 
 
-def _leaves(record: dict[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
+def named_column(columns: list[Key], name: str) -> Key | None:
+    """The column of this name, however it is spelled, or at this number."""
+    names = {".".join(key): key for key in columns}
+    if name in names:
+        return names[name]
+    if alike := [key for other, key in names.items() if simplified(other) == simplified(name)]:
+        return alike[0]
+    return columns[int(name) - 1] if name.isdecimal() and len(name) < 6 and 1 <= int(name) <= len(columns) else None
+
+
+def leaves(record: dict[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
     for name, value in record.items():
         if isinstance(value, dict):
-            yield from _leaves(value, (*above, name))
+            yield from leaves(value, (*above, name))
         else:
             yield (*above, name), value

@@ -1,0 +1,29 @@
+"""``mlx-mlm finetune``."""
+
+from typing import Any
+
+import click
+
+from mlx_mlm.cli.options import json_option, settings_options
+from mlx_mlm.cli.train import carry_out
+from mlx_mlm.training.settings.tasks import TASKS, settings_of
+
+
+@click.group("finetune")
+def command() -> None:
+    """Fine-tune an encoder as a classifier, a tagger, an embedder or a reranker."""
+
+
+def _add(task: str) -> None:
+    kind = settings_of(task)
+
+    @command.command(task, help=kind.__doc__)
+    @settings_options(kind)
+    @click.option("--config", metavar="FILE.toml", help="Read settings from a file. Flags override it.")
+    @json_option
+    def run(config: str | None, as_json: bool, **options: Any) -> None:
+        carry_out(kind, options, config, as_json=as_json, metrics_first=True)
+
+
+for _task in TASKS:
+    _add(_task)

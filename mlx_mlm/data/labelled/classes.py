@@ -1,0 +1,134 @@
+"""Texts and pairs with a class, several classes or a number."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, text_columns
+from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.options import LabelledOptions
+from mlx_mlm.data.readers.fields import field
+from mlx_mlm.data.readers.files import File, Notes, listing, printable
+
+SINGLE, MULTIPLE, REGRESSION = "single-label", "multi-label", "regression"
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+_LONGEST_LABEL, _LARGEST_NUMBER = 200, 1e15
+_MANY_LABELS = 50
+
+
+def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterator[Item]:
+    """The items' values are their labels as written. An empty one is None, or an empty list."""
+    table = Table(file, options, notes, options.label_field or options.text_field or "label")
+    if not table:
+        return
+    label = table.named("label", "--label-field", options.label_field, LABEL)
+    texts = text_columns(table, options.text_field, options.pair_field)
+    label = label or table.only("label", "--label-field", table.free(lambda values: not is_prose(values)))
+    for line, record in table:
+        found = tuple(table.text(line, record, key) for key in texts)
+        if not all(found):
+            notes.add("skipped rows with no text", line=line)
+            continue
+        value = field(record, label)
+        if isinstance(value, str):
+            value = _listed(table.clean(line, value))
+        yield Item(file, line, found, None if value != [] and is_empty(value) else value)
+
+
+def _listed(cell: str) -> Any:
+    """A cell that holds a list, as JSON or as pandas writes it."""
+    for spelling in (cell, cell.replace("'", '"')) if cell.startswith("[") and cell.count("[") < 100 else ():
+        with suppress(ValueError):
+            return json.loads(spelling)
+    return cell
+
+
+def as_number(value: Any) -> float | None:
+    """A decimal comma is read too."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        value = float(value.replace(",", "."))
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
+        return float(value) if abs(value) < 1e300 else None
+    return None
+
+
+def number_of(item: Item) -> float:
+    if (number := as_number(item.value)) is None or abs(number) > _LARGEST_NUMBER:
+        found = "nothing" if item.value is None else f'"{printable(str(item.value), 60)}"'
+        raise item.error(f"found {found} where a number below {_LARGEST_NUMBER:g} should be. Mend or remove the row.")
+    return number
+
+
+def problem_of(items: Sequence[Item]) -> str:
+    """Lists mean several labels; numbers that are not all whole, regression."""
+    values = [item.value for item in items if item.value is not None]
+    if any(isinstance(value, list) for value in values):
+        return MULTIPLE
+    numbers = [number for value in values if (number := as_number(value)) is not None]
+    # A few cells that are no numbers are mistakes, which are then named.
+    return REGRESSION if len(numbers) > 0.9 * len(values) and any(number % 1 for number in numbers) else SINGLE
+
+
+def names_of(item: Item, problem: str) -> list[str]:
+    """The classes of an item."""
+    values = item.value
+    if problem == SINGLE:
+        if values is None:
+            raise item.error("this row has no label. Give it one, or remove it.")
+        if isinstance(values, list) and len(values) != 1:
+            raise item.error(f"this row has {len(values)} labels. Keep one, or give --problem {MULTIPLE}.")
+    elif isinstance(values, str):
+        values = [part for part in re.split("[;|]" if re.search("[;|]", values) else ",", values) if part.strip()]
+    elif isinstance(values, list) and _are_switches(values):
+        values = [index for index, value in enumerate(values) if value]
+    values = [] if values is None else values if isinstance(values, list) else [values]
+    return list(dict.fromkeys(_name(item, value) for value in values))
+
+
+def _are_switches(values: list[Any]) -> bool:
+    """Such as [0, 1, 1], which as a list of classes would name one twice."""
+    return len(values) > 2 and all(value in (0, 1) for value in values)
+
+
+def _name(item: Item, value: Any) -> str:
+    if isinstance(value, dict | list | bytes) or is_empty(value):
+        raise item.error(
+            f"found {printable(repr(value), 60)} where a label should be. Mend it, or check --label-field."
+        )
+    if isinstance(value, bool) or str(value).lower() in ("true", "false"):  # Spreadsheets capitalise them.
+        return str(value).lower()
+    name = str(value).strip()
+    if len(name) > _LONGEST_LABEL:
+        raise item.error(f"this label is longer than {_LONGEST_LABEL} characters. Mend it, or check --label-field.")
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # pandas writes 1.0 for 1
+
+
+def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
+    """In order of their values if all are numbers, and otherwise of their names."""
+    found = sorted({name for item in items for name in names_of(item, problem)})
+    if all(as_number(name) is not None for name in found):
+        found.sort(key=lambda name: as_number(name) or 0.0)
+    shown = listing([printable(name, 40) for name in found])
+    if len(found) < 2:
+        what = f"only the label {shown}" if found else "no labels"
+        raise MlxMlmError(f"The training data has {what}, and a classifier needs two. Check --label-field.")
+    if problem == SINGLE and len(found) > max(_MANY_LABELS, 0.9 * len(items)):
+        raise MlxMlmError(
+            f"Nearly every training example has a label of its own ({shown}). Check --label-field; "
+            f"or if they are amounts, give --problem {REGRESSION}."
+        )
+    return tuple(found)
+
+
+def label_index(item: Item, name: str, labels: dict[str, int]) -> int:
+    if name not in labels:
+        known = listing([printable(label, 40) for label in labels], limit=20)
+        raise item.error(
+            f'the label "{printable(name, 60)}" is not in the training data, whose labels are {known}. '
+            "Mend or remove the row, or add training examples of it."
+        )
+    return labels[name]

@@ -1,0 +1,125 @@
+"""The records of a labelled file, and which of their columns plays which part."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.readers import cleaned, read_records
+from mlx_mlm.data.readers.fields import PROSE, SAMPLE, Key, cell_text, field, leaves, named_column, simplified
+from mlx_mlm.data.readers.files import File, Notes, Record, listing, printable
+
+# What data sets usually call their columns, the likeliest first.
+TEXT = ("text", "sentence", "sentence1", "text1", "text a", "premise", "question1", "question", "query", "anchor")
+PAIR = ("text pair", "sentence2", "text2", "text b", "hypothesis", "question2")
+LABEL = ("label", "labels", "gold label", "class", "category", "target", "score", "sentiment", "relevance")
+_IDENTIFIER = re.compile(r"(.*[ .])?(u?id|idx|index|guid)|unnamed: \d+")
+
+
+class Table:
+    """One file's records, of which the first are looked at to choose columns. A column can be chosen only once.
+
+    A file that is neither JSON nor a table by its name is read as a table all the same; or with ``plain``, as
+    documents in a column called ``text``. ``header`` is a name that the header row is likely to have.
+    """
+
+    def __init__(self, file: File, options: ReadOptions, notes: Notes, header: str, *, plain: bool = False) -> None:
+        self.file, self.notes = file, notes
+        records = map(self._as_object, read_records(file, options, notes, header, tabular=not plain))
+        self._sample = list(itertools.islice(records, SAMPLE))
+        self._rest = records
+        self.columns: dict[Key, list[Any]] = {}  # the sample's values that are not empty
+        for _, record in self._sample:
+            for key, value in leaves(record):
+                self.columns.setdefault(key, []).extend([value] * (not is_empty(value)))
+        self._chosen: dict[Key, str] = {}
+
+    def _as_object(self, record: Record) -> tuple[int, dict[str, Any]]:
+        line, value = record
+        return line, value if isinstance(value, dict) else {"text": value}
+
+    def __bool__(self) -> bool:
+        return any(self.columns.values())
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each record with its line, once."""
+        if self._chosen:
+            parts = (f'the {part} from "{printable(".".join(key), 60)}"' for key, part in self._chosen.items())
+            self.notes.add(f"read {', '.join(parts)}")
+        return itertools.chain(self._sample, self._rest)
+
+    def named(self, part: str, flag: str, given: str | None, usual: Sequence[str] = ()) -> Key | None:
+        """The column that the user has ``given`` with ``flag``; or else a free one with a ``usual`` name."""
+        if given is not None:
+            if (key := named_column(list(self.columns), given)) is None:
+                raise self.missing(f'column "{printable(given)}"', flag)
+            if key in self._chosen:
+                raise MlxMlmError(f'"{printable(given)}" cannot be both the {self._chosen[key]} and the {part}.')
+            return self.choose(part, key)
+        free = {simplified(".".join(key)): key for key in self.free()}
+        return next((self.choose(part, free[name]) for name in usual if name in free), None)
+
+    def choose(self, part: str, key: Key) -> Key:
+        self._chosen[key] = part
+        return key
+
+    def free(self, suits: Callable[[list[Any]], bool] = bool) -> list[Key]:
+        """The columns not yet chosen whose values ``suits`` accepts, other than empty ones and identifiers."""
+        return [
+            key
+            for key, values in self.columns.items()
+            if values and key not in self._chosen and not _IDENTIFIER.fullmatch(simplified(".".join(key)))
+            if suits(values)
+        ]
+
+    def only(self, part: str, flag: str, candidates: Sequence[Key]) -> Key:
+        if len(candidates) != 1:
+            raise self.missing(f"obvious column for the {part}", flag)
+        return self.choose(part, candidates[0])
+
+    def missing(self, what: str, flag: str) -> MlxMlmError:
+        names = listing([printable(".".join(key), 40) for key in self.columns], limit=30)
+        return MlxMlmError(f"{self.file.name} has no {what}. Its columns are {names}. Choose one with {flag} NAME.")
+
+    def text(self, line: int, record: dict[str, Any], key: Key) -> str:
+        """A cell, cleaned as a document of a corpus is. It may be empty."""
+        return self.clean(line, field(record, key))
+
+    def clean(self, line: int, value: Any) -> str:
+        return next(cleaned(iter([cell_text(self.file, line, value, self.notes)]), self.notes), "")
+
+
+def is_empty(value: Any) -> bool:
+    """Tables written by pandas have NaN where a cell was empty."""
+    return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def is_prose(values: Iterable[Any]) -> bool:
+    """Whether a column's values are mostly sentences. A few that come again and again are labels, however long."""
+    values = list(values)
+    sentences = [value for value in values if isinstance(value, str) and PROSE.search(value[:200])]
+    repeated = len(set(sentences)) < len(sentences) / 4 and max(map(len, sentences)) < 30
+    return len(sentences) > len(values) / 2 and not repeated
+
+
+def has_words(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, str) and re.search(r"[^\W\d]", value) for value in values)
+
+
+def text_columns(table: Table, text: str | None, pair: str | None) -> list[Key]:
+    """The column of the text, and for pairs that of the second. Unnamed, they are the one or two columns of prose."""
+    second = table.named("second text", "--pair-field", pair)
+    first = table.named("text", "--text-field", text, TEXT)
+    if first is None:
+        prose = table.free(is_prose) or table.free(has_words)[:1]
+        if len(prose) == 2 and second is None and all(key[-1].isdecimal() for key in prose):
+            return [table.choose("text", prose[0]), table.choose("second text", prose[1])]
+        first = table.only("text", "--text-field", prose)
+    if second is None and text is None:
+        also = {"question": ("sentence", "answer", "passage"), "sentence": ("question",), "query": ("passage",)}
+        second = table.named("second text", "--pair-field", None, (*PAIR, *also.get(simplified(first[-1]), ())))
+        if second and simplified(second[-1]) == "question":  # It comes first.
+            first, second = table.choose("text", second), table.choose("second text", first)
+    return [first] if second is None else [first, second]

@@ -1,0 +1,122 @@
+"""From ``--data`` and ``--valid-data`` to labelled items for training and validation."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.readers.files import File, Notes, NotText
+from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, say_splits
+
+log = logging.getLogger(__name__)
+
+VALID_SHARE, VALID_AT_MOST = 0.1, 5000
+MOST_ITEMS = 20_000_000
+
+
+class Item(NamedTuple):
+    """One example as it was read."""
+
+    file: File
+    line: int
+    texts: tuple[str, ...]
+    value: Any = None
+
+    def error(self, cause: str) -> MlxMlmError:
+        return self.file.error(self.line, cause)
+
+
+Reader = Callable[[File, Notes], Iterable[Item]]
+
+
+class Items(NamedTuple):
+    """``given`` is all that ``--data`` offers for training, before any of it is held out."""
+
+    given: list[Item]
+    train: list[Item]
+    valid: list[Item]
+
+
+def read_items(files: Sequence[File], name: str, reader: Reader) -> list[Item]:
+    notes = Notes()
+    items: list[Item] = []
+    for notes.file, file in enumerate(files):
+        try:
+            for item in reader(file, notes):
+                if len(items) == MOST_ITEMS:
+                    raise MlxMlmError(f"{name} has over {MOST_ITEMS:,} examples, which is the limit. Give a sample.")
+                items.append(item)
+        except NotText:
+            if not file.optional:
+                raise
+            notes.add("skipped, not being text")
+    notes.show(files, name)
+    if not items:
+        where = "on standard input" if name == "-" else f"in {name}"
+        raise MlxMlmError(f"There are no examples {where}. Point --data at files that hold some.")
+    return items
+
+
+def read_held_out(sources: Sequence[str], reader: Reader, preferred: Sequence[str] = ("test", "valid")) -> list[Item]:
+    """All of each source; or of one with splits, the first of those ``preferred`` that it has."""
+    items = []
+    for name in sources:
+        with open_source(name) as source:
+            items += read_items(*held_out_files(source, preferred), reader)
+    return items
+
+
+def read_splits(
+    sources: Sequence[str],
+    valid_sources: Sequence[str],
+    fraction: float | None,
+    reader: Reader,
+    group: Callable[[Item], object] = lambda item: item.texts,
+) -> Items:
+    """Validation is ``valid_sources``, ``fraction`` of the items, a source's own split, or an automatic share.
+
+    Items of one ``group`` stay on the same side.
+    """
+    check_sources([*sources, *valid_sources])
+    given, valid = [], []
+    for name in sources:
+        with open_source(name) as source:
+            own = _own_validation(source, wanted=fraction is None and not valid_sources)
+            given += read_items(source.splits.get("train", source.files), name, reader)
+            valid += read_items(own, f"the validation split of {name}", reader) if own else []
+    if fraction == 0:
+        return Items(given, given, [])
+    if valid := valid + read_held_out(valid_sources, reader, ("valid", "test")):
+        seen = {item.texts for item in given}
+        if twice := sum(item.texts in seen for item in valid):
+            log.warning(
+                "Held-out examples that are also in the training data: %s of %s.", f"{twice:,}", f"{len(valid):,}"
+            )
+        return Items(given, given, valid)
+    budget = min(VALID_SHARE * len(given), VALID_AT_MOST) if fraction is None else fraction * len(given)
+    return Items(given, *_held_out(given, budget, group))
+
+
+def _own_validation(source: Source, *, wanted: bool) -> list[File]:
+    if "train" not in source.splits:
+        return []
+    own = wanted and "valid" in source.splits
+    say_splits(source, {"train": "training"} | ({"valid": "validation"} if own else {}))
+    return source.splits["valid"] if own else []
+
+
+def _held_out(items: list[Item], budget: float, group: Callable[[Item], object]) -> tuple[list[Item], list[Item]]:
+    """The split depends on content alone, so it is the same for every seed and every order of the files."""
+    keys = [hashlib.blake2b(ascii(group(item)).encode(), digest_size=8).digest() for item in items]
+    held, size = set(), 0
+    for key, count in sorted(Counter(keys).items())[:-1]:
+        if size + 1 > budget:
+            break
+        held.add(key)
+        size += count
+    if not held:
+        log.warning("There are too few examples to hold any out, so there will be no validation. Give --valid-data.")
+    train = [item for item, key in zip(items, keys, strict=True) if key not in held]
+    return train, [item for item, key in zip(items, keys, strict=True) if key in held]

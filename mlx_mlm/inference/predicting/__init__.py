@@ -1,0 +1,1 @@
+"""Putting a fine-tuned model to work."""

@@ -1,0 +1,87 @@
+"""The texts that a model is run over, given directly or streamed from files, and the rows that they are packed into."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.labelled.columns import Table
+from mlx_mlm.data.labelled.pieces import Piece, Row
+from mlx_mlm.data.readers.fields import Key
+from mlx_mlm.data.readers.files import Notes, NotText
+from mlx_mlm.data.sources import check_sources, held_out_files, open_source
+from mlx_mlm.inference.masked_text import check_text
+from mlx_mlm.inference.predicting.settings import InputSettings
+from mlx_mlm.ops import device
+from mlx_mlm.pretrained.loading import Pretrained
+
+T = TypeVar("T")
+Texts = tuple[str, ...]  # one text, or a pair
+CHUNK = 2048  # inputs that are held at once
+
+
+def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
+    """Checks what can be checked without a model. None: the texts are those of ``settings.data``."""
+    if isinstance(texts, os.PathLike):
+        raise MlxMlmError(f"{texts} is a path, not a text. Pass it as data=...")
+    if (texts is None) == (not settings.data):
+        raise MlxMlmError("Give either texts or --data PATH.")
+    if texts is None:
+        check_sources(settings.data)
+        return None
+    given = [texts] if isinstance(texts, str | bytes) else texts
+    found = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in given]
+    for each in found:
+        if len(each) not in (1, 2):
+            raise MlxMlmError(f"An input is a text or a pair of texts, and one has {len(each)}.")
+        for text in each:
+            check_text(text)
+    return found
+
+
+def file_texts(settings: InputSettings, columns: Callable[[Table], Sequence[Key]]) -> Iterator[Texts]:
+    """One for every record, even an empty one, so that results line up with the rows. Of splits, the test split."""
+    for name in settings.data:
+        with open_source(name) as source:
+            files, shown = held_out_files(source, ("test", "valid"))
+            notes, found = Notes(), False
+            for notes.file, file in enumerate(files):
+                try:
+                    if table := Table(file, settings, notes, settings.text_field or "text", plain=True):
+                        found, keys = True, columns(table)
+                        yield from (tuple(table.text(line, record, key) for key in keys) for line, record in table)
+                except NotText:
+                    if not file.optional:
+                        raise
+                    notes.add("skipped, not being text")
+            notes.show(files, shown)
+        if not found:
+            where = "on standard input" if name == "-" else f"in {shown}"
+            raise MlxMlmError(f"There is no text {where}. Point --data at files that hold some.")
+
+
+def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
+
+
+def rows_of(pieces: Sequence[Piece], pretrained: Pretrained) -> Iterator[Row]:
+    """The pieces in order, as many to a row as keep the device busy."""
+    most, first, size = device.efficient_tokens(), 0, 0
+    for index, piece in enumerate(pieces):
+        if size and size + len(piece.ids) > most:
+            yield Row.of(pieces[first:index], pretrained.tokenizer.pad_id)
+            first, size = index, 0
+        size += len(piece.ids)
+    if size:
+        yield Row.of(pieces[first:], pretrained.tokenizer.pad_id)
+
+
+def finite(values: Any, pretrained: Pretrained) -> np.ndarray:
+    """A model's outputs, in NumPy."""
+    if not np.isfinite(found := np.array(values)).all():
+        raise MlxMlmError(f"{pretrained.name} gives NaN or infinite values, so its weights are damaged.")
+    return found

@@ -1,0 +1,31 @@
+"""The settings of ``predict``. ``--help`` reads this file, so it imports nothing heavy."""
+
+from dataclasses import dataclass
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import redeclared, setting
+from mlx_mlm.data.options import PairOptions, ReadOptions
+from mlx_mlm.inference.evaluation_settings import CorpusSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings(ReadOptions):
+    """What every job that runs a fine-tuned model over texts is told."""
+
+    model: str | None = setting(None, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+    data: tuple[str, ...] = redeclared(CorpusSettings, "data", aliases=())
+    max_seq_length: int | None = setting(None, "The most tokens read at once. Default: the model's limit.", minimum=4)
+
+    def length(self, limit: int) -> int:
+        if self.max_seq_length and self.max_seq_length > limit:
+            raise MlxMlmError(f"--max-seq-length is {self.max_seq_length}, but the model reads at most {limit} tokens.")
+        return self.max_seq_length or limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(PairOptions, InputSettings):
+    pair: str | None = setting(None, "A classifier: the second text of each pair.", metavar="TEXT")
+    query: str | None = setting(None, "A reranker: sort the texts by how well they answer this.", metavar="TEXT")
+    top_k: int | None = setting(
+        None, "A classifier: give this many labels' scores. A reranker: keep this many texts a query.", minimum=1
+    )

@@ -1,0 +1,44 @@
+"""How good predictions are. NumPy only."""
+
+import numpy as np
+
+
+def f1(right: np.ndarray, predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
+    """From counts for each class. As in scikit-learn, the macro mean is over the classes that occur on either side."""
+    both = predicted + expected
+    if not both.any():
+        return {"micro_f1": 1.0, "macro_f1": 1.0}
+    return {
+        "micro_f1": float(2 * right.sum() / both.sum()),
+        "macro_f1": float(np.mean(2 * right[both > 0] / both[both > 0])),
+    }
+
+
+def correlations(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
+    """Both are 0 where one side is constant."""
+    return {"spearman": _pearson(_ranks(predicted), _ranks(expected)), "pearson": _pearson(predicted, expected)}
+
+
+def _pearson(a: np.ndarray, b: np.ndarray) -> float:
+    if np.ptp(a) == 0 or np.ptp(b) == 0:
+        return 0.0
+    a, b = a - a.mean(), b - b.mean()
+    return float(a @ b / np.sqrt((a @ a) * (b @ b)))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[groups]
+
+
+def ranking(queries: np.ndarray, scores: np.ndarray, relevant: np.ndarray) -> dict[str, float]:
+    """MRR and MAP over the queries that have both a relevant and an irrelevant passage.
+
+    Among equal scores the irrelevant come first, so that the order of a file cannot flatter a model.
+    """
+    order = np.lexsort((relevant, -scores, queries))
+    groups = np.split(relevant[order], np.flatnonzero(np.diff(queries[order])) + 1)
+    ranks = [np.flatnonzero(group) + 1 for group in groups if group.any() and not group.all()]
+    precisions = [np.mean(np.arange(1, len(own) + 1) / own) for own in ranks]
+    return {"mrr": float(np.mean([1 / own[0] for own in ranks])), "map": float(np.mean(precisions))}
