@@ -43,7 +43,10 @@ def ours(args, sentences):
 
 
 def theirs(args, sentences, size):
-    scorer, options = their_model(args.model), {"reduction": lambda x: x.sum().item(), "PLL_metric": METRICS[args.method]}
+    scorer, options = (
+        their_model(args.model),
+        {"reduction": lambda x: x.sum().item(), "PLL_metric": METRICS[args.method]},
+    )
     batches = (sentences[first : first + size] for first in range(0, len(sentences), size))
     return [score for batch in batches for score in scorer.sequence_score(batch, **options)]
 
@@ -101,7 +104,9 @@ def main():
     parser.add_argument("--method", choices=METRICS, default="pll")
     parser.add_argument("--sentences", type=int, default=32, help="in a round")
     parser.add_argument("--rounds", type=int, default=5, help="interleaved, after a warm-up")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32], help="minicons gets its best")
+    parser.add_argument(
+        "--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32], help="minicons gets its best"
+    )
     args = parser.parse_args()
     core = os.environ.get("OPENBLAS_CORETYPE", "unset")
     print(f"{args.model}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores, OPENBLAS_CORETYPE {core}")

@@ -137,7 +137,9 @@ def test_a_corpus_streams_and_scores_as_its_texts_do(tiny_bert, tmp_path, monkey
     (tmp_path / "a.txt").write_text("\n".join([texts[0], "", "\u200b", *texts[1:]]), encoding="utf-8")
     pools, batches = [], packed._batches
     monkeypatch.setattr(packed, "POOL_TOKENS", 300)
-    monkeypatch.setattr(packed, "_batches", lambda pool: pools.append(sum(len(c.ids) for c, _ in pool)) or batches(pool))
+    monkeypatch.setattr(
+        packed, "_batches", lambda pool: pools.append(sum(len(c.ids) for c, _ in pool)) or batches(pool)
+    )
     stream = stream_scores(data=tmp_path / "a.txt", model=model)
     results = [next(stream)]
     assert len(pools) <= 2
@@ -159,6 +161,14 @@ def test_a_shared_copy_runs_once_and_only_masks_reach_the_head(tiny_bert, monkey
     assert inputs.ids[inputs.selection.index].tolist() == [model.tokenizer.mask_id] * 5
     expected = [sum(terms(tiny_bert, text, "pll")) for text in pair]
     assert [result.first.score, result.second.score] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_rows_of_a_few_texts_are_not_padded_out(tiny_bert, monkeypatch):
+    model, sizes = loaded(tiny_bert), []
+    features = type(model.model).features
+    monkeypatch.setattr(type(model.model), "features", lambda self, x: sizes.append(x.ids.size) or features(self, x))
+    (result,) = score("the cat sat on " * 4, model=model)
+    assert (result.tokens, sizes) == (16, [16 * 18])
 
 
 def test_a_pair_must_win_strictly(tiny_bert):

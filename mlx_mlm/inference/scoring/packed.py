@@ -17,6 +17,7 @@ from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.loading import Pretrained
 
 POOL_TOKENS = 2**16  # of the copies that are held at once, to be compared and packed together
+LENGTHS_TRIED = 12
 
 # A copy, and the array that awaits the scores of its targets.
 Request = tuple[Copy, np.ndarray]
@@ -61,13 +62,20 @@ def _batches(pool: Sequence[Request]) -> Iterator[list[list[list[Request]]]]:
         return
     documents = list(distinct.values())
     sizes = np.array([len(twins[0][0].ids) for twins in documents])
-    # A text's copies have one length, so a row is a multiple of it; and short, since attention pays for its width.
-    length = int(sizes.max() * max(1, BLOCK // sizes.max()))
-    items, bounds = fill_bins(sizes, length)
+    length, items, bounds = _tightest(sizes)
     rows = [[documents[item] for item in items[start:end]] for start, end in itertools.pairwise(bounds)]
     count = max(1, device.efficient_tokens() // length)
     for first in range(0, len(rows), count):
         yield rows[first : first + count]
+
+
+def _tightest(sizes: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+    """The row length that needs the least padding, and its bins."""
+    # A text's copies have one length, so a row is a multiple of it; and short, since attention pays for its width.
+    longest = int(sizes.max())
+    lengths = range(longest * max(1, BLOCK // longest), 0, -longest)[:LENGTHS_TRIED]
+    packings = [(length, *fill_bins(sizes, length)) for length in lengths]
+    return min(packings, key=lambda packing: packing[0] * (len(packing[2]) - 1))
 
 
 def _answer(

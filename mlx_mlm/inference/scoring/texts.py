@@ -90,7 +90,9 @@ def scorable(text: str, scorer: Scorer, place: str) -> Text:
     return encoded
 
 
-def _documents(source: Source, scorer: Scorer, notes: Notes, advance: Callable[[float], None] = lambda _: None) -> Iterator[Text]:
+def _documents(
+    source: Source, scorer: Scorer, notes: Notes, advance: Callable[[float], None] = lambda _: None
+) -> Iterator[Text]:
     for text in read_texts(source.files, scorer.settings, notes, advance):
         try:
             check_text(text)
