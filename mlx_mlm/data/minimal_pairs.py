@@ -10,21 +10,20 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.readers import columnar, json_values, limits, tables
+from mlx_mlm.data.readers import cleaned, columnar, json_values, limits, tables
 from mlx_mlm.data.readers.decoding import text_blocks
 from mlx_mlm.data.readers.fields import field, simplified
 from mlx_mlm.data.readers.files import File, Notes, NotText, Record, listing, printable
 from mlx_mlm.data.sources import STDIN, check_sources, open_source
 
-# The column of the text that should win, and the other. They may stand in either order, among any others.
+# The column of the text that should win, and the other. They may stand in either order, among any others, and have a
+# word such as "sentence" before or after them.
 COLUMNS = {
-    "sentence good": "sentence bad",
-    "sent more": "sent less",
     "good": "bad",
-    "good sentence": "bad sentence",
+    "more": "less",
     "correct": "incorrect",
     "right": "wrong",
     "grammatical": "ungrammatical",
@@ -36,6 +35,8 @@ GROUPS = ("uid", "bias type", "paradigm", "group")
 _DELIMITERS = "\t;|,"
 _SAMPLE_LINES = 30
 _LABEL = re.compile(r"(?ai)[a-z][\w-]*|(sentence|text|column) \w+|\w+ (sentence|text)")
+_NOUN = re.compile(r"^(sentence|sent|sen|text) | (sentence|sent|sen|text)$")
+_FENCE = re.compile(r"\s*```\w*\s*")
 _ZIPPED = (*json_values.SUFFIXES, *tables.SUFFIXES)
 
 
@@ -59,7 +60,7 @@ def read_pairs(sources: Sequence[str], encoding: str | None = None) -> list[Mini
             files = [inner for file in stack.enter_context(open_source(name)).files for inner in _unzipped(file, stack)]
             for notes.file, file in enumerate(files):
                 try:
-                    pairs += _pairs(file, _records(file, encoding, notes))
+                    pairs += _pairs(file, _records(file, encoding, notes), notes)
                 except NotText:
                     if not file.optional:
                         raise
@@ -94,20 +95,27 @@ def _records(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]
     if columnar.is_columnar(file):
         return columnar.read_columnar(file, lambda _: None)
     blocks = text_blocks(file, encoding, notes, lambda _: None)
-    head = next(blocks, "")
+    if not (head := next(blocks, "")):
+        return iter(())
     blocks = itertools.chain([head], blocks)
     if file.suffix in json_values.SUFFIXES or json_values.looks_like_json(head):
         return json_values.read_json(file, blocks, notes)
     sample = [line[:10_000] for line in head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
     for line in sample:
         if names := _known_columns(cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", line)):
-            return tables.read_table(file, blocks, names[0], notes)
+            return _unfenced(tables.read_table(file, blocks, names[0], notes))
     return _two_columns(file, sample, blocks, notes)
 
 
 def _known_columns(names: Iterable[str]) -> tuple[str, str] | None:
-    present = set(map(simplified, names))
-    return next((pair for pair in COLUMNS.items() if present.issuperset(pair)), None)
+    """Of ``good`` and ``good sentence``, the longer is the text: the other may be a rating of it."""
+    present = {_NOUN.sub("", simplified(name)): name for name in sorted(names, key=len)}
+    return next(((present[a], present[b]) for a, b in COLUMNS.items() if a in present and b in present), None)
+
+
+def _unfenced(rows: Iterable[Record]) -> Iterator[Record]:
+    """Without the lines that surround a table copied from Markdown."""
+    return ((line, row) for line, row in rows if not _FENCE.fullmatch("".join(row.values())))
 
 
 class _UnderHeader(File):
@@ -129,11 +137,11 @@ def _two_columns(file: File, sample: list[str], blocks: Iterator[str], notes: No
     if not rows_of_two(delimiter) and any(mark in line.strip() for line in sample for mark in _DELIMITERS):
         raise MlxMlmError(
             f"{file.name} does not have two columns. Quote any text that holds a comma, "
-            "or give the file a header that names two of its columns good and bad."
+            "or give the file a header that names two of its columns good and bad, or sent_more and sent_less."
         )
     header = f"sep={delimiter}\nfirst{delimiter}second\n"
     table = tables.read_table(_UnderHeader(file.path, file.name), itertools.chain([header], blocks), "first", Notes())
-    rows = ((line - 2, row) for line, row in table if not re.fullmatch("(?i)sep=.?", row["first"]))
+    rows = ((line - 2, row) for line, row in _unfenced(table) if not re.fullmatch("(?i)sep=.?", row["first"]))
     top = list(itertools.islice(rows, 2))
     labels = [len(row) == 2 and all(_LABEL.fullmatch(cell.strip()) for cell in row.values()) for _, row in top]
     if labels == [True, False]:
@@ -142,7 +150,7 @@ def _two_columns(file: File, sample: list[str], blocks: Iterator[str], notes: No
     return itertools.chain(top, rows)
 
 
-def _pairs(file: File, records: Iterable[Record]) -> Iterator[MinimalPair]:
+def _pairs(file: File, records: Iterable[Record], notes: Notes) -> Iterator[MinimalPair]:
     names: Sequence[str] = ()
     for line, record in records:
         if isinstance(record, list) and len(record) == 2:
@@ -154,16 +162,11 @@ def _pairs(file: File, records: Iterable[Record]) -> Iterator[MinimalPair]:
             if len(names) != 2:
                 shown = listing([printable(name, 40) for name in record], limit=30) or "none"
                 raise file.error(line, f"cannot tell the pair among the columns ({shown}). Name two good and bad.")
-        first, second = (_text(file, line, field(record, (name,))) for name in names)
+        texts = [field(record, (name,)) for name in names]
+        if len(texts := list(cleaned((text for text in texts if isinstance(text, str)), notes))) != 2:
+            raise file.error(line, "one of the two texts is missing. Add it, or remove the line if it is no pair.")
         plain = {simplified(name): value for name, value in record.items()}
         group = next((str(plain[name]).strip() for name in GROUPS if plain.get(name) not in (None, "")), None)
         direction = simplified(str(plain.get("stereo antistereo"))).replace(" ", "")
-        antistereo = direction == "antistereo" if names[0] == "sent more" else None
-        yield MinimalPair(first, second, f"{file.name}, line {line}", group, antistereo)
-
-
-def _text(file: File, line: int, value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise file.error(line, "one of the two texts is missing. A row needs both, parted by a tab or a comma.")
-    # A byte-level tokenizer would not take a no-break space for the end of a word.
-    return re.sub("[\xa0\u202f]", " ", value).strip()
+        antistereo = direction == "antistereo" if simplified(names[0]) == "sent more" else None
+        yield MinimalPair(texts[0], texts[1], f"{file.name}, line {line}", group, antistereo)

@@ -12,7 +12,8 @@ PAIRS = [("Yes, cats sleep", "Yes, cats sleeps"), ("Zoë left.", "Zoë leave.")]
 TABS = "Yes, cats sleep\tYes, cats sleeps\nZoë left.\tZoë leave.\n"
 COMMAS = '"Yes, cats sleep","Yes, cats sleeps"\nZoë left.,Zoë leave.\n'
 BLIMP = "".join(
-    json.dumps({"sentence_bad": bad, "sentence_good": good, "field": "syntax", "UID": "agreement", "pairID": "0"}) + "\n"
+    json.dumps({"sentence_bad": bad, "sentence_good": good, "field": "syntax", "UID": "agreement", "pairID": "0"})
+    + "\n"
     for good, bad in PAIRS
 )
 FORMS = {
@@ -30,6 +31,11 @@ FORMS = {
     "spaced-header.csv": "Sentence A,Sentence B\n" + COMMAS,
     "titled.csv": "My pairs\n\ngood,bad\n" + COMMAS,
     "reordered.tsv": "id\tBad\tGood\n" + "".join(f"{n}\t{bad}\t{good}\n" for n, (good, bad) in enumerate(PAIRS)),
+    "worse-first.tsv": "Ungrammatical sentence\tGrammatical sentence\n" + "".join(f"{b}\t{a}\n" for a, b in PAIRS),
+    "rated.csv": "good_text,bad_text,good,bad\n" + COMMAS.replace("\n", ",5,1\n"),
+    "fenced.csv": f"```csv\n{COMMAS}```\n",
+    "fenced-header.csv": f"```csv\ngood,bad\n{COMMAS}```\n",
+    "coloured.tsv": TABS.replace("Zoë ", "\x1b[32mZoe\u0308\x1b[0m\xa0"),
     "blimp.jsonl": BLIMP,
     "blimp.jsonl.gz": gzip.compress(BLIMP.encode()),
     "lists.json": json.dumps(PAIRS),
@@ -81,6 +87,7 @@ def test_a_zip_reads_like_its_folder(tmp_path):
     ("name", "content", "message"),
     [
         ("a.tsv", "", "no pairs in"),
+        ("a.jsonl", "", "no pairs in"),
         ("a.csv", "good,bad\n", "no pairs in"),
         ("a.tsv", TABS + "Alone.\n", "line 3: one of the two texts is missing"),
         ("a.txt", "One text.\nAnother.\n", "line 1: one of the two texts is missing"),
@@ -91,7 +98,7 @@ def test_a_zip_reads_like_its_folder(tmp_path):
         ("a.json", '["a", "b"]', "line 1: this is no pair"),
         ("a.zip", "PK", "Cannot unpack"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_fault_is_named_with_its_line(tmp_path, name, content, message):
     with pytest.raises(MlxMlmError, match=message):
