@@ -92,6 +92,10 @@ class _Pieces(PackedRows):
             self._pieces = self._bounds[:-1]
         super().__init__(tokenizer, limit, np.add.reduceat(self._sizes[self._pieces], self._bounds[:-1]))
 
+    def heaviest(self, count: int) -> np.ndarray:
+        """Some objectives add tokens for each piece."""
+        return np.full(count, np.diff(self._bounds).argmax())
+
     def _contents(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         per_row = self._bounds[rows + 1] - self._bounds[rows]
         number = _count_up(per_row)

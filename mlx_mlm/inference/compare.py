@@ -47,6 +47,12 @@ def compare(
     settings = CompareSettings.build({"data": data, **options})
     check_sources([*settings.data, *settings.general_data])
     pair = [model if isinstance(model, Pretrained) else load(model) for model in (before, after)]
+    for model in pair:
+        if model.config.model_type == "t5":
+            raise MlxMlmError(
+                f"{model.name} is a T5 model, and a comparison needs a score for each masked word. "
+                "Run `mlx-mlm eval` on each model instead: it removes the same spans every time."
+            )
     _check_tokenizers(*pair)
     length = settings.row_length(min(model.config.max_length for model in pair))
     # Both are read first, so that a fault in the second does not wait for an evaluation of the first.

@@ -19,10 +19,13 @@ from mlx_mlm.data.masking import TokenMasker
 from mlx_mlm.data.packing import PackedRows, pack
 from mlx_mlm.data.rows import RowSource
 from mlx_mlm.inference.evaluation_settings import EvalSettings
+from mlx_mlm.models.t5 import T5
 from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
+from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.sentinels import check_sentinels
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,7 @@ class Evaluation:
 def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     """Mask 15% of ``data``, the same tokens every time, and measure how well a model restores them.
 
+    A T5 model has 15% removed in spans, and its targets are all that its decoder should write.
     The options are the flags of ``mlx-mlm eval``, with underscores: ``model``, ``max_seq_length``, and so on.
     ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
@@ -61,9 +65,16 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
     rows = pack(documents, pretrained.tokenizer, length, "documents")
+    if isinstance(pretrained.model, T5):
+        check_sentinels(pretrained.tokenizer, pretrained.name)
+        check_rows(rows, "this text")
+        objective: Objective = SpanCorruption(pretrained.model, pretrained.tokenizer)
+    else:
+        objective = objective_for(pretrained, rows)
     with device.working_memory():
-        sums, counts = total_over(objective_for(pretrained, rows), rows, settings.batch_size)
-    return summarize(pretrained, documents, sums["mlm"], sums["correct"], counts["mlm"])
+        sums, counts = total_over(objective, rows, settings.batch_size)
+    (name,) = objective.weights
+    return summarize(pretrained, documents, sums[name], sums["correct"], counts[name])
 
 
 def objective_for(pretrained: Pretrained, rows: PackedRows) -> MaskedLanguageModelling:

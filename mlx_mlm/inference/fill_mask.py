@@ -12,17 +12,19 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask_beams import Beam, Row, normalized, shifted
+from mlx_mlm.inference.fill_mask_gaps import LOGIT_ROWS, GapSearch
 from mlx_mlm.inference.fill_mask_search import search_words
 from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.t5 import T5
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, load_briefly
+from mlx_mlm.pretrained.sentinels import PATTERN, check_sentinels
 
 log = logging.getLogger(__name__)
 
 BATCH_TOKENS = 2048
-LOGIT_ROWS = 128  # masks whose logits exist at once
 MAX_RESULT = 500_000_000  # characters in all the sequences of one text, each of which repeats it
 
 
@@ -70,6 +72,8 @@ def fill_mask(
     ``max_pieces`` lets a mask become a whole word of several tokens. With ``joint``, a search that keeps ``beams``
     candidates fills the masks from left to right, and the k-th fill of every mask belongs to the k-th best sentence.
     A text that is too long for the model is cut to a window around each mask.
+
+    A T5 model fills each mask with any text of up to ``max_pieces`` tokens, and always jointly.
     """
     target = (targets,) if isinstance(targets, str) else tuple(targets)
     settings = FillMaskSettings(top_k=top_k, target=target, joint=joint, max_pieces=max_pieces, beams=beams)
@@ -77,14 +81,25 @@ def fill_mask(
     for text in (*texts, *settings.target):
         check_text(text)
     pretrained = model if isinstance(model, Pretrained) else load_briefly(model)
-    masked = [MaskedText(text, pretrained.tokenizer) for text in texts]
+    if writes := isinstance(pretrained.model, T5):
+        check_sentinels(pretrained.tokenizer, pretrained.name)
+    masked = [MaskedText(text, pretrained.tokenizer, PATTERN if writes else None) for text in texts]
     _check_sizes(masked, settings, pretrained, _room(pretrained))
     wanted = [[item.targets(mask, settings.target) for mask in range(len(item.places))] for item in masked]
+    if writes:
+        return _results(masked, _gaps(GapSearch(pretrained, settings, _room(pretrained)), masked, wanted))
     longest = max((len(word.ids) for masks in wanted for words in masks for word in words), default=settings.max_pieces)
     if not settings.joint and (longest or 1) == 1:
         return _single_tokens(pretrained, masked, wanted, settings.top_k)
     predict = functools.partial(_log_probabilities, pretrained)
     return _results(masked, search_words(masked, wanted, settings, _room(pretrained), predict))
+
+
+def _gaps(search: GapSearch, masked: list[MaskedText], wanted: list[list[list[Word]]]) -> Iterator[tuple[int, Beam]]:
+    """No search starts until every text has been accepted."""
+    sources = [search.source(item, targets) for item, targets in zip(masked, wanted, strict=True)]
+    for number, job in enumerate(zip(masked, wanted, sources, strict=True)):
+        yield from ((number, beam) for beam in search.best(*job))
 
 
 def _room(pretrained: Pretrained) -> int:

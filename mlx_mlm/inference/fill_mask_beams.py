@@ -89,7 +89,9 @@ def normalized(logits: np.ndarray) -> np.ndarray:
     return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
 
-def check_search(item: MaskedText, settings: FillMaskSettings, *, together: int, work: int) -> None:
+def check_search(
+    item: MaskedText, settings: FillMaskSettings, *, together: int, work: int, limit: int = MAX_WORK
+) -> None:
     """``together`` masks are filled at once, and at most ``work`` tokens go through the model."""
     if settings.top_k > MAX_BEAMS:
         raise MlxMlmError(f"A search gives at most {MAX_BEAMS:,} fills, and --top-k is {settings.top_k:,}. Lower it.")
@@ -98,9 +100,9 @@ def check_search(item: MaskedText, settings: FillMaskSettings, *, together: int,
             f"The text {excerpt(item.text)} has {together:,} masks, and at most {MAX_MASKS} are filled together. "
             "Split it."
         )
-    if work > MAX_WORK:
+    if work > limit:
         remedy = "give fewer targets" if settings.target else "lower --max-pieces"
         raise MlxMlmError(
             f"The search for {excerpt(item.text)} could put {work:,} tokens through the model, and the limit is "
-            f"{MAX_WORK:,}. Shorten the text, {remedy}, or lower --beams and --top-k."
+            f"{limit:,}. Shorten the text, {remedy}, or lower --beams and --top-k."
         )

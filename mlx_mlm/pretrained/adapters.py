@@ -12,17 +12,19 @@ from mlx_mlm.ops.frozen_linear import LowRank
 from mlx_mlm.pretrained.stored import damaged
 from mlx_mlm.pretrained.weight_files import LORA_SCALE_KEY, Listing
 
+_CROSS_ATTENTION = ("cross_query", "cross_key", "cross_value", "cross_out")
 _GROUPS = {
-    "attention": ("query", "key", "value", "qkv", "attention_out"),
-    "mlp": ("mlp_in", "mlp_out"),
+    "attention": ("query", "key", "value", "qkv", "attention_out", *_CROSS_ATTENTION),
+    "mlp": ("mlp_in", "mlp_gate", "mlp_up", "mlp_out"),
     "head": ("dense",),
 }
 
 
 def targeted(model: MaskedLM, targets: Collection[str], first_layer: int) -> list[Linear]:
     """The linear layers that ``targets`` name, singly or in groups, from encoder layer ``first_layer`` up."""
-    parts = [*model.layers[first_layer:], model.get("head", {})]
-    own = [name for name, module in model.layers[0].items() if isinstance(module, Linear)]
+    decoding = model.get("decoder_layers", [])
+    parts = [*model.layers[first_layer:], *decoding, model.get("head", {})]
+    own = [name for name, module in (decoding or model.layers)[0].items() if isinstance(module, Linear)]
     for target in targets:
         if target not in (*_GROUPS, *own):
             raise MlxMlmError(

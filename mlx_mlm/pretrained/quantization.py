@@ -14,7 +14,7 @@ from mlx_mlm.pretrained.weight_files import Listing
 log = logging.getLogger(__name__)
 
 # The tables of positions and types, a classifier and the head's dense layer are too small to be worth their error.
-_QUANTIZED = ("layers.", "embeddings.tokens", "head.decoder")
+_QUANTIZED = ("layers.", "decoder_layers.", "embeddings.tokens", "head.decoder")
 
 
 def quantization_of(model: MaskedLM) -> dict[str, Any] | None:

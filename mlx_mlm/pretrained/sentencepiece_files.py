@@ -13,6 +13,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.sentinels import SENTINELS, sentinel
 from mlx_mlm.pretrained.stored import damaged
 from mlx_mlm.pretrained.text_files import read_bytes
 
@@ -21,6 +22,7 @@ _FIRST_TOKENS = {
     "xlm-roberta": (["<s>", "<pad>", "</s>", "<unk>"], 3),
     "camembert": (["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED"], 1),
 }
+_MOST_SENTINELS = 10_000
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # fields of the model
 _ALGORITHM, _BYTES, _UNKNOWN_ID = 3, 35, 40  # of the trainer
 _UNIGRAM, _CONTROL = 1, 3  # an algorithm, and a kind of piece
@@ -101,9 +103,9 @@ def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) 
     model, deberta = _read(path), model_type == "deberta-v2"
     # DeBERTa-v3 has pieces for bytes, to which transformers does not fall back either.
     unsupported = model.trainer.get(_ALGORITHM, _UNIGRAM) != _UNIGRAM or (model.trainer.get(_BYTES) and not deberta)
-    if unsupported or model_type not in (*_FIRST_TOKENS, "albert", "deberta-v2"):
+    if unsupported or model_type not in (*_FIRST_TOKENS, "albert", "deberta-v2", "t5"):
         raise MlxMlmError(
-            f"{path} can be read only as the unigram model of an XLM-R, a CamemBERT, an ALBERT or a DeBERTa. "
+            f"{path} can be read only as the unigram model of an XLM-R, a CamemBERT, an ALBERT, a DeBERTa or a T5. "
             "To get a tokenizer.json, load the tokenizer in transformers and call save_pretrained."
         )
     if model_type in _FIRST_TOKENS:
@@ -112,6 +114,15 @@ def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) 
         backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=first.index("<unk>")))
         backend.normalizer = next(iter(model.normalizer), None)
         backend.add_special_tokens([token for token in first if token.endswith("NOTUSED")])
+    elif model_type == "t5":
+        count = options.get("extra_ids", SENTINELS)
+        if type(count) is not int or not 0 <= count <= _MOST_SENTINELS:
+            raise MlxMlmError(f"The tokenizer in {path.parent} has extra_ids {count!r}. Make it a number, such as 100.")
+        sentinels = [sentinel(number) for number in reversed(range(count))]
+        vocabulary = [*model.pieces, *((token, 0.0) for token in sentinels)]
+        backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=model.trainer.get(_UNKNOWN_ID, 0)))
+        backend.normalizer = next(iter(model.normalizer), None)
+        backend.add_special_tokens([*model.controls, *sentinels])
     else:
         backend = tokenizers.Tokenizer(models.Unigram(model.pieces, unk_id=model.trainer.get(_UNKNOWN_ID, 0)))
         backend.normalizer = normalizers.Sequence((_deberta_steps if deberta else _albert_steps)(model, options))

@@ -11,6 +11,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.pretrained import vocabularies
 from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.sentinels import close_texts_with, sentinel
 from mlx_mlm.pretrained.text_files import GET_AGAIN, read_object, read_text
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -37,6 +38,7 @@ _UNIGRAM_CLASSES = {
     "Camembert": "camembert",
     "Albert": "albert",
     "DebertaV2": "deberta-v2",
+    "T5": "t5",
 }
 _VOCABULARY_CLASSES = ("Bert", "DistilBert", "Electra", "Roberta", *_UNIGRAM_CLASSES)
 
@@ -173,6 +175,9 @@ def _set_template(backend: tokenizers.Tokenizer, roles: Mapping[str, str], path:
             raise MlxMlmError(f"{path} has no {role}. Name it in {TOKENIZER_CONFIG}.")
         return roles[role], index
 
+    if "cls_token" not in roles and backend.token_to_id(sentinel(0)) is not None:
+        close_texts_with(backend, with_id("eos_token")[0])
+        return
     sep, cls = with_id("sep_token"), with_id("cls_token")
     splitter = backend.pre_tokenizer
     if isinstance(splitter, pre_tokenizers.ByteLevel):
@@ -195,7 +200,9 @@ def tokenizer_config_json(tokenizer: Tokenizer, config: EncoderConfig | None = N
         keys |= {"model_max_length": config.max_length, "model_input_names": FAMILIES[config.model_type].input_names}
     added = backend.get_added_tokens_decoder()
     special = [added[index].content for index in sorted(added) if added[index].special]
-    if extra := [token for token in special if token not in tokenizer.special_tokens.values()]:
+    # T5's own class counts the sentinels in this list, so the one that serves as the mask stays in it.
+    in_roles = set(tokenizer.special_tokens.values()) - {sentinel(0)}
+    if extra := [token for token in special if token not in in_roles]:
         keys["additional_special_tokens"] = extra
     if isinstance(backend.normalizer, normalizers.BertNormalizer):
         keys |= {key: getattr(backend.normalizer, attribute) for key, attribute in _BERT_FLAGS.items()}

@@ -13,15 +13,17 @@ from mlx_mlm.data.sources import STDIN
 from mlx_mlm.data.tokenizer_sources import load_tokenizer
 from mlx_mlm.inference.evaluation_settings import DEFAULT_LENGTH
 from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig
+from mlx_mlm.models.t5_config import T5Config
 from mlx_mlm.pretrained.config_files import read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.fresh import fresh
 from mlx_mlm.pretrained.loading import MAX_SPARE_ROWS, Pretrained
+from mlx_mlm.pretrained.sentinels import with_sentinels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.pretrained.tokenizer_files import vocabulary_files
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.presets import ARCHITECTURES, HEAD_WIDTH, preset
-from mlx_mlm.vocabulary.learning import learn
+from mlx_mlm.vocabulary.learning import learn, learn_with_sentinels
 from mlx_mlm.vocabulary.sample import read_sample
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY, SAMPLE_CHARACTERS
 
@@ -52,6 +54,8 @@ def scratch_model(settings: TrainSettings, task_for: Callable[[EncoderConfig], M
             raise MlxMlmError(f"--tokenizer {settings.tokenizer} is a file. Give its folder, {folder.parent}.")
         tokenizer = load_tokenizer(settings.tokenizer)[0]
         files += vocabulary_files(folder)
+        if isinstance(config, T5Config):
+            tokenizer = with_sentinels(tokenizer.backend, tokenizer.special_tokens)
     config = _fitted(config, tokenizer, keep_padding="vocab_size" in keys)
     return fresh(
         config,
@@ -114,6 +118,8 @@ def _trained_tokenizer(settings: TrainSettings, config: EncoderConfig) -> Tokeni
     log.info("Training a tokenizer (%s) of up to %s tokens.", kind, f"{size:,}")
     # The readers' notices come when the same files are tokenized.
     sample = read_sample(settings.data, settings, SAMPLE_CHARACTERS, notices=False)
+    if isinstance(config, T5Config):
+        return learn_with_sentinels(sample, size)
     return learn(sample, kind, size, FAMILIES[config.model_type].special_tokens, lowercase=False)
 
 
@@ -125,6 +131,8 @@ def _fitted(config: EncoderConfig, tokenizer: Tokenizer, *, keep_padding: bool) 
     elif keep_padding:
         log.info("vocab_size follows the tokenizer: %s, not the config's %s.", f"{size:,}", f"{config.vocab_size:,}")
     fitted = dataclasses.replace(config, vocab_size=size, pad_token_id=tokenizer.pad_id)
+    if isinstance(fitted, T5Config):
+        fitted = dataclasses.replace(fitted, decoder_start_token_id=None)
     # RoBERTa's positions begin after its padding id.
     positions = fitted.max_position_embeddings + config.max_length - fitted.max_length
     return dataclasses.replace(fitted, max_position_embeddings=positions)

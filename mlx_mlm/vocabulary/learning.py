@@ -11,7 +11,9 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.sentinels import ROLES, SENTINELS, with_sentinels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.vocabulary.settings import MIN_VOCABULARY
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,16 @@ def learn(sample: Sequence[str], kind: str, size: int, roles: Mapping[str, str],
     if tokenizer.size < size:
         log.info("The text fills only %s of the %s tokens asked for.", f"{tokenizer.size:,}", f"{size:,}")
     return tokenizer
+
+
+def learn_with_sentinels(sample: Sequence[str], size: int) -> Tokenizer:
+    """A Unigram tokenizer of at most ``size`` tokens, laid out as T5's: the last of them are its sentinels."""
+    if size < (least := SENTINELS + MIN_VOCABULARY):
+        raise MlxMlmError(f"T5 has {SENTINELS} sentinels among its tokens, so --vocab-size must be at least {least}.")
+    specials = [ROLES[role] for role in ("pad_token", "eos_token", "unk_token")]
+    backend = _unigram(sample, size - SENTINELS, specials, ROLES["unk_token"], lowercase=False)
+    backend.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in specials])
+    return with_sentinels(backend, ROLES)
 
 
 def _no_words() -> MlxMlmError:

@@ -14,7 +14,7 @@ from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dispatch import reference_path
 from mlx_mlm.ops.dropout import Dropout, dropout
 from mlx_mlm.ops.gather import gather
-from mlx_mlm.ops.layer_norm import layer_norm
+from mlx_mlm.ops.layer_norm import layer_norm, rms_norm
 from mlx_mlm.ops.layout import Layout
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.ops.masked_loss import Targets, masked_loss
@@ -42,6 +42,11 @@ CASES = {
     "layer_norm without bias": (
         lambda x, w: layer_norm(x, w, None, 1e-2),
         lambda x, w: F.layer_norm(x, w.shape, w, None, 1e-2),
+        lambda n, w: [(n, w), (w,)],
+    ),
+    "rms_norm": (
+        lambda x, w: rms_norm(x, w, 1e-2),
+        lambda x, w: F.rms_norm(x, w.shape, w, 1e-2),
         lambda n, w: [(n, w), (w,)],
     ),
     "gather": (lambda x: gather(x, mx.array(index(len(x)))), lambda x: x[index(len(x))], lambda n, w: [(n, w)]),

@@ -1,4 +1,5 @@
-// Layer normalisation. The backward pass finds a row's statistics again: the row is in cache, and nothing is kept.
+// Layer normalisation, and RMS normalisation, which takes the mean as zero. numbers: eps, and whether to centre.
+// The backward pass finds a row's statistics again: the row is in cache, and nothing is kept.
 #include "kernel.h"
 #include "math.h"
 
@@ -8,11 +9,11 @@ struct Statistics {
   float mean, scale;
 };
 
-Statistics measure(const float* x, Size width, float eps) {
+Statistics measure(const float* x, Size width, float eps, bool centred) {
   float sum = 0, squares = 0;
 #pragma omp simd reduction(+ : sum)
   for (Size i = 0; i < width; i++) sum += x[i];
-  const float mean = sum / width;
+  const float mean = centred ? sum / width : 0;
 #pragma omp simd reduction(+ : squares)
   for (Size i = 0; i < width; i++) squares += (x[i] - mean) * (x[i] - mean);
   return {mean, 1 / std::sqrt(squares / width + eps)};
@@ -20,7 +21,7 @@ Statistics measure(const float* x, Size width, float eps) {
 
 }  // namespace
 
-// in: x, weight, bias or none. numbers: eps.
+// in: x, weight, bias or none.
 KERNEL(layer_norm) {
   const Size width = call.in[0].columns;
   const std::vector<float> zeros(width);
@@ -29,14 +30,14 @@ KERNEL(layer_norm) {
     for (Size row = begin; row < end; row++) {
       const float* x = call.in[0].row(row);
       float* y = call.out[0].row(row);
-      const Statistics s = measure(x, width, call.numbers[0]);
+      const Statistics s = measure(x, width, call.numbers[0], call.numbers[1]);
 #pragma omp simd
       for (Size i = 0; i < width; i++) y[i] = (x[i] - s.mean) * s.scale * weight[i] + bias[i];
     }
   });
 }
 
-// in: dy, x, weight. out: dx, dweight, and dbias if there is a bias. numbers: eps.
+// in: dy, x, weight. out: dx, dweight, and dbias if there is a bias.
 KERNEL(layer_norm_backward) {
   const Size rows = call.in[0].rows, width = call.in[0].columns, tasks = std::clamp<Size>(rows / 64, 1, 64);
   const float* weight = call.in[2].row();
@@ -46,7 +47,7 @@ KERNEL(layer_norm_backward) {
     for (Size row = rows * task / tasks; row < rows * (task + 1) / tasks; row++) {
       const float *dy = call.in[0].row(row), *x = call.in[1].row(row);
       float* dx = call.out[0].row(row);
-      const Statistics s = measure(x, width, call.numbers[0]);
+      const Statistics s = measure(x, width, call.numbers[0], call.numbers[1]);
       float level = 0, slope = 0;
 #pragma omp simd reduction(+ : level, slope)
       for (Size i = 0; i < width; i++) {
@@ -56,7 +57,7 @@ KERNEL(layer_norm_backward) {
         level += dy[i] * weight[i];
         slope += dy[i] * weight[i] * normal;
       }
-      level /= width;
+      level = call.numbers[1] ? level / width : 0;
       slope /= width;
 #pragma omp simd
       for (Size i = 0; i < width; i++)

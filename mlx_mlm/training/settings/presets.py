@@ -44,12 +44,19 @@ _POST_NORM = {
     "base": Preset(768, 12, 3072, 30_522, 1e-4),
     "large": Preset(1024, 24, 4096, 30_522, 1e-4),
 }
+# The layers are those of the encoder, and as many again for the decoder.
+_T5 = {
+    "tiny": Preset(128, 2, 256, 4096, 3e-3, row_length=128),
+    "small": Preset(384, 4, 768, 16_384, 1e-3, row_length=128),
+    "base": Preset(768, 12, 2048, 32_100, 5e-4),
+    "large": Preset(1024, 24, 2816, 32_100, 3e-4),
+}
 SIZES = tuple(_MODERN)
 CONFIG_FILE_RATE = 5e-4
 
 
 def preset(size: str, architecture: str) -> Preset:
-    return (_MODERN if architecture == "modernbert" else _POST_NORM)[size]
+    return {"modernbert": _MODERN, "t5": _T5}.get(architecture, _POST_NORM)[size]
 
 
 def training_defaults(size: str, architecture: str) -> dict[str, Any]:

@@ -1,0 +1,100 @@
+"""Beam search for T5's fills, which are text of any length.
+
+The encoder reads the text with a sentinel in each gap, and the decoder writes sentinel, fill, sentinel, fill, and so
+on. A fill's score includes the probability that it ends where it does, so fills of different lengths compare fairly.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.inference.fill_mask_beams import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
+from mlx_mlm.inference.fill_mask_settings import GAP_PIECES, FillMaskSettings
+from mlx_mlm.inference.masked_text import MaskedText, Word, excerpt, window_start
+from mlx_mlm.models.t5 import T5
+from mlx_mlm.models.t5_writing import Writer
+from mlx_mlm.ops.linear import linear
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.sentinels import sentinel_ids
+
+LOGIT_ROWS = 128  # beams whose logits exist at once
+MAX_KEPT = 50_000  # tokens whose keys and values the decoder holds, over all the beams
+
+
+class GapSearch:
+    """Fills the gaps of texts, one text at a time. The encoder reads ``room`` tokens of each."""
+
+    def __init__(self, pretrained: Pretrained, settings: FillMaskSettings, room: int) -> None:
+        assert isinstance(pretrained.model, T5)
+        tokenizer, self.model, self.name = pretrained.tokenizer, pretrained.model, pretrained.name
+        self.settings, self.room, (self.end,) = settings, room, tokenizer.suffix
+        self.vocabulary = self.model.vocabulary()
+        self.most = settings.max_pieces or GAP_PIECES
+        self.sentinels = sentinel_ids(tokenizer)
+        self.allowed = np.setdiff1d(list(ordinary_tokens(tokenizer)), self.sentinels)
+
+    def source(self, item: MaskedText, targets: list[list[Word]]) -> list[int]:
+        """What the encoder reads. This is where a text is refused."""
+        gaps, first, last = len(item.places), item.places[0], item.places[-1]
+        # Every target is followed to its end, from each of the beams that reach its gap.
+        beams = max(len(words) * (self.settings.width if gap else 1) for gap, words in enumerate(targets))
+        longest = sum(1 + max((len(word.ids) for word in words), default=self.most) for words in targets)
+        work = (beams or self.settings.width) * longest
+        check_search(item, self.settings, together=gaps, work=work, limit=MAX_KEPT)
+        if gaps > len(self.sentinels):
+            raise MlxMlmError(
+                f"The text {excerpt(item.text)} has {gaps} masks, and the model has sentinels for only "
+                f"{len(self.sentinels)}. Split it."
+            )
+        if last - first >= self.room:
+            raise MlxMlmError(
+                f"The masks of {excerpt(item.text)} are spread over {last - first + 1:,} tokens. T5 fills them "
+                f"together and reads {self.room}, so split the text."
+            )
+        ids = list(item.ids)
+        for place, sentinel in zip(item.places, self.sentinels, strict=False):
+            ids[place] = sentinel
+        start = window_start(first, last, len(ids), self.room)
+        return [*ids[start : start + self.room], self.end]
+
+    def best(self, item: MaskedText, targets: list[list[Word]], source: list[int]) -> list[Beam]:
+        writer, beams = Writer(self.model, source), [Beam(0.0, {})]
+        for gap, words in enumerate(targets):
+            last = gap == len(targets) - 1
+            done = Best(self.settings.count if last else self.settings.width)
+            # T5 was trained to end its output after the last gap, and to go on to a sentinel if more text follows.
+            closers = self.sentinels[gap + 1 : gap + 2] + [self.end] * last
+            whole = {word.ids: word for word in words}
+            while beams:
+                growing = Best(self.settings.width * max(1, len(words)))
+                for beam, scores in zip(beams, self._scores(writer, beams), strict=True):
+                    word = whole.get(beam.pieces) if words or not beam.pieces else item.word(beam.pieces)
+                    if word and word.text.strip():
+                        filled, closing = beam.words | {gap: word}, float(np.logaddexp.reduce(scores[closers]))
+                        # The same text can be cut into tokens in several ways, of which the likeliest stands for it.
+                        done.offer(Beam(beam.score + closing, filled), tuple(w.text for w in filled.values()))
+                    for longer in candidates(beam, scores, self._next(beam.pieces, words), growing, done):
+                        growing.offer(longer)
+                beams = [beam for beam in growing.beams if beam.score > done.floor]
+            beams = done.beams
+        return beams
+
+    def _scores(self, writer: Writer, beams: Sequence[Beam]) -> Iterator[np.ndarray]:
+        """For each beam, the log-probability of every id to come next."""
+        features = writer.features([self._written(beam) for beam in beams])
+        for first in range(0, len(beams), LOGIT_ROWS):
+            logits = linear(features[first : first + LOGIT_ROWS], *self.vocabulary).astype(mx.float32)
+            yield from normalized(shifted(np.array(logits), self.name))
+
+    def _next(self, pieces: tuple[int, ...], targets: list[Word]) -> np.ndarray:
+        """The ids that may follow ``pieces`` in a gap."""
+        size = len(pieces)
+        if targets:
+            return np.array(sorted({w.ids[size] for w in targets if len(w.ids) > size and w.ids[:size] == pieces}), int)
+        return self.allowed if size < self.most else self.allowed[:0]
+
+    def _written(self, beam: Beam) -> tuple[int, ...]:
+        spans = [*(word.ids for word in beam.words.values()), beam.pieces]
+        return tuple(token for mark, span in zip(self.sentinels, spans, strict=False) for token in (mark, *span))

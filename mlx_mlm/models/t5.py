@@ -1,0 +1,233 @@
+"""T5, versions 1.0 and 1.1: an encoder and a decoder, both pre-norm, with a learned bias for each distance."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import Embedding, Linear, MaskedLM, recomputed, selected
+from mlx_mlm.models.t5_config import T5Config
+from mlx_mlm.ops.activation import activate
+from mlx_mlm.ops.attention import attention, cross_attention
+from mlx_mlm.ops.dropout import Dropout, dropout
+from mlx_mlm.ops.layer_norm import rms_norm
+from mlx_mlm.ops.layout import Facing
+
+_SITES = 6  # places of dropout in a layer, after the two at the ends of a stack
+
+
+class Pairs(NamedTuple):
+    """What the encoder reads, what the decoder reads, and which documents of the two belong together."""
+
+    source: Inputs
+    written: Inputs
+    facing: Facing
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.eps = config.layer_norm_epsilon
+        self.weight = mx.ones((config.hidden_size,))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return rms_norm(x, self.weight, self.eps)
+
+
+def buckets(reach: int, count: int, farthest: int, *, causal: bool) -> np.ndarray:
+    """The bucket of each key, from ``reach`` places before its query to as many after.
+
+    Half of a direction's buckets hold one distance each. The others grow geometrically, up to ``farthest``.
+    """
+    offsets = np.arange(-reach, reach + 1)
+    count, distances = (count, np.maximum(-offsets, 0)) if causal else (count // 2, np.abs(offsets))
+    exact = count // 2
+    # In float32, as when the checkpoints were trained: some distances lie exactly on a border.
+    logs = np.log((np.maximum(distances, exact) / exact).astype(np.float32).astype(float)).astype(np.float32)
+    wide = exact + (logs / np.float32(math.log(farthest / exact)) * np.float32(count - exact)).astype(int)
+    own = np.where(distances < exact, distances, np.minimum(wide, count - 1))
+    return (own if causal else own + count * (offsets > 0)).astype(np.int32)
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = Embedding(config.vocab_size, config.hidden_size, std=config.initializer_factor)
+        shape, std = (config.relative_attention_num_buckets, config.num_attention_heads), _std(config)
+        self.distances, self.decoder_distances = Embedding(*shape, std=std), Embedding(*shape, std=std)
+
+    def __call__(self, inputs: Inputs) -> mx.array:
+        return dropout(self.tokens(inputs.ids), Dropout.at(0, self.config.dropout_rate, inputs.noise))
+
+    def bias(self, length: int, *, causal: bool) -> mx.array:
+        """(heads, 2 * reach + 1), which every layer of the encoder shares, or if ``causal`` of the decoder."""
+        count, farthest = self.config.relative_attention_num_buckets, self.config.relative_attention_max_distance
+        table = self.decoder_distances if causal else self.distances
+        return table(mx.array(buckets(min(farthest, length), count, farthest, causal=causal))).T
+
+
+def _std(config: T5Config, inputs: int | None = None) -> float:
+    return config.initializer_factor / math.sqrt(inputs or config.hidden_size)
+
+
+def _linear(config: T5Config, inputs: int, outputs: int) -> Linear:
+    return Linear(inputs, outputs, bias=False, std=_std(config, inputs))
+
+
+def _attention_layers(config: T5Config) -> list[Linear]:
+    """Query, key, value and output."""
+    width, inner = config.hidden_size, config.attention_width
+    # Scores are not divided by sqrt(head size). The queries start smaller instead.
+    query = Linear(width, inner, bias=False, std=_std(config, width * config.d_kv))
+    return [query, _linear(config, width, inner), _linear(config, width, inner), _linear(config, inner, width)]
+
+
+class Layer(nn.Module):
+    """Norms and activations cost next to nothing to compute again, and the products after them are not repeated."""
+
+    causal = False
+
+    def __init__(self, config: T5Config, index: int) -> None:
+        super().__init__()
+        self.config, self.site = config, 2 + _SITES * index
+        width, inner = config.hidden_size, config.intermediate_size
+        self.attention_norm, self.mlp_norm = RMSNorm(config), RMSNorm(config)
+        self.query, self.key, self.value, self.attention_out = _attention_layers(config)
+        for name in self._widening:
+            self[name] = _linear(config, width, inner)
+        self.mlp_out = _linear(config, inner, width)
+
+    @property
+    def _widening(self) -> tuple[str, ...]:
+        return ("mlp_gate", "mlp_up") if self.config.is_gated_act else ("mlp_in",)
+
+    def _dropout(self, place: int, noise: mx.array | None) -> Dropout | None:
+        return Dropout.at(self.site + place, self.config.dropout_rate, noise)
+
+    def _normed(self, x: mx.array, norm: RMSNorm, layers: Sequence[Linear]) -> list[mx.array]:
+        def project(x: mx.array) -> list[mx.array]:
+            normed = norm(x)
+            return [layer(normed) for layer in layers]
+
+        return list(recomputed(project, [norm, *layers], x))
+
+    def project(self, x: mx.array) -> list[mx.array]:
+        """Queries, keys and values."""
+        return self._normed(x, self.attention_norm, [self.query, self.key, self.value])
+
+    def attend(self, x: mx.array, projections: Sequence[mx.array], bias: mx.array, inputs: Inputs) -> mx.array:
+        """With a selection, ``x`` and the queries are those of the selected tokens alone."""
+        mixed = attention(
+            projections,
+            inputs.layout,
+            heads=self.config.num_attention_heads,
+            selection=inputs.selection,
+            dropout=self._dropout(0, inputs.noise),
+            scale=1.0,
+            causal=self.causal,
+            bias=bias,
+        )
+        return x + dropout(self.attention_out(mixed), self._dropout(1, inputs.noise))
+
+    def feed(self, x: mx.array, noise: mx.array | None) -> mx.array:
+        def narrow(first: mx.array, *second: mx.array) -> mx.array:
+            active = activate(first, self.config.dense_act_fn)
+            return self.mlp_out(dropout(active * second[0] if second else active, self._dropout(2, noise)))
+
+        wide = self._normed(x, self.mlp_norm, [self[name] for name in self._widening])
+        return x + dropout(recomputed(narrow, [self.mlp_out], *wide), self._dropout(3, noise))
+
+    def whole(self, inputs: Inputs, x: mx.array, bias: mx.array) -> mx.array:
+        return self.feed(self.attend(x, self.project(x), bias, inputs), inputs.noise)
+
+
+class DecoderLayer(Layer):
+    causal = True
+
+    def __init__(self, config: T5Config, index: int) -> None:
+        super().__init__(config, index)
+        self.cross_norm = RMSNorm(config)
+        self.cross_query, self.cross_key, self.cross_value, self.cross_out = _attention_layers(config)
+
+    def remember(self, encoded: mx.array) -> tuple[mx.array, mx.array]:
+        """The keys and values of the encoder's states."""
+        return self.cross_key(encoded), self.cross_value(encoded)
+
+    def consult(
+        self, x: mx.array, memory: tuple[mx.array, mx.array], facing: Facing, noise: mx.array | None
+    ) -> mx.array:
+        (queries,), heads = self._normed(x, self.cross_norm, [self.cross_query]), self.config.num_attention_heads
+        mixed = cross_attention(queries, *memory, facing, heads=heads, scale=1.0, dropout=self._dropout(4, noise))
+        return x + dropout(self.cross_out(mixed), self._dropout(5, noise))
+
+    def facing_source(self, pairs: Pairs, x: mx.array, bias: mx.array, encoded: mx.array) -> mx.array:
+        x, noise = self.attend(x, self.project(x), bias, pairs.written.whole()), pairs.written.noise
+        return self.feed(self.consult(x, self.remember(encoded), pairs.facing, noise), noise)
+
+
+class Head(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.config = config
+        self.norm = RMSNorm(config)
+        if not config.tie_word_embeddings:
+            std = config.initializer_factor if config.scale_decoder_outputs else _std(config)
+            self.decoder = Embedding(config.vocab_size, config.hidden_size, std=std)
+
+    def __call__(self, x: mx.array, noise: mx.array | None = None) -> mx.array:
+        x = dropout(self.norm(x), Dropout.at(1, self.config.dropout_rate, noise))
+        return x * self.config.hidden_size**-0.5 if self.config.scale_decoder_outputs else x
+
+
+class T5(MaskedLM):
+    """``model(inputs)`` gives the encoder's states. Only :meth:`decoded` leads to the vocabulary."""
+
+    config: T5Config
+
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = Embeddings(config)
+        self.layers = [Layer(config, index) for index in range(config.num_hidden_layers)]
+        self.final_norm = RMSNorm(config)
+        self.decoder_layers = [DecoderLayer(config, index) for index in range(config.num_decoder_layers)]
+        self.head = Head(config)
+
+    @property
+    def kept(self) -> tuple[int, int, int]:  # type: ignore[override]
+        return 2, math.ceil(4 * self.config.attention_width / self.config.hidden_size), 1 + self.config.is_gated_act
+
+    def _apply(self, layer: Layer, function: functools.partial[mx.array], *arrays: mx.array) -> mx.array:
+        return recomputed(function, [layer], *arrays) if self.checkpointing else function(*arrays)
+
+    def states(self, inputs: Inputs) -> Iterator[mx.array]:
+        x, bias = self.embeddings(inputs), self.embeddings.bias(inputs.layout.length, causal=False)
+        for layer in self.layers:
+            yield x
+            x = self._apply(layer, functools.partial(layer.whole, inputs.whole()), x, bias)
+        yield selected(x, inputs)
+
+    def finish(self, x: mx.array) -> mx.array:
+        return self.final_norm(x)
+
+    def features(self, inputs: Inputs) -> mx.array:
+        raise MlxMlmError(
+            "A T5 model writes spans of text, and has no prediction for a single masked token. "
+            "Choose an encoder, such as BERT."
+        )
+
+    def decoded(self, pairs: Pairs) -> mx.array:
+        """What the output matrix is applied to: (written tokens or those selected, width)."""
+        source, written = pairs.source, pairs.written
+        encoded = dropout(self(source), Dropout.at(1, self.config.dropout_rate, source.noise))
+        x, bias = self.embeddings(written), self.embeddings.bias(written.layout.length, causal=True)
+        for layer in self.decoder_layers:
+            x = self._apply(layer, functools.partial(layer.facing_source, pairs), x, bias, encoded)
+        return self.head(selected(x, written), written.selected_noise).astype(self.dtype)
