@@ -20,8 +20,9 @@ def command(as_json: bool) -> None:
         click.echo(json.dumps(found))
         return
     lines = {**found["versions"], "device": found["device"], "MLX's products": found["products"]}
+    width = 2 + max(map(len, [*lines, *found["ops"]]))
     for name, value in lines.items():
-        click.echo(f"{name:<18}{value}")
+        click.echo(f"{name:<{width}}{value}")
     click.echo()
     for name, op in found["ops"].items():
-        click.echo(f"{name:<18}{op['path']:<11}{op['reason']}")
+        click.echo(f"{name:<{width}}{op['path']:<11}{op['reason']}")
