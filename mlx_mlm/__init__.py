@@ -10,9 +10,15 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.compare import Comparison, compare
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
+    from mlx_mlm.inference.predicting.classes import Passage, Prediction
+    from mlx_mlm.inference.predicting.predict import predict
+    from mlx_mlm.inference.scoring.pairs import PairScores, score_pairs
+    from mlx_mlm.inference.scoring.scorer import ScoredText
+    from mlx_mlm.inference.scoring.texts import score
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
     from mlx_mlm.pretrained.convert import convert
-    from mlx_mlm.pretrained.loading import load
+    from mlx_mlm.pretrained.loading import load, load_finetuned
+    from mlx_mlm.training.finetune import finetune
     from mlx_mlm.training.run import TrainResult
     from mlx_mlm.training.train import train
     from mlx_mlm.vocabulary.extend import Extension, extend_tokenizer
@@ -27,6 +33,10 @@ __all__ = [
     "FilledText",
     "LossSums",
     "MlxMlmError",
+    "PairScores",
+    "Passage",
+    "Prediction",
+    "ScoredText",
     "Targets",
     "TrainResult",
     "TrainedTokenizer",
@@ -35,8 +45,13 @@ __all__ = [
     "evaluate",
     "extend_tokenizer",
     "fill_mask",
+    "finetune",
     "load",
+    "load_finetuned",
     "masked_loss",
+    "predict",
+    "score",
+    "score_pairs",
     "train",
     "train_tokenizer",
 ]
@@ -45,9 +60,15 @@ _HOMES = {
     "inference.compare": ("compare", "Comparison"),
     "inference.evaluate": ("evaluate", "Evaluation"),
     "inference.fill_mask": ("fill_mask", "Fill", "FilledText"),
+    "inference.predicting.classes": ("Passage", "Prediction"),
+    "inference.predicting.predict": ("predict",),
+    "inference.scoring.pairs": ("score_pairs", "PairScores"),
+    "inference.scoring.scorer": ("ScoredText",),
+    "inference.scoring.texts": ("score",),
     "ops.masked_loss": ("masked_loss", "Targets", "LossSums"),
     "pretrained.convert": ("convert",),
-    "pretrained.loading": ("load",),
+    "pretrained.loading": ("load", "load_finetuned"),
+    "training.finetune": ("finetune",),
     "training.run": ("TrainResult",),
     "training.train": ("train",),
     "vocabulary.extend": ("extend_tokenizer", "Extension"),

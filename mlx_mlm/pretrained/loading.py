@@ -86,6 +86,11 @@ def load(
     return load_for(model, MASKED_LM, training=training, seed=seed, dropout=dropout)
 
 
+def load_finetuned(model: str | os.PathLike[str]) -> Pretrained:
+    """Load a classifier, a tagger or a reranker once, to give to ``predict`` many times."""
+    return load_for(model, None)
+
+
 def load_briefly(model: str | os.PathLike[str]) -> Pretrained:
     """For one quick job: the weights may be views of their files, which spares copying them."""
     return load_for(model, MASKED_LM, mapped=True)

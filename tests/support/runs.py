@@ -21,7 +21,8 @@ class Halt(BaseException):
 class Job:
     """One model and corpus, trained into folders under ``root``. An option of None is left at its default."""
 
-    def __init__(self, model, data, root, **options):
+    def __init__(self, model, data, root, task=None, **options):
+        self.task = task  # of `finetune`; None for `train`
         self.root, self.options = root, SMALL | {"model": model, "data": data} | options
 
     def settings(self, name="run", **changes):
@@ -29,7 +30,8 @@ class Job:
         return {key: value for key, value in chosen.items() if value is not None}
 
     def __call__(self, name="run", **changes):
-        return mlx_mlm.train(**self.settings(name, **changes))
+        settings = self.settings(name, **changes)
+        return mlx_mlm.finetune(self.task, **settings) if self.task else mlx_mlm.train(**settings)
 
     def halted(self, step, name="run", **changes):
         """Lose the run just after ``step``, before any checkpoint of that step."""
@@ -45,7 +47,7 @@ class Job:
         raise AssertionError(f"The run ended before step {step}.")
 
     def flags(self, name="run", **changes):
-        flags = ["train"]
+        flags = ["finetune", self.task] if self.task else ["train"]
         for key, value in self.settings(name, **changes).items():
             flags += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
         return flags
