@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterable
@@ -17,6 +18,8 @@ from mlx_mlm.inference.scoring.settings import ScoreSettings
 if TYPE_CHECKING:
     from mlx_mlm.inference.scoring.pairs import PairScores
     from mlx_mlm.inference.scoring.scorer import ScoredText
+
+log = logging.getLogger(__name__)
 
 
 @click.command("score")
@@ -46,6 +49,8 @@ def command(texts: tuple[str, ...], per_pair: bool, summary: bool, as_json: bool
         raise MlxMlmError("--per-pair needs --pairs FILE.")
     if summary and (per_pair or settings.per_token):
         raise MlxMlmError(f"--summary leaves out what --per-{'pair' if per_pair else 'token'} asks for. Keep one.")
+    if path := next(filter(os.path.isfile, texts), None):
+        log.warning("%s is scored as a text. For what is in that file, use --data or --pairs.", printable(path))
 
     if settings.pairs:
         from mlx_mlm.inference.scoring.pairs import score_pairs

@@ -44,6 +44,12 @@ def test_token_scores_add_up_and_a_text_cannot_drive_the_terminal(run):
     assert "The\\x1b[2J\\ncat" in run("The\x1b[2J\ncat").stdout
 
 
+def test_a_path_in_place_of_a_text_gets_a_warning(run, tmp_path):
+    (tmp_path / "a.txt").write_text(TEXTS[0])
+    assert "use --data or --pairs" in run(tmp_path / "a.txt").stderr
+    assert "--data" not in run(*TEXTS).stderr
+
+
 def test_pairs_are_broken_down_by_paradigm(run, tiny_bert, tmp_path):
     better, worse = TEXTS if score_pairs([TEXTS], model=tiny_bert).accuracy else TEXTS[::-1]
     for name, pairs in {"won": [(better, worse)] * 3, "lost": [(worse, better)]}.items():
