@@ -1,26 +1,16 @@
-"""The fused masked loss: cross-entropy over a vocabulary, without ever holding all the logits.
-
-The loss is linear in its cotangent, so the forward pass can finish the gradients while a chunk's logits are at hand.
-That makes three matrix products, where computing the logits again would make four.
-"""
+"""The fused masked loss: cross-entropy over a vocabulary, without ever holding all the logits."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample
-from mlx_mlm.ops.gradients import after, custom_function
-
-Gradients = Literal["all", "hidden", "none"]
-
-_GRADIENT_COUNTS = {"none": 0, "hidden": 1, "all": 3}  # of hidden, vocabulary and bias, in that order
-# Each chunk rewrites the whole gradient of the vocabulary matrix, so a GPU wants few, large ones.
-CHUNK_ROWS = 1024
-CHUNK_LOGITS = 2**26
+from mlx_mlm.ops.sampling import sample_rows
+from mlx_mlm.ops.vocabulary_loss import GRADIENT_COUNTS, Gradients, chunk_size, in_chunks, or_zeros, summed
 
 
 class Targets(NamedTuple):
@@ -59,27 +49,37 @@ def masked_loss(
     ``gradients`` says which to prepare: "none" to evaluate, "hidden" for a frozen vocabulary and bias. It changes only
     the cost: any other that is asked for later is still right.
     """
-    _check(hidden, vocabulary, bias, targets, label_smoothing, gradients, chunk_rows)
+    return sampled_loss(
+        hidden, vocabulary, bias, targets, None, smoothing=label_smoothing, gradients=gradients, chunk_rows=chunk_rows
+    )[0]
+
+
+def sampled_loss(
+    hidden: mx.array,
+    vocabulary: mx.array,
+    bias: mx.array | None,
+    targets: Targets,
+    seeds: mx.array | None,
+    *,
+    smoothing: float = 0.0,
+    gradients: Gradients = "all",
+    chunk_rows: int | None = None,
+) -> tuple[LossSums, mx.array]:
+    """:func:`masked_loss`, and from the same logits a token for each row, or -1 where the weight is zero.
+
+    Each is drawn from the row's distribution by its uint32 of ``seeds`` (targets,); with none, it is the most likely.
+    """
+    _check(hidden, vocabulary, bias, targets, smoothing, gradients, chunk_rows)
     ids, weights = mx.stop_gradient(targets.ids.astype(mx.int32)), mx.stop_gradient(targets.weights.astype(mx.float32))
     if hidden.shape[0] == 0:
-        return LossSums(*[hidden.astype(mx.float32).sum()] * 3)
-    prepared = _GRADIENT_COUNTS[gradients]
+        return LossSums(*[hidden.astype(mx.float32).sum()] * 3), ids
 
     def compute(count: int, *arrays: mx.array) -> list[mx.array]:
-        return _op(*arrays, ids, weights, label_smoothing, count, chunk_rows)
+        return _op(*arrays, ids, weights, smoothing, count, chunk_rows, seeds)
 
-    @custom_function
-    def forward(*arrays: mx.array) -> list[mx.array]:
-        losses, predictions, *ready = compute(prepared, *arrays)
-        return [mx.inner(losses, weights), predictions, *ready]
-
-    @forward.vjp
-    def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
-        late = compute(3, *primals)[2 + prepared :] if prepared < 3 else []  # Lazy: free unless it is used.
-        return [(g * cotangents[0]).astype(p.dtype) for g, p in zip([*outputs[2:], *late], primals, strict=True)]
-
-    loss, predictions, *_ready = forward(hidden, vocabulary, _or_zeros(bias, vocabulary))
-    return LossSums(loss, mx.inner((mx.stop_gradient(predictions) == ids).astype(mx.float32), weights), weights.sum())
+    loss, tokens = summed(compute, [hidden, vocabulary, or_zeros(bias, vocabulary)], weights, gradients)
+    predictions, samples = (tokens, tokens) if seeds is None else (tokens[:, 0], tokens[:, 1])
+    return LossSums(loss, mx.inner((predictions == ids).astype(mx.float32), weights), weights.sum()), samples
 
 
 def score_targets(
@@ -87,7 +87,7 @@ def score_targets(
 ) -> tuple[mx.array, mx.array]:
     """Each row's unweighted loss and most likely token, for evaluation. Rows of weight zero give 0 and -1."""
     ids, weights = targets.ids.astype(mx.int32), targets.weights.astype(mx.float32)
-    losses, predictions = _op(hidden, vocabulary, _or_zeros(bias, vocabulary), ids, weights, 0.0, 0, None)
+    losses, predictions = _op(hidden, vocabulary, or_zeros(bias, vocabulary), ids, weights, 0.0, 0, None)
     return losses, predictions
 
 
@@ -95,17 +95,7 @@ def logit_bytes(rows: int, size: int, width: int, dtype: mx.Dtype) -> int:
     """The memory that a chunk's logits, and the arrays made from them, take for ``rows`` targets."""
     path = _op.choice().path
     each = {"native": 4, "metal": 2 * dtype.size, "reference": 24}[path]
-    return each * size * _chunk_rows(max(1, rows), size, width, native=path == "native")
-
-
-def _chunk_rows(rows: int, size: int, width: int, *, native: bool) -> int:
-    # On a CPU: enough rows to pay for a pass over the vocabulary matrix, and no more, so as to stay in cache.
-    chunks = -(-rows // max(128, width // 2)) if native else max(1, rows // max(CHUNK_ROWS, CHUNK_LOGITS // size))
-    return -(-rows // chunks)
-
-
-def _or_zeros(bias: mx.array | None, vocabulary: mx.array) -> mx.array:
-    return mx.zeros(vocabulary.shape[:1]) if bias is None else bias.astype(mx.float32)
+    return each * size * chunk_size(max(1, rows), size, width, native=path == "native")
 
 
 def _check(
@@ -129,13 +119,13 @@ def _check(
         )
     if not 0 <= smoothing <= 1:
         raise ValueError(f"Expected label_smoothing from 0 to 1, got {smoothing}.")
-    if gradients not in _GRADIENT_COUNTS:
-        raise ValueError(f"Expected gradients to be one of {', '.join(_GRADIENT_COUNTS)}, got {gradients!r}.")
+    if gradients not in GRADIENT_COUNTS:
+        raise ValueError(f"Expected gradients to be one of {', '.join(GRADIENT_COUNTS)}, got {gradients!r}.")
     if chunk_rows is not None and chunk_rows < 1:
         raise ValueError(f"Expected chunk_rows of at least 1, got {chunk_rows}.")
 
 
-def _reference_rows(
+def reference_rows(
     logits: mx.array, bias: mx.array, ids: mx.array, weights: mx.array, smoothing: float, gradient: bool
 ) -> tuple[mx.array, mx.array, mx.array | None]:
     """For each row of logits: its unweighted loss, its arg-max, and the weighted gradient."""
@@ -172,22 +162,18 @@ def _in_chunks(
     smoothing: float,
     gradients: int,
     chunk_rows: int | None,
+    seeds: mx.array | None = None,
 ) -> list[mx.array]:
-    """Losses, predictions and the first ``gradients`` gradients. MLX does the products, and ``by_rows`` the rest."""
-    rows, matrix = hidden.shape[0], vocabulary.astype(hidden.dtype)
-    chunk_rows = chunk_rows or _chunk_rows(rows, *matrix.shape, native=False)
-    pieces: list[list[mx.array]] = []
-    sums: list[mx.array] = []
-    for first in range(0, rows, chunk_rows):
-        cut = slice(first, first + chunk_rows)
-        # A chunk starts only when the one before has let go of its logits.
-        (states,) = after([hidden[cut]], [*pieces[-1], *sums] if pieces else [])
-        losses, predictions, slopes = by_rows(states @ matrix.T, bias, ids[cut], weights[cut], smoothing, gradients > 0)
-        pieces.append([losses, predictions, *([(slopes @ matrix).astype(mx.float32)] if gradients else [])])
-        if gradients > 1:
-            own = [(slopes.T @ states).astype(mx.float32), (mx.ones_like(slopes[:, 0]) @ slopes).astype(mx.float32)]
-            sums = [a + b for a, b in zip(sums, own, strict=True)] if sums else own
-    return [*(mx.concatenate(list(column)) for column in zip(*pieces, strict=True)), *sums]
+    """Losses; predictions, or with ``seeds`` (rows, 2) predictions and samples; the first ``gradients`` gradients."""
+
+    def scored(logits: mx.array, cut: slice) -> tuple[mx.array, mx.array, mx.array | None]:
+        losses, tokens, slopes = by_rows(logits, bias, ids[cut], weights[cut], smoothing, gradients > 0)
+        if seeds is not None:
+            samples = sample_rows(logits.astype(mx.float32) + bias, seeds[cut])
+            tokens = mx.stack([tokens, mx.where(weights[cut] != 0, samples, -1)], axis=1)
+        return losses, tokens, slopes
+
+    return in_chunks(scored, hidden, vocabulary, gradients, chunk_rows)
 
 
 def _native(
@@ -199,10 +185,12 @@ def _native(
     smoothing: float,
     gradients: int,
     chunk_rows: int | None,
+    seeds: mx.array | None = None,
 ) -> list[mx.array]:
-    chunk_rows = chunk_rows or _chunk_rows(hidden.shape[0], *vocabulary.shape, native=True)
-    shapes = [ids.shape, ids.shape, hidden.shape, vocabulary.shape, bias.shape][: 2 + gradients]
-    inputs = [*native.widened(hidden, vocabulary, bias), ids, weights]
+    chunk_rows = chunk_rows or chunk_size(hidden.shape[0], *vocabulary.shape, native=True)
+    tokens = ids.shape if seeds is None else (len(ids), 2)
+    shapes = [ids.shape, tokens, hidden.shape, vocabulary.shape, bias.shape][: 2 + gradients]
+    inputs = [*native.widened(hidden, vocabulary, bias), ids, weights, seeds]
     losses, predictions, *ready = native.run("masked_loss", inputs, shapes, [smoothing, chunk_rows])
     return [losses, predictions.view(mx.int32), *ready]
 
@@ -212,6 +200,8 @@ def _exercise(function: Any) -> list[mx.array]:
     ids, weights = mx.array([5, 1300, -100, 0, 77, 1, 2, 3, 4, 1299]), mx.array([1, 0.5, 0, 2, 1, 1, 1, 1, 1, 1])
     arguments = (sample(1301, 8), sample(1301), ids, weights)
     results = [*function(sample(10, 8), *arguments, 0.1, 3, 8), *function(sample(10, 8), *arguments, 0.0, 0, None)]
+    if dispatch.backend() == "native":  # Elsewhere the reference itself samples.
+        results += function(sample(10, 8), *arguments, 0.0, 1, 8, mx.arange(10, dtype=mx.uint32))
     if dispatch.backend() == "metal":  # There each dtype is a kernel of its own.
         for dtype in (mx.float16, mx.bfloat16):
             results += [r.astype(dtype) for r in function(sample(10, 8).astype(dtype), *arguments, 0.0, 1, None)]
@@ -220,7 +210,7 @@ def _exercise(function: Any) -> list[mx.array]:
 
 _op = Op(
     "masked_loss",
-    functools.partial(_in_chunks, _reference_rows),
+    functools.partial(_in_chunks, reference_rows),
     _exercise,
     metal=functools.partial(_in_chunks, _metal_rows),
     native=_native,
