@@ -83,6 +83,7 @@ class Objective(abc.ABC):
     def __init__(self, encoder: MaskedLM, extras: nn.Module | None = None) -> None:
         self.encoder, self.extras = encoder, extras
         self.model: nn.Module = encoder if extras is None else _Together(encoder, extras)
+        self.held: dict[str, int] = {}  # for the memory plan: the bytes of what is in neither, by name
 
     @abc.abstractmethod
     def batch(self, rows: Any, draw: Draw | None) -> Batch:

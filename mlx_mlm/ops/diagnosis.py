@@ -12,7 +12,7 @@ from mlx_mlm.ops.dispatch import OPS
 
 _MODULES = (
     *("activation", "adamw", "attention", "disentangled_attention", "dropout", "frozen_linear", "gather"),
-    *("layer_norm", "linear", "masked_loss", "matrices", "stable_adamw"),
+    *("layer_norm", "linear", "masked_loss", "matrices", "stable_adamw", "teacher_loss"),
 )
 
 

@@ -1,7 +1,7 @@
 """How much memory a training step takes, worked out from the model's sizes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -43,6 +43,7 @@ class Footprint:
     native: bool
     machines: int
     usual: float = 1.0  # see RowSource
+    held: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, objective: Objective, rows: RowSource, machines: int) -> "Footprint":
@@ -55,7 +56,7 @@ class Footprint:
             sampled=SAMPLE * rows.length,
             length=rows.length,
             usual=rows.usual,
-            program=GRAPHS + (PROGRAM if present is None else max(0, present - weights)),
+            program=GRAPHS + (PROGRAM if present is None else max(0, present - weights - sum(objective.held.values()))),
             # The loss needs a quantised output matrix in floats.
             weights=weights + sum(4 * math.prod(decoder.matrix.shape) for decoder in decoders if decoder.bits),
             trained=_trained(objective.model),
@@ -63,6 +64,7 @@ class Footprint:
             dtype=objective.encoder.dtype,
             native=native,
             machines=machines,
+            held=objective.held,
         )
 
     @property
@@ -110,6 +112,7 @@ class Footprint:
         return {
             "program": self.program,
             "weights": self.weights + cast,
+            **self.held,
             "optimizer": 2 * self.trained,
             "gradients": gradients + accumulating * self.trained,
             "activations": activations,

@@ -92,14 +92,18 @@ def prepare(
     settings = _resolved(method, pretrained)
     assert settings.dtype
     if cluster.leads:
-        _protect_inputs(folder, settings, () if checkpoint else pretrained.files)
+        read = [*method.companions.values(), *([] if checkpoint else [pretrained])]
+        _protect_inputs(folder, settings, [path for model in read for path in model.files])
+    companions = {name: model.fingerprint for name, model in method.companions.items()}
+    if checkpoint and record:
+        resuming.check_companions(record, settings, companions)
 
     corpus = method.read(pretrained)
     if checkpoint and record:
         resuming.check_data(record, settings, corpus.fingerprint)
         fingerprints = record["fingerprints"]
     else:
-        fingerprints = {"data": corpus.fingerprint, "model": pretrained.fingerprint}
+        fingerprints = {"data": corpus.fingerprint, "model": pretrained.fingerprint, **companions}
     _check_alike(cluster, settings, fingerprints)
     if corpus.train.unknown == corpus.train.tokens:
         raise MlxMlmError(f"No word of this text is in the vocabulary of {settings.origin}. Choose another --model.")
@@ -162,7 +166,7 @@ def prepare(
 
 def _check_alike(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:
     flags = resuming.learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
-    leader, *others = cluster.share(fingerprints | flags)
+    leader, *others = cluster.share(flags | fingerprints)
     for rank, other in enumerate(others, 1):
         if unlike := [f"--{name.replace('_', '-')}" for name in leader if other.get(name) != leader[name]]:
             raise MlxMlmError(

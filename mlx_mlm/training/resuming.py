@@ -92,6 +92,16 @@ def check_model(record: Record, method: Method) -> None:
         raise MlxMlmError(f"The run in {settings.output} began from other weights: {change}. Go back, or {_WAY_OUT}")
 
 
+def check_companions(record: Record, settings: RunSettings, fingerprints: dict[str, str]) -> None:
+    """A teacher, say, is in no checkpoint, and is read again."""
+    for name, fingerprint in fingerprints.items():
+        if fingerprint != record["fingerprints"].get(name):
+            raise MlxMlmError(
+                f"The {name}, {getattr(settings, name)}, has changed since the run in {settings.output} began. "
+                f"Go back to the same one, or {_WAY_OUT}"
+            )
+
+
 def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
     if fingerprint != record["fingerprints"].get("data"):
         sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, getattr(settings, "terms", None)]))

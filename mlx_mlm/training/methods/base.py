@@ -66,6 +66,8 @@ class Method(abc.ABC, Generic[S]):
     def __init__(self, settings: S, masker: object = None) -> None:
         self.settings, self.masker = settings, masker
         self.memo: dict[str, Any] = {}
+        # Other models that `resolved` has read, by the name of their setting. They must not change during a run.
+        self.companions: dict[str, Pretrained] = {}
 
     @abc.abstractmethod
     def starting_model(self) -> Pretrained:

@@ -1,5 +1,6 @@
 """The settings of ``train``. ``--help`` reads these files, so they import nothing heavy."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -13,6 +14,11 @@ from mlx_mlm.training.settings.run import RunSettings
 from mlx_mlm.training.settings.start import StartSettings
 
 S = TypeVar("S", bound="TrainSettings")
+
+
+def _same_model(*names: object) -> bool:
+    """A resumed run has recorded a folder's whole path, and the command may give it as before."""
+    return len({os.path.realpath(os.path.expanduser(str(name))) for name in names}) == 1  # noqa: PTH111
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +36,17 @@ class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
 
     def __post_init__(self) -> None:
         if self.student_layers and self.teacher:
-            if self.from_scratch or self.model not in (None, self.teacher):
+            if self.from_scratch or not _same_model(self.model or self.teacher, self.teacher):
                 other = "--from-scratch" if self.from_scratch else "--model"
                 raise MlxMlmError(f"--student-layers and {other} each say what the student starts from. Keep one.")
             object.__setattr__(self, "model", self.teacher)
+        if self.from_scratch and self.tokenizer is None and (source := self.teacher or self.generator):
+            if self.vocab_size:
+                raise MlxMlmError(f"The vocabulary must be that of {source}. Leave out --vocab-size.")
+            object.__setattr__(self, "tokenizer", source)
         super().__post_init__()
+        if self.generator and self.generator_size:
+            raise MlxMlmError("--generator-size is for a new generator, and --generator gives one. Keep one.")
         if len(self.data_weight) not in (0, len(self.data)):
             raise MlxMlmError(
                 f"Give a --data-weight for each --data, or none: got {len(self.data_weight)} for {len(self.data)}."
