@@ -1,6 +1,7 @@
 """From a model's name to a local folder. A model that is cached costs no network and no import of the Hub's client."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -47,6 +48,29 @@ def find_model(name: str, *, weights: bool = True) -> Path:
     return _cached(name, weights) or _download(name, weights)
 
 
+def side_file(name: str, folder: Path, file: str) -> Path | None:
+    """One more file of the model ``name``, which was found in ``folder``; None if it has no such file.
+
+    The Hub is asked only once for each, since an absent file is noted where its client notes them.
+    """
+    if (folder / file).is_file():
+        return folder / file
+    repository = hub_cache() / f"models--{name.replace('/', '--')}"
+    absent = repository / ".no_exist" / folder.name / file
+    if folder.parent != repository / "snapshots" or absent.exists():
+        return None
+    try:
+        _knock(name)
+        found = _fetch(name, file, folder.name)
+    except Exception as error:  # as in _download
+        raise HubUnavailable(_why_not(f"The cache has no {file} of {name}", error)) from None
+    if found is None:
+        with contextlib.suppress(OSError):
+            absent.parent.mkdir(parents=True, exist_ok=True)
+            absent.touch()
+    return found
+
+
 def _cached(name: str, weights: bool) -> Path | None:
     repository = hub_cache() / f"models--{name.replace('/', '--')}"
     try:
@@ -78,7 +102,7 @@ def _download(name: str, weights: bool) -> Path:
     except Exception as error:  # which errors a connection raises depends on the client's HTTP library
         if isinstance(error, OSError) and error.errno and error.filename:
             raise
-        raise HubUnavailable(_why_not(name, error)) from None
+        raise HubUnavailable(_why_not(f"{name} is not a folder and is not in the cache", error)) from None
 
 
 def _status(error: Exception) -> int | None:
@@ -86,10 +110,9 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error.__cause__, "response", None) if response is None else response, "status_code", None)
 
 
-def _why_not(name: str, error: Exception) -> str:
+def _why_not(start: str, error: Exception) -> str:
     from huggingface_hub import constants
 
-    start = f"{name} is not a folder and is not in the cache"
     if constants.HF_HUB_OFFLINE:
         return f"{start}, and HF_HUB_OFFLINE forbids downloading it. Unset that, or give a folder."
     if status := _status(error):
@@ -100,23 +123,31 @@ def _why_not(name: str, error: Exception) -> str:
     return f"{start}, and the Hub cannot be reached ({reason}). Check the network, or give a folder."
 
 
-def _fetch_model(name: str, weights: bool) -> Path:
-    """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
-    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+def _fetch(name: str, file: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
 
-    def fetch(file: str, revision: str | None) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file, revision=revision, cache_dir=hub_cache()))
-        except errors.LocalEntryNotFoundError as error:
-            if _status(error) == 404:  # mirrors leave out the header by which the client knows an absent file
-                return None
-            raise  # the Hub did not answer, which is not to say that the file is absent
-        except errors.EntryNotFoundError:
+    try:
+        return Path(hf_hub_download(name, file, revision=revision, cache_dir=hub_cache()))
+    except errors.LocalEntryNotFoundError as error:
+        if _status(error) == 404:  # mirrors leave out the header by which the client knows an absent file
             return None
+        raise  # the Hub did not answer, which is not to say that the file is absent
+    except errors.EntryNotFoundError:
+        return None
 
-    # Asked once and directly: with no network, a download would try again for half a minute before saying so.
+
+def _knock(name: str) -> None:
+    """Ask once and directly: with no network, a download would try again for half a minute before saying so."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
     with contextlib.suppress(errors.EntryNotFoundError):
         get_hf_file_metadata(hf_hub_url(name, CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _fetch_model(name: str, weights: bool) -> Path:
+    """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
+    _knock(name)
+    fetch = functools.partial(_fetch, name)
     config = fetch(CONFIG, None)
     if config is None:
         raise MlxMlmError(f"{name} on the Hub has no {CONFIG}. Choose a model in the format of transformers.")

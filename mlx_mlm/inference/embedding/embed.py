@@ -1,0 +1,93 @@
+"""``embed``: a vector for each text."""
+
+import dataclasses
+import logging
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import counted
+from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_prose
+from mlx_mlm.data.labelled.prompts import PromptedEncoder
+from mlx_mlm.data.readers.fields import Key
+from mlx_mlm.data.readers.files import listing, printable
+from mlx_mlm.inference.embedding.files import output_path, vector_file
+from mlx_mlm.inference.embedding.settings import EmbedSettings
+from mlx_mlm.inference.predicting.inputs import chunks, file_texts, finite, given_texts, rows_of
+from mlx_mlm.objectives.vectors import Vectors
+from mlx_mlm.ops import device
+from mlx_mlm.pretrained.families.base import ENCODER
+from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.recipe import Recipe
+from mlx_mlm.pretrained.sentence_files import SentenceFiles
+
+log = logging.getLogger(__name__)
+
+
+def embed(texts: str | Iterable[str] | None = None, **options: Any) -> np.ndarray:
+    """float32 vectors (texts, width) for ``texts``, or for the records of ``data``. One string gives (width,).
+
+    The options are the flags of ``mlx-mlm embed``, with underscores. ``model`` is a Hub id, a folder, or a loaded
+    model.
+    """
+    vectors = np.concatenate([some for _, some in stream_vectors(texts, **options)])
+    return vectors[0] if isinstance(texts, str) else vectors
+
+
+def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[str], np.ndarray], None, None]:
+    """As :func:`embed`, but some texts at a time, with their vectors. The first has none, and tells the width."""
+    options = EmbedSettings.canonical(options)
+    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
+    settings = EmbedSettings(**options)
+    given = given_texts(texts, settings)
+    if given and any(len(each) > 1 for each in given):
+        raise MlxMlmError("Each text gets a vector of its own, and these are pairs. Give a flat list of texts.")
+    path = output_path(settings.output, settings.data) if settings.output else None
+    pretrained = loaded or load_for(settings.model, ENCODER, mapped=True)
+    recipe = _recipe(pretrained, settings)
+    model, encode = pretrained.model, PromptedEncoder(pretrained.tokenizer, recipe)
+    prompt, width, count = _prompt(pretrained, recipe, settings), recipe.width(pretrained.config.hidden_size), 0
+    skipped = encode.skipped(prompt)
+    inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
+    with device.working_memory(), ExitStack() as stack:
+        as_npy = str(settings.output).lower().endswith(".npy")
+        write = stack.enter_context(vector_file(path, width, as_npy=as_npy)) if path else None
+        yield [], np.zeros((0, width), np.float32)
+        for some in chunks(text for (text,) in inputs):
+            rows = (Vectors.of(model, row, recipe, skipped) for row in rows_of(encode(some, prompt), pretrained))
+            vectors = np.concatenate([finite(row(model, recipe), pretrained) for row in rows])
+            count += len(some)
+            if write:
+                write(some, vectors)
+            yield some, vectors
+    encode.warn()
+    if path:
+        log.info("Wrote %s of %s numbers to %s.", counted(count, "vector"), f"{width:,}", settings.output)
+
+
+def _column(table: Table, settings: EmbedSettings) -> Key:
+    named = table.named("text", "--text-field", settings.text_field, TEXT[:2])
+    return named or table.only("text", "--text-field", table.free(is_prose) or table.free(has_words))
+
+
+def _recipe(pretrained: Pretrained, settings: EmbedSettings) -> Recipe:
+    limit = pretrained.config.max_length
+    own = SentenceFiles(pretrained.name, pretrained.folder).recipe(limit)
+    if own is None and not settings.pooling:
+        log.info("%s does not say how to pool, so each vector is the mean of a text's states.", pretrained.name)
+    recipe = settings.applied_to(own or Recipe())
+    length = settings.length(limit) if settings.max_seq_length else recipe.max_seq_length or limit
+    return dataclasses.replace(recipe, max_seq_length=length)
+
+
+def _prompt(pretrained: Pretrained, recipe: Recipe, settings: EmbedSettings) -> str:
+    if (name := settings.prompt_name) is None:
+        return recipe.prompt() if settings.prompt is None else settings.prompt
+    if name not in recipe.prompts:
+        known = listing([printable(other, 40) for other in recipe.prompts], limit=20)
+        has = f"Its prompts are {known}" if recipe.prompts else "It has none"
+        raise MlxMlmError(f'{pretrained.name} has no prompt "{printable(name, 40)}". {has}. Give one with --prompt.')
+    return recipe.prompts[name]

@@ -1,0 +1,172 @@
+"""The files that sentence-transformers keeps beside a model. The classes that they name are never imported."""
+
+import functools
+import json
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import replacing
+from mlx_mlm.pretrained.config_files import CONFIG
+from mlx_mlm.pretrained.config_values import BadValue, checked
+from mlx_mlm.pretrained.hub import HubUnavailable, side_file
+from mlx_mlm.pretrained.recipe import POOLINGS, Recipe
+from mlx_mlm.pretrained.text_files import GET_AGAIN, read_bytes, read_object, read_text, to_json
+from mlx_mlm.pretrained.tokenizer_files import TOKENIZER_CONFIG
+
+log = logging.getLogger(__name__)
+
+MODULES, ENCODER_FILE, MODEL_FILE = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+_OLD_ENCODER_FILES = tuple(
+    f"sentence_{family}_config.json" for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta")
+)
+_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ORDER = ("Transformer", "Pooling", "Normalize")
+_MOST_MODULES = 32
+# Keys that would change the vectors in ways that are not followed here, each with the value that does not.
+_FIXED = {
+    "Transformer": {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
+    | dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion"))
+    | dict.fromkeys(("tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")),
+    "Normalize": dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding"),
+}
+
+
+class SentenceFiles:
+    """Those of the model ``name``, which was found in ``folder``. They are fetched as they are needed."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self.find = functools.partial(side_file, name, folder)
+
+    @functools.cached_property
+    def modules(self) -> list[tuple[str, str]]:
+        """Each one's class and folder. A plain encoder has none."""
+        try:
+            path = self.find(MODULES)
+        except HubUnavailable as error:
+            log.warning("%s Until then it is taken for a plain encoder, with no pooling of its own.", error)
+            return []
+        if path is None:
+            return []
+        try:
+            found = [(each["type"], each["path"]) for each in json.loads(read_text(path))]
+            names = all(isinstance(kind, str) and re.fullmatch(r"(\w[\w.-]{0,99})?", place) for kind, place in found)
+        except (ValueError, RecursionError, KeyError, TypeError):
+            names = False
+        if not names or not 0 < len(found) <= _MOST_MODULES:
+            raise MlxMlmError(f"{path} must list modules, each with a type and the name of a folder. {GET_AGAIN}")
+        return [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", kind), place) for kind, place in found]
+
+    def _keys(self, *files: str) -> dict[str, Any]:
+        """Those of the first file that there is."""
+        return next((read_object(path) for file in files if (path := self.find(file))), {})
+
+    def _encoder_keys(self, limit: int) -> dict[str, Any]:
+        """Newer releases leave the length to the tokenizer's file."""
+        keys = self._keys(ENCODER_FILE, *_OLD_ENCODER_FILES)
+        if keys.get("max_seq_length") is None:
+            own = self._keys(TOKENIZER_CONFIG).get("model_max_length")
+            keys["max_seq_length"] = own if isinstance(own, int) and 0 < own < limit else limit
+        return keys
+
+    def recipe(self, limit: int) -> Recipe | None:
+        """For a model that reads at most ``limit`` tokens. None: it is a plain encoder."""
+        if not self.modules:
+            return None
+        kinds, places = zip(*self.modules, strict=True)
+        if kinds not in (_ORDER, _ORDER[:2]) or places[0]:
+            shown = ", ".join(ascii(kind[:80])[1:-1] for kind in kinds)
+            raise MlxMlmError(
+                f"{self.name} has the modules {shown}. Only a Transformer in the model's own folder, then Pooling, "
+                "then Normalize or nothing, can be run. Choose another --model, or use sentence-transformers."
+            )
+        if not (pooling := self._keys(f"{places[1]}/{CONFIG}".lstrip("/"))):
+            raise MlxMlmError(f"{self.name} lacks {places[1]}/{CONFIG}, which says how it pools. {GET_AGAIN}")
+        encoder, model = self._encoder_keys(limit), self._keys(MODEL_FILE)
+        normalize = self._keys(f"{places[2]}/{CONFIG}") if places[2:] and places[2] else {}
+        try:
+            for kind, keys in (("Transformer", encoder), ("Normalize", normalize)):
+                for key, only in _FIXED[kind].items():
+                    if keys.get(key) and keys[key] != only:
+                        raise BadValue(key, keys[key], json.dumps(only))
+            return Recipe(
+                pooling=_modes(pooling),
+                include_prompt=checked("include_prompt", pooling.get("include_prompt", True), bool),
+                normalize="Normalize" in kinds,
+                truncate_dim=model.get("truncate_dim") and checked("truncate_dim", model["truncate_dim"], int),
+                max_seq_length=max(4, min(limit, checked("max_seq_length", encoder["max_seq_length"], int))),
+                lower_case=checked("do_lower_case", encoder.get("do_lower_case") or False, bool),
+                similarity_fn_name=str(model.get("similarity_fn_name") or "cosine"),
+                **_prompts(model),
+            )
+        except BadValue as error:
+            raise MlxMlmError(
+                f"In the sentence-transformers files of {self.name}, {error}. Correct it, or choose another --model."
+            ) from None
+
+    def contents(self, limit: int) -> dict[str, bytes]:
+        """What a copy of the model needs, whichever modules it has."""
+        if not self.modules:
+            return {}
+        names = [MODEL_FILE, MODULES]
+        for kind, place in self.modules:
+            wanted = (CONFIG, *(() if kind in _ORDER else _MODULE_WEIGHTS))
+            names += [f"{place}/{name}" for name in wanted if place]
+        found = {name: read_bytes(path) for name in names if (path := self.find(name))}
+        return found | {ENCODER_FILE: to_json(self._encoder_keys(limit)).encode()}
+
+
+def _modes(keys: dict[str, Any]) -> list[str]:
+    older = [mode for mode, key in POOLINGS.items() if checked(key, keys.get(key) or False, bool)]
+    named = keys.get("pooling_mode") or older or "mean"
+    modes = named if isinstance(named, list) else [named]
+    if len(modes) > len(POOLINGS) or not all(isinstance(mode, str) and mode in POOLINGS for mode in modes):
+        raise BadValue("pooling_mode", named, f"one or more of {', '.join(POOLINGS)}")
+    return modes
+
+
+def _prompts(keys: dict[str, Any]) -> dict[str, Any]:
+    prompts, default = keys.get("prompts") or {}, keys.get("default_prompt_name")
+    texts = prompts.values() if isinstance(prompts, dict) else [0]
+    if not all(isinstance(text, str | None) and not re.search("[\ud800-\udfff]", text or "") for text in texts):
+        raise BadValue("prompts", prompts, "an object of texts")
+    if default is not None and default not in list(prompts):
+        raise BadValue("default_prompt_name", default, "the name of one of the prompts")
+    return {"prompts": {name: text or "" for name, text in prompts.items()}, "default_prompt_name": default}
+
+
+def recipe_files(recipe: Recipe, hidden_size: int) -> dict[str, bytes]:
+    """In the older format, which every release reads."""
+    pooling: dict[str, Any] = {"word_embedding_dimension": hidden_size}
+    if recipe.pooling == [mode for mode in POOLINGS if mode in recipe.pooling]:
+        pooling |= {key: mode in recipe.pooling for mode, key in POOLINGS.items()}
+    else:
+        pooling["pooling_mode"] = recipe.pooling
+    if not recipe.include_prompt:
+        pooling["include_prompt"] = False
+    modules = [
+        {"idx": n, "name": str(n), "path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
+        for n, kind in enumerate(_ORDER[: 2 + recipe.normalize])
+    ]
+    model = {key: getattr(recipe, key) for key in ("prompts", "default_prompt_name", "similarity_fn_name")}
+    texts = {
+        f"1_Pooling/{CONFIG}": to_json(pooling),
+        ENCODER_FILE: to_json({"max_seq_length": recipe.max_seq_length, "do_lower_case": recipe.lower_case}),
+        MODEL_FILE: to_json(model | ({"truncate_dim": recipe.truncate_dim} if recipe.truncate_dim else {})),
+        MODULES: json.dumps(modules, indent=2) + "\n",
+    }
+    return {name: text.encode() for name, text in texts.items()}
+
+
+def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Those of an earlier model go, since they would be applied to this one."""
+    for name, data in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        with replacing(folder / name) as temporary:
+            temporary.write_bytes(data)
+    for name in {MODULES, ENCODER_FILE, MODEL_FILE} - contents.keys():
+        (folder / name).unlink(missing_ok=True)
