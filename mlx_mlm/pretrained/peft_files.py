@@ -4,12 +4,14 @@ from pathlib import Path
 
 from mlx_mlm.common.files import replacing, write_text
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.families.base import SEQUENCE, TOKEN
+from mlx_mlm.pretrained.loading import Pretrained, named_parameters
 from mlx_mlm.pretrained.saving import MODEL_FILES, save, write_tensors
 from mlx_mlm.pretrained.text_files import to_json
 
 PEFT_WEIGHTS, PEFT_CONFIG, BASE = "adapter_model.safetensors", "adapter_config.json", "base"
 PEFT_FILES = (*(f"{BASE}/{name}" for name in MODEL_FILES), PEFT_WEIGHTS, PEFT_CONFIG)
+_TASK_TYPES = {SEQUENCE: "SEQ_CLS", TOKEN: "TOKEN_CLS"}  # PEFT has none for masked language models
 
 
 def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
@@ -25,12 +27,18 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
         for module, adapter in modules.items()
         for letter, factor in (("A", adapter.a), ("B", adapter.b))
     }
+    if task in _TASK_TYPES:  # PEFT reads a classifier's last module from the adapter.
+        own = (name for name in named_parameters(pretrained.model) if name.startswith("classifier."))
+        named = {family.hf_name(name, task): named_parameters(pretrained.model)[name] for name in own}
+        tensors |= {
+            f"base_model.model.{name}": value for name, value in named.items() if name.startswith("classifier.")
+        }
     first = next(iter(adapters.values()))
     rank = first.a.shape[0]
     alpha = round(first.scale * rank, 12)
     config = {
         "peft_type": "LORA",
-        "task_type": None,  # PEFT has none for masked language models
+        "task_type": _TASK_TYPES.get(task),
         "auto_mapping": {"base_model_class": family.heads[task].architecture, "parent_library": "transformers"},
         "base_model_name_or_path": base or str((folder / BASE).resolve()),
         "r": rank,

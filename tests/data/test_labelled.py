@@ -1,0 +1,97 @@
+import functools
+import json
+
+import pytest
+
+from mlx_mlm import MlxMlmError
+from mlx_mlm.data.labelled import classes
+from mlx_mlm.data.labelled.rankings import judged_passages
+from mlx_mlm.data.labelled.reading import read_held_out, read_splits
+from mlx_mlm.data.options import LabelledOptions
+
+A, B, C = "The café was closed today.", "Dogs bark, and cats do not.", "We saw it all before."
+CLEAN = [((A,), "bad"), ((B,), "good"), ((C,), "bad")]
+
+
+def reader(read=classes.labelled_texts, **options):
+    return functools.partial(read, options=LabelledOptions(**options))
+
+
+def items(folder, name, content, encoding="utf-8", **options):
+    (folder / name).write_bytes(content.encode(encoding))
+    return read_held_out([str(folder / name)], reader(**options))
+
+
+def as_json(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding"),
+    [
+        ("a.csv", f'text,label\n{A},bad\n"{B}",good\n{C},bad\n', "utf-8"),
+        ("a.csv", f"ID;Review ;Verdict\r\n1;{A};bad \r\n2;{B}; good\r\n3;{C};bad\r\n;;\r\n", "utf-8-sig"),
+        ("a.csv", f'{A},bad\n"{B}",good\n{C},bad', "cp1252"),
+        ("a.txt", f"bad\t{A}\ngood\t{B}\nbad\t{C}\n", "utf-16"),
+        ("a.txt", as_json({"text": t, "label": label, "metadata": []} for (t,), label in CLEAN), "utf-8"),
+        ("a.json", json.dumps([{"idx": 1, "sentence": t, "class": label} for (t,), label in CLEAN]), "utf-8"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content, encoding):
+    assert [(item.texts, item.value) for item in items(tmp_path, name, content, encoding)] == CLEAN
+
+
+def test_two_columns_of_prose_without_a_header_are_a_pair(tmp_path):
+    found = items(tmp_path, "a.csv", f"{A};{C};4,5\n{C};{A};1\n{B};{A};2\n")
+    assert found[0].texts == (A, C) and classes.problem_of(found) == classes.REGRESSION
+    assert [classes.number_of(item) for item in found] == [4.5, 1, 2]
+
+
+@pytest.mark.parametrize("cell", ["a; b", "a|b", '"a, b"', "\"['a', 'b']\"", '"[""a"",""b"",""a""]"'])
+def test_a_cell_may_list_its_labels_in_many_ways(tmp_path, cell):
+    found = items(tmp_path, "a.csv", f"text,labels\n{A},{cell}\n{C},\n")
+    assert [classes.names_of(item, classes.MULTIPLE) for item in found] == [["a", "b"], []]
+
+
+def test_whole_numbers_are_classes_in_their_own_order(tmp_path):
+    found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": label} for label in (10, "2", 1.0, 2)))
+    assert classes.labels_of(found, classes.problem_of(found)) == ("1", "2", "10")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (f"text,label\n{A},x\n{C},\n", {}, "a.csv, line 3: this row has no label"),
+        (f"text,label\n{A},x\n{C},x\n", {}, "only the label x"),
+        (f"text,a,b\n{A},x,y\n", {}, "no obvious column for the label. Its columns are text, a, b. .* --label-field"),
+        (f"text,label\n{A},x\n", {"pair_field": "other"}, 'no column "other"'),
+        (f"text,label\n{A},x\n", {"text_field": "label"}, "cannot be both the label and the text"),
+        ("text,label\n", {}, "There are no examples in"),
+        ("text,label\n" + "".join(f"{A},x{n}\n" for n in range(60)), {}, "a label of its own"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, content, options, message):
+    with pytest.raises(MlxMlmError, match=message):
+        classes.labels_of(items(tmp_path, "a.csv", content, **options), classes.SINGLE)
+
+
+def test_judged_pairs_and_listed_passages_read_alike(tmp_path):
+    expected = [((A, B), 1), ((A, C), 0)]
+    files = {
+        "a.tsv": f"question\tanswer\trelevant?\n{A}\t{B}\tTRUE\n{A}\t{C}\tFALSE\n",
+        "b.tsv": f"{A}\t{B}\t1\n{A}\t{C}\t0\n",
+        "c.jsonl": as_json([{"query": A, "pos": [B], "neg": C}]),
+    }
+    for name, content in files.items():
+        assert [(item.texts, item.value) for item in items(tmp_path, name, content, read=judged_passages)] == expected
+
+
+def test_the_split_keeps_copies_together_whatever_their_order(tmp_path):
+    rows = [{"text": f"This is text {number % 50}.", "label": number % 2} for number in range(100)]
+    held = []
+    for order in (rows, rows[::-1]):
+        (tmp_path / "a.jsonl").write_text(as_json(order))
+        _, train, valid = read_splits([str(tmp_path / "a.jsonl")], [], None, reader())
+        held.append({item.texts for item in valid})
+        assert (len(train), len(valid)) == (90, 10) and held[-1].isdisjoint(item.texts for item in train)
+    assert held[0] == held[1]
