@@ -50,13 +50,13 @@ class DistillationMethod(MaskedLMMethod):
         return dataclasses.replace(
             settings,
             max_seq_length=length,
-            teacher_weight=settings.teacher_weight or TEACHER_WEIGHT,
+            teacher_weight=TEACHER_WEIGHT if settings.teacher_weight is None else settings.teacher_weight,
             temperature=settings.temperature or TEMPERATURE,
         )
 
     def objective(self, pretrained: Pretrained, data: Corpus) -> Objective:
         settings = self.settings
-        assert settings.teacher_weight and settings.temperature
+        assert settings.teacher_weight is not None and settings.temperature
         return Distillation(
             pretrained.model,
             self.companions["teacher"].model,

@@ -80,7 +80,7 @@ class ObjectiveSettings(MaskingOptions):
     embedding_sharing: str | None = setting(
         None,
         "electra: one table of embeddings for both models; one that only the generator trains, plus a difference; "
-        "or two.",
+        "or two. Default: by the models, and never overwriting a trained table.",
         choices=("shared", "disentangled", "none"),
     )
     discriminator_weight: float | None = setting(None, "electra: the weight of its own loss. Default: 50.", above=0)
@@ -91,7 +91,7 @@ class ObjectiveSettings(MaskingOptions):
     mean_span_length: float | None = setting(None, "span-corruption: in tokens. Default: 3.", minimum=1, maximum=100)
     teacher: str | None = setting(None, "Distil this masked LM, which has the same vocabulary.", metavar="MODEL")
     teacher_weight: float | None = setting(
-        None, "The share of the loss that follows the teacher, not the text. Default: 0.7.", above=0, maximum=1
+        None, "The share of the loss that follows the teacher, not the text. Default: 0.7.", minimum=0, maximum=1
     )
     temperature: float | None = setting(None, "Softens both distributions. Default: 2.", minimum=0.1, maximum=100)
     hidden_weight: float | None = setting(
