@@ -3,7 +3,7 @@
 import io
 from dataclasses import dataclass
 
-from mlx_mlm.common.settings import Settings, setting
+from mlx_mlm.common.settings import Settings, redeclared, setting
 
 PACKINGS = ("documents", "concat", "none")
 
@@ -55,4 +55,27 @@ class LabelledOptions(PairOptions, ReadOptions):
         "The column of the label. Default: label, or the obvious one.",
         aliases=("label_column_name",),
         metavar="NAME",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimilarityOptions(LabelledOptions):
+    """How files become what an embedder learns from."""
+
+    text_field: str | None = redeclared(
+        ReadOptions, "text_field", "The column of the anchor or the text. Default: anchor, query, or the obvious one."
+    )
+    pair_field: str | None = redeclared(
+        PairOptions, "pair_field", "The column of the second text. Default: positive, or the obvious one."
+    )
+    label_field: str | None = redeclared(
+        LabelledOptions, "label_field", "The column of a pair's score. Default: score, or the obvious one."
+    )
+    negative_field: tuple[str, ...] = setting(
+        (), "A column of hard negatives. Repeat it for more. Default: negative, or the like.", metavar="NAME"
+    )
+    loss: str | None = setting(
+        None,
+        "Default: contrastive for pairs, cosine for scored pairs, and simcse for single texts.",
+        choices=("contrastive", "cosine", "simcse"),
     )

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from typing import Any
 
@@ -109,6 +109,21 @@ class Cluster:
             mx.eval(means)
         by_name = dict(zip(names, means, strict=True))
         return {name: by_name[name] for name in arrays}
+
+    def joined(self, arrays: Sequence[mx.array]) -> tuple[list[mx.array], int]:
+        """Each array with the rows of every machine, in order of rank; and where this machine's begin."""
+        mx.eval(arrays)
+        counts = self.share(len(arrays[0]))
+        if self.size == 1:
+            return list(arrays), 0
+        whole = []
+        with self._talking():
+            for own in arrays:
+                spare = mx.zeros((max(counts) - len(own), *own.shape[1:]), own.dtype)
+                each = mx.distributed.all_gather(mx.concatenate([own, spare])[None], group=self._group, stream=mx.cpu)
+                whole.append(mx.concatenate([each[rank, :count] for rank, count in enumerate(counts)]))
+                mx.eval(whole)
+        return whole, sum(counts[: self.rank])
 
     def from_leader(self, arrays: Arrays) -> Arrays:
         """The leader's float32 arrays, bit for bit. Every machine passes arrays of the same shapes."""

@@ -9,6 +9,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted, format_size, parse_size
 from mlx_mlm.data.rows import RowSource
 from mlx_mlm.objectives.base import Objective
+from mlx_mlm.objectives.joint import Joint
 from mlx_mlm.ops import device
 from mlx_mlm.training.footprint import Footprint
 from mlx_mlm.training.settings.run import RunSettings
@@ -108,6 +109,13 @@ def make_plan(
             f"Before training, this process has held {format_size(device.peak_memory())}. --max-memory limits the "
             "steps, but not loading, training a tokenizer or finding collocations."
         )
-    plan = choose(settings, Footprint.of(objective, rows, machines), -(-batch_size // machines), limit, earlier)
+    footprint = Footprint.of(objective, rows, machines)
+    plan = choose(settings, footprint, -(-batch_size // machines), limit, earlier)
+    if isinstance(objective, Joint) and machines == 1 and not settings.micro_batch_size:
+        # A step that is split is computed twice, so it is kept whole if it fits.
+        whole = next(
+            _candidates(dataclasses.replace(settings, micro_batch_size=batch_size), footprint, batch_size, limit)
+        )
+        plan = whole if whole.fits and earlier in (None, [batch_size, whole.checkpointing]) else plan
     device.limit_cache(plan.memory["cache"])
     return plan

@@ -1,12 +1,15 @@
 """One optimizer step: gradients over micro-batches and machines, a check, and the update."""
 
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.objectives.base import Objective
+from mlx_mlm.objectives.joint import Joint
 from mlx_mlm.ops.adamw import global_norm
 from mlx_mlm.training.batches import StepBatch
 from mlx_mlm.training.cluster import Cluster
@@ -16,6 +19,8 @@ from mlx_mlm.training.state import State
 
 STEPS_BEFORE_DOUBLING = 200  # of the loss scale
 LARGEST_LOSS_SCALE = 2.0**24
+
+Gradient = Callable[[Arrays, Any, Any], tuple[Arrays, Arrays]]  # sums and gradients, of one micro-batch
 
 
 class Outcome(NamedTuple):
@@ -38,21 +43,26 @@ class Stepper:
             peak_rate=settings.learning_rate,
         )
 
-        def loss(parameters: Arrays, arrays: Any, factors: Arrays) -> tuple[mx.array, Arrays]:
-            model = objective.model
-            outer = model.trainable_parameters()
-            model.update(tree_unflatten(parameters))
+        def run(parameters: Arrays, function: Callable[[], Any]) -> Any:
+            outer = objective.model.trainable_parameters()
+            objective.model.update(tree_unflatten(parameters))
             try:
-                sums = objective.sums(arrays, training=True)
+                return function()
             finally:
-                model.update(outer)
-            return mx.stack([sums[name] * factor for name, factor in factors.items()]).sum(), sums
+                objective.model.update(outer)
 
-        def sums_and_gradients(parameters: Arrays, arrays: Any, factors: Arrays) -> tuple[Arrays, Arrays]:
-            (_, sums), gradients = mx.value_and_grad(loss)(parameters, arrays, factors)
-            return sums, gradients
+        def loss(parameters: Arrays, arrays: Any, factors: Arrays) -> tuple[mx.array, Arrays]:
+            return _weighed(run(parameters, lambda: objective.sums(arrays, training=True)), factors)
 
-        self._compiled = mx.compile(sums_and_gradients)
+        def features(parameters: Arrays, arrays: Any) -> tuple[mx.array, mx.array]:
+            assert isinstance(objective, Joint)
+            return run(parameters, lambda: objective.features(arrays))
+
+        def cached_loss(parameters: Arrays, arrays: Any, slopes: mx.array) -> tuple[mx.array, Arrays]:
+            return (features(parameters, arrays)[0] * slopes).sum(), {}
+
+        self._features = mx.compile(features)
+        self._compiled, self._cached = _with_gradients(loss), _with_gradients(cached_loss)
 
     def parameters(self) -> Arrays:
         return dict(tree_flatten(self.objective.model.trainable_parameters()))
@@ -67,21 +77,37 @@ class Stepper:
             name: mx.array(scale * self.cluster.size * weight / max(1, batch.counts.get(name, 0)))
             for name, weight in self.objective.weights.items()
         }
-        total: tuple[Arrays, Arrays] | None = None
-        for part in batch.parts:
-            if total is None:
-                total = self._compiled(self.parameters(), part.arrays, factors)
-            else:
-                mx.eval(total)
-                total = _added(total, self._compiled(self.parameters(), part.arrays, factors))
-        assert total is not None
-        sums, gradients = total[0], self.cluster.average(total[1])
-        del total
+        if isinstance(self.objective, Joint) and len(batch.parts) * self.cluster.size > 1:
+            sums, slopes = self._joint(self.objective, batch, factors)
+            gradients = self._accumulated(self._cached, batch, slopes)[1]
+        else:
+            sums, gradients = self._accumulated(self._compiled, batch, [factors] * len(batch.parts))
+        gradients = self.cluster.average(gradients)
         norm = global_norm(list(gradients.values()))
         mx.eval(sums, gradients, norm)
         # The leader's norm, so that machines which round differently still clip, skip and rescale alike.
         length = self.cluster.share(float(norm))[0]
         return self.cluster.total({name: float(value) for name, value in sums.items()}), gradients, length
+
+    def _accumulated(self, function: Gradient, batch: StepBatch, weights: Sequence[Any]) -> tuple[Arrays, Arrays]:
+        total = function(self.parameters(), batch.parts[0].arrays, weights[0])
+        for part, own in zip(batch.parts[1:], weights[1:], strict=True):
+            mx.eval(total)
+            total = _added(total, function(self.parameters(), part.arrays, own))
+        return total
+
+    def _joint(self, objective: Joint, batch: StepBatch, factors: Arrays) -> tuple[Arrays, list[mx.array]]:
+        """The whole step's sums, on the leader alone; and the loss's gradient for each micro-batch's features."""
+        own = []
+        for part in batch.parts:
+            own.append(self._features(self.parameters(), part.arrays))
+            mx.eval(own[-1])
+        (values, labels), first = self.cluster.joined([mx.concatenate(each) for each in zip(*own, strict=True)])
+        loss = mx.value_and_grad(lambda values: _weighed(objective.joint_sums(values, labels), factors))
+        (_, sums), slopes = loss(values)
+        mx.eval(sums, slopes)
+        bounds = itertools.accumulate((len(each) for each, _ in own), initial=first)
+        return sums if self.cluster.leads else {}, [slopes[start:end] for start, end in itertools.pairwise(bounds)]
 
     def __call__(self, batch: StepBatch, learning_rate: float, state: State) -> Outcome:
         """Take a step, unless it has nothing to predict, or its loss or gradient is not finite."""
@@ -115,6 +141,18 @@ class Stepper:
         del gradients
         mx.eval(self.parameters(), self.optimizer.state)
         return Outcome(metrics, norm, True)
+
+
+def _weighed(sums: Arrays, factors: Arrays) -> tuple[mx.array, Arrays]:
+    return mx.stack([sums[name] * factor for name, factor in factors.items()]).sum(), sums
+
+
+def _with_gradients(loss: Callable[[Arrays, Any, Any], tuple[mx.array, Arrays]]) -> Gradient:
+    def sums_and_gradients(parameters: Arrays, arrays: Any, weights: Any) -> tuple[Arrays, Arrays]:
+        (_, sums), gradients = mx.value_and_grad(loss)(parameters, arrays, weights)
+        return sums, gradients
+
+    return mx.compile(sums_and_gradients)
 
 
 def _added(total: tuple[Arrays, Arrays], part: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:

@@ -103,7 +103,30 @@ def rerank(arguments):
     return {"seconds": seconds, "mrr": sum(reciprocals) / len(ranked), "map": sum(precisions) / len(ranked)}
 
 
-TASKS = {"classify": classify, "rerank": rerank}
+def embed(arguments):
+    import sentence_transformers
+    from scipy.stats import spearmanr
+    from sentence_transformers.sentence_transformer.losses import CosineSimilarityLoss
+
+    train, test = (
+        list(csv.reader(path.read_text(encoding="utf-8").splitlines()))
+        for path in (arguments.data, arguments.valid_data)
+    )
+    model = sentence_transformers.SentenceTransformer(arguments.model, device=DEVICE)
+    model.max_seq_length, loss = arguments.max_seq_length, CosineSimilarityLoss(model)
+    sides = [tokenized(model.tokenizer, arguments, [row[side] for row in train]) for side in (0, 1)]
+
+    def loss_of(batch):
+        first, second, scores = zip(*batch, strict=True)
+        return loss([padded(first), padded(second)], torch.tensor(scores, device=DEVICE))
+
+    seconds = fit(model, list(zip(*sides, [float(row[2]) / 5 for row in train], strict=True)), loss_of, arguments)
+    model.save(str(arguments.output), create_model_card=False)
+    cosines = model.similarity_pairwise(*(model.encode([row[side] for row in test]) for side in (0, 1)))
+    return {"seconds": seconds, "spearman": spearmanr(cosines, [float(row[2]) for row in test]).statistic}
+
+
+TASKS = {"classify": classify, "embed": embed, "rerank": rerank}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

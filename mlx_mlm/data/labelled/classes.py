@@ -35,11 +35,11 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
             continue
         value = field(record, label)
         if isinstance(value, str):
-            value = _listed(table.clean(line, value))
+            value = listed(table.clean(line, value))
         yield Item(file, line, found, None if value != [] and is_empty(value) else value)
 
 
-def _listed(cell: str) -> Any:
+def listed(cell: str) -> Any:
     """A cell that holds a list, as JSON or as pandas writes it."""
     for spelling in (cell, cell.replace("'", '"')) if cell.startswith("[") and cell.count("[") < 100 else ():
         with suppress(ValueError):

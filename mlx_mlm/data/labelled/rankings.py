@@ -14,7 +14,7 @@ QUERY = ("query", "question", "qtext", "anchor", "sentence1", "text1", "text a")
 PASSAGE = ("passage", "answer", "atext", "document", "doc", "response", *PAIR, *TEXT[:2])
 POSITIVE = ("positive", "positives", "pos")
 NEGATIVE = ("negative", "negatives", "neg", "hard negative", "hard negatives")
-_WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no": 0.0, "irrelevant": 0.0}
+RELEVANCE_WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no": 0.0, "irrelevant": 0.0}
 
 
 def passage_columns(table: Table, text: str | None, pair: str | None, *, with_query: bool) -> list[Key]:
@@ -62,7 +62,7 @@ def _judged(table: Table, options: LabelledOptions, label: Key | None) -> Iterat
     for line, record in table:
         value = field(record, label)
         texts = tuple(table.text(line, record, key) for key in keys)
-        item = Item(table.file, line, texts, _WORDS.get(str(value).strip().lower(), value))
+        item = Item(table.file, line, texts, RELEVANCE_WORDS.get(str(value).strip().lower(), value))
         yield item._replace(value=max(0.0, number_of(item))) if all(texts) else item
 
 

@@ -74,10 +74,11 @@ def read_splits(
     fraction: float | None,
     reader: Reader,
     group: Callable[[Item], object] = lambda item: item.texts,
+    valid_reader: Reader | None = None,
 ) -> Items:
     """Validation is ``valid_sources``, ``fraction`` of the items, a source's own split, or an automatic share.
 
-    Items of one ``group`` stay on the same side.
+    Items of one ``group`` stay on the same side. ``valid_reader`` is for ``valid_sources``, if they need their own.
     """
     check_sources([*sources, *valid_sources])
     given, valid = [], []
@@ -88,7 +89,7 @@ def read_splits(
             valid += read_items(own, f"the validation split of {name}", reader) if own else []
     if fraction == 0:
         return Items(given, given, [])
-    if valid := valid + read_held_out(valid_sources, reader, ("valid", "test")):
+    if valid := valid + read_held_out(valid_sources, valid_reader or reader, ("valid", "test")):
         seen = {item.texts for item in given}
         if twice := sum(item.texts in seen for item in valid):
             log.warning(

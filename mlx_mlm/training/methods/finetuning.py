@@ -32,6 +32,10 @@ class Finetuning(Method[S]):
     @abc.abstractmethod
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> Sequence[Example]: ...
 
+    def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
+        """A file of ``--valid-data``."""
+        return self.read_file(file, notes)
+
     def group(self, item: Item) -> object:
         """Items that agree in this are held out together, or not at all."""
         return item.texts
@@ -39,7 +43,9 @@ class Finetuning(Method[S]):
     @functools.cached_property
     def items(self) -> Items:
         settings = self.settings
-        return read_splits(settings.data, settings.valid_data, settings.valid_fraction, self.read_file, self.group)
+        return read_splits(
+            settings.data, settings.valid_data, settings.valid_fraction, self.read_file, self.group, self.read_held_out
+        )
 
     def load(self, task: str, labels: Sequence[str] | None = None) -> Pretrained:
         """A model that was trained for ``task`` on all these ``labels`` keeps its head, and the order of its own."""

@@ -5,7 +5,7 @@ import importlib
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.training.settings.tasks.base import FinetuneSettings
 
-TASKS = ("classify", "rerank")
+TASKS = ("classify", "embed", "rerank")
 
 
 def settings_of(task: str) -> type[FinetuneSettings]:
