@@ -27,12 +27,9 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
         for module, adapter in modules.items()
         for letter, factor in (("A", adapter.a), ("B", adapter.b))
     }
-    if task in _TASK_TYPES:  # PEFT reads a classifier's last module from the adapter.
-        own = (name for name in named_parameters(pretrained.model) if name.startswith("classifier."))
-        named = {family.hf_name(name, task): named_parameters(pretrained.model)[name] for name in own}
-        tensors |= {
-            f"base_model.model.{name}": value for name, value in named.items() if name.startswith("classifier.")
-        }
+    if task in _TASK_TYPES:  # PEFT reads modules of such names from the adapter, and not from its base.
+        named = ((family.hf_name(name, task), value) for name, value in named_parameters(pretrained.model).items())
+        tensors |= {f"base_model.model.{name}": value for name, value in named if "classifier." in name}
     first = next(iter(adapters.values()))
     rank = first.a.shape[0]
     alpha = round(first.scale * rank, 12)

@@ -42,7 +42,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
 
 
 def test_two_columns_of_prose_without_a_header_are_a_pair(tmp_path):
-    found = items(tmp_path, "a.csv", f"{A};{C};4,5\n{C};{A};1\n{B};{A};2\n")
+    found = items(tmp_path, "a.csv", f"{A};{C};4,5\n{C};{A};1,0\n{A};{A};2,0\n")
     assert found[0].texts == (A, C) and classes.problem_of(found) == classes.REGRESSION
     assert [classes.number_of(item) for item in found] == [4.5, 1, 2]
 
@@ -51,6 +51,13 @@ def test_two_columns_of_prose_without_a_header_are_a_pair(tmp_path):
 def test_a_cell_may_list_its_labels_in_many_ways(tmp_path, cell):
     found = items(tmp_path, "a.csv", f"text,labels\n{A},{cell}\n{C},\n")
     assert [classes.names_of(item, classes.MULTIPLE) for item in found] == [["a", "b"], []]
+
+
+def test_a_label_typed_in_another_way_is_the_same_label(tmp_path, caplog):
+    found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": x} for x in ("Good.", "good", "good", "a", "A")))
+    labels = classes.labels_of(found, classes.SINGLE)
+    assert labels == ("A", "a", "good") and 'The label "Good." is read as "good"' in caplog.text
+    assert [classes.Numbering(labels)(item, item.value) for item in found] == [2, 2, 2, 1, 0]
 
 
 def test_whole_numbers_are_classes_in_their_own_order(tmp_path):

@@ -1,8 +1,11 @@
 """Texts and pairs with a class, several classes or a number."""
 
 import json
+import logging
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +16,8 @@ from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import LabelledOptions
 from mlx_mlm.data.readers.fields import field
 from mlx_mlm.data.readers.files import File, Notes, listing, printable
+
+log = logging.getLogger(__name__)
 
 SINGLE, MULTIPLE, REGRESSION = "single-label", "multi-label", "regression"
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
@@ -49,8 +54,8 @@ def listed(cell: str) -> Any:
 
 def as_number(value: Any) -> float | None:
     """A decimal comma is read too."""
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        value = float(value.replace(",", "."))
+    if isinstance(value, str) and _NUMBER.fullmatch(written := unicodedata.normalize("NFKC", value).strip()):
+        value = float(written.replace(",", "."))
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
         return float(value) if abs(value) < 1e300 else None
     return None
@@ -107,9 +112,18 @@ def _name(item: Item, value: Any) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # pandas writes 1.0 for 1
 
 
+def folded(name: str) -> str:
+    """A label without the differences that people do not mean. In a letter or two, they may."""
+    return name if len(name) < 3 else unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
     """In order of their values if all are numbers, and otherwise of their names."""
-    found = sorted({name for item in items for name in names_of(item, problem)})
+    usual: dict[str, str] = {}
+    for name, _ in Counter(name for item in items for name in names_of(item, problem)).most_common():
+        if usual.setdefault(folded(name), name) != name:
+            log.warning('The label "%s" is read as "%s".', printable(name), printable(usual[folded(name)]))
+    found = sorted(usual.values())
     if all(as_number(name) is not None for name in found):
         found.sort(key=lambda name: as_number(name) or 0.0)
     shown = listing([printable(name, 40) for name in found])
@@ -124,11 +138,19 @@ def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-def label_index(item: Item, name: str, labels: dict[str, int]) -> int:
-    if name not in labels:
-        known = listing([printable(label, 40) for label in labels], limit=20)
-        raise item.error(
-            f'the label "{printable(name, 60)}" is not in the training data, whose labels are {known}. '
-            "Mend or remove the row, or add training examples of it."
-        )
-    return labels[name]
+class Numbering:
+    """A model's labels, by which its outputs are numbered."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = labels
+        self._numbers = {spelling(label): number for spelling in (folded, str) for number, label in enumerate(labels)}
+
+    def __call__(self, item: Item, name: str) -> int:
+        number = self._numbers.get(name, self._numbers.get(folded(name)))
+        if number is None:
+            known = listing([printable(label, 40) for label in self.labels], limit=20)
+            raise item.error(
+                f'the label "{printable(name, 60)}" is not in the training data, whose labels are {known}. '
+                "Mend or remove the row, or add training examples of it."
+            )
+        return number

@@ -141,7 +141,12 @@ def _find_layout(sample: list[str], delimiters: str, wanted: str) -> _Layout:
         for layout in layouts
         if len(layout.names) > 1 and (layout.named or layout.regularity >= (0.3 if layout.header_line else 0.9))
     ]
-    best = max(tables, key=lambda t: (t.named, bool(t.header_line), t.regularity, -t.header_line), default=single)
+    # Where semicolons are as regular as commas, the commas are decimal.
+    best = max(
+        tables,
+        key=lambda t: (t.named, bool(t.header_line), t.regularity, -t.header_line, t.delimiter == ";" and not t.named),
+        default=single,
+    )
     return single if single.named and not best.named else best
 
 

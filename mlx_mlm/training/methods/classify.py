@@ -59,7 +59,7 @@ class Classify(Finetuning[ClassifySettings]):
         return pretrained
 
     def resolved(self, pretrained: Pretrained) -> ClassifySettings:
-        self.labels = {label: index for index, label in enumerate(pretrained.labels)}
+        self.numbering = classes.Numbering(pretrained.labels)
         if len(self.items.given[0].texts) > 1:
             self.wording = self.wording._replace(command="mlx-mlm predict --model {} 'One text.' --pair 'Another.'")
         return dataclasses.replace(self.settings, problem=self.problem)
@@ -80,8 +80,8 @@ class Classify(Finetuning[ClassifySettings]):
     def _target(self, item: Item) -> Any:
         if self.problem == classes.REGRESSION:
             return classes.number_of(item)
-        found = [classes.label_index(item, name, self.labels) for name in classes.names_of(item, self.problem)]
-        return found[0] if self.problem == classes.SINGLE else sorted(found)
+        found = sorted({self.numbering(item, name) for name in classes.names_of(item, self.problem)})
+        return found[0] if self.problem == classes.SINGLE else found
 
     def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
         return _PROBLEMS[self.problem][0](pretrained.model, self.settings.label_smoothing)
@@ -89,7 +89,7 @@ class Classify(Finetuning[ClassifySettings]):
     def describe(self) -> str:
         if self.problem == classes.REGRESSION:
             return "predicting a number"
-        return f"choosing {'one' if self.problem == classes.SINGLE else 'any'} of {len(self.labels):,} labels"
+        return f"choosing {'one' if self.problem == classes.SINGLE else 'any'} of {len(self.numbering.labels):,} labels"
 
 
 METHOD = Classify
