@@ -10,6 +10,7 @@ from mlx_mlm.inference.predicting.settings import PredictSettings
 
 if TYPE_CHECKING:
     from mlx_mlm.inference.predicting.classes import Passage, Prediction
+    from mlx_mlm.inference.predicting.entities import Tagged
 
 SHOWN = 200  # characters of a text
 
@@ -26,6 +27,7 @@ def command(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     given = given_or_piped(texts, options)
     PredictSettings(**options)
     from mlx_mlm.inference.predicting.classes import Passage
+    from mlx_mlm.inference.predicting.entities import Tagged
     from mlx_mlm.inference.predicting.predict import stream_predictions
 
     for result in stream_predictions(given, **options):
@@ -33,6 +35,8 @@ def command(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
             print_json(result, omit_none=True)
         elif isinstance(result, Passage):
             _print_passage(result)
+        elif isinstance(result, Tagged):
+            _print_entities(result)
         else:
             _print_prediction(result)
 
@@ -41,6 +45,15 @@ def _print_passage(passage: "Passage") -> None:
     if passage.rank == 1:
         click.echo(printable(passage.query, SHOWN))
     click.echo(f"{passage.rank:4}. {passage.score:8.4f}  {printable(passage.text, SHOWN)}")
+
+
+def _print_entities(result: "Tagged") -> None:
+    click.echo(printable(result.text, SHOWN))
+    for entity in result.entities:
+        place = f"{entity.start}:{entity.end}"
+        click.echo(f"  {place:9}  {entity.score:.4f}  {printable(entity.label)}  {printable(entity.text, SHOWN)}")
+    if not result.entities:
+        click.echo("  (no entities)")
 
 
 def _print_prediction(result: "Prediction") -> None:

@@ -31,11 +31,11 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def check_text(text: object) -> None:
+def check_text(text: object, most: int = MAX_CHARACTERS) -> None:
     if not isinstance(text, str):
         raise MlxMlmError(f"A text must be a string, not {type(text).__name__}.")
-    if len(text) > MAX_CHARACTERS:
-        raise MlxMlmError(f"The text {excerpt(text)} has over {MAX_CHARACTERS:,} characters. Split it.")
+    if len(text) > most:
+        raise MlxMlmError(f"The text {excerpt(text)} has over {most:,} characters. Split it.")
     if re.search("[\ud800-\udfff]", text):
         raise MlxMlmError(f"The text {excerpt(text)} is not valid Unicode. Pass it as UTF-8.")
 

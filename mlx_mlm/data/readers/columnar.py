@@ -1,6 +1,8 @@
 """Parquet and Arrow files, through pyarrow."""
 
+import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -33,6 +35,18 @@ def read_columnar(file: File, advance: Callable[[float], None]) -> Iterator[Reco
         raise MlxMlmError(
             f"{file.name} is damaged, or is not Parquet or Arrow ({printable(str(error))}). Get a whole copy."
         ) from None
+
+
+def class_names(file: File, column: tuple[str, ...]) -> list[str]:
+    """What the numbers of a column mean, if the ``datasets`` library wrote that into a file that has been read."""
+    with suppress(ValueError, LookupError, TypeError, StopIteration):
+        if is_columnar(file):
+            feature = json.loads(next(_batches(file))[0].schema.metadata[b"huggingface"])["info"]["features"]
+            for name in column:
+                feature = feature[name]
+            feature = feature[0] if isinstance(feature, list) else feature["feature"]
+            return list(map(str, feature["names"]))
+    return []
 
 
 def _magic(file: File) -> bytes:

@@ -38,6 +38,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_STRAY = re.compile(r"(?m)^\ufeff+|\x1a\Z")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\ufffd]")
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")
 # What other encodings look like when taken for Windows-1252.
@@ -74,7 +75,8 @@ def text_blocks(file: File, encoding: str | None, notes: Notes, advance: Callabl
             raise _undecodable(file, line, text[: odd.start()], None)
         ascii_so_far = ascii_so_far and text.isascii()
         # Byte-order marks turn up inside files that were joined; CR CR LF comes of converting line ends twice.
-        text = newlines.decode(text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\x1a", ""), final=not block)
+        text = _STRAY.sub("", text) if file.verbatim else text.replace("\ufeff", "").replace("\x1a", "")
+        text = newlines.decode(text.replace("\r\r\n", "\n"), final=not block)
         if "\0" in text:
             notes.count("replaced NUL characters with spaces", text.count("\0"))
             text = text.replace("\0", " ")

@@ -42,11 +42,15 @@ def listing(items: Sequence[str], total: int | None = None, limit: int = _EXAMPL
 
 @dataclass(frozen=True)
 class File:
-    """``name`` is for messages. An ``optional`` file was found in a folder or by a pattern, not named."""
+    """``name`` is for messages. An ``optional`` file was found in a folder or by a pattern, not named.
+
+    The texts of a ``verbatim`` file keep their spaces and invisible characters, since offsets count them.
+    """
 
     path: Path
     name: str
     optional: bool = False
+    verbatim: bool = False
 
     @property
     def suffix(self) -> str:

@@ -27,6 +27,8 @@ def read_text(file: File, head: str, blocks: Iterable[str], split_by: str, notes
         return lines(file, blocks)
     if split_by == "file":
         return _joined(file, lines(file, blocks), "\n", whole=True)
+    if file.verbatim:
+        return _joined(file, (line if line.strip() else "" for line in lines(file, blocks)), "\n", whole=False)
     return _joined(file, map(_unpadded, lines(file, blocks)), " ", whole=False)
 
 

@@ -11,7 +11,8 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.columns import Table
 from mlx_mlm.data.labelled.pieces import Piece, Row
 from mlx_mlm.data.readers.fields import Key
-from mlx_mlm.data.readers.files import Notes, NotText
+from mlx_mlm.data.readers.files import File, Notes, NotText
+from mlx_mlm.data.readers.limits import RECORD_CHARACTERS
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.predicting.settings import InputSettings
@@ -38,21 +39,32 @@ def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
         if len(each) not in (1, 2):
             raise MlxMlmError(f"An input is a text or a pair of texts, and one has {len(each)}.")
         for text in each:
-            check_text(text)
+            check_text(text, RECORD_CHARACTERS)
     return found
 
 
 def file_texts(settings: InputSettings, columns: Callable[[Table], Sequence[Key]]) -> Iterator[Texts]:
-    """One for every record, even an empty one, so that results line up with the rows. Of splits, the test split."""
+    """One for every record, even an empty one, so that results line up with the rows."""
+
+    def read(file: File, notes: Notes) -> Iterator[Texts]:
+        if table := Table(file, settings, notes, settings.text_field or "text", plain=True):
+            keys = columns(table)
+            yield from (tuple(table.text(line, record, key) for key in keys) for line, record in table)
+
+    return file_inputs(settings, read)
+
+
+def file_inputs(settings: InputSettings, read: Callable[[File, Notes], Iterable[T]]) -> Iterator[T]:
+    """What is ``read`` from each file of ``settings.data``. Of splits, the test split."""
     for name in settings.data:
         with open_source(name) as source:
             files, shown = held_out_files(source, ("test", "valid"))
             notes, found = Notes(), False
             for notes.file, file in enumerate(files):
                 try:
-                    if table := Table(file, settings, notes, settings.text_field or "text", plain=True):
-                        found, keys = True, columns(table)
-                        yield from (tuple(table.text(line, record, key) for key in keys) for line, record in table)
+                    for each in read(file, notes):
+                        found = True
+                        yield each
                 except NotText:
                     if not file.optional:
                         raise

@@ -6,13 +6,14 @@ from typing import Any
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.predicting.classes import Passage, Prediction, classify, rank, ranks_passages
+from mlx_mlm.inference.predicting.entities import Tagged, tag
 from mlx_mlm.inference.predicting.inputs import given_texts
 from mlx_mlm.inference.predicting.settings import PredictSettings
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.families.base import SEQUENCE
+from mlx_mlm.pretrained.families.base import SEQUENCE, TOKEN
 from mlx_mlm.pretrained.loading import Pretrained, load_for
 
-Result = Prediction | Passage
+Result = Prediction | Passage | Tagged
 
 
 def predict(texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Result]:
@@ -38,6 +39,9 @@ def stream_predictions(texts: Any = None, **options: Any) -> Iterator[Result]:
         raise MlxMlmError("--pair follows each text, and --query comes before it. Keep one.")
     pretrained = loaded or load_for(str(settings.model), None, mapped=True)
     with device.working_memory():
+        if pretrained.task == TOKEN:
+            yield from tag(pretrained, given, settings)
+            return
         if pretrained.task != SEQUENCE:
             raise MlxMlmError(
                 f"{pretrained.name} is no classifier, tagger or reranker. Make it one with `mlx-mlm finetune`; "

@@ -5,7 +5,7 @@ import importlib
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.training.settings.tasks.base import FinetuneSettings
 
-TASKS = ("classify", "embed", "rerank")
+TASKS = ("classify", "ner", "embed", "rerank")
 
 
 def settings_of(task: str) -> type[FinetuneSettings]:

@@ -1,0 +1,129 @@
+"""Running text to words, cut as a tagger's training data was.
+
+A tagger has learned only what to say at the first piece of a word, and corpora disagree on what a word is: "U.S.",
+"X-linked" and "don't" are one in some, and up to four in others.
+"""
+
+import functools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufe0e\ufe0f\ufeff]")
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")  # Each is a word.
+_ENCLITIC, _PROCLITIC = re.compile(r"(?i)n['’]t|['’][a-z]{1,2}"), re.compile(r"[^\W\d]{1,6}['’]")
+_INITIALS = re.compile(r"(a\.){2,}(?![a0])")
+_PLAIN = ("a", "0")
+_LONGEST_EXCEPTION, _MOST_EXCEPTIONS, _MOST_SENTENCES = 12, 500, 50_000
+# A mark between two words had spaces around it more often than not, so few uses inside a word outweigh many there.
+_INSIDE_WEIGHT = 20
+
+
+class _Forms(dict[int, str]):
+    """For ``str.translate``: a letter becomes "a", a digit "0", and what cannot be seen a space. Marks remain."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if character.isspace() or category == "Cc" or _INVISIBLE.match(character):
+            self[code] = " "
+        elif (category[0] in "LM" or category == "Cf") and not _UNSPACED.match(character):
+            self[code] = "a"
+        else:
+            self[code] = "0" if category[0] == "N" else character
+        return self[code]
+
+
+_FORMS = _Forms()
+
+
+def is_blank(word: str) -> bool:
+    return not word.translate(_FORMS).strip()
+
+
+def tidied(word: str) -> str:
+    """With composed accents, as the text of a corpus has."""
+    return (word if word.isascii() else unicodedata.normalize("NFC", word)).strip()
+
+
+def _seam(form: str, at: int) -> str | None:
+    """What meets before ``at``: "a-a" or "0,0" for a mark within a word, "#a" and "a." at its ends, or two marks.
+
+    None between letters and digits.
+    """
+    left, right = form[at - 1], form[at]
+    if (left in _PLAIN) == (right in _PLAIN):
+        return None if left in _PLAIN else left + right
+    mark = at if left in _PLAIN else at - 1
+    before, after = form[mark - 1 : mark] if mark else "", form[mark + 1 : mark + 2]
+    if before in _PLAIN and after in _PLAIN:
+        return f"0{form[mark]}0" if before == after == "0" else f"a{form[mark]}a"
+    return f"a{right}" if left in _PLAIN else f"{left}a"
+
+
+class Splitter:
+    """Words end at spaces and at every mark, except at the seams of ``joins`` and within ``exceptions``."""
+
+    def __init__(self, joins: Iterable[str] = (), exceptions: Iterable[str] = ()) -> None:
+        self.joins, self.exceptions = frozenset(joins), frozenset(exceptions)
+        self._endings = tuple(filter(_ENCLITIC.fullmatch, sorted(self.exceptions, key=len, reverse=True)))
+        self._cached_ends = functools.lru_cache(1 << 16)(self._ends)
+
+    @classmethod
+    def learned(cls, sentences: Sequence[Sequence[str]]) -> "Splitter":
+        """The one that would cut the text of ``sentences`` most nearly as they are cut."""
+        sentences = sentences[:: len(sentences) // _MOST_SENTENCES + 1]
+        counts = Counter(word for words in sentences for word in words)
+        forms = {word: word.translate(_FORMS) for word in counts}
+        marked = {word: form for word, form in forms.items() if form.strip("a0") and " " not in form}
+        together: Counter[str | None] = Counter()
+        for word, form in marked.items():
+            # At the ends a word counts once: however common "Mr." is, other full stops stay apart.
+            for seam in filter(None, {_seam(form, at) for at in range(1, len(form))}):
+                together[seam] += _INSIDE_WEIGHT * counts[word] if len(seam) == 3 else 1
+        apart: Counter[str | None] = Counter()
+        pairs: Counter[str] = Counter()
+        for words in sentences:
+            for at in (at for at in range(1, len(words)) if words[at - 1] in marked or words[at] in marked):
+                left, right = forms[words[at - 1]][-1], forms[words[at]]
+                pairs[words[at - 1] + words[at]] += 1
+                apart[_seam(left + right[0], 1)] += 1
+                if len(right) == 1 and at + 1 < len(words):
+                    seam = _seam(left + right + forms[words[at + 1]][0], 1)
+                    apart[seam] += len(seam or "") == 3
+        joins = [
+            seam for seam, count in together.items() if seam and count > apart[seam] and not _UNSPACED.search(seam)
+        ]
+        usual = [word for word in marked if len(word) <= _LONGEST_EXCEPTION and counts[word] > pairs[word]]
+        clitics = [word for word in usual if _ENCLITIC.fullmatch(word) or _PROCLITIC.fullmatch(word)]
+        by_rule = cls(joins, clitics)
+        broken = sorted((word for word in usual if len(by_rule._ends(word)) > 1), key=lambda w: (-counts[w], w))
+        return cls(joins, [*clitics, *broken][:_MOST_EXCEPTIONS])
+
+    def __call__(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where each word starts and ends."""
+        for found in re.finditer(r"[^ ]+", text.translate(_FORMS)):
+            first = start = found.start()
+            for end in self._cached_ends(text[first : found.end()]):
+                yield start, first + end
+                start = first + end
+
+    def _ends(self, run: str) -> list[int]:
+        """Those of the words in a ``run`` without spaces."""
+        form, ends, start = run.translate(_FORMS), [], 0
+        while start < len(run):
+            end = start + 1
+            while end < len(run) and ((seam := _seam(form, end)) is None or seam in self.joins):
+                end += 1
+            if "a.a" in self.joins and (initials := _INITIALS.match(form, start)):
+                end = max(end, initials.end())
+            if (elided := _PROCLITIC.match(run, start, end)) and elided[0] in self.exceptions:
+                end = elided.end()
+            end -= next((len(ending) for ending in self._endings if run.endswith(ending, start + 1, end)), 0)
+            longer = range(min(len(run), start + _LONGEST_EXCEPTION), end, -1) if self.exceptions else ()
+            start = next(
+                (at for at in longer if run[start:at] in self.exceptions and (at == len(run) or _seam(form, at))), end
+            )
+            ends.append(start)
+        return ends

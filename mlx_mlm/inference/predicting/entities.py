@@ -1,0 +1,152 @@
+"""A tagger's entities, as spans of the text that it was given."""
+
+import dataclasses
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.labelled import conll
+from mlx_mlm.data.labelled.columns import Table, text_columns
+from mlx_mlm.data.labelled.habits import Habits
+from mlx_mlm.data.labelled.tagged import as_given, listed, text_lines
+from mlx_mlm.data.labelled.tags import spans_of
+from mlx_mlm.data.labelled.windows import Encoded, encode_words, windows
+from mlx_mlm.data.labelled.words import is_blank, tidied
+from mlx_mlm.data.readers.fields import cell_text, field
+from mlx_mlm.data.readers.files import File, Notes
+from mlx_mlm.inference.predicting.inputs import Texts, chunks, file_inputs, finite, rows_of
+from mlx_mlm.inference.predicting.settings import PredictSettings
+from mlx_mlm.objectives.pooled import row_inputs
+from mlx_mlm.objectives.tagging import tag_scores
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+Bounds = list[tuple[int, int]]  # of each word, in characters
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entity:
+    """``text`` is the input from ``start`` up to ``end``. ``score`` is the mean probability of its words' tags."""
+
+    label: str
+    score: float
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tagged:
+    text: str
+    entities: list[Entity]
+
+
+class _Input(NamedTuple):
+    text: str
+    words: Bounds | None = None  # if a file has cut it already
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> "_Input":
+        ends = itertools.accumulate(len(word) + 1 for word in words)
+        bounds = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True) if not is_blank(word)]
+        return cls(" ".join(words), bounds)
+
+
+def tag(pretrained: Pretrained, given: list[Texts] | None, settings: PredictSettings) -> Iterator[Tagged]:
+    unsuited = [name for name in ("pair", "pair_field", "query", "top_k") if getattr(settings, name) is not None]
+    if unsuited or any(len(texts) > 1 for texts in given or ()):
+        what = f"--{unsuited[0].replace('_', '-')}" if unsuited else "the second text of each pair"
+        raise MlxMlmError(f"{pretrained.name} finds the entities of single texts. Leave out {what}.")
+    habits, labels = Habits.from_keys(pretrained.config_keys, pretrained.name), pretrained.labels
+    length = settings.length(pretrained.config.max_length)
+    if habits and not settings.max_seq_length:
+        length = min(length, habits.window)
+    inputs: Iterable[_Input] = (_Input(text) for (text,) in given or ())
+    if given is None:
+        inputs = file_inputs(settings, lambda file, notes: _read(file, notes, settings))
+    for some in chunks(inputs):
+        bounds, encoded = zip(*_encoded(pretrained.tokenizer, some, habits), strict=True)
+        for (text, _), words, logits in zip(some, bounds, word_logits(pretrained, encoded, length), strict=True):
+            shares = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
+            entities = []
+            for first, last, kind, _ in spans_of(labels[index] for index in logits.argmax(axis=-1).tolist()):
+                start, end, score = words[first][0], words[last - 1][1], float(shares[first:last].mean())
+                entities.append(Entity(label=kind, score=score, text=text[start:end], start=start, end=end))
+            yield Tagged(text=text, entities=entities)
+
+
+def word_logits(pretrained: Pretrained, texts: Sequence[Encoded], length: int) -> Iterator[np.ndarray]:
+    """(words, tags) for each text."""
+    model, none = pretrained.model, np.zeros((0, len(pretrained.labels)), np.float32)
+    parts = [list(windows(pretrained.tokenizer, text, length)) for text in texts]
+    pieces = (
+        scores
+        for row in rows_of([window.piece for own in parts for window in own], pretrained)
+        for scores in np.split(finite(tag_scores(model, row_inputs(model, row)), pretrained), row.starts[1:])
+    )
+    for own in parts:
+        yield np.concatenate([none, *(next(pieces)[window.places] for window in own)])
+
+
+def _encoded(tokenizer: Tokenizer, inputs: Sequence[_Input], habits: Habits | None) -> list[tuple[Bounds, Encoded]]:
+    cut = [list(habits.splitter(text)) if habits and words is None else words for text, words in inputs]
+    texts = [[tidied(text[a:b]) for a, b in words] for (text, _), words in zip(inputs, cut, strict=True) if words]
+    encoded = iter(encode_words(tokenizer, texts))
+    return [
+        (words, next(encoded)) if words else _by_tokenizer(tokenizer, text if words is None else "")
+        for (text, _), words in zip(inputs, cut, strict=True)
+    ]
+
+
+def _by_tokenizer(tokenizer: Tokenizer, text: str) -> tuple[Bounds, Encoded]:
+    """The tokens that transformers' pipeline would give a model, and the tokenizer's own idea of a word."""
+    encoding = tokenizer.backend.encode(text, add_special_tokens=False)
+    bounds: Bounds = []
+    firsts, last, waiting = [], None, None
+    for place, (word, (start, end)) in enumerate(zip(encoding.word_ids, encoding.offsets, strict=True)):
+        shown = text[start:end].lstrip()
+        if not shown:  # SentencePiece begins some words with a token for the space alone.
+            waiting = (word, place)
+            continue
+        start, end = end - len(shown), end - len(shown) + len(shown.rstrip())
+        # SentencePiece also takes a comma for part of the word before it.
+        if word == last and (start < bounds[-1][1] or not _at_mark(text, start)):
+            bounds[-1] = (bounds[-1][0], end)
+        else:
+            bounds.append((start, end))
+            firsts.append(waiting[1] if waiting == (word, place - 1) else place)
+        last = word
+    return bounds, Encoded(np.array(encoding.ids, np.int32), np.array(firsts, np.int64))
+
+
+def _at_mark(text: str, at: int) -> bool:
+    return any(unicodedata.category(character)[0] == "P" for character in text[at - 1 : at + 1])
+
+
+def _read(file: File, notes: Notes, settings: PredictSettings) -> Iterator[_Input]:
+    """Texts, or the words of sentences as ``finetune ner`` reads them."""
+    found = text_lines(file, settings, notes)
+    # Many sentences begin with "I", which is a tag too.
+    if found and any(re.search(r"[\t ,;]O\s*$", line) for line in found[0]):
+        columns = conll.find_columns(file, found[0], settings.text_field, None, numbers=False)
+        if columns:
+            sentences = conll.sentences(file, found[1], columns, notes)
+            yield from (_Input.of([word for _, word, _ in sentence]) for sentence in sentences)
+            return
+    table = Table(dataclasses.replace(file, verbatim=True), settings, notes, settings.text_field or "text", plain=True)
+    if not table:
+        return
+    key = table.named("text", "--text-field", settings.text_field, ("text", *conll.WORDS[:2]))
+    key = key or text_columns(table, None, None)[0]
+    for line, record in table:
+        value = field(record, key)
+        if isinstance(words := listed(value) if key[-1] in conll.WORDS else value, list):
+            yield _Input.of([cell_text(file, line, word, notes) for word in words])
+        else:
+            yield _Input(as_given(table, line, record, key))

@@ -1,0 +1,98 @@
+"""A tag for each word, learned at its first piece."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mlm.data.labelled.examples import Taken
+from mlx_mlm.data.labelled.tags import OUTSIDE, spans_of
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import MaskedLM
+from mlx_mlm.objectives.base import Batch, Draw, Objective
+from mlx_mlm.objectives.pooled import noise_of, row_inputs
+
+
+class Target(NamedTuple):
+    """The words that one window answers for. ``start`` is the first one's number in its ``sentence``."""
+
+    sentence: int
+    start: int
+    places: list[int]
+    tags: list[int]
+
+
+class Arrays(NamedTuple):
+    inputs: Inputs
+    tags: mx.array  # (tokens,): -1 where no word begins
+
+
+def tag_scores(model: MaskedLM, inputs: Inputs) -> mx.array:
+    """(tokens, tags)."""
+    return model.classifier(model(inputs), inputs.noise)
+
+
+def entity_measures(predicted: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
+    """An entity is right if its type and both its ends are. As in seqeval, a share of nothing is 0."""
+    ours, theirs = set(spans_of(predicted)), set(spans_of(expected))
+    right = len(ours & theirs)
+    return {
+        "f1": 2 * right / max(1, len(ours) + len(theirs)),
+        "precision": right / max(1, len(ours)),
+        "recall": right / max(1, len(theirs)),
+    }
+
+
+class Tagging(Objective):
+    """Cross-entropy, as a mean over words. Evaluation puts each sentence together again from its windows."""
+
+    def __init__(self, model: MaskedLM, labels: Sequence[str], label_smoothing: float = 0.0) -> None:
+        super().__init__(model)
+        self.labels, self.label_smoothing = labels, label_smoothing
+        self.weights = {"words": 1.0}
+
+    def batch(self, rows: Taken, draw: Draw | None) -> Batch:
+        targets = [example.target for example in rows.examples]
+        tags = np.full(rows.row.ids.size, -1, np.int32)
+        for start, target in zip(rows.row.starts, targets, strict=True):
+            tags[start:][target.places] = target.tags
+        arrays = Arrays(row_inputs(self.encoder, rows.row, noise_of(rows, draw)), mx.array(tags))
+        return Batch(arrays if draw else (arrays, targets), {"words": int((tags >= 0).sum())}, rows.row.tokens)
+
+    def _loss(self, scores: mx.array, tags: mx.array, smoothing: float) -> mx.array:
+        count = len(self.labels)
+        wanted = (1 - smoothing) * (tags[:, None] == mx.arange(count)) + smoothing / count
+        return ((mx.logsumexp(scores, axis=-1) - (scores * wanted).sum(axis=-1)) * (tags >= 0)).sum()
+
+    def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
+        scores = tag_scores(self.encoder, arrays.inputs)
+        return {"words": self._loss(scores, arrays.tags, self.label_smoothing * training)}
+
+    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
+        return {"loss": sums["words"] / counts["words"]}
+
+    def tally(self, batches: Iterable[Batch]) -> tuple[float, list[Any]]:
+        """The summed loss; and for each window its sentence and start, and the tags predicted and expected."""
+        total, found = 0.0, []
+        for batch in batches:
+            arrays, targets = batch.arrays
+            scores = tag_scores(self.encoder, arrays.inputs)
+            total += float(self._loss(scores, arrays.tags, 0.0))
+            best = iter(np.array(scores)[np.array(arrays.tags) >= 0].argmax(axis=-1).tolist())
+            found += [(each.sentence, each.start, [next(best) for _ in each.tags], each.tags) for each in targets]
+        return total, found
+
+    def evaluation(self, tallies: Sequence[Any]) -> dict[str, float]:
+        predicted: list[str] = []
+        expected: list[str] = []
+        words = 0
+        for _, start, ours, theirs in sorted(tuple(window) for _, found in tallies for window in found):
+            between = [] if start else [OUTSIDE]  # No entity goes on into the next sentence.
+            predicted += [*between, *(self.labels[tag] for tag in ours)]
+            expected += [*between, *(self.labels[tag] for tag in theirs)]
+            words += len(theirs)
+        return {"loss": sum(total for total, _ in tallies) / words, **entity_measures(predicted, expected)}
+
+    def badness(self, metrics: dict[str, float]) -> float:
+        return -metrics["f1"]

@@ -1,0 +1,34 @@
+"""The settings of ``finetune ner``."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from mlx_mlm.common.settings import redeclared, setting
+from mlx_mlm.data.options import LabelledOptions, ReadOptions
+from mlx_mlm.training.settings.tasks.base import FinetuneSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class NerSettings(FinetuneSettings):
+    """Learn to find named entities, from tagged words or from texts with spans."""
+
+    command: ClassVar[str] = "finetune ner"
+
+    output: str = redeclared(FinetuneSettings, "output", default="weights/tagger")
+    max_seq_length: int | None = redeclared(
+        FinetuneSettings,
+        "max_seq_length",
+        "Longer texts are read in overlapping windows of this many tokens. Default: 512, or the model's limit.",
+    )
+    text_field: str | None = redeclared(
+        ReadOptions, "text_field", "The column of the words or text: a name, or a number from 1. Default: the usual."
+    )
+    label_field: str | None = redeclared(
+        LabelledOptions, "label_field", "The column of the tags or spans. Default: the usual; in CoNLL, the last."
+    )
+    tag_names: str | None = setting(
+        None, "What tags that are numbers mean, from 0 up. Default: what the file says.", metavar="O,B-PER,..."
+    )
+
+
+SETTINGS = NerSettings
