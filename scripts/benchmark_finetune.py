@@ -29,6 +29,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "classify": Task("chemprot/train.txt", "chemprot/test.txt", ("accuracy", "macro_f1"), learning_rate=5e-4),
+    "ner": Task("ncbi-disease/train.tsv", "ncbi-disease/test.tsv", ("f1",), learning_rate=5e-4, max_seq_length=256),
     "embed": Task("stsb/stsb-en-train.csv", "stsb/stsb-en-test.csv", ("spearman",)),
     "rerank": Task("trecqa/train.csv", "trecqa/test.csv", ("mrr", "map"), epochs=2),
 }

@@ -5,6 +5,7 @@ It shares no code with mlx-mlm, so its scores are a check of ours too.
 
 import argparse
 import csv
+import itertools
 import json
 import math
 import time
@@ -103,6 +104,44 @@ def rerank(arguments):
     return {"seconds": seconds, "mrr": sum(reciprocals) / len(ranked), "map": sum(precisions) / len(ranked)}
 
 
+def ner(arguments):
+    from seqeval.metrics import f1_score
+
+    train, test = (
+        [
+            list(zip(*(line.split("\t") for line in sentence.splitlines()), strict=True))
+            for sentence in path.read_text(encoding="utf-8").strip().split("\n\n")
+        ]
+        for path in (arguments.data, arguments.valid_data)
+    )
+    labels = sorted({tag for _, tags in train for tag in tags})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    model = transformers.AutoModelForTokenClassification.from_pretrained(arguments.model, num_labels=len(labels))
+
+    def examples(sentences):
+        """As in run_ner.py, a word's first piece has its tag."""
+        words = [list(words) for words, _ in sentences]
+        found = tokenizer(words, is_split_into_words=True, truncation=True, max_length=arguments.max_seq_length)
+        for index, (_, tags) in enumerate(sentences):
+            pairs = itertools.pairwise([None, *found.word_ids(index)])
+            targets = [-100 if word in (None, last) else labels.index(tags[word]) for last, word in pairs]
+            yield {name: torch.tensor(found[name][index]) for name in found}, torch.tensor(targets)
+
+    def inputs(batch):
+        encodings, targets = zip(*batch, strict=True)
+        targets = torch.nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=-100)
+        return padded(encodings) | {"labels": targets.to(DEVICE)}
+
+    seconds = fit(model, list(examples(train)), lambda batch: model(**inputs(batch)).loss, arguments)
+    model.save_pretrained(arguments.output)
+    held, predicted = list(examples(test)), []
+    with torch.inference_mode():
+        for batch in (inputs(held[first : first + 32]) for first in range(0, len(held), 32)):
+            rows = zip(model(**batch).logits.argmax(2), batch["labels"], strict=True)
+            predicted += [[labels[tag] for tag in best[targets >= 0].tolist()] for best, targets in rows]
+    return {"seconds": seconds, "f1": f1_score([list(tags) for _, tags in test], predicted)}
+
+
 def embed(arguments):
     import sentence_transformers
     from scipy.stats import spearmanr
@@ -126,7 +165,7 @@ def embed(arguments):
     return {"seconds": seconds, "spearman": spearmanr(cosines, [float(row[2]) for row in test]).statistic}
 
 
-TASKS = {"classify": classify, "embed": embed, "rerank": rerank}
+TASKS = {"classify": classify, "ner": ner, "embed": embed, "rerank": rerank}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
