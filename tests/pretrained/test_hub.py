@@ -13,6 +13,8 @@ import pytest
 from mlx_mlm import MlxMlmError
 from mlx_mlm.pretrained.hub import find_model, hub_cache
 from mlx_mlm.pretrained.loading import load
+from mlx_mlm.pretrained.recipe import Recipe
+from mlx_mlm.pretrained.sentence_files import recipe_files, replace_files
 from tests.support.checkpoints import assert_same_parameters, copy, edit_json
 
 PROGRAM = """
@@ -58,13 +60,13 @@ def hub(tmp_path):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.models, server.requests, server.mirror = {}, [], False
 
-    def find(*names, port=server.server_port, **variables):
+    def find(*names, port=server.server_port, program=PROGRAM, **variables):
         """What each name gave, and whether the Hub's client was imported."""
         environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
         environment |= {"HF_HOME": str(tmp_path / "home"), "HF_ENDPOINT": f"http://127.0.0.1:{port}"}
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", **variables}
         done = subprocess.run(
-            [sys.executable, "-c", PROGRAM, *names], env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True
+            [sys.executable, "-c", program, *names], env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True
         )
         return done.stdout.decode().splitlines()
 
@@ -88,6 +90,20 @@ def test_only_the_needed_files_are_fetched_and_then_nothing_is_asked_or_imported
     assert_same_parameters(load(folder), load(bert))
     hub.requests.clear()
     assert hub.find("acme/tiny") == [folder, "False"]
+    assert hub.requests == []
+
+
+def test_a_cached_model_s_pooling_is_fetched_when_needed_and_an_absent_file_is_asked_for_once(hub, bert, tmp_path):
+    program = "from mlx_mlm.pretrained.sentence_files import SentenceFiles\n" + PROGRAM.replace(
+        "find_model(name)", "SentenceFiles(name, find_model(name)).recipe(160)"
+    )
+    hub.mirror, hub.models = True, {"acme/plain": copy(bert, tmp_path / "plain"), "acme/pooled": bert}
+    recipe = Recipe(pooling=["cls"], normalize=True, max_seq_length=20, prompts={"query": "q: "})
+    replace_files(bert, recipe_files(recipe, 32))
+    hub.find(*hub.models)
+    assert hub.find(*hub.models, program=program) == ["None", str(recipe), "True"]
+    hub.requests.clear()
+    assert hub.find(*hub.models, program=program) == ["None", str(recipe), "False"]
     assert hub.requests == []
 
 
