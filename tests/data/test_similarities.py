@@ -28,6 +28,7 @@ def read(tmp_path, name, text, held_out=False, **options):
     [
         ("a.csv", f"{A},{B},5.0\n{C},{D},3.8", SCORED),
         ("a.txt", f"{A},{B},5.0\n{C},{D},3.8", SCORED),
+        ("a.csv", "cat,dog,3\ncar,auto,4.5", [(("cat", "dog"), 3), (("car", "auto"), 4.5)]),
         ("a.csv", f"sentence1;sentence2;score\n{A};{B};5\n{C};{D};3,8", SCORED),
         ("a.csv", f"news\t2012\t0007\t5.000\t{A}\t{B}\nnews\t2012\t0031\t3.800\t{C}\t{D}", SCORED),
         ("a.txt", f"{A}\t{B}\n{C}\t{D}", PAIRS),

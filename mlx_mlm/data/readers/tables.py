@@ -194,4 +194,6 @@ def _looks_like_names(cells: list[str]) -> bool:
     """Short labels, not sentences or numbers. One cell alone needs to be shorter to pass."""
     words = 6 if len(cells) > 1 else 2
     sentences = any(len(cell) > 60 or len(cell.split()) > words or re.search(r" .* .*[.!]$|。", cell) for cell in cells)
-    return not sentences and not any(_NUMBER.fullmatch(cell) for cell in cells[:2])
+    numbers = [bool(_NUMBER.fullmatch(cell)) for cell in cells]
+    scored_pair = numbers == [False, False, True]
+    return not (sentences or any(numbers[:2]) or scored_pair)
