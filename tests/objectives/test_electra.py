@@ -186,6 +186,13 @@ def test_other_families_give_a_token_classifier_and_a_narrow_generator(job, tiny
     assert generator["generator_predictions.dense.weight"].shape[1] == 8
 
 
+def test_deberta_has_a_generator_of_half_the_depth_and_disentangled_embeddings(job, tiny_of):
+    run = ready(job, model=tiny_of("deberta-v2"))[0]
+    ours, theirs = run.pretrained.config, run.objective.generator.config
+    assert (theirs.hidden_size, theirs.num_hidden_layers) == (ours.hidden_size, math.ceil(ours.num_hidden_layers / 2))
+    assert "tokens" in run.objective.pairing.differences
+
+
 def test_a_trained_generator_keeps_its_embeddings(job, other_generator):
     table = weights(other_generator)[TABLE]
     for options, sharing in [

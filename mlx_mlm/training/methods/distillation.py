@@ -32,19 +32,26 @@ def chosen_layers(text: str, depth: int) -> list[int]:
 class DistillationMethod(MaskedLMMethod):
     wording = MaskedLMMethod.wording._replace(name="distillation")
 
+    def _teacher(self) -> Pretrained:
+        """As it is stored, in 16 bits or quantised."""
+        if "teacher" not in self.companions:
+            self.companions["teacher"] = load(str(self.settings.teacher))
+        return self.companions["teacher"]
+
+    def _layers(self) -> list[int]:
+        return chosen_layers(str(self.settings.student_layers), self._teacher().config.num_hidden_layers)
+
     def starting_model(self) -> Pretrained:
-        pretrained, settings = super().starting_model(), self.settings
-        if not settings.student_layers:
-            return pretrained
-        chosen = chosen_layers(settings.student_layers, pretrained.config.num_hidden_layers)
-        return layer_subset(pretrained, chosen, settings.dropout)
+        if not self.settings.student_layers:
+            return super().starting_model()
+        self.settings.check_architecture(self._teacher().config.model_type)
+        chosen = self._layers()
+        return layer_subset(super().starting_model(), chosen, self.settings.dropout)
 
     def resolved(self, pretrained: Pretrained) -> TrainSettings:
         settings = super().resolved(pretrained)
-        assert settings.teacher
         length = check_companion(settings, "teacher", pretrained)
-        teacher = self.companions["teacher"] = load(settings.teacher)
-        depths = pretrained.config.num_hidden_layers, teacher.config.num_hidden_layers
+        depths = pretrained.config.num_hidden_layers, self._teacher().config.num_hidden_layers
         if settings.student_layers:
             self.wording = self.wording._replace(name="distillation into {} of its {} layers".format(*depths))
         return dataclasses.replace(
@@ -59,7 +66,7 @@ class DistillationMethod(MaskedLMMethod):
         assert settings.teacher_weight is not None and settings.temperature
         return Distillation(
             pretrained.model,
-            self.companions["teacher"].model,
+            self._teacher().model,
             pretrained.tokenizer,
             share=settings.teacher_weight,
             temperature=settings.temperature,
@@ -72,8 +79,7 @@ class DistillationMethod(MaskedLMMethod):
         settings = self.settings
         if not settings.student_layers:
             return f"{super().describe()}, taught by {settings.teacher}"
-        chosen = chosen_layers(settings.student_layers, self.companions["teacher"].config.num_hidden_layers)
-        return f"{super().describe()}, teaching a copy of its layers {','.join(map(str, chosen))}"
+        return f"{super().describe()}, teaching a copy with the layers {self._layers()}"
 
 
 METHOD = DistillationMethod

@@ -37,23 +37,23 @@ _SHARING = {"shared": "shared embeddings", "disentangled": "disentangled embeddi
 def generator_config(config: EncoderConfig, share: float | None) -> EncoderConfig:
     """A new generator for a discriminator of ``config``, with ``share`` of its width.
 
-    For the BERT-like families it is an ELECTRA, whose projection lets a narrow model read a wide table. The others
-    have none, so by default theirs has the full width and half the depth, as DeBERTaV3's.
+    For the BERT-like families it is an ELECTRA, whose projection lets a narrow model read a wide table. Any other
+    has one of its own family, by default of the full width and half the depth, as in DeBERTaV3.
     """
     family = FAMILIES[config.model_type]
-    projects = family.model == FAMILIES["electra"].model
-    if share is None and not projects:
+    bert_like = family.model == FAMILIES["electra"].model
+    if share is None and not bert_like:
         return config_of_layers(config, range(-(-config.num_hidden_layers // 2)))
     share = share or (1 / 3 if config.hidden_size == 768 else 1 / 4)
     heads = max(1, round(share * config.num_attention_heads))
     width = 2 * heads * max(1, round(share * config.hidden_size / heads / 2))  # Rotary heads are of even width.
     inner = max(1, round(config.intermediate_size * width / config.hidden_size))
     sizes: dict[str, Any] = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": inner}
-    if projects:
-        assert isinstance(config, BertConfig)
-        sizes |= FAMILIES["electra"].fixed
-        sizes |= {"model_type": "electra", "embedding_size": config.embedding_width, "tie_word_embeddings": True}
-        sizes |= {"max_position_embeddings": config.max_length, "type_vocab_size": config.type_vocab_size or 1}
+    if isinstance(config, BertConfig):
+        sizes["embedding_size"] = config.embedding_width
+        if bert_like:
+            sizes |= {**FAMILIES["electra"].fixed, "model_type": "electra", "tie_word_embeddings": True}
+            sizes |= {"max_position_embeddings": config.max_length, "type_vocab_size": config.type_vocab_size or 1}
     return dataclasses.replace(config, **sizes)
 
 
