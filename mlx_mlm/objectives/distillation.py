@@ -137,4 +137,5 @@ class Distillation(MaskedLanguageModelling):
         # For each depth: the projected state, the teacher's, and their difference.
         states = 3 * 4 * len(self.depths) * student.tokens * self.teacher.config.hidden_size
         extra = states + teacher_bytes(student.predicted, config.vocab_size, config.embedding_width)
-        return [student._replace(extra=extra), Pass.of(self.teacher, inputs, 0)]
+        # The teacher keeps nothing for a backward pass.
+        return [student._replace(extra=extra), Pass.of(self.teacher, inputs, 0)._replace(selected=0)]

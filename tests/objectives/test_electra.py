@@ -43,7 +43,9 @@ def other_generator(tmp_path_factory):
 def test_loss_metrics_and_gradients_equal_pytorch(job, tmp_path, other_generator, sharing):
     given = {} if sharing == "shared" else {"generator": other_generator}
     run, rows, batch = ready(job, embedding_sharing=sharing, packing="none", dropout=0.0, **given)
-    objective = run.objective
+    objective, head = run.objective, run.pretrained.model.classifier.out
+    assert mx.sigmoid(head.bias).item() == pytest.approx(0.15)
+    head.bias -= np.median(objective.discriminate(batch.arrays.original)).item() + 1e-4  # so that some are flagged
     metrics, slopes = gradients(run, batch)
     objective.settle()
     save(run.pretrained, tmp_path / "start")
@@ -70,7 +72,7 @@ def test_loss_metrics_and_gradients_equal_pytorch(job, tmp_path, other_generator
     expected = {
         "loss": generated.loss + 50 * judged.loss,
         "discriminator_loss": judged.loss,
-        "precision": replaced[flagged].float().mean().nan_to_num(),
+        "precision": replaced[flagged].float().mean(),
         "recall": flagged[replaced].float().mean(),
         "replaced": replaced[real].float().mean(),
         "generator_loss": generated.loss,

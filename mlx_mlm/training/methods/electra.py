@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import mlx.core as mx
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.corpus import Corpus
+from mlx_mlm.data.masking_options import rate_ends
 from mlx_mlm.models.config import BertConfig, EncoderConfig
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.electra import DISCRIMINATOR_WEIGHT, ReplacedTokenDetection
@@ -80,6 +82,15 @@ class ElectraMethod(MaskedLMMethod):
         if DISCRIMINATOR in FAMILIES[config.model_type].heads:
             return {"task": DISCRIMINATOR}
         return {"task": TOKEN, "labels": ("replaced",)}
+
+    def starting_model(self) -> Pretrained:
+        pretrained = super().starting_model()
+        # A new head starts at the share that is replaced. At even odds, its first gradients would be spent on
+        # bending the whole encoder to say "original".
+        if not mx.any((out := pretrained.model.classifier.out).bias):
+            rate = min(0.5, max(0.01, rate_ends(super().resolved(pretrained).mask_rate)[0]))
+            out.bias = mx.array([math.log(rate / (1 - rate))])
+        return pretrained
 
     def resolved(self, pretrained: Pretrained) -> TrainSettings:
         settings, length = super().resolved(pretrained), self.settings.max_seq_length
