@@ -63,10 +63,9 @@ def find_columns(
         tagged = tagged or [i for i, column in enumerate(columns) if numbers and _mostly(map(str.isdecimal, column))]
         if width < 2 or not tagged or len(rows) < len(lines) / 2:
             continue
-        names = [simplified(cell) for cell in rows[0]]
-        named = not is_tag(rows[0][tagged[-1]]) and {*names} & {*TAGS, *WORDS, simplified(tag or "tag")}
-        header = rows[0] if named else None
-        usual = [[names.index(name) for name in group if named and name in names] for group in (TAGS, WORDS)]
+        header = _header(rows, tagged[-1], tag)
+        names = [simplified(cell) for cell in header or ()]
+        usual = [[names.index(name) for name in group if name in names] for group in (TAGS, WORDS)]
         # CoNLL-2003 has chunk tags before those of entities.
         tag_at = _chosen(file, tag, "--label-field", header, width, [*usual[0], tagged[-1]][0])
         counted = [_mostly(cell.isdecimal() or not cell for cell in column) for column in columns]
@@ -74,9 +73,15 @@ def find_columns(
         word_at = _chosen(file, word, "--text-field", header, width, [*usual[1], *worded][0])
         if word_at == tag_at:
             raise MlxMlmError(f"Column {tag_at + 1} of {file.name} cannot be both the words and the tags.")
-        ids = [names.index(name) for name in _SENTENCES if named and name in names]
+        ids = [names.index(name) for name in _SENTENCES if name in names]
         return Columns(delimiter, width, word_at, tag_at, next((i for i in ids if i != word_at), None), header)
     return None
+
+
+def _header(rows: list[list[str]], column: int, tag: str | None) -> list[str] | None:
+    """A row of usual names, above the first that has a tag in this ``column``."""
+    above = itertools.takewhile(lambda row: not _tag_like(row[column]), rows)
+    return next((row for row in above if {*map(simplified, row)} & {*TAGS, *WORDS, simplified(tag or "tag")}), None)
 
 
 def _mostly(answers: Iterable[bool]) -> bool:

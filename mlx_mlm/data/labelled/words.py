@@ -95,7 +95,13 @@ class Splitter:
         joins = [
             seam for seam, count in together.items() if seam and count > apart[seam] and not _UNSPACED.search(seam)
         ]
-        usual = [word for word in marked if len(word) <= _LONGEST_EXCEPTION and counts[word] > pairs[word]]
+        # Exceptions are stored with the model, so numbers, which may be private, are never among them.
+        usual = [
+            word
+            for word, form in marked.items()
+            if len(word) <= _LONGEST_EXCEPTION and counts[word] > pairs[word]
+            if "0" not in form and not _UNSPACED.search(word)
+        ]
         clitics = [word for word in usual if _ENCLITIC.fullmatch(word) or _PROCLITIC.fullmatch(word)]
         by_rule = cls(joins, clitics)
         broken = sorted((word for word in usual if len(by_rule._ends(word)) > 1), key=lambda w: (-counts[w], w))

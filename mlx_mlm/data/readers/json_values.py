@@ -40,6 +40,8 @@ def _unwrapped(value: dict[str, Any]) -> list[Any]:
     lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
     if any(key.lower() == "text" and isinstance(item, str) for key, item in value.items()):
         return [value]
+    if any(key.lower() in ("tokens", "words") and isinstance(item[0], str) for key, item in lists.items()):
+        return [value]  # one sentence, with a tag for each word
     tables = [item for item in lists.values() if isinstance(item[0], dict)]
     if len(tables) == 1:
         return tables[0]
