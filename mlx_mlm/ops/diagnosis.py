@@ -11,8 +11,8 @@ from mlx_mlm.ops.cpu import blas
 from mlx_mlm.ops.dispatch import OPS
 
 _MODULES = (
-    *("activation", "adamw", "attention", "disentangled_attention", "dropout", "frozen_linear", "gather"),
-    *("layer_norm", "linear", "masked_loss", "matrices", "stable_adamw", "teacher_loss"),
+    *("activation", "adamw", "alignment", "attention", "disentangled_attention", "dropout", "frozen_linear"),
+    *("gather", "layer_norm", "linear", "masked_loss", "matrices", "stable_adamw", "teacher_loss"),
 )
 
 

@@ -117,17 +117,18 @@ def assert_machines_change_nothing(job, **options):
     assert_same_run(job.root / "two-machines", alone.output, ROUNDING)
 
 
-def in_transformers(folder, kind="AutoModelForMaskedLM"):
+def in_transformers(folder, kind="AutoModelForMaskedLM", **options):
     """The model as the class ``kind`` loads it, with no weight missing and none left over."""
     import torch
     import transformers
 
-    model, report = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    options |= {"dtype": torch.float32, "output_loading_info": True}
+    model, report = getattr(transformers, kind).from_pretrained(folder, **options)
     assert not any(report.values()), report
     return model.eval()
 
 
-def assert_loads_in_transformers(folder, kind="AutoModelForMaskedLM"):
+def assert_loads_in_transformers(folder, kind="AutoModelForMaskedLM", **options):
     """Its first output there is ours: the logits over the vocabulary, or else a token's scores, or else the states."""
     import torch
 
@@ -138,5 +139,5 @@ def assert_loads_in_transformers(folder, kind="AutoModelForMaskedLM"):
     ours = model.logits(inputs) if "head" in model else model(inputs)
     ours = model.classifier(ours) if "classifier" in model and "head" not in model else ours
     with torch.no_grad():
-        theirs = in_transformers(folder, kind)(torch.tensor(IDS))[0].numpy()
+        theirs = in_transformers(folder, kind, **options)(torch.tensor(IDS))[0].numpy()
     np.testing.assert_allclose(np.array(ours).reshape(theirs.shape), theirs, atol=2e-4, rtol=1e-4)

@@ -47,6 +47,11 @@ class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
         super().__post_init__()
         if self.generator and self.generator_size:
             raise MlxMlmError("--generator-size is for a new generator, and --generator gives one. Keep one.")
+        if self.sentence_task and self.packing == "concat":
+            raise MlxMlmError(
+                "--sentence-task cannot use --packing concat, since a pair must attend only to itself. "
+                "It takes --packing documents, none."
+            )
         if len(self.data_weight) not in (0, len(self.data)):
             raise MlxMlmError(
                 f"Give a --data-weight for each --data, or none: got {len(self.data_weight)} for {len(self.data)}."

@@ -1,0 +1,166 @@
+"""Rows of segment pairs, for next-sentence and sentence-order prediction.
+
+Documents are cut into pieces of whole sentences and packed once. Each time a piece is used, it is split at one of its
+sentences, and half the time spoilt. Neither the lengths nor the ends of the segments give the label away.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.bins import fill_bins
+from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.hashing import mix
+from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.sentences import SHORTEST, cut_at_sentences, document_bounds, sentence_starts
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+_SPLIT, _LABEL, _STRANGER, _KEY = range(0x70616972, 0x70616972 + 4)  # keep the draws apart, from the masks' too
+_CHOICES, _TRIES = 32, 8  # of a second segment from another document
+
+
+class Pairs(NamedTuple):
+    """``types`` and ``labels`` have the shape of the rows. A pair's label is at its first token, and -1 at all others.
+
+    As in BERT and ALBERT, 0 is the text as it was written, and 1 a second segment from elsewhere, or a swap.
+    """
+
+    rows: Rows
+    types: np.ndarray
+    labels: np.ndarray
+
+
+class Undrawn(NamedTuple):
+    """Rows whose pairs are still to be drawn."""
+
+    source: "PairedRows"
+    indices: np.ndarray
+
+    def drawn(self, seed: int, epochs: np.ndarray | int) -> Pairs:
+        return self.source.draw(self.indices, seed, np.broadcast_to(np.ravel(epochs), self.indices.shape))
+
+
+class PairedRows:
+    """``task`` is "nsp" or "sop". A piece of one sentence stays single; ``pairs`` of the ``pieces`` do not."""
+
+    usual = 1.0
+
+    def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int, task: str, *, share: bool) -> None:
+        self._documents, self._tokenizer, self._task = documents, tokenizer, task
+        self._middle, self._second_type = _pair_template(tokenizer)
+        single = len(tokenizer.prefix) + len(tokenizer.suffix)
+        room = limit - single - len(self._middle)
+        if room < 2 * SHORTEST:
+            raise MlxMlmError(f"--max-seq-length {limit} leaves no room for a pair of sentences. Raise it.")
+        self._bounds = document_bounds(documents)
+        sentences = sentence_starts(documents, tokenizer)
+        self._cuts = cut_at_sentences(self._bounds, sentences, room)
+        self._splits = np.setdiff1d(sentences, self._cuts, assume_unique=True)
+        self._other = np.argmax(documents.hashes != documents.hashes[0])
+        if task == "nsp" and not self._other:
+            self._splits = self._splits[:0]
+        self._first_split = np.searchsorted(self._splits, self._cuts)
+        owners = self._owners(self._cuts[:-1])
+        self._identities = mix(self._cuts[:-1] - self._bounds[owners], documents.identities()[owners])
+        # Every second segment that there can be, from the shortest.
+        choices = np.diff(self._first_split)
+        tails = np.repeat(self._cuts[1:], choices) - self._splits
+        by_length = np.argsort(tails, kind="stable")
+        self._tails, self._tail_starts = tails[by_length], self._splits[by_length]
+
+        sizes = np.diff(self._cuts) + single + len(self._middle) * (choices > 0)
+        alone = np.arange(len(sizes) + 1)
+        self._pieces, self._rows = fill_bins(sizes, limit) if share else (alone[:-1], alone)
+        used = np.add.reduceat(sizes[self._pieces], self._rows[:-1])
+        self.length = min(limit, -(-int(used.max()) // 8) * 8)
+        self.fill = int(used.sum()) / (len(used) * self.length)
+        self.pieces, self.pairs = len(sizes), int((choices > 0).sum())
+        self.most_in_row = int(np.add.reduceat(choices[self._pieces] > 0, self._rows[:-1], dtype=np.int64).max())
+
+    def __len__(self) -> int:
+        return len(self._rows) - 1
+
+    def order(self, seed: int, epoch: int) -> np.ndarray:
+        return np.argsort(mix(seed, epoch, np.arange(len(self))))
+
+    def heaviest(self, count: int) -> np.ndarray:
+        return np.zeros(count, int)
+
+    def take(self, indices: np.ndarray) -> Undrawn:
+        return Undrawn(self, np.asarray(indices))
+
+    def draw(self, indices: np.ndarray, seed: int, epochs: np.ndarray) -> Pairs:
+        """The rows at ``indices``, where -1 is padding. A pair depends on ``seed``, its row's epoch and its text."""
+        shape, prefix, suffix = (len(indices), self.length), self._tokenizer.prefix, self._tokenizer.suffix
+        ids, types = np.full(shape, self._tokenizer.pad_id, np.int32), np.zeros(shape, np.int32)
+        documents, labels = np.full((2, *shape), PADDING, np.int32)
+        counters = np.zeros(shape, np.uint64)
+        real = np.flatnonzero(indices >= 0)
+        members = [self._pieces[self._rows[index] : self._rows[index + 1]] for index in indices[real]]
+        pieces, rows = np.concatenate([self._pieces[:0], *members]), np.repeat(real, [len(each) for each in members])
+        pieces = pieces.astype(np.int64)
+        drawn = self._segments(pieces, mix(seed, epochs[rows], self._identities[pieces]))
+        used = [0] * len(indices)
+        for piece, row, (a, a_end, b, b_end, label) in zip(pieces, rows, drawn.tolist(), strict=True):
+            second = [] if label < 0 else [self._middle, self._documents.gather(np.arange(b, b_end))]
+            tokens = np.concatenate([prefix, self._documents.gather(np.arange(a, a_end)), *second, suffix])
+            first = used[row]
+            used[row] = end = first + len(tokens)
+            ids[row, first:end], documents[row, first:end], labels[row, first] = tokens, first, label
+            counters[row, first:end] = self._identities[piece] + np.arange(len(tokens), dtype=np.uint64)
+            if second:
+                types[row, end - len(suffix) - len(second[1]) : end] = self._second_type
+        return Pairs(Rows(ids, documents, mix(_KEY, counters)), types, labels)
+
+    def _owners(self, places: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._bounds, places, side="right") - 1
+
+    def _segments(self, pieces: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """(pieces, 5): the bounds of the first segment and of the second in the token store, and the label."""
+        start, end, first = self._cuts[pieces], self._cuts[pieces + 1], self._first_split[pieces]
+        choices = self._first_split[pieces + 1] - first
+        paired, split = choices > 0, end.copy()
+        split[paired] = self._splits[first[paired] + _below(choices[paired], mix(_SPLIT, noise[paired]))]
+        labels = np.where(paired, _below(2, mix(_LABEL, noise)), -1)
+        segments, spoilt = np.stack([start, split, split, end], axis=1), labels == 1
+        if self._task == "sop":
+            segments[spoilt] = np.roll(segments[spoilt], 2, axis=1)
+        elif spoilt.any():
+            segments[spoilt, 2:] = self._strangers(start[spoilt], (end - split)[spoilt], noise[spoilt])
+        owners = self._owners(np.minimum(segments[:, ::2], self._bounds[-1] - 1))
+        shifts = np.repeat(self._documents.starts[owners] - self._bounds[owners], 2, axis=1)
+        return np.column_stack([segments + shifts, labels])
+
+    def _strangers(self, places: np.ndarray, sizes: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """The bounds of a second segment from another document: of the same size, or if those are few, a bit less."""
+        hashes = self._documents.hashes
+        own = hashes[self._owners(places)]
+        # What a text too small to have such a segment makes do with.
+        other = np.where(own == hashes[0], self._other, 0)
+        starts, lengths = self._bounds[other], np.minimum(sizes, self._documents.lengths[other])
+        high = np.searchsorted(self._tails, sizes, side="right")
+        low = np.clip(high - _CHOICES, 0, np.searchsorted(self._tails, sizes))
+        for attempt in range(_TRIES):
+            chosen = low + _below(high - low, mix(_STRANGER, attempt, noise))
+            foreign = hashes[self._owners(self._tail_starts[chosen])] != own
+            starts[foreign], lengths[foreign] = self._tail_starts[chosen[foreign]], self._tails[chosen[foreign]]
+        return np.stack([starts, starts + lengths], axis=1)
+
+
+def _below(limits: np.ndarray | int, noise: np.ndarray) -> np.ndarray:
+    return (noise >> np.uint64(1)).astype(np.int64) % limits
+
+
+def _pair_template(tokenizer: Tokenizer) -> tuple[list[int], int]:
+    """What stands between the segments, and the type of the second."""
+    mask = tokenizer.special_tokens["mask_token"]
+    pair = tokenizer.backend.encode(mask, mask)
+    first, *_, second = (place for place, token in enumerate(pair.ids) if token == tokenizer.mask_id)
+    middle = pair.ids[first + 1 : second]
+    if not (tokenizer.prefix and middle):
+        raise MlxMlmError(
+            "--sentence-task needs a tokenizer that puts special tokens before and between the texts of a pair, as in "
+            "[CLS] A [SEP] B [SEP], and this one does not. Choose another model, or leave the flag out."
+        )
+    return middle, min(1, pair.type_ids[second])

@@ -1,0 +1,113 @@
+"""MAE-LM (Meng et al. 2023): the encoder reads only the tokens that are left, and a light decoder fills the gaps."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_mlm.data.masking import TokenMasker
+from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.models.config import ModernBertConfig
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import Embedding, LayerNorm, MaskedLM
+from mlx_mlm.models.modernbert import ModernBert
+from mlx_mlm.objectives.base import Batch, Draw, Pass
+from mlx_mlm.objectives.mlm import EVALUATION_RATE, MaskedLanguageModelling
+from mlx_mlm.objectives.respacing import respaced
+from mlx_mlm.ops.gather import gather
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+
+class Gaps(nn.Module):
+    """Puts the encoder's states back in their places, with one learned vector in every gap."""
+
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__()
+        self.gap = Embedding(1, config.hidden_size, std=config.initializer_range)
+        self.positions = Embedding(config.max_position_embeddings, config.hidden_size, std=config.initializer_range)
+        self.norm = LayerNorm(config.hidden_size, eps=config.norm_eps, bias=False)
+
+    def __call__(self, states: mx.array, inputs: Inputs) -> mx.array:
+        """``inputs.ids`` name rows of ``states``; the number after the last is a gap."""
+        x = gather(mx.concatenate([states, self.gap.weight]), inputs.ids)
+        return self.norm(x + self.positions(inputs.layout.positions(0)))
+
+
+class Decoder(ModernBert):
+    """Pre-norm layers of the encoder's width, which train at the rates of any family, under that family's ``head``."""
+
+    def __init__(self, encoder: MaskedLM, head: nn.Module, *, layers: int, length: int, seed: int) -> None:
+        given, width = encoder.config, encoder.config.hidden_size
+        # Rotary positions turn pairs, so a head's size is even.
+        heads = max(count for count in range(1, given.num_attention_heads + 1) if width % (2 * count) == 0)
+        config = ModernBertConfig(
+            model_type="modernbert",
+            vocab_size=given.vocab_size,
+            hidden_size=width,
+            num_hidden_layers=layers,
+            num_attention_heads=heads,
+            intermediate_size=3 * width // 2,
+            max_position_embeddings=length,
+            initializer_range=given.initializer_range,
+            layer_types=("full_attention",) * layers,
+            global_rope_theta=10_000.0,
+        )
+        super().__init__(config)
+        self.embeddings = Gaps(config)
+        self.initialize(seed)
+        self.head = head
+        # A function and not the module, which would then be a parameter of both.
+        self._output = lambda: encoder.embeddings.tokens if given.tie_word_embeddings else self.head.decoder
+
+    @property
+    def decoder(self) -> Embedding:
+        return self._output()
+
+    def restored(self, states: mx.array, inputs: Inputs) -> mx.array:
+        """What the output matrix is applied to, at the gaps that ``inputs`` select."""
+        x = self.embeddings(states, inputs)
+        for layer in self.layers:
+            x = self.through(layer, x, inputs if layer is self.layers[-1] else inputs.whole())
+        return self.head(self.finish(x)).astype(self.dtype)
+
+
+def shorter_length(needed: int, length: int, rate: float | tuple[float, float]) -> int:
+    """One of at most four lengths. A little less than ``rate`` of a row is deleted, since its special tokens stay."""
+    low, high = sorted(rate) if isinstance(rate, tuple) else (rate, rate)
+    lengths = (min(length, 4 * math.ceil(length * (1 - share) / 4)) for share in (0.9 * high, 0.9 * low, low / 2, 0))
+    return next(each for each in lengths if each >= needed)
+
+
+class MaeLM(MaskedLanguageModelling):
+    """``model`` has no head. Evaluation always deletes 15% of the tokens."""
+
+    extras: Decoder
+
+    def __init__(self, model: MaskedLM, tokenizer: Tokenizer, decoder: Decoder, **masking: Any) -> None:
+        super().__init__(model, tokenizer, extras=decoder, **masking)
+        self.evaluation_masker = TokenMasker(tokenizer, rate=EVALUATION_RATE, mask_share=1, random_share=0)
+
+    def batch(self, rows: Rows, draw: Draw | None) -> Batch:
+        masked = self.mask(rows, draw)
+        full, targets = self.in_slots(rows, masked, draw)
+        real = rows.documents != PADDING
+        # A user's own masker may hide tokens that it does not predict.
+        left = np.resize(real, masked.ids.shape) & ~masked.targets & (masked.ids != self.tokenizer.mask_id)
+        rate = EVALUATION_RATE if draw is None else self.rate
+        length = shorter_length(left.sum(axis=1).max(), left.shape[1], rate)
+        inputs, sources = respaced(rows, masked, left, length, draw)
+        back = np.full(left.size, sources.size, np.int32)
+        back[left.ravel()] = np.flatnonzero(sources != PADDING)
+        arrays = inputs, full._replace(ids=mx.array(back), noise=None), targets
+        return Batch(arrays, {"mlm": int(masked.targets.sum())}, int(real.sum()))
+
+    def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
+        inputs, full, targets = arrays
+        features = self.extras.restored(self.encoder(inputs), full)
+        sums = self.token_loss(self.extras, features, targets, training=training)
+        return {"mlm": sums.loss, "correct": sums.correct}
+
+    def passes(self, arrays: Any) -> list[Pass]:
+        return [Pass.of(self.encoder, arrays[0]), Pass.of(self.extras, arrays[1])]
