@@ -1,5 +1,6 @@
 """A tag for each word, learned at its first piece."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective
 from mlx_mlm.objectives.pooled import noise_of, row_inputs
+from mlx_mlm.ops.layout import Selection
 
 
 class Target(NamedTuple):
@@ -25,12 +27,12 @@ class Target(NamedTuple):
 
 class Arrays(NamedTuple):
     inputs: Inputs
-    tags: mx.array  # (tokens,): -1 where no word begins
+    tags: mx.array  # for each token that is computed; -1 if it begins no word
 
 
 def tag_scores(model: MaskedLM, inputs: Inputs) -> mx.array:
-    """(tokens, tags)."""
-    return model.classifier(model(inputs), inputs.noise)
+    """(tokens or selected tokens, tags)."""
+    return model.classifier(model(inputs), inputs.selected_noise)
 
 
 def entity_measures(predicted: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
@@ -45,11 +47,14 @@ def entity_measures(predicted: Sequence[str], expected: Sequence[str]) -> dict[s
 
 
 class Tagging(Objective):
-    """Cross-entropy, as a mean over words. Evaluation puts each sentence together again from its windows."""
+    """Cross-entropy, as a mean over words. Evaluation puts each sentence together again from its windows.
 
-    def __init__(self, model: MaskedLM, labels: Sequence[str], label_smoothing: float = 0.0) -> None:
+    The last layer computes only the first pieces of words, which are about ``share`` of all tokens.
+    """
+
+    def __init__(self, model: MaskedLM, labels: Sequence[str], share: float, label_smoothing: float = 0.0) -> None:
         super().__init__(model)
-        self.labels, self.label_smoothing = labels, label_smoothing
+        self.labels, self.share, self.label_smoothing = labels, share, label_smoothing
         self.weights = {"words": 1.0}
 
     def batch(self, rows: Taken, draw: Draw | None) -> Batch:
@@ -57,8 +62,14 @@ class Tagging(Objective):
         tags = np.full(rows.row.ids.size, -1, np.int32)
         for start, target in zip(rows.row.starts, targets, strict=True):
             tags[start:][target.places] = target.tags
-        arrays = Arrays(row_inputs(self.encoder, rows.row, noise_of(rows, draw)), mx.array(tags))
-        return Batch(arrays if draw else (arrays, targets), {"words": int((tags >= 0).sum())}, rows.row.tokens)
+        inputs, firsts = row_inputs(self.encoder, rows.row, noise_of(rows, draw)), tags >= 0
+        # The slots depend on the row's length alone. The rare row with more words is computed whole.
+        words, slots = int(firsts.sum()), 8 * math.ceil((self.share * len(tags) + math.sqrt(len(tags))) / 8)
+        if words <= slots < len(tags):
+            inputs = inputs._replace(selection=Selection.of(firsts[None], slots, slots))
+            tags = np.pad(tags[firsts], (0, slots - words), constant_values=-1)
+        arrays = Arrays(inputs, mx.array(tags))
+        return Batch(arrays if draw else (arrays, targets), {"words": words}, rows.row.tokens)
 
     def _loss(self, scores: mx.array, tags: mx.array, smoothing: float) -> mx.array:
         count = len(self.labels)

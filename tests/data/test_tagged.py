@@ -9,6 +9,7 @@ import pytest
 from seqeval.metrics import f1_score, precision_score, recall_score
 
 from mlx_mlm import MlxMlmError
+from mlx_mlm.data.labelled.habits import Habits
 from mlx_mlm.data.labelled.reading import read_held_out
 from mlx_mlm.data.labelled.tagged import tagged_sentences
 from mlx_mlm.data.labelled.windows import Encoded, windows
@@ -135,8 +136,8 @@ def test_words_of_spaces_are_left_out_of_their_entities(tmp_path):
         (conll().replace("I-PER", "I_PER"), 'line 2: "I_PER" is not a tag'),
         (conll().replace("I-PER", "I-"), 'line 2: "I-" is not a tag'),
         (conll().replace("#\tO\n5", "#\tX\n5"), 'line 7: "X" is not a tag'),
-        (conll().replace("Dam\tI-PER", "Dam"), "line 3: this line has 1 of 2 columns"),
-        (conll("{word} {tag}").replace("Dam", "Da m"), "line 3: this line has 3 of 2 columns.*needs tabs"),
+        (conll().replace("Dam\tI-PER", "Dam"), "line 3: this line has 1 column where the others have 2"),
+        (conll("{word} {tag}").replace("Dam", "Da m"), "line 3: this line has 3 columns .*needs tabs"),
         ("Plain words.\nNo tags at all.\n", "has no column of tags"),
         (jsonl([{"tokens": ["a"], "tags": ["O"]}, {"tokens": ["a", "b"], "tags": ["O"]}]), "line 2: .* 2 words and 1"),
         (jsonl([{"tokens": ["a"], "tags": [None]}]), "line 1: a tag is missing"),
@@ -199,3 +200,16 @@ TEXT = "Mr. O'Neil's U.K. co-op (2,500.75) isn't 'far', B&Q said,no... no."
 def test_running_text_is_cut_as_the_training_data_was(corpus, text, words):
     splitter = Splitter.learned([line.split() for line in corpus.splitlines()])
     assert [text[start:end] for start, end in splitter(text)] == words.split()
+
+
+def test_running_text_is_read_by_sentences_only_if_the_training_data_was():
+    sentences = [
+        "A heading",
+        'He saw p.R12H in J. Smith of St. Louis, and said "No. it is E. coli."',
+        "Was it one of those (in Rome)?",
+        '"It was," said he. Yes.',
+    ]
+    text = sentences[0] + "\r\n \r\n" + "\n".join(sentences[1:])
+    single = [line.split() for line in ["We all went to St . Paul for a day .", *["It was a day ."] * 4]]
+    assert [text[words[0][0] : words[-1][1]] for words in Habits.learned(single, 64).cut(text)] == sentences
+    assert len(Habits.learned([words * 2 for words in single], 64).cut(text)) == 1

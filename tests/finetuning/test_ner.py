@@ -34,6 +34,7 @@ from tests.support.objectives import (
 )
 from tests.support.runs import Job
 from tests.support.steps import gradients
+from tests.support.tiny import FAMILIES as TINY
 
 KIND = "AutoModelForTokenClassification"
 
@@ -88,8 +89,17 @@ def their_inputs(folder, words):
     return batch, torch.tensor(firsts)
 
 
-def test_a_step_and_its_export_give_the_loss_gradients_and_logits_of_transformers(job, tiny, tmp_path):
-    options = {"model": tiny, "max_seq_length": 64, "valid_fraction": 0, "dropout": 0.0, "label_smoothing": 0.1}
+@pytest.mark.parametrize(("family", "selects"), [*((family, True) for family in TINY), ("bert", False)])
+def test_a_step_and_its_export_give_the_loss_gradients_and_logits_of_transformers(
+    job, tiny_of, family, selects, tmp_path
+):
+    options = {
+        "model": tiny_of(family),
+        "max_seq_length": 64,
+        "valid_fraction": 0,
+        "dropout": 0.0,
+        "label_smoothing": 0.1,
+    }
     settings = NerSettings.build(job.settings(**options))
     run = prepare(settings, Cluster(), RunFolder(settings.output), None, 0.0)
     pretrained, made = run.pretrained, sentences(4)
@@ -103,7 +113,10 @@ def test_a_step_and_its_export_give_the_loss_gradients_and_logits_of_transformer
     loss.backward()
 
     rows = run.train_rows.take(np.array([0, 1, 2, 3, -1]))
-    found, slopes = gradients(run, run.objective.batch(rows, Draw(0, np.zeros((5, 1), int))))
+    run.objective.share *= selects  # With too few slots, every token is computed.
+    step = run.objective.batch(rows, Draw(0, np.zeros((5, 1), int)))
+    assert (step.arrays.inputs.selection is not None) == selects
+    found, slopes = gradients(run, step)
     assert found["loss"] == pytest.approx(loss.item(), rel=1e-4)
     for name, slope in slopes.items():
         wanted = reference.get_parameter(FAMILIES[pretrained.config.model_type].hf_name(name, TOKEN)).grad
@@ -141,7 +154,9 @@ def test_a_tagger_learns_and_its_metrics_are_those_of_seqeval(trained):
 
 def test_running_text_gives_the_entities_of_its_words(trained):
     words = words_of(HELD)
-    results = predict(list(map(running, words)), model=trained.output)
+    *results, together = predict([*map(running, words), " ".join(map(running, words[:15]))], model=trained.output)
+    alone = [(each.text, pytest.approx(each.score, abs=1e-4)) for result in results[:15] for each in result.entities]
+    assert [(each.text, each.score) for each in together.entities] == alone
     assert {"U.S.", "Zoë"} < {each.text for result in results for each in result.entities}
     for own, tags, result in zip(words, their_tags(trained.output, words), results, strict=True):
         theirs = [(kind, running(own[first : last + 1])) for kind, first, last in get_entities(tags)]
@@ -178,7 +193,7 @@ def test_offsets_count_the_characters_of_the_text_as_it_was_given(trained, tmp_p
 
 
 def test_a_text_of_any_length_is_read_to_its_end(trained):
-    text = " " * 1_000_000 + " ".join(map(running, words_of(sentences(150, seed=2))))
+    text = " " * 1_000_000 + " ".join(map(running, words_of(sentences(150, seed=2)))).replace("The", "the")
     (result,) = predict(text, model=trained.output)
     starts = [1_000_000, *(each.start for each in result.entities), len(text)]
     assert 0 < min(np.diff(starts[1:])) <= max(np.diff(starts)) < 200

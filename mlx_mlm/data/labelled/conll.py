@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import counted
 from mlx_mlm.data.labelled.tags import is_tag
 from mlx_mlm.data.readers.fields import named_column, simplified
 from mlx_mlm.data.readers.files import File, Notes, NotText, printable
@@ -131,8 +132,10 @@ def sentences(file: File, lines: Iterable[str], columns: Columns, notes: Notes) 
         if not fits:
             raise file.error(
                 number,
-                f"this line has {len(cells)} of {columns.width} columns. Mend it, or begin it with # if it is a remark."
-                + " A word that holds a space needs tabs between the columns." * (len(cells) > columns.width),
+                f"this line has {counted(len(cells), 'column')} where the others have {columns.width}. "
+                "Mend it, or begin it with # if it is a remark."
+                + " A word that holds a space needs tabs between the columns."
+                * (len(cells) > columns.width),
             )
         if columns.sentence is not None and cells[columns.sentence] not in ("", current):
             if words:

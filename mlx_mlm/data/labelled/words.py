@@ -15,7 +15,7 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000
 _ENCLITIC, _PROCLITIC = re.compile(r"(?i)n['’]t|['’][a-z]{1,2}"), re.compile(r"[^\W\d]{1,6}['’]")
 _INITIALS = re.compile(r"(a\.){2,}(?![a0])")
 _PLAIN = ("a", "0")
-_LONGEST_EXCEPTION, _MOST_EXCEPTIONS, _MOST_SENTENCES = 12, 500, 50_000
+_LONGEST_EXCEPTION, _MOST_EXCEPTIONS = 12, 500
 # A mark between two words had spaces around it more often than not, so few uses inside a word outweigh many there.
 _INSIDE_WEIGHT = 20
 
@@ -73,7 +73,6 @@ class Splitter:
     @classmethod
     def learned(cls, sentences: Sequence[Sequence[str]]) -> "Splitter":
         """The one that would cut the text of ``sentences`` most nearly as they are cut."""
-        sentences = sentences[:: len(sentences) // _MOST_SENTENCES + 1]
         counts = Counter(word for words in sentences for word in words)
         forms = {word: word.translate(_FORMS) for word in counts}
         marked = {word: form for word, form in forms.items() if form.strip("a0") and " " not in form}

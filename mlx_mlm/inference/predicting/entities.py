@@ -13,7 +13,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled import conll
 from mlx_mlm.data.labelled.columns import Table, text_columns
-from mlx_mlm.data.labelled.habits import Habits
+from mlx_mlm.data.labelled.habits import Bounds, Habits
 from mlx_mlm.data.labelled.tagged import as_given, listed, text_lines
 from mlx_mlm.data.labelled.tags import spans_of
 from mlx_mlm.data.labelled.windows import Encoded, encode_words, windows
@@ -27,7 +27,7 @@ from mlx_mlm.objectives.tagging import tag_scores
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
-Bounds = list[tuple[int, int]]  # of each word, in characters
+_Part = tuple[Bounds, Encoded]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +71,18 @@ def tag(pretrained: Pretrained, given: list[Texts] | None, settings: PredictSett
     if given is None:
         inputs = file_inputs(settings, lambda file, notes: _read(file, notes, settings))
     for some in chunks(inputs):
-        bounds, encoded = zip(*_encoded(pretrained.tokenizer, some, habits), strict=True)
-        for (text, _), words, logits in zip(some, bounds, word_logits(pretrained, encoded, length), strict=True):
-            shares = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
-            entities = []
-            for first, last, kind, _ in spans_of(labels[index] for index in logits.argmax(axis=-1).tolist()):
-                start, end, score = words[first][0], words[last - 1][1], float(shares[first:last].mean())
-                entities.append(Entity(label=kind, score=score, text=text[start:end], start=start, end=end))
-            yield Tagged(text=text, entities=entities)
+        parts = _parts(pretrained.tokenizer, some, habits)
+        logits = word_logits(pretrained, [encoded for own in parts for _, encoded in own], length)
+        for (text, _), own in zip(some, parts, strict=True):
+            found = [entity for words, _ in own for entity in _entities(text, words, next(logits), labels)]
+            yield Tagged(text=text, entities=found)
+
+
+def _entities(text: str, words: Bounds, logits: np.ndarray, labels: Sequence[str]) -> Iterator[Entity]:
+    shares = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
+    for first, last, kind, _ in spans_of(labels[index] for index in logits.argmax(axis=-1).tolist()):
+        start, end = words[first][0], words[last - 1][1]
+        yield Entity(label=kind, score=float(shares[first:last].mean()), text=text[start:end], start=start, end=end)
 
 
 def word_logits(pretrained: Pretrained, texts: Sequence[Encoded], length: int) -> Iterator[np.ndarray]:
@@ -94,17 +98,19 @@ def word_logits(pretrained: Pretrained, texts: Sequence[Encoded], length: int) -
         yield np.concatenate([none, *(next(pieces)[window.places] for window in own)])
 
 
-def _encoded(tokenizer: Tokenizer, inputs: Sequence[_Input], habits: Habits | None) -> list[tuple[Bounds, Encoded]]:
-    cut = [list(habits.splitter(text)) if habits and words is None else words for text, words in inputs]
-    texts = [[tidied(text[a:b]) for a, b in words] for (text, _), words in zip(inputs, cut, strict=True) if words]
+def _parts(tokenizer: Tokenizer, inputs: Sequence[_Input], habits: Habits | None) -> list[list[_Part]]:
+    """For each input, the stretches of it that the model reads by themselves."""
+    cut = [[words] if words is not None else habits.cut(text) if habits else None for text, words in inputs]
+    pairs = [(each.text, own) for each, own in zip(inputs, cut, strict=True)]
+    texts = [[tidied(text[a:b]) for a, b in words] for text, own in pairs for words in own or ()]
     encoded = iter(encode_words(tokenizer, texts))
     return [
-        (words, next(encoded)) if words else _by_tokenizer(tokenizer, text if words is None else "")
-        for (text, _), words in zip(inputs, cut, strict=True)
+        [_by_tokenizer(tokenizer, text)] if own is None else [(words, next(encoded)) for words in own]
+        for text, own in pairs
     ]
 
 
-def _by_tokenizer(tokenizer: Tokenizer, text: str) -> tuple[Bounds, Encoded]:
+def _by_tokenizer(tokenizer: Tokenizer, text: str) -> _Part:
     """The tokens that transformers' pipeline would give a model, and the tokenizer's own idea of a word."""
     encoding = tokenizer.backend.encode(text, add_special_tokens=False)
     bounds: Bounds = []

@@ -12,7 +12,6 @@ from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.labelled.tagged import tagged_sentences
 from mlx_mlm.data.labelled.tags import OUTSIDE, tags_of
 from mlx_mlm.data.labelled.windows import encode_words, windows, with_leading_space
-from mlx_mlm.data.labelled.words import Splitter
 from mlx_mlm.data.readers.files import File, Notes, listing, printable
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.tagging import Tagging, Target
@@ -67,8 +66,8 @@ class Ner(Finetuning[NerSettings]):
         data = super().read(pretrained)
         # A tagger does worse on longer text than it has seen.
         longest = max(data.train.length, data.valid.length if data.valid else 0, _SHORTEST_WINDOW)
-        splitter = Splitter.learned([item.texts for item in self.items.given])
-        pretrained.config_keys |= Habits(splitter, min(longest, self.settings.max_seq_length)).as_keys()
+        habits = Habits.learned([item.texts for item in self.items.given], min(longest, self.settings.max_seq_length))
+        pretrained.config_keys |= habits.as_keys()
         return data
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
@@ -98,7 +97,9 @@ class Ner(Finetuning[NerSettings]):
         return [self.labels[tag] for tag in tags_of(item.value, len(item.texts))]
 
     def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
-        return Tagging(pretrained.model, data.labels, self.settings.label_smoothing)
+        words = sum(len(example.target.tags) for example in data.train.examples)
+        share = words / sum(len(example.pieces[0].ids) for example in data.train.examples)
+        return Tagging(pretrained.model, data.labels, share, self.settings.label_smoothing)
 
     def describe(self) -> str:
         return f"finding {counted(len(self.types), 'type')} of entity"
