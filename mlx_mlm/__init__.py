@@ -8,9 +8,11 @@ from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
     from mlx_mlm.inference.compare import Comparison, compare
+    from mlx_mlm.inference.embedding.embed import embed
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
     from mlx_mlm.inference.predicting.classes import Passage, Prediction
+    from mlx_mlm.inference.predicting.entities import Entity, Tagged
     from mlx_mlm.inference.predicting.predict import predict
     from mlx_mlm.inference.scoring.pairs import PairScores, score_pairs
     from mlx_mlm.inference.scoring.scorer import ScoredText
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from mlx_mlm.pretrained.loading import load, load_finetuned
     from mlx_mlm.training.finetune import finetune
     from mlx_mlm.training.run import TrainResult
+    from mlx_mlm.training.task_evaluation import evaluate_task
     from mlx_mlm.training.train import train
     from mlx_mlm.vocabulary.extend import Extension, extend_tokenizer
     from mlx_mlm.vocabulary.train import TrainedTokenizer, train_tokenizer
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Comparison",
+    "Entity",
     "Evaluation",
     "Extension",
     "Fill",
@@ -37,12 +41,15 @@ __all__ = [
     "Passage",
     "Prediction",
     "ScoredText",
+    "Tagged",
     "Targets",
     "TrainResult",
     "TrainedTokenizer",
     "compare",
     "convert",
+    "embed",
     "evaluate",
+    "evaluate_task",
     "extend_tokenizer",
     "fill_mask",
     "finetune",
@@ -58,9 +65,11 @@ __all__ = [
 
 _HOMES = {
     "inference.compare": ("compare", "Comparison"),
+    "inference.embedding.embed": ("embed",),
     "inference.evaluate": ("evaluate", "Evaluation"),
     "inference.fill_mask": ("fill_mask", "Fill", "FilledText"),
     "inference.predicting.classes": ("Passage", "Prediction"),
+    "inference.predicting.entities": ("Entity", "Tagged"),
     "inference.predicting.predict": ("predict",),
     "inference.scoring.pairs": ("score_pairs", "PairScores"),
     "inference.scoring.scorer": ("ScoredText",),
@@ -70,6 +79,7 @@ _HOMES = {
     "pretrained.loading": ("load", "load_finetuned"),
     "training.finetune": ("finetune",),
     "training.run": ("TrainResult",),
+    "training.task_evaluation": ("evaluate_task",),
     "training.train": ("train",),
     "vocabulary.extend": ("extend_tokenizer", "Extension"),
     "vocabulary.train": ("train_tokenizer", "TrainedTokenizer"),

@@ -1,12 +1,10 @@
 """``mlx-mlm compare``."""
 
-import dataclasses
-import json
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlx_mlm.cli.options import json_option, settings_options
+from mlx_mlm.cli.options import json_option, print_json, settings_options
 from mlx_mlm.inference.evaluation_settings import CompareSettings
 
 if TYPE_CHECKING:
@@ -28,7 +26,7 @@ def command(before: str, after: str, as_json: bool, **options: Any) -> None:
 
     result = compare(before, after, **options)
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(result)))
+        print_json(result)
         return
     click.echo(_section("Your text", result))
     if result.general:

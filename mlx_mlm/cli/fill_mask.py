@@ -1,14 +1,12 @@
 """``mlx-mlm fill-mask``."""
 
-import dataclasses
-import json
 import sys
 import unicodedata
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlx_mlm.cli.options import json_option, settings_options
+from mlx_mlm.cli.options import json_option, print_json, settings_options
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
 from mlx_mlm.pretrained.text_files import decode, split_lines
@@ -36,7 +34,7 @@ def command(texts: tuple[str, ...], target: tuple[str, ...], as_json: bool, **op
 
     for number, result in enumerate(fill_mask(lines, targets=target, **options)):
         if as_json:
-            click.echo(json.dumps(dataclasses.asdict(result)))
+            print_json(result)
         else:
             click.echo("\n" * (number > 0) + _table(result, bars=sys.stdout.isatty()))
 

@@ -1,13 +1,11 @@
 """``mlx-mlm tokenizer``."""
 
-import dataclasses
-import json
 import shlex
 from typing import Any
 
 import click
 
-from mlx_mlm.cli.options import json_option, settings_options
+from mlx_mlm.cli.options import json_option, print_json, settings_options
 from mlx_mlm.vocabulary.settings import ExtendSettings, TokenizerSettings
 
 WORDS_SHOWN = 12
@@ -16,10 +14,6 @@ WORDS_SHOWN = 12
 @click.group("tokenizer")
 def command() -> None:
     """Train a tokenizer, or add your domain's words to a model's."""
-
-
-def _print_json(result: Any) -> None:
-    click.echo(json.dumps(dataclasses.asdict(result), default=str))
 
 
 @command.command("train")
@@ -31,7 +25,7 @@ def train(as_json: bool, **options: Any) -> None:
 
     result = train_tokenizer(**options)
     if as_json:
-        _print_json(result)
+        print_json(result)
         return
     click.echo(f"Learned {result.vocab_size:,} tokens ({result.kind}): {result.tokens_per_word:.3f} tokens per word.")
     click.echo(f"The tokenizer is in {result.output}. Train a model with it:")
@@ -47,7 +41,7 @@ def extend(as_json: bool, **options: Any) -> None:
 
     result = extend_tokenizer(**options)
     if as_json:
-        _print_json(result)
+        print_json(result)
         return
     more = ", ..." if len(result.words) > WORDS_SHOWN else ""
     click.echo(f"Words added: {len(result.words):,} ({', '.join(result.words[:WORDS_SHOWN])}{more})")

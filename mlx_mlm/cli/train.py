@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_mlm.cli.options import json_option, settings_options, typed
-from mlx_mlm.common.units import counted, format_duration, format_size, is_share
+from mlx_mlm.common.units import counted, format_duration, format_metric, format_size
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.run import RunSettings
 
@@ -32,9 +32,9 @@ def print_result(result: "TrainResult") -> None:
     if result.before and result.after:
         width = max(map(len, result.after)) + 1
         for name, value in result.after.items():
-            form = ".2%" if is_share(name) else ".4f"
+            before, after = format_metric(name, result.before[name]), format_metric(name, value)
             label = f"{name.replace('_', ' ')}:"
-            click.echo(f"Held-out {label:<{width}} {result.before[name]:{form}} before, {value:{form}} after")
+            click.echo(f"Held-out {label:<{width}} {before} before, {after} after")
     which = f"The best model, from step {result.result_step:,}," if result.result_step != result.steps else "The model"
     click.echo(f"{which} is in {result.output}. Try it:")
     click.echo(f"  {result.try_it}")

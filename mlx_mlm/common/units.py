@@ -43,3 +43,8 @@ def counted(number: int, noun: str) -> str:
 def is_share(metric: str) -> bool:
     """Whether a metric of this name is at most 1 and better high, like accuracy, and not better low, like a loss."""
     return not metric.endswith(("loss", "error"))
+
+
+def format_metric(name: str, value: float) -> str:
+    """A correlation is no share of anything, so it gets no percent sign."""
+    return f"{value:.2%}" if is_share(name) and name not in ("spearman", "pearson") else f"{value:.4f}"

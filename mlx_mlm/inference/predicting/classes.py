@@ -42,10 +42,6 @@ class Passage:
     logit: float
 
 
-def ranks_passages(pretrained: Pretrained) -> bool:
-    return len(pretrained.labels) == 1 and pretrained.config_keys.get("problem_type") != "regression"
-
-
 def _logits(pretrained: Pretrained, inputs: Iterable[Texts], length: int) -> Iterator[tuple[Texts, np.ndarray]]:
     model, encode = pretrained.model, PieceEncoder(pretrained.tokenizer, length)
     for some in chunks(inputs):

@@ -5,13 +5,14 @@ from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.masked_text import check_text
-from mlx_mlm.inference.predicting.classes import Passage, Prediction, classify, rank, ranks_passages
+from mlx_mlm.inference.predicting.classes import Passage, Prediction, classify, rank
 from mlx_mlm.inference.predicting.entities import Tagged, tag
 from mlx_mlm.inference.predicting.inputs import given_texts
 from mlx_mlm.inference.predicting.settings import PredictSettings
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import SEQUENCE, TOKEN
 from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.tasks import ranks_passages
 
 Result = Prediction | Passage | Tagged
 
@@ -52,7 +53,7 @@ def stream_predictions(texts: Any = None, **options: Any) -> Iterator[Result]:
                 f"--query needs a model that gives one score, and {pretrained.name} has {len(pretrained.labels)} "
                 "labels. To classify pairs, give --pair; to make a reranker, use `mlx-mlm finetune rerank`."
             )
-        if settings.query is not None or (ranks_passages(pretrained) and settings.pair is None):
+        if settings.query is not None or (ranks_passages(pretrained.config_keys) and settings.pair is None):
             yield from rank(pretrained, given, settings)
         else:
             yield from classify(pretrained, given, settings)

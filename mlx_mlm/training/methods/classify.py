@@ -29,6 +29,7 @@ _PROBLEMS: dict[str, tuple[type[Scoring], str]] = {
 
 
 class Classify(Finetuning[ClassifySettings]):
+    head = SEQUENCE
     wording = Wording(
         name="fine-tuning as a classifier",
         pipeline_tag="text-classification",
@@ -54,8 +55,15 @@ class Classify(Finetuning[ClassifySettings]):
         if self.problem == classes.REGRESSION and self.settings.label_smoothing:
             raise MlxMlmError("--label-smoothing is for classes, and these labels are numbers. Leave it out.")
         numbers = self.problem == classes.REGRESSION
-        pretrained = self.load(SEQUENCE, ("score",) if numbers else classes.labels_of(self.items.given, self.problem))
+        pretrained = self.load(("score",) if numbers else classes.labels_of(self.items.given, self.problem))
         pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
+        return pretrained
+
+    def trained_model(self) -> Pretrained:
+        pretrained = super().trained_model()
+        named = {name: problem for problem, (_, name) in _PROBLEMS.items()}
+        usual = classes.REGRESSION if len(pretrained.labels) == 1 else classes.SINGLE
+        self.problem = named.get(str(pretrained.config_keys.get("problem_type")), usual)
         return pretrained
 
     def resolved(self, pretrained: Pretrained) -> ClassifySettings:

@@ -39,6 +39,7 @@ _MATRICES = 8  # of every anchor against every candidate, that the contrastive l
 
 
 class Embed(Finetuning[EmbedderSettings]):
+    head = ENCODER
     wording = Wording(
         name="fine-tuning as an embedder",
         pipeline_tag="sentence-similarity",
@@ -87,7 +88,7 @@ class Embed(Finetuning[EmbedderSettings]):
         if twins and settings.dropout is None and not any(rates):
             logger.info("%s has no dropout, which SimCSE needs, so it gets %g.", settings.model, SIMCSE_DROPOUT)
             self.settings = dataclasses.replace(settings, dropout=SIMCSE_DROPOUT)
-        return self.load(ENCODER)
+        return self.load()
 
     def resolved(self, pretrained: Pretrained) -> EmbedderSettings:
         """A checkpoint has no recipe, so the memo keeps it."""

@@ -26,6 +26,8 @@ S = TypeVar("S", bound=FinetuneSettings)
 class Finetuning(Method[S]):
     """The files are read before the model is, since they decide its labels; and only once."""
 
+    head: str  # the task of ``families.base`` that the model is loaded for
+
     @abc.abstractmethod
     def read_file(self, file: File, notes: Notes) -> Iterable[Item]: ...
 
@@ -47,9 +49,13 @@ class Finetuning(Method[S]):
             settings.data, settings.valid_data, settings.valid_fraction, self.read_file, self.group, self.read_held_out
         )
 
-    def load(self, task: str, labels: Sequence[str] | None = None) -> Pretrained:
-        """A model that was trained for ``task`` on all these ``labels`` keeps its head, and the order of its own."""
-        settings = self.settings
+    def trained_model(self) -> Pretrained:
+        """To be evaluated as it is, in place of the starting model."""
+        return load_for(self.settings.model, self.head)
+
+    def load(self, labels: Sequence[str] | None = None) -> Pretrained:
+        """A model that was trained for this task on all these ``labels`` keeps its head, and the order of its own."""
+        settings, task = self.settings, self.head
         config, keys = read_config(find_model(settings.model, weights=False) / CONFIG)
         if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
             own = labels_in(keys)
@@ -66,8 +72,11 @@ class Finetuning(Method[S]):
         return Labelled(
             Examples(self.examples(pretrained, train, training=True), pretrained.tokenizer),
             Examples(held_out, pretrained.tokenizer) if held_out else None,
-            pretrained.labels if "classifier" in pretrained.model else (),
+            self.labels_of(pretrained),
         )
+
+    def labels_of(self, pretrained: Pretrained) -> tuple[str, ...]:
+        return pretrained.labels if "classifier" in pretrained.model else ()
 
     def rows(self, pretrained: Pretrained, texts: Examples, *, training: bool) -> RowSource:
         return texts

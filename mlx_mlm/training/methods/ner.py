@@ -29,6 +29,7 @@ _SHORTEST_WINDOW = 64
 class Ner(Finetuning[NerSettings]):
     """Each window of a long sentence is an example of its own, so that no batch outgrows the memory plan."""
 
+    head = TOKEN
     wording = Wording(
         name="fine-tuning as a tagger of named entities",
         pipeline_tag="token-classification",
@@ -52,9 +53,11 @@ class Ner(Finetuning[NerSettings]):
         types = sorted({span.type for item in self.items.given for span in item.value})
         if not types:
             raise MlxMlmError("The training data has no entities. Check --label-field.")
-        pretrained = self.load(TOKEN, (OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI")))
-        pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
-        return pretrained
+        pretrained = self.load((OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI")))
+        return _for_words(pretrained)
+
+    def trained_model(self) -> Pretrained:
+        return _for_words(super().trained_model())
 
     def resolved(self, pretrained: Pretrained) -> NerSettings:
         self.labels = {label: index for index, label in enumerate(pretrained.labels)}
@@ -103,6 +106,11 @@ class Ner(Finetuning[NerSettings]):
 
     def describe(self) -> str:
         return f"finding {counted(len(self.types), 'type')} of entity"
+
+
+def _for_words(pretrained: Pretrained) -> Pretrained:
+    pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
+    return pretrained
 
 
 METHOD = Ner

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class Rerank(Finetuning[RerankSettings]):
+    head = SEQUENCE
     wording = Wording(
         name="fine-tuning as a reranker",
         pipeline_tag="text-ranking",
@@ -44,8 +45,14 @@ class Rerank(Finetuning[RerankSettings]):
                 "Every training pair is equally relevant, and a reranker needs bad passages too. "
                 "Add some, or use `mlx-mlm finetune embed`, which finds its own."
             )
-        pretrained = self.load(SEQUENCE, ("relevance",))
+        pretrained = self.load(("relevance",))
         pretrained.config_keys.pop("problem_type", None)
+        return pretrained
+
+    def trained_model(self) -> Pretrained:
+        pretrained = super().trained_model()
+        if len(pretrained.labels) > 1:
+            raise MlxMlmError(f"A reranker gives one score, and {pretrained.name} has several. Give --task classify.")
         return pretrained
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
