@@ -67,7 +67,7 @@ class Distillation(MaskedLanguageModelling):
         teacher.compute_in(student.dtype)
         self.output = self._output_layer(student.config.vocab_size)
         mx.eval(self.output)
-        held = {id(array): array for _, array in tree_flatten([teacher.parameters(), self.output])}
+        held = {id(array): array for array in (*dict(tree_flatten(teacher.parameters())).values(), *self.output)}
         self.held = {"teacher": sum(array.nbytes for array in held.values())}
 
     def _output_layer(self, size: int) -> list[mx.array]:
