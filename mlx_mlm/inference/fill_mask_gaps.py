@@ -12,7 +12,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask_beams import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
 from mlx_mlm.inference.fill_mask_settings import GAP_PIECES, FillMaskSettings
-from mlx_mlm.inference.masked_text import MaskedText, Word, excerpt, window_start
+from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
 from mlx_mlm.models.t5 import T5
 from mlx_mlm.models.t5_writing import Writer
 from mlx_mlm.ops.linear import linear
@@ -33,7 +33,10 @@ class GapSearch:
         self.vocabulary = self.model.vocabulary()
         self.most = settings.max_pieces or GAP_PIECES
         self.sentinels = sentinel_ids(tokenizer)
-        self.allowed = np.setdiff1d(list(ordinary_tokens(tokenizer)), self.sentinels)
+        tokens = ordinary_tokens(tokenizer)
+        self.allowed = np.setdiff1d(list(tokens), self.sentinels)
+        # A lone space is of use only before another token.
+        self.endings = np.setdiff1d(self.allowed, [index for index, token in tokens.items() if token in SPACE_MARKS])
 
     def source(self, item: MaskedText, targets: list[list[Word]]) -> list[int]:
         """What the encoder reads. This is where a text is refused."""
@@ -93,7 +96,9 @@ class GapSearch:
         size = len(pieces)
         if targets:
             return np.array(sorted({w.ids[size] for w in targets if len(w.ids) > size and w.ids[:size] == pieces}), int)
-        return self.allowed if size < self.most else self.allowed[:0]
+        if size == self.most:
+            return self.allowed[:0]
+        return self.endings if size == self.most - 1 else self.allowed
 
     def _written(self, beam: Beam) -> tuple[int, ...]:
         spans = [*(word.ids for word in beam.words.values()), beam.pieces]

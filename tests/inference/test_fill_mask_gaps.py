@@ -72,6 +72,12 @@ def test_targets_are_scored_to_their_ends(t5):
     assert_same(two, exhaustive(t5, "b <extra_id_0> c <extra_id_1>", targets.values()))
 
 
+def test_a_lone_space_takes_no_beam_from_a_fill(tmp_path):
+    folder = make_t5(tmp_path, pieces=[(piece, -1.0) for piece in ["▁", *PIECES[1:]]])
+    (result,) = fill_mask("b [MASK] c", model=folder, top_k=3, max_pieces=1, beams=1)
+    assert_same(result, exhaustive(folder, "b <extra_id_0> c", [(4,), (5,), (6,)]))
+
+
 def test_a_long_text_is_cut_to_a_window_around_its_gaps(t5):
     (result,) = fill_mask("a " * 30 + "b " * 7 + "[MASK]" + " c" * 30, model=t5, top_k=4, max_pieces=1)
     assert_same(result, exhaustive(t5, "b " * 7 + "<extra_id_0>" + " c" * 7, up_to(1)))

@@ -13,6 +13,7 @@ from mlx_mlm.common.files import cache_folder
 from mlx_mlm.pretrained.loading import load
 from mlx_mlm.pretrained.saving import save
 from tests.support.checkpoints import IDS, edit_json, our_logits, read_json, their_logits
+from tests.support.t5 import VERSIONS, make_t5, their_output, their_t5
 from tests.support.tiny import FAMILIES, make_tiny
 
 pytestmark = pytest.mark.hub
@@ -40,6 +41,16 @@ for folder in root.glob("*/ours"):
     folder.with_name("answer.json").write_text(json.dumps(answer))
     model.save_pretrained(folder.with_name("theirs"), safe_serialization=False, max_shard_size="60KB")
     tokenizer.save_pretrained(folder.with_name("theirs"))
+"""
+T5_PROGRAM = """
+import json, sys, transformers, torch
+
+for folder in sys.argv[1:]:
+    model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), (folder, report)
+    encoded = transformers.AutoTokenizer.from_pretrained(folder)("It is <extra_id_0> cat.", return_tensors="pt")
+    logits = model(**encoded, labels=torch.tensor([[9, 20, 1]])).logits
+    print(json.dumps([transformers.__version__, encoded["input_ids"][0].tolist(), logits.tolist()]))
 """
 
 
@@ -88,3 +99,15 @@ def test_pickled_shards_written_by_transformers_4_load(case, root):
     assert (folder / "pytorch_model.bin.index.json").exists()
     edit_json(folder / "config.json", drop=["rope_parameters", "layer_types"])  # which it only passed through
     assert_agrees(folder)
+
+
+def test_a_saved_t5_gives_the_same_ids_and_logits_in_both_releases(tmp_path):
+    for version in VERSIONS:
+        save(load(make_t5(tmp_path / "source" / version, version)), tmp_path / version)
+    environment = os.environ | {"PYTHONPATH": str(installed()), "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    command = [sys.executable, "-c", T5_PROGRAM, *(tmp_path / version for version in VERSIONS)]
+    answers = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    for version, (release, ids, logits) in zip(VERSIONS, map(json.loads, answers), strict=True):
+        source = tmp_path / "source" / version
+        assert (release, ids) == (RELEASE, load(source).tokenizer.backend.encode("It is <extra_id_0> cat.").ids)
+        np.testing.assert_allclose(logits, their_output(their_t5(source), ids, [9, 20, 1]).logits.detach(), atol=1e-4)
