@@ -23,7 +23,7 @@ ROLES = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_
 def sentinel_ids(tokenizer: Tokenizer) -> list[int]:
     """In the order of use. They are found by name, since a table is often padded and a vocabulary can be extended."""
     found = (tokenizer.backend.token_to_id(sentinel(number)) for number in itertools.count())
-    return list(itertools.takewhile(lambda index: index is not None, found))
+    return list(iter(found.__next__, None))
 
 
 def check_sentinels(tokenizer: Tokenizer, name: str) -> None:
