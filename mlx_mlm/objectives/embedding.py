@@ -1,6 +1,6 @@
 """Vectors that are close when their texts belong together."""
 
-import base64
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -79,7 +79,7 @@ class Embedding(Objective):
             ends = np.cumsum([len(target.texts) for target in targets])
             own = np.split(np.array(unit(vectors(self.encoder, self.recipe))), ends[:-1])
             found += [
-                (target, base64.b64encode(each).decode() if target.score is None else float(each[0] @ each[1]))
+                (target, b64encode(each.data).decode() if target.score is None else float(each[0] @ each[1]))
                 for target, each in zip(targets, own, strict=True)
             ]
         return found
@@ -90,7 +90,7 @@ class Embedding(Objective):
         if targets[0].score is not None:
             cosines, scores = np.array(results), np.array([target.score for target in targets])
             return {"loss": float(np.mean((cosines - scores) ** 2)), **correlations(cosines, scores)}
-        vectors = np.frombuffer(b"".join(map(base64.b64decode, results)), np.float32)
+        vectors = np.frombuffer(b"".join(map(b64decode, results)), np.float32)
         width = self.recipe.width(self.encoder.config.hidden_size)
         return retrieval([target.texts for target in targets], vectors.reshape(-1, width), self.temperature)
 

@@ -27,7 +27,7 @@ _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ORDER = ("Transformer", "Pooling", "Normalize")
 _MOST_MODULES = 32
 # Keys that would change the vectors in ways that are not followed here, each with the value that does not.
-_FIXED = {
+_FIXED: dict[str, Mapping[str, Any]] = {
     "Transformer": {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
     | dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion"))
     | dict.fromkeys(("tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")),

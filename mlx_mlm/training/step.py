@@ -102,7 +102,7 @@ class Stepper:
         for part in batch.parts:
             own.append(self._features(self.parameters(), part.arrays))
             mx.eval(own[-1])
-        (values, labels), first = self.cluster.joined([mx.concatenate(each) for each in zip(*own, strict=True)])
+        (values, labels), first = self.cluster.joined([mx.concatenate([*each]) for each in zip(*own, strict=True)])
         loss = mx.value_and_grad(lambda values: _weighed(objective.joint_sums(values, labels), factors))
         (_, sums), slopes = loss(values)
         mx.eval(sums, slopes)

@@ -58,6 +58,8 @@ def test_the_shape_of_a_file_is_found(tmp_path, name, text, expected):
         (f"{A},{B},5.0\n{C},{D},high\n{A},{D},1", 'line 2: found "high"'),
         (f"query,answer,year\n{A},{B},1999\n{C},{D},1984", 'numbers in the column "year"'),
         (f"premise,hypothesis,label\n{A},{B},0\n{C},{D},2", "kinds of inference"),
+        ("# Exported today\n" + f"{A},{B},5.0\n{C},{D},3.8\n" * 3, "Remove any title"),
+        (f"sentence2,score\n{B},5.0\n{D},3.8", "only one column of text"),
         (f"one,two,three\n{A},{B},{C}\n{B},{C},{D}", "--pair-field"),
     ],
 )

@@ -19,7 +19,7 @@ _SCORE = ("score", "similarity", "similarity score", "relatedness score", "relev
 _NEGATIVE = re.compile(r"(hard ?)?neg(ative)?s?( (text|passage|doc|document)s?)? ?\d*")
 _SHORT_NAME = r'"?\w+( \w+)?"?'
 _HEADER = re.compile(rf"{_SHORT_NAME}([,;|\t]{_SHORT_NAME})+")
-_ROW = re.compile(r'\t|[,;|].*\S[,;|] ?"?-?\d+([.,]\d+)?"?$')
+_ROW = re.compile(r'[,;|].*\D[,;|]"?-?\d+([.,]\d+)?"?$')
 
 
 class Target(NamedTuple):
@@ -72,9 +72,15 @@ def _hides_table(file: File, options: SimilarityOptions, header: str) -> bool:
         return False
     by_line = SimilarityOptions(split_by="line", encoding=options.encoding)
     sample = Table(file, by_line, Notes(), header, plain=True).columns
-    lines = [str(line).strip()[-2000:] for line in sample.get(("text",), ())] if len(sample) == 1 else []
-    rows = sum("\t" in line or bool(_ROW.search(line[:1] + line[-500:])) for line in lines)
-    return bool(lines) and (rows > 0.9 * len(lines) or bool(_HEADER.fullmatch(lines[0])))
+    lines = sample.get(("text",), []) if len(sample) == 1 else []
+    return bool(lines) and (_are_rows(lines) or bool(_HEADER.fullmatch(str(lines[0])[:2000].strip())))
+
+
+def _are_rows(lines: list[Any]) -> bool:
+    """Whether most have a tab, or end in a score."""
+    return sum("\t" in line or bool(_ROW.search(line[-500:])) for line in map(str.strip, map(str, lines))) > 0.7 * len(
+        lines
+    )
 
 
 def _columns(table: Table, options: SimilarityOptions, held_out: bool) -> _Columns:
@@ -90,10 +96,11 @@ def _columns(table: Table, options: SimilarityOptions, held_out: bool) -> _Colum
     first = first or table.named("text", "", None, (*QUERY, "sent0", *TEXT))
     if first and not second:
         second = table.named("pair", "", None, (*POSITIVE, "sent1", *PASSAGE))
-    if not (first and (second or simplified(first[-1]) in ("text", "sentence") or options.text_field)):
+    if first is None or not (second or simplified(first[-1]) in TEXT[:2] or options.text_field):
         first, second, more = _in_order(table, first, second)
         negatives += [table.choose("negatives", key) for key in more]
-    assert first
+        if second is None and options.loss != "simcse":
+            _check_single(table, table.columns[first])
     if second is None:
         if score or negatives or (options.loss in ("contrastive", "cosine") and not held_out):
             raise table.missing("second column of text", "--pair-field")
@@ -108,10 +115,22 @@ def _in_order(table: Table, first: Key | None, second: Key | None) -> tuple[Key,
     prose = table.free(is_prose)
     nameless = all(key[-1].isdecimal() for key in table.columns)
     found = table.free(has_words) if not (prose or first) or (nameless and len(prose) < 2) else prose
-    first = first or table.choose("text", found.pop(0)) if first or found else table.only("text", "--text-field", ())
+    if first is None:
+        first, found = table.only("text", "--text-field", found[:1]), found[1:]
     if found and not second:
         second = table.only("pair", "--pair-field", found[:1] if nameless else found)
     return first, second, [key for key in found if key != second] if nameless else []
+
+
+def _check_single(table: Table, texts: list[Any]) -> None:
+    """Damaged pairs must not pass for plain text."""
+    if _are_rows(texts):
+        cause = "lines that look like a table's rows, but are not all alike. Remove any title above the table"
+    elif table.free(_are_scores):
+        cause = "numbers, but only one column of text. Add the second text of each pair"
+    else:
+        return
+    raise MlxMlmError(f"{table.file.name} has {cause}; or to learn from plain text, give --loss simcse.")
 
 
 def _score(table: Table, first: Key, options: SimilarityOptions) -> Key | None:
