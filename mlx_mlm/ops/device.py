@@ -67,8 +67,12 @@ def present_memory() -> int | None:
     return _status(b"VmRSS:") if sys.platform == "linux" else None
 
 
+def _plain_cache() -> int:
+    return 2**30 if on_gpu() else 2**26
+
+
 def default_cache() -> int:
-    return 2**30 if on_gpu() else 2**23 if is_native() else 2**26  # The native kernels have their own memory.
+    return 2**23 if not on_gpu() and is_native() else _plain_cache()  # The native kernels have their own memory.
 
 
 def limit_cache(size: int) -> None:
@@ -79,7 +83,7 @@ def limit_cache(size: int) -> None:
 @contextmanager
 def working_memory() -> Iterator[None]:
     """Cap MLX's cache for a job; afterwards, free what the job kept and give the caller its own cap back."""
-    before = mx.set_cache_limit(2**30 if on_gpu() else 2**26)
+    before = mx.set_cache_limit(_plain_cache())
     try:
         yield
     finally:
