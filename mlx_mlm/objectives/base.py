@@ -48,6 +48,7 @@ class Pass(NamedTuple):
     selected: int  # tokens that the last layer computes
     predicted: int  # rows that are scored against the vocabulary
     extra: int = 0  # bytes that the objective itself keeps for this batch
+    tables: int = 1  # gradients of the output matrix that its losses hold at once
 
     @classmethod
     def of(cls, model: MaskedLM, inputs: Inputs, predicted: int | None = None) -> "Pass":

@@ -177,4 +177,4 @@ class ExLM(MaskedLanguageModelling):
     def passes(self, arrays: Any) -> list[Pass]:
         (count, nodes), steps = arrays[1].homes.shape, arrays[1].ids.shape[1]
         kept = 4 * count * nodes * (4 * nodes + 4 * steps + 6 * self.encoder.config.hidden_size)
-        return [Pass.of(self.encoder, arrays[0])._replace(extra=kept)]
+        return [Pass.of(self.encoder, arrays[0])._replace(extra=kept, tables=2)]

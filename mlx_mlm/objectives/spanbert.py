@@ -110,4 +110,4 @@ class SpanBert(WithSecondLoss):
     def passes(self, arrays: Any) -> list[Pass]:
         count, config = arrays[1].ids.size, self.encoder.config
         head = 4 * count * (8 * config.hidden_size + PLACE_WIDTH)
-        return [Pass.of(self.encoder, arrays[0], count)._replace(extra=head)]
+        return [Pass.of(self.encoder, arrays[0], count)._replace(extra=head, tables=2)]

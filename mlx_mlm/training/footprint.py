@@ -106,7 +106,7 @@ class Footprint:
         cast = 0 if self.native or self.dtype.size == 4 else self.weights * self.dtype.size // 4
         # Activations go as gradients come, so the peak is at one end of the backward pass or the other.
         table = self.trained_vocabulary
-        at_loss = (table, round(sum(held) + max(passing)))
+        at_loss = (table * max(each.tables for each in self.passes), round(sum(held) + max(passing)))
         at_end = (self.trained * min(2, self.machines) + table, round(max(one_layer)))
         gradients, activations = max(at_loss, at_end, key=sum)
         return {

@@ -2,41 +2,15 @@
 
 import json
 import tempfile
-import time
 from pathlib import Path
 
-import mlx_mlm  # noqa: F401 (before MLX)
-
-# isort: split
-import mlx.core as mx
-
-from mlx_mlm.ops import device
-from mlx_mlm.training.batches import step_batches
-from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.preparing import prepare
-from mlx_mlm.training.run_folder import RunFolder
-from mlx_mlm.training.settings import TrainSettings
+from bench import objectives
 
 
-class Runner:
+class Runner(objectives.Runner):
     def __init__(self, workload, text, share):
         with tempfile.TemporaryDirectory() as folder:
-            config, output = Path(folder) / "config.json", Path(folder) / "run"
+            config = Path(folder) / "config.json"
             config.write_text(json.dumps({"model_type": "electra"}))  # The defaults are ELECTRA-small's.
-            options = {"objective": "electra", "from_scratch": config, "tokenizer": workload.model, "data": text}
-            options |= {"generator_size": share, "batch_size": workload.rows, "max_seq_length": workload.length}
-            options |= {"packing": "concat", "valid_fraction": 0, "split_by": "line", "dtype": "float32"}
-            settings = TrainSettings.build(options | {"output": output})
-            self.run = run = prepare(settings, Cluster(), RunFolder(output), None, time.monotonic())
-        self.facts = {"device": device.describe(), "trained": sum(p.size for p in run.stepper.parameters().values())}
-        self.batches = step_batches(
-            run.objective, run.train_rows, seed=0, batch_size=run.batch_size, micro_batch_size=run.plan.micro_batch_size
-        )
-
-    def step(self, _index):
-        batch = next(self.batches)
-        return {"tokens": batch.tokens, "loss": self.run.stepper(batch, 5e-5, self.run.state).metrics["loss"]}
-
-    def after_timing(self):
-        on_device = mx.get_peak_memory() + mx.get_cache_memory() if device.on_gpu() else 0
-        return {"memory": max(device.peak_memory(), on_device)}
+            options = {"objective": "electra", "from_scratch": config, "generator_size": share, "packing": "concat"}
+            super().__init__(workload, text, **options)

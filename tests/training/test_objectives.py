@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
+from mlx_mlm.masking import SpanMasker
 from tests.support.corpus import lines
 from tests.support.objectives import (
     assert_beats,
@@ -64,6 +65,16 @@ def test_a_new_model_learns_real_text_beyond_its_unigram_entropy(objective, metr
         assert_beats(result, metric, unigram_entropy(job, result))
 
 
+def test_a_new_model_learns_the_order_of_sentences_that_show_it(tmp_path):
+    """Unmarked, the order of so little prose is beyond a model of this size."""
+    job = prose_job(tmp_path, config={"num_hidden_layers": 1}, sentence_task="sop", steps=100, learning_rate=3e-3)
+    for path in (job.options["data"], job.options["valid_data"]):
+        words = [line.replace(".", "").split() for line in path.read_text(encoding="utf-8").split("\n")]
+        marked = (f"first {' '.join(each[:3])}. then {' '.join(each[3:6])}." for each in words)
+        path.write_text("\n".join(marked), encoding="utf-8")
+    assert_beats(job(), "sop_accuracy", 0.8)
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_a_run_resumes_exactly_and_its_result_loads_in_transformers(job_of, name):
     assert_loads_in_transformers(assert_resumes_exactly(job_of(name)).output, KINDS[name][2])
@@ -89,6 +100,14 @@ def test_lora_resumes_and_changes_only_what_it_adapts(job_of, name):
     )
     changed = {name for name in before.keys() & after.keys() if not np.array_equal(before[name], after[name])}
     assert changed and all(after[name].ndim == 2 and "embeddings" not in name for name in changed)
+
+
+@pytest.mark.parametrize("name", ["spanbert", "mae-lm", "exlm", "nsp"])
+def test_half_precision_follows_float32_with_a_users_masker_that_copies_rows(job_of, name):
+    job = job_of(name, steps=2, valid_fraction=0)
+    masker = SpanMasker(job.options["model"], rate=0.2, predict_rate=0.3)
+    wide, narrow = (column(job(dtype, dtype=dtype, masker=masker).output, "loss") for dtype in ("float32", "bfloat16"))
+    assert narrow == pytest.approx(wide, rel=0.01) and narrow != wide
 
 
 def test_mae_lm_says_that_its_result_fills_no_masks_and_train_gives_it_a_new_head(job_of, caplog):
@@ -165,3 +184,13 @@ def test_berts_own_head_knows_the_next_sentence_before_any_step(tmp_path):
     result = Job(HUB_MODEL, tmp_path / "text.txt", tmp_path, valid_data=tmp_path / "held.txt", **options)()
     assert result.before["nsp_accuracy"] > 0.65
     assert json.loads((result.output / "config.json").read_text())["architectures"] == ["BertForPreTraining"]
+
+
+@pytest.mark.hub
+def test_training_on_real_text_improves_next_sentence_prediction_beyond_chance(tmp_path):
+    for name, paragraphs in (("text.txt", prose()[::2]), ("held.txt", prose()[1::2])):
+        (tmp_path / name).write_text("\n".join(paragraphs), encoding="utf-8")
+    options = {"steps": 40, "learning_rate": 5e-4, "mask_rate": 0.03, "freeze_embeddings": True, "max_seq_length": 128}
+    options |= {"sentence_task": "nsp", "valid_data": tmp_path / "held.txt", "split_by": "line", "report_examples": 0}
+    result = Job(HUB_MODEL, tmp_path / "text.txt", tmp_path, **options)()
+    assert_beats(result, "nsp_accuracy", 0.6)  # Of some 250 even draws, the commoner label has less.
