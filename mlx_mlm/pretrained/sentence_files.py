@@ -40,7 +40,14 @@ class SentenceFiles:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
-        self.find = functools.partial(side_file, name, folder)
+
+    def find(self, file: str) -> Path | None:
+        try:
+            return side_file(self.name, self.folder, file)
+        except HubUnavailable:
+            if file.endswith(f"_Normalize/{CONFIG}"):  # Most models have none, so a cache without it is whole.
+                return None
+            raise
 
     @functools.cached_property
     def modules(self) -> list[tuple[str, str]]:
