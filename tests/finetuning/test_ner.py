@@ -199,6 +199,12 @@ def test_a_text_of_any_length_is_read_to_its_end(trained):
     assert 0 < min(np.diff(starts[1:])) <= max(np.diff(starts)) < 200
 
 
+def test_texts_that_look_like_tags_are_not_taken_for_conll(trained, tmp_path):
+    (tmp_path / "a.txt").write_text("Blood type O\nI eat pizza\n")
+    found = predict(model=trained.output, data=tmp_path / "a.txt")
+    assert [each.text for each in found] == ["Blood type O", "I eat pizza"]
+
+
 def test_a_word_that_gives_no_token_keeps_its_tag(job, tmp_path):
     made = [[("a", "O"), ("\u0301", "B-X"), ("\ufffd", "B-X"), ("cat", "O")], [("a", "O"), ("dog", "O")]]
     path = write(tmp_path / "odd.conll", made)

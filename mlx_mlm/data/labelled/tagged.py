@@ -163,7 +163,9 @@ def _span(file: File, line: int, text: str, given: Any) -> Span:
         parts = [next((given[name] for name in names if given.get(name) is not None), None) for names in _PARTS]
         quoted = given.get("text")
     start, end, kind = parts if isinstance(parts, list | tuple) and len(parts) == 3 else (None, None, None)
-    start, end = (int(float(each)) if re.fullmatch(r"\d{1,10}(\.0)?", str(each)) else None for each in (start, end))
+    start, end = (
+        int(float(str(each))) if re.fullmatch(r"\d{1,10}(\.0)?", str(each)) else None for each in (start, end)
+    )
     kind = kind[0] if isinstance(kind, list) and len(kind) == 1 else kind
     kind = " ".join(str(kind).split()) if isinstance(kind, str | int) else ""
     if start is None or end is None or not 0 < len(kind) <= LONGEST_TYPE:

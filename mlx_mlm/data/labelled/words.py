@@ -89,8 +89,8 @@ class Splitter:
                 pairs[words[at - 1] + words[at]] += 1
                 apart[_seam(left + right[0], 1)] += 1
                 if len(right) == 1 and at + 1 < len(words):
-                    seam = _seam(left + right + forms[words[at + 1]][0], 1)
-                    apart[seam] += len(seam or "") == 3
+                    between = _seam(left + right + forms[words[at + 1]][0], 1)
+                    apart[between] += len(between or "") == 3
         joins = [
             seam for seam, count in together.items() if seam and count > apart[seam] and not _UNSPACED.search(seam)
         ]

@@ -137,9 +137,9 @@ def _at_mark(text: str, at: int) -> bool:
 
 def _read(file: File, notes: Notes, settings: PredictSettings) -> Iterator[_Input]:
     """Texts, or the words of sentences as ``finetune ner`` reads them."""
-    found = text_lines(file, settings, notes)
-    # Many sentences begin with "I", which is a tag too.
-    if found and any(re.search(r"[\t ,;]O\s*$", line) for line in found[0]):
+    found = text_lines(file, settings, notes) if settings.split_by == "auto" else None
+    # A sentence may begin with "I" or end in "O", which are tags too.
+    if found and sum(bool(re.search(r"(^|[\t ,;])O([\t,;]|$)", line.rstrip())) for line in found[0]) > 2:
         columns = conll.find_columns(file, found[0], settings.text_field, None, numbers=False)
         if columns:
             sentences = conll.sentences(file, found[1], columns, notes)
