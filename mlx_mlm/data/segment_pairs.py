@@ -45,6 +45,8 @@ class PairedRows:
     """``task`` is "nsp" or "sop". A piece of one sentence stays single; ``pairs`` of the ``pieces`` do not."""
 
     usual = 1.0
+    _pieces: np.ndarray  # row by row
+    _rows: np.ndarray  # their bounds in that
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int, task: str, *, share: bool) -> None:
         self._documents, self._tokenizer, self._task = documents, tokenizer, task
@@ -103,14 +105,14 @@ class PairedRows:
         drawn = self._segments(pieces, mix(seed, epochs[rows], self._identities[pieces]))
         used = [0] * len(indices)
         for piece, row, (a, a_end, b, b_end, label) in zip(pieces, rows, drawn.tolist(), strict=True):
-            second = [] if label < 0 else [self._middle, self._documents.gather(np.arange(b, b_end))]
+            second = [] if label < 0 else [np.array(self._middle), self._documents.gather(np.arange(b, b_end))]
             tokens = np.concatenate([prefix, self._documents.gather(np.arange(a, a_end)), *second, suffix])
             first = used[row]
             used[row] = end = first + len(tokens)
             ids[row, first:end], documents[row, first:end], labels[row, first] = tokens, first, label
             counters[row, first:end] = self._identities[piece] + np.arange(len(tokens), dtype=np.uint64)
             if second:
-                types[row, end - len(suffix) - len(second[1]) : end] = self._second_type
+                types[row, end - len(suffix) - (b_end - b) : end] = self._second_type
         return Pairs(Rows(ids, documents, mix(_KEY, counters)), types, labels)
 
     def _owners(self, places: np.ndarray) -> np.ndarray:

@@ -45,7 +45,7 @@ class MaskedLanguageModelling(Objective):
         if isinstance(self.masker, Masker):
             self.rate, self.spread = self.masker.target_rates, self.masker.spread
         self._checked = CheckedMasker(self.masker, len(ordinary_ids(tokenizer)))
-        self.evaluation_masker = TokenMasker(tokenizer, rate=EVALUATION_RATE)
+        self.evaluation_masker: Masker = TokenMasker(tokenizer, rate=EVALUATION_RATE)
         self.weights = {"mlm": 1.0}
 
     def mask(self, rows: Rows, draw: Draw | None) -> Masked:

@@ -10,7 +10,10 @@ from click.testing import CliRunner
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
+from mlx_mlm.data.segment_pairs import PairedRows
 from mlx_mlm.masking import SpanMasker
+from mlx_mlm.objectives.mlm import EVALUATION_SEED
+from tests.objectives.packed import tokenized
 from tests.support.corpus import lines
 from tests.support.objectives import (
     assert_beats,
@@ -18,6 +21,7 @@ from tests.support.objectives import (
     assert_machines_change_nothing,
     assert_micro_batches_change_nothing,
     assert_resumes_exactly,
+    majority_share,
     prose,
     prose_job,
     unigram_entropy,
@@ -193,4 +197,7 @@ def test_training_on_real_text_improves_next_sentence_prediction_beyond_chance(t
     options = {"steps": 40, "learning_rate": 5e-4, "mask_rate": 0.03, "freeze_embeddings": True, "max_seq_length": 128}
     options |= {"sentence_task": "nsp", "valid_data": tmp_path / "held.txt", "split_by": "line", "report_examples": 0}
     result = Job(HUB_MODEL, tmp_path / "text.txt", tmp_path, **options)()
-    assert_beats(result, "nsp_accuracy", 0.6)  # Of some 250 even draws, the commoner label has less.
+    tokenizer = mlx_mlm.load(result.output).tokenizer
+    rows = PairedRows(tokenized(tokenizer, prose()[1::2]), tokenizer, 128, "nsp", share=True)
+    labels = rows.take(np.arange(len(rows))).drawn(EVALUATION_SEED, 0).labels
+    assert_beats(result, "nsp_accuracy", majority_share(labels[labels >= 0]) + 0.05)
