@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -31,6 +32,7 @@ def _option(item: Declaration) -> Callable[[F], F]:
         show_default=item.default not in (None, ()),
         metavar=item.metavar or "|".join(map(str, item.choices)) or None,
         help=item.help,
+        hidden=item.hidden,
     )
 
 
@@ -66,6 +68,8 @@ def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str =
         return None
     if "-" in texts:
         raise MlxMlmError("Give either texts or - for standard input, not both.")
+    if not options[files] and all(map(os.path.isfile, texts)):
+        logging.getLogger(__name__).warning("The name of a file is taken as the text. To read the file, give --data.")
     # In an ASCII locale, Python hands over the bytes of other letters undecoded.
     return [os.fsencode(text).decode("utf-8", "surrogateescape") for text in texts]
 

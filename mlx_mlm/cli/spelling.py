@@ -4,7 +4,7 @@ import click
 
 # Flags of run_mlm.py that have no twin here, and what to do instead.
 ADVICE = {
-    "--per_device_train_batch_size": "Give --batch-size: the packed rows of a whole optimizer step.",
+    "--per_device_train_batch_size": "Give --batch-size: a whole step's packed rows, or in finetune its examples.",
     "--gradient_accumulation_steps": "Give the whole step as --batch-size; it is split to fit the memory.",
     "--line_by_line": "Give --split-by line. Lines share rows but attend only to themselves.",
     "--pad_to_max_length": "Give --packing none.",

@@ -34,6 +34,7 @@ class Declaration:
     below: float | None = None
     parse: Callable[[str], Any] | None = None
     metavar: str | None = None
+    hidden: bool = False  # from --help, in a command that inherits it and has no use for it
 
     @property
     def flag(self) -> str:

@@ -15,7 +15,11 @@ from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import Keys
 
 MAX_LABELS = 100_000
-_LABEL_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
+TAGGER_KEY = "mlx_mlm_tagger"
+_LABEL_KEYS = (
+    *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
+    TAGGER_KEY,  # It has words of the training data.
+)
 
 
 def labels_in(keys: Keys) -> tuple[str, ...]:

@@ -66,7 +66,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Any) -> dict[s
     pretrained = method.trained_model()
     settings = method.resolved(pretrained)
     method.settings = dataclasses.replace(settings, max_seq_length=settings.row_length(pretrained.config.max_length))
-    if not (found := method.examples(pretrained, items, training=False)):
+    if not (found := method.examples(pretrained, method.items.valid, training=False)):
         raise MlxMlmError(f"There is nothing to measure in {', '.join(given.data)}. Give other --data.")
     examples = Examples(found, pretrained.tokenizer)
     objective = method.objective(pretrained, Labelled(examples, examples, method.labels_of(pretrained)))

@@ -1,10 +1,16 @@
+import csv
 import functools
+import io
 import json
 
+import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from mlx_mlm import MlxMlmError
 from mlx_mlm.data.labelled import classes
+from mlx_mlm.data.labelled.columns import listed
 from mlx_mlm.data.labelled.rankings import judged_passages
 from mlx_mlm.data.labelled.reading import read_held_out, read_splits
 from mlx_mlm.data.options import LabelledOptions
@@ -102,3 +108,62 @@ def test_the_split_keeps_copies_together_whatever_their_order(tmp_path):
         held.append({item.texts for item in valid})
         assert (len(train), len(valid)) == (90, 10) and held[-1].isdisjoint(item.texts for item in train)
     assert held[0] == held[1]
+
+
+@pytest.mark.parametrize("write", [json.dumps, str, lambda values: str(np.array(values))])
+def test_lists_in_a_table_read_as_they_do_in_json(tmp_path, write):
+    texts, file = ['It\'s "here".', B], io.StringIO()
+    csv.writer(file).writerows([["query", "pos", "neg"], [A, write(texts), write([])]])
+    found = items(tmp_path, "a.csv", file.getvalue(), read=judged_passages)
+    assert [item.texts for item in found] == [(A, text) for text in texts]
+    assert [listed(write(values)) for values in ([1, 20], ["O", "B-X"])] == [[1, 20], ["O", "B-X"]]
+
+
+def test_the_classes_of_a_hub_table_have_their_names_and_order_and_minus_one_is_none(tmp_path, caplog):
+    features = {"label": {"names": ["pos", "neg"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    parquet.write_table(pyarrow.table({"text": [A, B, C], "label": [1, -1, 0]}, metadata=metadata), tmp_path / "a")
+    found = read_held_out([str(tmp_path / "a")], reader())
+    assert [classes.names_of(item, classes.SINGLE) for item in found] == [["neg"], ["pos"]]
+    assert classes.labels_of(found, classes.SINGLE) == ("pos", "neg") and "unlabelled" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (f"Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t7\t8\t{A}\t{C}\n", [((A, C), "1")]),
+        (f"id\tqid1\tqid2\tquestion1\tquestion2\tis_duplicate\n5\t7\t8\t{A}\t{C}\t0\n", [((A, C), "0")]),
+        (f"gold_label\tsentence1\tsentence2\n-\t{A}\t{B}\nneutral\t{A}\t{C}\n", [((A, C), "neutral")]),
+        ("kind\tname\nfruit\tfig\nfruit\tpear\n", [(("fig",), "fruit"), (("pear",), "fruit")]),
+    ],
+    ids=["MRPC", "QQP", "SNLI", "one word"],
+)
+def test_well_known_tables_need_no_flags(tmp_path, content, expected):
+    assert [(item.texts, item.value) for item in items(tmp_path, "a.tsv", content)] == expected
+
+
+def test_two_switches_are_told_from_two_classes_and_from_shares(tmp_path):
+    def read(*values):
+        found = items(tmp_path, "a.jsonl", as_json({"text": A, "labels": value} for value in values))
+        return [classes.names_of(item, classes.MULTIPLE) for item in found]
+
+    assert read([0, 1], [1, 0], [1, 1], [0, 0]) == [["1"], ["0"], ["0", "1"], []]
+    assert read([0, 1], [0]) == [["0", "1"], ["0"]]
+    with pytest.raises(MlxMlmError, match="line 1: these labels are shares"):
+        read([0.2, 0.8])
+
+
+@pytest.mark.parametrize(
+    ("labels", "doubt"),
+    [
+        (["8", "20", "8,20"], '"8,20" is read as a number'),
+        (["a", "b", "a; b"], '"a; b" is read as one label'),
+        ([0, 1, 2, -1], "-1 is read as a class"),
+        ([-1, 0, 1], ""),
+        (["Arts, crafts", "Arts"], ""),
+    ],
+)
+def test_labels_that_may_mean_something_else_are_questioned(tmp_path, labels, doubt):
+    found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": label} for label in labels))
+    said = classes.doubt_about(found, classes.problem_of(found))
+    assert doubt in said if doubt else said is None

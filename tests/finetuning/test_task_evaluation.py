@@ -42,3 +42,26 @@ def test_a_masked_lm_has_no_task(tiny_bert, corpus):
         evaluate_task(corpus, model=tiny_bert)
     with pytest.raises(MlxMlmError, match="--tag-names means nothing to the task embed"):
         evaluate_task(corpus, model=tiny_bert, task="embed", tag_names="O")
+
+
+def test_a_test_set_may_number_the_classes_that_a_model_names(tiny_bert, tmp_path):
+    rng = random.Random(0)
+    rows = [(sentence(rng), rng.choice([0, 0, 1])) for _ in range(20)]
+    for name, labels in {"named": ["no", "yes"], "numbered": [0, 1], "from one": [1, 2]}.items():
+        (tmp_path / f"{name}.tsv").write_text("text\tlabel\n" + "".join(f"{t}\t{labels[n]}\n" for t, n in rows))
+    model = Job(tiny_bert, tmp_path / "named.tsv", tmp_path, "classify")(steps=1).output
+    assert evaluate_task(tmp_path / "numbered.tsv", model=model) == evaluate_task(tmp_path / "named.tsv", model=model)
+    with pytest.raises(MlxMlmError, match="is not in the training data"):
+        evaluate_task(tmp_path / "from one.tsv", model=model)
+
+
+def test_what_a_tagger_noted_of_its_data_is_not_passed_on_to_another_task(tiny_bert, tmp_path, caplog):
+    rng = random.Random(0)
+    for task in ("ner", "embed"):
+        (tmp_path / f"{task}.jsonl").write_text("".join(json.dumps(RECORDS[task][1](rng)) + "\n" for _ in range(20)))
+    tagger = Job(tiny_bert, tmp_path / "ner.jsonl", tmp_path, "ner")("tagger", steps=1).output
+    embedder = Job(tagger, tmp_path / "embed.jsonl", tmp_path, "embed")(steps=1, temperature=0.1).output
+    assert ["mlx_mlm_tagger" in (folder / "config.json").read_text() for folder in (tagger, embedder)] == [True, False]
+    assert "--temperature plays no part in training with the loss cosine" in caplog.text
+    named = CliRunner().invoke(main, ["predict", "--model", str(tagger), str(tmp_path / "ner.jsonl")])
+    assert "To read the file, give --data" in named.stderr

@@ -1,19 +1,18 @@
 """Texts and pairs with a class, several classes or a number."""
 
-import json
 import logging
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, text_columns
+from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, listed, text_columns
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import LabelledOptions
+from mlx_mlm.data.readers.columnar import class_names
 from mlx_mlm.data.readers.fields import field
 from mlx_mlm.data.readers.files import File, Notes, listing, printable
 
@@ -33,6 +32,9 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
     label = table.named("label", "--label-field", options.label_field, LABEL)
     texts = text_columns(table, options.text_field, options.pair_field)
     label = label or table.only("label", "--label-field", table.free(lambda values: not is_prose(values)))
+    names = class_names(file, label)
+    # In one row, [0, 1] could as well be two classes.
+    switches = not names and all(_is_two_switches(listed(value)) for value in table.columns[label])
     for line, record in table:
         found = tuple(table.text(line, record, key) for key in texts)
         if not all(found):
@@ -41,15 +43,16 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
         value = field(record, label)
         if isinstance(value, str):
             value = listed(table.clean(line, value))
-        yield Item(file, line, found, None if value != [] and is_empty(value) else value)
+        if (names and value == -1) or (value == "-" and label == ("gold_label",)):  # the Hub's way, and SNLI's
+            notes.add("skipped rows that are marked as unlabelled", line=line)
+            continue
+        if switches and _is_two_switches(value):
+            value = _switched_on(value)
+        yield Item(file, line, found, None if value != [] and is_empty(value) else value, names)
 
 
-def listed(cell: str) -> Any:
-    """A cell that holds a list, as JSON or as pandas writes it."""
-    for spelling in (cell, cell.replace("'", '"')) if cell.startswith("[") and cell.count("[") < 100 else ():
-        with suppress(ValueError):
-            return json.loads(spelling)
-    return cell
+def _is_two_switches(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(each in (0, 1) for each in value)
 
 
 def as_number(value: Any) -> float | None:
@@ -78,6 +81,22 @@ def problem_of(items: Sequence[Item]) -> str:
     return REGRESSION if len(numbers) > 0.9 * len(values) and any(number % 1 for number in numbers) else SINGLE
 
 
+def doubt_about(items: Sequence[Item], problem: str) -> str | None:
+    """What to say if the labels may not mean what :func:`problem_of` took them to."""
+    written = dict.fromkeys(str(item.value).strip() for item in items)
+    for label in written if problem != MULTIPLE else ():
+        if len(parts := _parts(label)) > 1 and all(part.strip() in written for part in parts):
+            read = "a number" if problem == REGRESSION else "one label"
+            return f'"{printable(label, 60)}" is read as {read}. If it lists several, give --problem {MULTIPLE}.'
+    if problem == SINGLE and written.keys() >= {"-1", "0", "1", "2"} and "-2" not in written:
+        return "-1 is read as a class. If it marks rows that have no label, remove them."
+    return None
+
+
+def _parts(cell: str) -> list[str]:
+    return [part for part in re.split("[;|]" if re.search("[;|]", cell) else ",", cell) if part.strip()]
+
+
 def names_of(item: Item, problem: str) -> list[str]:
     """The classes of an item."""
     values = item.value
@@ -87,9 +106,11 @@ def names_of(item: Item, problem: str) -> list[str]:
         if isinstance(values, list) and len(values) != 1:
             raise item.error(f"this row has {len(values)} labels. Keep one, or give --problem {MULTIPLE}.")
     elif isinstance(values, str):
-        values = [part for part in re.split("[;|]" if re.search("[;|]", values) else ",", values) if part.strip()]
+        values = _parts(values)
     elif isinstance(values, list) and _are_switches(values):
-        values = [index for index, value in enumerate(values) if value]
+        values = _switched_on(values)
+    elif isinstance(values, list) and any(isinstance(value, float) and 0 < value < 1 for value in values):
+        raise item.error("these labels are shares, not classes. List the classes, or give each one 0 or 1.")
     values = [] if values is None else values if isinstance(values, list) else [values]
     return list(dict.fromkeys(_name(item, value) for value in values))
 
@@ -97,6 +118,10 @@ def names_of(item: Item, problem: str) -> list[str]:
 def _are_switches(values: list[Any]) -> bool:
     """Such as [0, 1, 1], which as a list of classes would name one twice."""
     return len(values) > 2 and all(value in (0, 1) for value in values)
+
+
+def _switched_on(switches: list[Any]) -> list[int]:
+    return [index for index, value in enumerate(switches) if value]
 
 
 def _name(item: Item, value: Any) -> str:
@@ -109,7 +134,8 @@ def _name(item: Item, value: Any) -> str:
     name = str(value).strip()
     if len(name) > _LONGEST_LABEL:
         raise item.error(f"this label is longer than {_LONGEST_LABEL} characters. Mend it, or check --label-field.")
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # pandas writes 1.0 for 1
+    name = re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # pandas writes 1.0 for 1
+    return item.names[int(name)] if name.isdecimal() and int(name) < len(item.names) else name
 
 
 def folded(name: str) -> str:
@@ -118,7 +144,7 @@ def folded(name: str) -> str:
 
 
 def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
-    """In order of their values if all are numbers, and otherwise of their names."""
+    """In the order of the file's own numbers; or of their values if all are numbers, and otherwise of their names."""
     usual: dict[str, str] = {}
     for name, _ in Counter(name for item in items for name in names_of(item, problem)).most_common():
         if usual.setdefault(folded(name), name) != name:
@@ -126,6 +152,8 @@ def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
     found = sorted(usual.values())
     if all(as_number(name) is not None for name in found):
         found.sort(key=lambda name: as_number(name) or 0.0)
+    places = {name: place for place, name in enumerate(items[0].names)}
+    found.sort(key=lambda name: places.get(name, len(places)))
     shown = listing([printable(name, 40) for name in found])
     if len(found) < 2:
         what = f"only the label {shown}" if found else "no labels"
@@ -144,6 +172,17 @@ class Numbering:
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = labels
         self._numbers = {spelling(label): number for spelling in (folded, str) for number, label in enumerate(labels)}
+
+    def named(self, items: Sequence[Item], problem: str) -> Sequence[Item]:
+        """A test set may give by number the classes that a model has names for, or other names."""
+        if any(folded(name) in self._numbers for item in items for name in names_of(item, problem)):
+            return items
+        numbered = [item._replace(names=self.labels) for item in items]
+        if not all(name in self._numbers for item in numbered for name in names_of(item, problem)):
+            return items
+        pairs = [f"{number} is {printable(label, 40)}" for number, label in enumerate(self.labels)]
+        log.info("The labels are read as the model's own numbers: %s.", listing(pairs, limit=20))
+        return numbered
 
     def __call__(self, item: Item, name: str) -> int:
         number = self._numbers.get(name, self._numbers.get(folded(name)))

@@ -1,8 +1,11 @@
 """The records of a labelled file, and which of their columns plays which part."""
 
+import ast
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -14,8 +17,13 @@ from mlx_mlm.data.readers.files import File, Notes, Record, listing, printable
 # What data sets usually call their columns, the likeliest first.
 TEXT = ("text", "sentence", "sentence1", "text1", "text a", "premise", "question1", "question", "query", "anchor")
 PAIR = ("text pair", "sentence2", "text2", "text b", "hypothesis", "question2")
-LABEL = ("label", "labels", "gold label", "class", "category", "target", "score", "sentiment", "relevance")
+LABEL = (
+    *("label", "labels", "gold label", "class", "category", "target"),
+    *("score", "sentiment", "relevance", "is duplicate"),
+)
 _IDENTIFIER = re.compile(r"(.*[ .])?(u?id|idx|index|guid)|unnamed: \d+")
+_ENTRY = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*|True|False"""
+_ARRAY = re.compile(rf"\[\s*(?:{_ENTRY})(?:\s+(?:{_ENTRY}))+\s*\]")  # NumPy writes no commas.
 
 
 class Table:
@@ -87,8 +95,26 @@ class Table:
         """A cell, cleaned as a document of a corpus is. It may be empty."""
         return self.clean(line, field(record, key))
 
+    def texts(self, line: int, record: dict[str, Any], key: Key) -> list[str]:
+        """Those of a cell that holds one text or a list of them. None is empty."""
+        value = field(record, key)
+        if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
+            value = listed(value)
+        return [text for each in (value if isinstance(value, list) else [value]) if (text := self.clean(line, each))]
+
     def clean(self, line: int, value: Any) -> str:
         return next(cleaned(iter([cell_text(self.file, line, value, self.notes)]), self.notes), "")
+
+
+def listed(value: Any) -> Any:
+    """In CSV a list is text, as JSON, Python or NumPy writes it. Anything else is returned as it is."""
+    if isinstance(value, str) and (cell := value.strip()).startswith("["):
+        if _ARRAY.fullmatch(cell):
+            cell = f"[{','.join(re.findall(_ENTRY, cell))}]"
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return found if isinstance(found := parse(cell), list) else value
+    return value
 
 
 def is_empty(value: Any) -> bool:
@@ -109,12 +135,17 @@ def has_words(values: Iterable[Any]) -> bool:
 
 
 def text_columns(table: Table, text: str | None, pair: str | None) -> list[Key]:
-    """The column of the text, and for pairs that of the second. Unnamed, they are the one or two columns of prose."""
+    """The column of the text, and for pairs that of the second. Unnamed, they are the one or two columns of prose.
+
+    Two are a pair only if they are numbered, as those of a file with no header are.
+    """
     second = table.named("second text", "--pair-field", pair)
     first = table.named("text", "--text-field", text, TEXT)
     if first is None:
-        prose = table.free(is_prose) or table.free(has_words)[:1]
-        if len(prose) == 2 and second is None and all(key[-1].isdecimal() for key in prose):
+        # Short texts are told from labels by their variety.
+        worded = sorted(table.free(has_words), key=lambda key: -len(set(map(str, table.columns[key]))))
+        prose = table.free(is_prose) or worded[:1]
+        if len(prose) == 2 and second is None and all(re.search(r"\d", key[-1]) for key in prose):
             return [table.choose("text", prose[0]), table.choose("second text", prose[1])]
         first = table.only("text", "--text-field", prose)
     if second is None and text is None:

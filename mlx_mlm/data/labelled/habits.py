@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.sentences import abbreviations_in, sentence_starts
 from mlx_mlm.data.labelled.words import Splitter
+from mlx_mlm.pretrained.tasks import TAGGER_KEY
 
 Bounds = list[tuple[int, int]]  # of each word, in characters
 
-_KEY = "mlx_mlm_tagger"
 _MOST_TEXTS = 50_000  # to learn from
 
 
@@ -39,12 +39,12 @@ class Habits(NamedTuple):
     def as_keys(self) -> dict[str, Any]:
         own = {"joins": sorted(self.splitter.joins), "exceptions": sorted(self.splitter.exceptions)}
         abbreviations = None if self.abbreviations is None else sorted(self.abbreviations)
-        return {_KEY: own | {"abbreviations": abbreviations, "window": self.window}}
+        return {TAGGER_KEY: own | {"abbreviations": abbreviations, "window": self.window}}
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any], name: str) -> "Habits | None":
         """None for a model that was fine-tuned elsewhere."""
-        match keys.get(_KEY):
+        match keys.get(TAGGER_KEY):
             case None:
                 return None
             case {
@@ -54,4 +54,4 @@ class Habits(NamedTuple):
                 "window": int(window),
             } if window > 0 and all(isinstance(each, str) for each in (*joins, *exceptions, *(short or ()))):
                 return cls(Splitter(joins, exceptions), None if short is None else frozenset(short), window)
-        raise MlxMlmError(f'"{_KEY}" is damaged in the config.json of {name}. Get the file again, or remove that key.')
+        raise MlxMlmError(f'"{TAGGER_KEY}" is damaged in the config.json of {name}. Get it again, or remove that key.')

@@ -1,7 +1,6 @@
 """Queries with passages that answer them, or do not."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from mlx_mlm.data.labelled.classes import number_of
 from mlx_mlm.data.labelled.columns import LABEL, PAIR, TEXT, Table, has_words, is_prose
@@ -73,6 +72,5 @@ def _listed(table: Table, options: LabelledOptions, positive: Key) -> Iterator[I
     for line, record in table:
         asked = table.text(line, record, query)
         for key, relevance in ((positive, 1.0), (negative, 0.0)):
-            value: Any = field(record, key) if key else None
-            for passage in value if isinstance(value, list) else [value] * bool(value):
-                yield Item(table.file, line, (asked, table.clean(line, passage)), relevance)
+            for passage in table.texts(line, record, key) if key else ():
+                yield Item(table.file, line, (asked, passage), relevance)

@@ -23,6 +23,7 @@ class Item(NamedTuple):
     line: int
     texts: tuple[str, ...]
     value: Any = None
+    names: Sequence[str] = ()  # of the classes that its file gives by number
 
     def error(self, cause: str) -> MlxMlmError:
         return self.file.error(self.line, cause)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.labelled.classes import as_number, listed, number_of
+from mlx_mlm.data.labelled.classes import as_number, number_of
 from mlx_mlm.data.labelled.columns import LABEL, TEXT, Table, has_words, is_prose
 from mlx_mlm.data.labelled.rankings import PASSAGE, POSITIVE, QUERY, RELEVANCE_WORDS
 from mlx_mlm.data.labelled.reading import Item
@@ -161,12 +161,6 @@ def _are_scores(values: list[Any]) -> bool:
 
 
 def _items(table: Table, columns: _Columns, line: int, record: dict[str, Any]) -> Iterator[Item]:
-    def texts(key: Key) -> list[str]:
-        value = field(record, key)
-        if isinstance(value, str) and re.fullmatch(r"(?s)\s*\[(\s*['\"].*)?\]\s*", value):
-            value = listed(value.strip())
-        return [text for each in (value if isinstance(value, list) else [value]) if (text := table.clean(line, each))]
-
     first = table.text(line, record, columns.first)
     if columns.second is None:
         yield Item(table.file, line, (first,))
@@ -176,6 +170,6 @@ def _items(table: Table, columns: _Columns, line: int, record: dict[str, Any]) -
         item = Item(table.file, line, pair, RELEVANCE_WORDS.get(str(value).strip().lower(), value))
         yield item._replace(value=number_of(item)) if all(pair) else item
     else:
-        negatives = [text for key in columns.negatives for text in texts(key)]
-        for positive in texts(columns.second) or [""]:
+        negatives = [text for key in columns.negatives for text in table.texts(line, record, key)]
+        for positive in table.texts(line, record, columns.second) or [""]:
             yield Item(table.file, line, (first, positive, *negatives))

@@ -1,17 +1,14 @@
 """Sentences with entities, from CoNLL or from records. An item's texts are its words, and its value their spans."""
 
-import ast
 import bisect
 import dataclasses
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from mlx_mlm.data.labelled import conll
-from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty
+from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, listed
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.labelled.tags import LONGEST_TYPE, Span, checked_tag, spans_of
 from mlx_mlm.data.labelled.words import Splitter, is_blank, tidied
@@ -36,8 +33,8 @@ def text_lines(file: File, options: ReadOptions, notes: Notes) -> tuple[list[str
         return None
     head = next(text_blocks(file, options.encoding, Notes(), lambda _: None), "")
     sample = head.split("\n", conll.SAMPLE_LINES)[: conll.SAMPLE_LINES]
-    listed = sum("[" in line and "]" in line for line in sample) >= max(1, sum(map(bool, sample)) / 2)
-    if json_values.looks_like_json(head) or listed:
+    lists = sum("[" in line and "]" in line for line in sample) >= max(1, sum(map(bool, sample)) / 2)
+    if json_values.looks_like_json(head) or lists:
         return None
     return sample, lines(file, text_blocks(file, options.encoding, notes, lambda _: None))
 
@@ -115,15 +112,6 @@ def as_given(table: Table, line: int, record: dict[str, Any], key: Key) -> str:
     value = field(record, key)
     text = cell_text(table.file, line, value, table.notes)
     return re.sub("[\ud800-\udfff]", "\ufffd", value) if isinstance(value, str) and "\r" in value else text
-
-
-def listed(value: Any) -> Any:
-    """In CSV a list is text, as JSON or Python writes it."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value
 
 
 def _sequence(file: File, line: int, value: Any) -> list[Any]:

@@ -39,12 +39,12 @@ def read_columnar(file: File, advance: Callable[[float], None]) -> Iterator[Reco
 
 def class_names(file: File, column: tuple[str, ...]) -> list[str]:
     """What the numbers of a column mean, if the ``datasets`` library wrote that into a file that has been read."""
-    with suppress(ValueError, LookupError, TypeError, StopIteration):
+    with suppress(ValueError, LookupError, TypeError, AttributeError, StopIteration):
         if is_columnar(file):
             feature = json.loads(next(_batches(file))[0].schema.metadata[b"huggingface"])["info"]["features"]
             for name in column:
                 feature = feature[name]
-            feature = feature[0] if isinstance(feature, list) else feature["feature"]
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             return list(map(str, feature["names"]))
     return []
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled import conll
-from mlx_mlm.data.labelled.columns import Table, text_columns
+from mlx_mlm.data.labelled.columns import Table, listed, text_columns
 from mlx_mlm.data.labelled.habits import Bounds, Habits
-from mlx_mlm.data.labelled.tagged import as_given, listed, text_lines
+from mlx_mlm.data.labelled.tagged import as_given, text_lines
 from mlx_mlm.data.labelled.tags import spans_of
 from mlx_mlm.data.labelled.windows import Encoded, encode_words, windows
 from mlx_mlm.data.labelled.words import is_blank, tidied

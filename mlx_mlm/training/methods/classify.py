@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from mlx_mlm.common.units import counted
 from mlx_mlm.data.labelled import classes
 from mlx_mlm.data.labelled.examples import Example, Labelled
 from mlx_mlm.data.labelled.pieces import PieceEncoder
-from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.labelled.reading import Item, Items
 from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.classification import ManyLabels, OneLabel, Regression, Scoring
@@ -19,6 +20,8 @@ from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.training.methods.base import Wording
 from mlx_mlm.training.methods.finetuning import Finetuning
 from mlx_mlm.training.settings.tasks.classify import ClassifySettings
+
+logger = logging.getLogger(__name__)
 
 # Each problem's objective, and its name in config.json.
 _PROBLEMS: dict[str, tuple[type[Scoring], str]] = {
@@ -54,6 +57,8 @@ class Classify(Finetuning[ClassifySettings]):
     def starting_model(self) -> Pretrained:
         if self.problem == classes.REGRESSION and self.settings.label_smoothing:
             raise MlxMlmError("--label-smoothing is for classes, and these labels are numbers. Leave it out.")
+        if not self.settings.problem and (doubt := classes.doubt_about(self.items.given, self.problem)):
+            logger.warning(doubt)
         numbers = self.problem == classes.REGRESSION
         pretrained = self.load(("score",) if numbers else classes.labels_of(self.items.given, self.problem))
         pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
@@ -64,6 +69,9 @@ class Classify(Finetuning[ClassifySettings]):
         named = {name: problem for problem, (_, name) in _PROBLEMS.items()}
         usual = classes.REGRESSION if len(pretrained.labels) == 1 else classes.SINGLE
         self.problem = named.get(str(pretrained.config_keys.get("problem_type")), usual)
+        if self.problem != classes.REGRESSION:
+            items = list(classes.Numbering(pretrained.labels).named(self.items.valid, self.problem))
+            self.items = Items(items, [], items)
         return pretrained
 
     def resolved(self, pretrained: Pretrained) -> ClassifySettings:

@@ -35,6 +35,9 @@ _DESCRIPTIONS = {
     "contrastive": "finding each anchor's positive",
     "cosine": "fitting cosines to scores",
 }
+_ONLY_FOR = {"temperature": ("contrastive", "simcse")} | dict.fromkeys(
+    ("hard_negatives", "query_prompt", "document_prompt"), ("contrastive",)
+)
 _MATRICES = 8  # of every anchor against every candidate, that the contrastive loss and its gradient hold at once
 
 
@@ -84,6 +87,9 @@ class Embed(Finetuning[EmbedderSettings]):
         config = read_config(find_model(settings.model, weights=False) / CONFIG)[0]
         if twins and settings.dropout == 0:
             raise MlxMlmError("SimCSE learns from dropout alone, which --dropout 0 turns off. Leave that out.")
+        for name, losses in _ONLY_FOR.items():
+            if self.loss not in losses and getattr(settings, name) != getattr(EmbedderSettings, name):
+                logger.warning("--%s plays no part in training with the loss %s.", name.replace("_", "-"), self.loss)
         rates = [value for name, value in dataclasses.asdict(config).items() if "dropout" in name]
         if twins and settings.dropout is None and not any(rates):
             logger.info("%s has no dropout, which SimCSE needs, so it gets %g.", settings.model, SIMCSE_DROPOUT)

@@ -33,6 +33,14 @@ class FinetuneSettings(RunSettings):
         RunSettings, "label_smoothing", "The share of each target spread over all labels."
     )
     seed: int = redeclared(RunSettings, "seed", "Decides data order, dropout and the new head.")
+    report_examples: int = redeclared(RunSettings, "report_examples", hidden=True)
+    lora_targets: tuple[str, ...] = redeclared(
+        RunSettings,
+        "lora_targets",
+        "Where adapters go: attention, mlp, or one kind of layer, such as mlp_in. Repeat it, or use commas. "
+        "Default: attention,mlp. The task's head is trained whole.",
+    )
+    freeze_embeddings: bool = redeclared(RunSettings, "freeze_embeddings", "Do not train the embeddings.")
 
     @property
     def method(self) -> str:

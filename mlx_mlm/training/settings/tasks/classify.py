@@ -15,6 +15,7 @@ class ClassifySettings(LabelledOptions, FinetuneSettings):
     command: ClassVar[str] = "finetune classify"
 
     output: str = redeclared(FinetuneSettings, "output", default="weights/classifier")
+    split_by: str = redeclared(FinetuneSettings, "split_by", hidden=True)
     problem: str | None = setting(
         None,
         "What a label is. Default: lists are multi-label, fractions regression, and all else single-label.",

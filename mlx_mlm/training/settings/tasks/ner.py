@@ -15,6 +15,7 @@ class NerSettings(FinetuneSettings):
     command: ClassVar[str] = "finetune ner"
 
     output: str = redeclared(FinetuneSettings, "output", default="weights/tagger")
+    split_by: str = redeclared(FinetuneSettings, "split_by", hidden=True)
     max_seq_length: int | None = redeclared(
         FinetuneSettings,
         "max_seq_length",

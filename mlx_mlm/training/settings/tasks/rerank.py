@@ -15,6 +15,7 @@ class RerankSettings(LabelledOptions, FinetuneSettings):
     command: ClassVar[str] = "finetune rerank"
 
     output: str = redeclared(FinetuneSettings, "output", default="weights/reranker")
+    split_by: str = redeclared(FinetuneSettings, "split_by", hidden=True)
     text_field: str | None = redeclared(
         LabelledOptions, "text_field", "The column of the query. Default: query, or the obvious one."
     )
