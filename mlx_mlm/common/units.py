@@ -45,6 +45,10 @@ def is_share(metric: str) -> bool:
     return not metric.endswith(("loss", "error"))
 
 
-def format_metric(name: str, value: float) -> str:
+def in_percent(metric: str) -> bool:
     """A correlation is no share of anything, so it gets no percent sign."""
-    return f"{value:.2%}" if is_share(name) and name not in ("spearman", "pearson") else f"{value:.4f}"
+    return is_share(metric) and metric not in ("spearman", "pearson")
+
+
+def format_metric(name: str, value: float) -> str:
+    return f"{value:.2%}" if in_percent(name) else f"{value:.4f}"

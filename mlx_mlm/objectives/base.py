@@ -80,6 +80,7 @@ class Objective(abc.ABC):
     """
 
     weights: dict[str, float]  # the loss is the sum of each weight times the mean of the loss of that name
+    chief = ""  # the metric that the report shows beside the loss; by default the first share
 
     def __init__(self, encoder: MaskedLM, extras: nn.Module | None = None) -> None:
         self.encoder, self.extras = encoder, extras

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+from mlx_mlm.common.defaults import TAGGER_KEY
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.classifier import Classifier
 from mlx_mlm.models.config import EncoderConfig
@@ -15,7 +16,6 @@ from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import Keys
 
 MAX_LABELS = 100_000
-TAGGER_KEY = "mlx_mlm_tagger"
 _LABEL_KEYS = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
     TAGGER_KEY,  # It has words of the training data.

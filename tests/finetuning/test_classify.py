@@ -154,6 +154,7 @@ def test_fractions_are_a_regression(tiny_modernbert, tmp_path):
     ours = [each.score for each in predict(texts, model=result.output)]
     np.testing.assert_allclose(ours, logits[:, 0], atol=1e-4)
     assert 0.7 < result.after["spearman"] == pytest.approx(stats.spearmanr(ours, expected)[0], abs=2e-3)
+    assert f"</span> {result.after['spearman']:.3f}<" in (result.output / "report.html").read_text()
     assert result.after["pearson"] == pytest.approx(stats.pearsonr(ours, expected)[0], abs=1e-4)
     assert result.after["loss"] == pytest.approx(metrics.mean_squared_error(expected, ours), abs=1e-4)
 

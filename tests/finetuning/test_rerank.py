@@ -52,6 +52,7 @@ def test_a_reranker_learns_and_sorts_as_sentence_transformers_does(tiny_modernbe
     options = {"steps": 40, "batch_size": 16, "valid_data": tmp_path / "valid.tsv", "max_seq_length": 64}
     result = Job(tiny_modernbert, tmp_path / "train.tsv", tmp_path, "rerank", **options)()
     assert result.before["mrr"] < 0.9 < result.after["mrr"]
+    assert "Held-out map" in (result.output / "report.html").read_text()  # It decides which checkpoint is the best.
 
     model, (query, passages) = CrossEncoder(str(result.output)), (held[0][0], [row[2] for row in held[:8]])
     theirs = [(each["corpus_id"], pytest.approx(each["score"], abs=1e-4)) for each in model.rank(query, passages)]

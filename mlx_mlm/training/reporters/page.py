@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from html import escape
 from importlib import resources
 
-from mlx_mlm.common.units import format_duration, format_size, is_share
+from mlx_mlm.common.units import format_duration, format_size, in_percent, is_share
 from mlx_mlm.data.readers.files import printable
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.tokenizer import Tokenizer
@@ -102,21 +102,22 @@ def _tile(title: str, figure: str, remark: str) -> str:
 
 def _score(run: Run) -> str:
     """The held-out metric that is shown beside the loss."""
-    return next(filter(is_share, run.state.before or ()), "accuracy")
+    return run.objective.chief or next(filter(is_share, run.state.before or ()), "accuracy")
 
 
 def _tiles(view: View) -> str:
     run, state, tiles = view.run, view.run.state, []
     after, step = (view.result.after, view.result.result_step) if view.result else (state.latest, state.latest_step)
-    for name, form, better in (("loss", ".3f", -1), (_score(run), ".1%", 1)):
+    for name, better in (("loss", -1), (_score(run), 1)):
         if not state.before or name not in state.before:
             continue
         old, title = state.before[name], f"Held-out {name.replace('_', ' ')}"
+        form = ".1%" if in_percent(name) else ".3f"
         if not after or not step:
             tiles.append(_tile(title, f"{old:{form}}", "before training"))
             continue
         change = after[name] - old
-        amount = f"{change:+.3f}" if name == "loss" else f"{100 * change:+.1f} points"
+        amount = f"{100 * change:+.1f} points" if in_percent(name) else f"{change:+.3f}"
         amount = amount.replace("-", "−")
         remark = f'<b class="{"good" if change * better >= 0 else "bad"}">{amount}</b> by step {step:,}'
         tiles.append(_tile(title, f"<span>{old:{form}} →</span> {after[name]:{form}}", remark))
@@ -156,7 +157,8 @@ def _charts(view: View) -> str:
         line = Line(accuracy, "held", dots=True)
         top = card("Loss by step", chart("Loss", losses, last, _WIDE), key, "two")
         name = _score(run).replace("_", " ")
-        top += card(f"Held-out {name}", chart(name.capitalize(), [line], last, _TALL, lambda v: f"{compact(100 * v)}%"))
+        label = (lambda value: f"{compact(100 * value)}%") if in_percent(_score(run)) else compact
+        top += card(f"Held-out {name}", chart(name.capitalize(), [line], last, _TALL, label))
     else:
         top = card("Loss by step", chart("Loss", losses, last, (1015, _WIDE[1])), key, "three")
     unit, size = ("GB", 2**30) if view.history.peak_memory >= 2**30 else ("MB", 2**20)
