@@ -16,6 +16,7 @@ from mlx_mlm.models.layers import Linear, MaskedLM, initialize
 from mlx_mlm.objectives.base import Batch, Draw, Pass
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.respacing import respaced
+from mlx_mlm.objectives.slots import coarse
 from mlx_mlm.ops.alignment import Graphs, alignment_losses
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.gradients import custom_function
@@ -98,12 +99,17 @@ class ExLM(MaskedLanguageModelling):
         ends = (opens | np.roll(opens, -1)) & hiding[numbers]
         inner, wanted = masked.targets & ~ends, masked.targets | ends
 
-        rate = EVALUATION_RATE if draw is None else np.min(self.rate)
-        masks = _room(inner.sum(axis=1).max(), math.ceil(rate * length) + 1, 1.25, length)
-        anchors = _room(ends.sum(axis=1).max(), 8, 4, length)
+        # A schedule goes through three sizes, so all else must vary less.
+        rate = EVALUATION_RATE if draw is None else self.rate
+        low, high = np.min(rate), np.max(rate)
+        least = low + (high - low) / 3
+        masks = _room(inner.sum(axis=1).max(), math.ceil(least * length) + 1, max(1.25, (high / least) ** 0.5), length)
+        anchors = _room(ends.sum(axis=1).max(), max(8, length // 8 * (low < high)), 4, length)
         longer = length + (self.states - 1) * masks
         width, steps = min(longer, self.states * masks + anchors), min(length, masks + anchors)
         inputs, sources = respaced(rows, masked, np.where(inner, self.states, 1), longer, draw, most=self.states)
+        if low < high:
+            inputs = inputs._replace(layout=coarse(inputs.layout)[0])
         nodes = (sources != PADDING) & wanted.take(sources)
 
         def of_nodes(values: np.ndarray, spare: int = 0) -> mx.array:

@@ -16,6 +16,7 @@ from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.objectives.base import Batch, Draw, Pass
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, MaskedLanguageModelling
 from mlx_mlm.objectives.respacing import respaced
+from mlx_mlm.objectives.slots import coarse
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -98,6 +99,9 @@ class MaeLM(MaskedLanguageModelling):
         rate = EVALUATION_RATE if draw is None else self.rate
         length = shorter_length(left.sum(axis=1).max(), left.shape[1], rate)
         inputs, sources = respaced(rows, masked, left, length, draw)
+        if np.ptp(rate):
+            reading, restoring = coarse(inputs.layout, full.layout._replace(whole=False))
+            inputs, full = inputs._replace(layout=reading), full._replace(layout=restoring)
         back = np.full(left.size, sources.size, np.int32)
         back[left.ravel()] = np.flatnonzero(sources != PADDING)
         arrays = inputs, full._replace(ids=mx.array(back), noise=None), targets

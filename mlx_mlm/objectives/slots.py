@@ -25,6 +25,12 @@ def _slots(count: int, length: int, rate: float, spread: float) -> tuple[int, in
     )
 
 
+def coarse(*layouts: Layout) -> list[Layout]:
+    """The same layouts with one of two spans, all short or all full, for a run that has several sizes already."""
+    short = all(each.length > 4 * BLOCK and each.span <= -(-each.length // 4) for each in layouts)
+    return [each._replace(span=-(-each.length // 4) if short else each.length) for each in layouts]
+
+
 def static_inputs(
     rows: Rows, masked: Masked, rate: float | tuple[float, float], spread: float = 0.0
 ) -> tuple[Inputs, Targets]:
@@ -40,8 +46,7 @@ def static_inputs(
     low, high = sorted(rate) if isinstance(rate, tuple) else (rate, rate)
     steps = 1
     if low < high:
-        steps, quarter = (2, -(-length // 4)) if length > 4 * BLOCK else (3, 0)
-        layout = layout._replace(span=quarter if layout.span <= quarter else length)
+        steps, (layout,) = 2 if length > 4 * BLOCK else 3, coarse(layout)
     sizes = [_slots(count, length, high - (high - low) * step / steps, spread) for step in reversed(range(steps))]
     sizes += [(min(count * length, 2 * sizes[-1][0]), min(length, 2 * sizes[-1][1])), (count * length, length)]
     tier = next(tier for tier, (capacity, width) in enumerate(sizes) if total <= capacity and by_row.max() <= width)

@@ -86,7 +86,8 @@ class SpanBert(WithSecondLoss):
         # A target brings at most two neighbours, and in spans of several tokens less than one.
         assert inputs.selection
         capacity, width = targets.ids.size, inputs.selection.grid.shape[1]
-        times = 2 if wanted.sum() <= 2 * capacity and wanted.sum(axis=1).max() <= 2 * width else 3
+        few = wanted.sum() <= 2 * capacity and wanted.sum(axis=1).max() <= 2 * width
+        times = 2 if few and isinstance(self.masker, SpanMasker) else 3
         inputs, slots = selecting(inputs, wanted, times * capacity, times * width)
         columns = (slots[own], slots[before], slots[after], places * counted, counted)
         spans = Spans(*(in_slots(column, capacity) for column in columns))

@@ -1,14 +1,20 @@
+import json
+
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 from mlx_mlm.data.masking import MASKERS, Masked, TokenMasker
 from mlx_mlm.data.masking_options import STRATEGIES
 from mlx_mlm.data.packing import pack
 from mlx_mlm.data.rows import Rows
 from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.objectives.base import Draw
 from mlx_mlm.objectives.slots import static_inputs
 from tests.data.helpers import documents_of
 from tests.support.corpus import lines
+from tests.support.runs import Job
+from tests.support.steps import ready
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +92,20 @@ def test_concatenated_rows_need_no_attention_mask(tokenizer, documents, rate):
     for packing, whole in (("concat", True), ("documents", False)):
         rows = pack(documents, tokenizer, 128, packing).take(np.arange(40, 56))
         assert static_inputs(rows, masker(rows, 0), rate)[0].layout.whole == whole
+
+
+@pytest.mark.parametrize("objective", ["mae-lm", "exlm", "spanbert"])
+def test_a_schedule_over_long_rows_of_mixed_documents_has_few_graphs(tiny_modernbert, tmp_path, objective):
+    rng, sentences = np.random.default_rng(0), iter(lines(6000))
+    sizes = rng.choice([1, 4, 12, 25, 50, 100, 300], 120, p=[0.2, 0.2, 0.2, 0.2, 0.1, 0.06, 0.04])
+    texts = [" ".join(next(sentences) for _ in range(size)) for size in sizes]
+    (tmp_path / "text.txt").write_text("\n".join(texts))
+    config = json.loads((tiny_modernbert / "config.json").read_text()) | {"max_position_embeddings": 2048}
+    (tmp_path / "shape.json").write_text(json.dumps(config))
+    job = Job(None, tmp_path / "text.txt", tmp_path, from_scratch=tmp_path / "shape.json", tokenizer=tiny_modernbert)
+    run = ready(job, objective=objective, masking="word", mask_rate="0.4:0.05", max_seq_length=2048)[0]
+    graphs = set()
+    for step, row in enumerate(rng.integers(len(run.train_rows), size=150)):
+        batch = run.objective.batch(run.train_rows.take(np.array([row])), Draw(step, np.zeros((1, 1), int), step / 149))
+        graphs.add(tuple(getattr(leaf, "shape", leaf) for _, leaf in tree_flatten(batch.arrays)))
+    assert 2 <= len(graphs) <= 5
