@@ -34,6 +34,7 @@ from mlx_mlm.pretrained.weight_files import list_weights
 log = logging.getLogger(__name__)
 
 MAX_SPARE_ROWS = 256
+GENERATOR = "generator"  # the folder of ELECTRA's, inside its discriminator's
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -137,9 +138,10 @@ def load_for(
     tensors = matching.parameters(shapes, task, stored_task, same_classes=same_classes)
     drawn = {key.partition(".")[0] for key in shapes.keys() - tensors.keys()}
     if "head" in drawn and not training:
+        other = f"its generator, {folder / GENERATOR}" if (folder / GENERATOR / CONFIG).is_file() else "another model"
         raise MlxMlmError(
             f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
-            "Choose another model, or give this one a head with `mlx-mlm train`."
+            f"Choose {other}, or give this one a head with `mlx-mlm train`."
         )
     if drawn and not training:
         raise MlxMlmError(f"{name} was not trained for {task}. Choose another model, or use `mlx-mlm finetune`.")
@@ -152,6 +154,8 @@ def load_for(
                 arrays[key] = arrays[key].astype(mx.float32)
                 mx.eval(arrays[key])
     if "classifier" in drawn:
+        if task == SENTENCES:
+            log.info("%s has no head for a sentence task. Training starts a new one, at chance.", name)
         network.initialize(seed + 1, network.classifier)
     network.update(tree_unflatten(list(arrays.items())))
     if "head" in drawn:

@@ -11,7 +11,7 @@ from mlx_mlm.ops import device
 from mlx_mlm.pretrained.adapters import add_adapters, targeted
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.loading import GENERATOR, Pretrained, load_for
 from mlx_mlm.pretrained.peft_files import BASE, PEFT_FILES, save_peft
 from mlx_mlm.pretrained.quantization import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.saving import MODEL_FILES, save
@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 # A folder of its own: beside config.json, adapter_config.json would make transformers load the base instead.
 ADAPTER = "adapter"
 ORIGIN = "origin.json"  # in a LoRA checkpoint: what its weights cannot tell about the starting model
-GENERATOR = "generator"  # ELECTRA's
 _POOLING_FILES = (
     "modules.json",
     "sentence_bert_config.json",

@@ -9,7 +9,7 @@ import torch
 from mlx.utils import tree_flatten
 from torch.nn import functional
 
-from mlx_mlm import MlxMlmError
+from mlx_mlm import MlxMlmError, fill_mask, predict
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.saving import save
@@ -193,6 +193,19 @@ def test_deberta_has_a_generator_of_half_the_depth_and_disentangled_embeddings(j
     ours, theirs = run.pretrained.config, run.objective.generator.config
     assert (theirs.hidden_size, theirs.num_hidden_layers) == (ours.hidden_size, math.ceil(ours.num_hidden_layers / 2))
     assert "tokens" in run.objective.pairing.differences
+
+
+def test_a_deberta_pair_goes_on_disentangled_and_its_discriminator_is_no_tagger(job, tiny_of):
+    first = job("first", model=tiny_of("deberta-v2"), valid_fraction=0).output
+    run = ready(job, model=first, generator=first / "generator")[0]
+    assert run.settings.embedding_sharing == "disentangled"
+    run.objective.settle()
+    table = weights(first)["deberta.embeddings.word_embeddings.weight"]
+    np.testing.assert_allclose(run.pretrained.model.embeddings.tokens.weight, table, atol=1e-6)
+    with pytest.raises(MlxMlmError, match=r"is no classifier.*or use `mlx-mlm embed`"):
+        predict("the cat", model=first)
+    with pytest.raises(MlxMlmError, match=r"Choose its generator, .*first.generator,"):
+        fill_mask("the [MASK]", model=first)
 
 
 def test_a_trained_generator_keeps_its_embeddings(job, other_generator):

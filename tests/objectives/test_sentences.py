@@ -7,6 +7,7 @@ from mlx_mlm.data.segment_pairs import PairedRows
 from mlx_mlm.objectives.sentences import SentenceTask
 from mlx_mlm.pretrained.families.base import SENTENCES
 from mlx_mlm.pretrained.loading import load_for
+from mlx_mlm.pretrained.saving import save
 from tests.objectives.packed import DRAW, assert_same_gradients, gradients, spans_of, tokenized
 from tests.support.corpus import lines
 
@@ -46,3 +47,11 @@ def test_loss_and_gradients_are_those_of_transformers_with_the_checkpoints_head(
     assert_same_gradients(ours, family, SENTENCES, reference)
     correct = objective.sums(batch.arrays, training=False)["second correct"].item()
     assert correct == (expected[2].argmax(1).numpy() == labels).sum()
+
+
+def test_a_new_sentence_head_is_announced_and_a_stored_one_is_not(tiny_of, tmp_path, caplog):
+    with caplog.at_level("INFO", "mlx_mlm"):
+        save(load_for(tiny_of("albert"), SENTENCES, training=True), tmp_path)
+        load_for(tmp_path, SENTENCES, training=True)
+    (line,) = (line for line in caplog.messages if "no head for a sentence task" in line)
+    assert line.startswith(str(tiny_of("albert")))

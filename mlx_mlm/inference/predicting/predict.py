@@ -40,13 +40,13 @@ def stream_predictions(texts: Any = None, **options: Any) -> Iterator[Result]:
         raise MlxMlmError("--pair follows each text, and --query comes before it. Keep one.")
     pretrained = loaded or load_for(str(settings.model), None, mapped=True)
     with device.working_memory():
-        if pretrained.task == TOKEN:
+        if pretrained.task == TOKEN and len(pretrained.labels) > 1:  # With one score, it is a discriminator.
             yield from tag(pretrained, given, settings)
             return
         if pretrained.task != SEQUENCE:
             raise MlxMlmError(
                 f"{pretrained.name} is no classifier, tagger or reranker. Make it one with `mlx-mlm finetune`; "
-                "or use `mlx-mlm fill-mask` or `mlx-mlm embed`."
+                f"or use {'`mlx-mlm fill-mask` or ' * ('head' in pretrained.model)}`mlx-mlm embed`."
             )
         if settings.query is not None and len(pretrained.labels) > 1:
             raise MlxMlmError(

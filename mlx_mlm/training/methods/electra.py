@@ -22,10 +22,9 @@ from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import DISCRIMINATOR, TOKEN
 from mlx_mlm.pretrained.fresh import fresh
 from mlx_mlm.pretrained.layer_subset import config_of_layers
-from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.loading import GENERATOR, Pretrained, load
 from mlx_mlm.pretrained.quantization import make_plain
 from mlx_mlm.pretrained.saving import save
-from mlx_mlm.training.adapters import GENERATOR
 from mlx_mlm.training.methods.base import Wording
 from mlx_mlm.training.methods.companions import check_companion
 from mlx_mlm.training.methods.masked_lm import MaskedLMMethod
@@ -62,7 +61,7 @@ def generator_config(config: EncoderConfig, share: float | None) -> EncoderConfi
 def _wording(auto: str) -> Wording:
     return MaskedLMMethod.wording._replace(
         name="replaced-token detection (ELECTRA)",
-        pipeline_tag="token-classification",
+        pipeline_tag="feature-extraction",  # A tagger's pipeline would take the softmax of the one output.
         python=(
             f"from transformers import {auto}, AutoTokenizer",
             "",
@@ -136,6 +135,7 @@ class ElectraMethod(MaskedLMMethod):
                 "--embedding-sharing disentangled trains the embeddings, and --lora-rank and the --freeze flags "
                 "freeze them. Use --embedding-sharing shared or none."
             )
+        deberta = pretrained.config.model_type == "deberta-v2"
         both_trained = settings.generator and not settings.from_scratch
         if both_trained and not all(mx.array_equal(ours.merged(), theirs.weight) for ours, theirs in tables):
             if asked == "shared":
@@ -143,9 +143,9 @@ class ElectraMethod(MaskedLMMethod):
                     f"The embeddings of {settings.generator} and {settings.model} differ, so sharing one table would "
                     "ruin one of them. Use --embedding-sharing none, or disentangled, which keeps the difference."
                 )
-            return asked or "none"
+            return asked or ("disentangled" if deberta and not frozen else "none")
         # A new discriminator's first gradients would wear a trained generator's table down.
-        apart = pretrained.config.model_type == "deberta-v2" or (settings.generator and settings.from_scratch)
+        apart = deberta or (settings.generator and settings.from_scratch)
         return asked or ("disentangled" if apart and not frozen else "shared")
 
     def _start_alike(self, pretrained: Pretrained) -> None:
