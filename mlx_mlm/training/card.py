@@ -40,7 +40,7 @@ def _origin(run: Run, settings: dict[str, Any]) -> str:
     config, given = run.pretrained.config, settings.get("tokenizer")
     source = f"comes from {_code(given)}" if given else "was trained on the same text"
     return (
-        f"A {config.model_type} of {config.num_hidden_layers} layers and width {config.hidden_size}, with no base "
+        f"A new {config.model_type} of {config.num_hidden_layers} layers and width {config.hidden_size}, with no base "
         f"model. Its tokenizer of {run.pretrained.tokenizer.size:,} tokens {source}. It was trained from random "
         f"weights on {data}, in rows of {run.settings.max_seq_length:,} tokens,"
     )

@@ -131,6 +131,6 @@ class ObjectiveSettings(MaskingOptions):
         if model_type not in suited:
             able = [name for name, rules in OBJECTIVES.items() if model_type in rules.architectures]
             raise MlxMlmError(
-                f"--objective {self.objective} cannot train a {model_type} model. For {model_type}, choose "
+                f"--objective {self.objective} cannot train a model of type {model_type}. For {model_type}, choose "
                 f"--objective {', '.join(able)}; or for {self.objective}, a model of type {', '.join(suited)}."
             )
