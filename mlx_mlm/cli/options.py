@@ -74,9 +74,11 @@ def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str =
     return [os.fsencode(text).decode("utf-8", "surrogateescape") for text in texts]
 
 
+def present_fields(result: Any) -> dict[str, Any]:
+    """A dataclass as a dictionary, without what is None."""
+    return dataclasses.asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
+
+
 def print_json(result: Any, *, omit_none: bool = False) -> None:
     """A dataclass, on one line."""
-    fields = dataclasses.asdict(
-        result, dict_factory=lambda items: {name: value for name, value in items if value is not None or not omit_none}
-    )
-    click.echo(json.dumps(fields, default=str))
+    click.echo(json.dumps(present_fields(result) if omit_none else dataclasses.asdict(result), default=str))

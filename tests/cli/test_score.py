@@ -46,7 +46,7 @@ def test_token_scores_add_up_and_a_text_cannot_drive_the_terminal(run):
 
 def test_a_path_in_place_of_a_text_gets_a_warning(run, tmp_path):
     (tmp_path / "a.txt").write_text(TEXTS[0])
-    assert "use --data or --pairs" in run(tmp_path / "a.txt").stderr
+    assert "give --data" in run(tmp_path / "a.txt").stderr
     assert "--data" not in run(*TEXTS).stderr
 
 

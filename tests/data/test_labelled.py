@@ -66,6 +66,14 @@ def test_a_label_typed_in_another_way_is_the_same_label(tmp_path, caplog):
     assert [classes.Numbering(labels)(item, item.value) for item in found] == [2, 2, 2, 1, 0]
 
 
+def test_codes_with_a_point_stay_apart_and_draw_a_doubt(tmp_path):
+    found = items(tmp_path, "a.csv", "text,label\n" + f"{A},250.0\n{C},250.00\n{A},401.9\n" * 5)
+    assert classes.labels_of(found, classes.SINGLE) == ("250.0", "250.00", "401.9")
+    assert "If they are codes" in classes.doubt_about(found, classes.problem_of(found))
+    found = items(tmp_path, "b.csv", f"text,label\n{A},1.0\n{C},0.0\n{A},1\n")
+    assert classes.labels_of(found, classes.SINGLE) == ("0", "1")
+
+
 def test_whole_numbers_are_classes_in_their_own_order(tmp_path):
     found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": label} for label in (10, "2", 1.0, 2)))
     assert classes.labels_of(found, classes.problem_of(found)) == ("1", "2", "10")

@@ -11,6 +11,7 @@ from mlx_mlm.cli import main
 from mlx_mlm.training import scratch
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.files import read_config_file, recipes
+from mlx_mlm.training.settings.objectives import ENCODERS
 from mlx_mlm.training.settings.presets import ARCHITECTURES
 from tests.support.checkpoints import read_json
 from tests.support.runs import Job, assert_same_weights, column, weights
@@ -21,7 +22,7 @@ def job(corpus, tmp_path):
     return Job(None, corpus, tmp_path, from_scratch="tiny", learning_rate=None, steps=2, valid_fraction=0)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ENCODERS)
 def test_each_architecture_fills_masks_in_transformers_as_it_does_here(architecture, job):
     import transformers
 

@@ -35,6 +35,8 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
     names = class_names(file, label)
     # In one row, [0, 1] could as well be two classes.
     switches = not names and all(_is_two_switches(listed(value)) for value in table.columns[label])
+    # pandas writes 1.0 for 1; but among other fractions, 250.0 is a code of its own.
+    whole = not any(re.search(r"\d\.\d*[1-9]", str(value)) for value in table.columns[label])
     for line, record in table:
         found = tuple(table.text(line, record, key) for key in texts)
         if not all(found):
@@ -42,7 +44,8 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
             continue
         value = field(record, label)
         if isinstance(value, str):
-            value = listed(table.clean(line, value))
+            value = table.clean(line, value)
+            value = listed(re.sub(r"^(-?\d+)\.0$", r"\1", value) if whole else value)
         if (names and value == -1) or (value == "-" and label == ("gold_label",)):  # the Hub's way, and SNLI's
             notes.add("skipped rows that are marked as unlabelled", line=line)
             continue
@@ -90,6 +93,8 @@ def doubt_about(items: Sequence[Item], problem: str) -> str | None:
             return f'"{printable(label, 60)}" is read as {read}. If it lists several, give --problem {MULTIPLE}.'
     if problem == SINGLE and written.keys() >= {"-1", "0", "1", "2"} and "-2" not in written:
         return "-1 is read as a class. If it marks rows that have no label, remove them."
+    if problem == REGRESSION and len(written) < len(items) / 4 and max(as_number(x) or 0 for x in written) > 10:
+        return f"The labels are read as amounts. If they are codes, give --problem {SINGLE}."
     return None
 
 
@@ -131,10 +136,9 @@ def _name(item: Item, value: Any) -> str:
         )
     if isinstance(value, bool) or str(value).lower() in ("true", "false"):  # Spreadsheets capitalise them.
         return str(value).lower()
-    name = str(value).strip()
+    name = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
     if len(name) > _LONGEST_LABEL:
         raise item.error(f"this label is longer than {_LONGEST_LABEL} characters. Mend it, or check --label-field.")
-    name = re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # pandas writes 1.0 for 1
     return item.names[int(name)] if name.isdecimal() and int(name) < len(item.names) else name
 
 
