@@ -13,7 +13,8 @@ from mlx_mlm.data.labelled import classes
 from mlx_mlm.data.labelled.columns import listed
 from mlx_mlm.data.labelled.rankings import judged_passages
 from mlx_mlm.data.labelled.reading import read_held_out, read_splits
-from mlx_mlm.data.options import LabelledOptions
+from mlx_mlm.data.labelled.similarities import similar_texts
+from mlx_mlm.data.options import LabelledOptions, SimilarityOptions
 
 A, B, C = "The café was closed today.", "Dogs bark, and cats do not.", "We saw it all before."
 CLEAN = [((A,), "bad"), ((B,), "good"), ((C,), "bad")]
@@ -116,6 +117,25 @@ def test_the_split_keeps_copies_together_whatever_their_order(tmp_path):
         held.append({item.texts for item in valid})
         assert (len(train), len(valid)) == (90, 10) and held[-1].isdisjoint(item.texts for item in train)
     assert held[0] == held[1]
+
+
+@pytest.mark.parametrize("sizes", [[80, 5, 5, 5, 5], [75, 25]])
+def test_a_group_with_most_of_the_examples_is_trained_on(tmp_path, sizes):
+    for attempt in range(8):  # The order of the groups is that of a hash.
+        texts = [f"This is text {number} of {attempt}." for number, size in enumerate(sizes) for _ in range(size)]
+        (tmp_path / "a.jsonl").write_text(as_json({"text": text, "label": "a"} for text in texts))
+        _, train, valid = read_splits([str(tmp_path / "a.jsonl")], [], None, reader())
+        assert len(valid) in (10, 25) and len(train) + len(valid) == 100
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"), [("a.txt", f"{A}\n{B}\n", False), ("a.csv", f"text\n{A}\n", True)]
+)
+def test_a_column_is_named_only_where_the_file_has_one(tmp_path, caplog, name, content, named):
+    (tmp_path / name).write_text(content)
+    with caplog.at_level("INFO"):
+        found = read_held_out([str(tmp_path / name)], functools.partial(similar_texts, options=SimilarityOptions()))
+    assert found[0].texts == (A,) and ('from "text"' in caplog.text) == named
 
 
 @pytest.mark.parametrize("write", [json.dumps, str, lambda values: str(np.array(values))])

@@ -35,6 +35,7 @@ class Table:
 
     def __init__(self, file: File, options: ReadOptions, notes: Notes, header: str, *, plain: bool = False) -> None:
         self.file, self.notes = file, notes
+        self._has_columns = False  # of its own, which plain text has not
         records = map(self._as_object, read_records(file, options, notes, header, tabular=not plain))
         self._sample = list(itertools.islice(records, SAMPLE))
         self._rest = records
@@ -46,6 +47,7 @@ class Table:
 
     def _as_object(self, record: Record) -> tuple[int, dict[str, Any]]:
         line, value = record
+        self._has_columns |= isinstance(value, dict)
         return line, value if isinstance(value, dict) else {"text": value}
 
     def __bool__(self) -> bool:
@@ -53,7 +55,7 @@ class Table:
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each record with its line, once."""
-        if self._chosen:
+        if self._chosen and self._has_columns:
             parts = (f'the {part} from "{printable(".".join(key), 60)}"' for key, part in self._chosen.items())
             self.notes.add(f"read {', '.join(parts)}")
         return itertools.chain(self._sample, self._rest)

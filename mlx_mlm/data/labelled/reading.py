@@ -112,12 +112,15 @@ def _own_validation(source: Source, *, wanted: bool) -> list[File]:
 def _held_out(items: list[Item], budget: float, group: Callable[[Item], object]) -> tuple[list[Item], list[Item]]:
     """The split depends on content alone, so it is the same for every seed and every order of the files."""
     keys = [hashlib.blake2b(ascii(group(item)).encode(), digest_size=8).digest() for item in items]
-    held, size = set(), 0
-    for key, count in sorted(Counter(keys).items())[:-1]:
+    groups, held, size = sorted(Counter(keys).items()), set(), 0
+    for key, count in groups[:-1]:
         if size + 1 > budget:
             break
-        held.add(key)
-        size += count
+        if size + count <= 2 * budget:  # One query can have most of the passages.
+            held.add(key)
+            size += count
+    if not held and budget >= 1 and len(groups) > 1:
+        held.add(min(groups, key=lambda group: group[1])[0])
     if not held:
         log.warning("There are too few examples to hold any out, so there will be no validation. Give --valid-data.")
     train = [item for item, key in zip(items, keys, strict=True) if key not in held]
