@@ -4,6 +4,7 @@
 Each case is forward and backward. Memory is MLX's own peak, less the inputs.
 """
 
+import argparse
 import functools
 import statistics
 import time
@@ -46,6 +47,7 @@ def summed(attend, layout, radius, qkv):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows, size, width = 4096, 30522, 128
     targets = mlx_mlm.Targets(mx.random.randint(0, size, (rows,)), mx.ones(rows))
     arrays = [mx.random.normal(shape) * 0.1 for shape in [(rows, width), (size, width), (size,)]]
