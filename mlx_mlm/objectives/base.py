@@ -80,7 +80,8 @@ class Objective(abc.ABC):
     """
 
     weights: dict[str, float]  # the loss is the sum of each weight times the mean of the loss of that name
-    chief = ""  # the metric that the report shows beside the loss; by default the first share
+    # The held-out metrics that may decide which checkpoint is best: the first that there is, or else the loss.
+    chiefs: tuple[str, ...] = ()
 
     def __init__(self, encoder: MaskedLM, extras: nn.Module | None = None) -> None:
         self.encoder, self.extras = encoder, extras
@@ -130,7 +131,7 @@ class Objective(abc.ABC):
 
     def badness(self, metrics: dict[str, float]) -> float:
         """The evaluation for which this is lowest is the best."""
-        return metrics["loss"]
+        return next((-metrics[name] for name in self.chiefs if name in metrics), metrics["loss"])
 
     def settle(self) -> None:  # noqa: B027
         """Called before the encoder is saved. An objective that holds its weights in another form writes them back."""

@@ -23,8 +23,6 @@ class Arrays(NamedTuple):
 class Scoring(Objective):
     """The classifier's scores of each example, against a row of targets. Evaluation sees all predictions at once."""
 
-    chief: str  # the metric that makes a checkpoint the best
-
     def __init__(self, model: MaskedLM, label_smoothing: float = 0.0) -> None:
         super().__init__(model)
         self.outputs, self.label_smoothing = len(model.classifier.out.bias), label_smoothing
@@ -80,14 +78,11 @@ class Scoring(Objective):
         losses, predicted, expected = map(list, zip(*(each for tally in tallies for each in tally), strict=True))
         return {"loss": float(np.mean(losses)), **self.measure(predicted, expected)}
 
-    def badness(self, metrics: dict[str, float]) -> float:
-        return -metrics[self.chief]
-
 
 class OneLabel(Scoring):
     """Cross-entropy. A target is a class."""
 
-    chief = "accuracy"
+    chiefs = ("accuracy",)
 
     def losses(self, scores: mx.array, targets: mx.array, smoothing: float) -> mx.array:
         targets = (1 - smoothing) * targets + smoothing / self.outputs
@@ -103,7 +98,7 @@ class OneLabel(Scoring):
 class ManyLabels(Scoring):
     """Binary cross-entropy, as a mean over the classes. A target is a list of classes, and accuracy wants them all."""
 
-    chief = "micro_f1"
+    chiefs = ("micro_f1",)
 
     def losses(self, scores: mx.array, targets: mx.array, smoothing: float) -> mx.array:
         targets = (1 - smoothing) * targets + smoothing / 2
@@ -119,7 +114,7 @@ class ManyLabels(Scoring):
 class Regression(Scoring):
     """The squared error. A target is a number."""
 
-    chief = "spearman"
+    chiefs = ("spearman",)
 
     def target_row(self, target: float, row: np.ndarray) -> None:
         row[0] = target

@@ -35,6 +35,8 @@ class Arrays(NamedTuple):
 class Embedding(Objective):
     """What is held out decides the metrics, whatever the training loss. An example has at most ``most`` texts."""
 
+    chiefs = ("spearman", "mrr")
+
     def __init__(
         self, model: MaskedLM, recipe: Recipe, most: int, temperature: float, projection: Linear | None = None
     ) -> None:
@@ -93,9 +95,6 @@ class Embedding(Objective):
         vectors = np.frombuffer(b"".join(map(b64decode, results)), np.float32)
         width = self.recipe.width(self.encoder.config.hidden_size)
         return retrieval([target.texts for target in targets], vectors.reshape(-1, width), self.temperature)
-
-    def badness(self, metrics: dict[str, float]) -> float:
-        return -metrics["spearman" if "spearman" in metrics else "mrr"]
 
 
 class Cosine(Embedding):

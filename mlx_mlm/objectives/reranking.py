@@ -11,7 +11,7 @@ from mlx_mlm.objectives.measures import ranking
 class Reranking(ManyLabels):
     """Binary cross-entropy. A target is a query's number and the passage's relevance, from 0 to 1."""
 
-    chief = "map"
+    chiefs = ("map",)
 
     def target_row(self, target: tuple[int, float], row: np.ndarray) -> None:
         row[0] = target[1]

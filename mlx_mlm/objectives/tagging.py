@@ -52,6 +52,8 @@ class Tagging(Objective):
     The last layer computes only the first pieces of words, which are about ``share`` of all tokens.
     """
 
+    chiefs = ("f1",)
+
     def __init__(self, model: MaskedLM, labels: Sequence[str], share: float, label_smoothing: float = 0.0) -> None:
         super().__init__(model)
         self.labels, self.share, self.label_smoothing = labels, share, label_smoothing
@@ -104,6 +106,3 @@ class Tagging(Objective):
             expected += [*between, *(self.labels[tag] for tag in theirs)]
             words += len(theirs)
         return {"loss": sum(total for total, _ in tallies) / words, **entity_measures(predicted, expected)}
-
-    def badness(self, metrics: dict[str, float]) -> float:
-        return -metrics["f1"]

@@ -63,7 +63,8 @@ def _add_lora(pretrained: Pretrained, settings: RunSettings, rank: int) -> None:
     if pretrained.new_head:  # It is trained whole.
         layers = [layer for layer in layers if layer is not model.head.dense]
     if not layers:
-        raise MlxMlmError("No layer is left to adapt. Lower --freeze-layers, or give other --lora-targets.")
+        way = "Lower --freeze-layers, or give" if settings.freeze_layers else "A new head is trained whole. Give"
+        raise MlxMlmError(f"No layer is left to adapt. {way} other --lora-targets.")
     if settings.quantize:
         quantize_model(model, settings.quantize, head=not pretrained.new_head)
         pretrained.portable = False

@@ -1,16 +1,19 @@
 """From ``--data`` and ``--valid-data`` to labelled items for training and validation."""
 
 import hashlib
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.readers.files import File, Notes, NotText
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, say_splits
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 VALID_SHARE, VALID_AT_MOST = 0.1, 5000
 MOST_ITEMS = 20_000_000
@@ -40,23 +43,28 @@ class Items(NamedTuple):
     valid: list[Item]
 
 
-def read_items(files: Sequence[File], name: str, reader: Reader) -> list[Item]:
-    notes = Notes()
-    items: list[Item] = []
+def each_in(files: Sequence[File], name: str, read: Callable[[File, Notes], Iterable[T]], what: str) -> Iterator[T]:
+    """What is ``read`` from each file. ``what`` says that there is none, as in "are no examples"."""
+    notes, found = Notes(), False
     for notes.file, file in enumerate(files):
         try:
-            for item in reader(file, notes):
-                if len(items) == MOST_ITEMS:
-                    raise MlxMlmError(f"{name} has over {MOST_ITEMS:,} examples, which is the limit. Give a sample.")
-                items.append(item)
+            for each in read(file, notes):
+                found = True
+                yield each
         except NotText:
             if not file.optional:
                 raise
             notes.add("skipped, not being text")
     notes.show(files, name)
-    if not items:
+    if not found:
         where = "on standard input" if name == "-" else f"in {name}"
-        raise MlxMlmError(f"There are no examples {where}. Point --data at files that hold some.")
+        raise MlxMlmError(f"There {what} {where}. Point --data at files that hold some.")
+
+
+def read_items(files: Sequence[File], name: str, reader: Reader) -> list[Item]:
+    items = list(itertools.islice(each_in(files, name, reader, "are no examples"), MOST_ITEMS + 1))
+    if len(items) > MOST_ITEMS:
+        raise MlxMlmError(f"{name} has over {MOST_ITEMS:,} examples, which is the limit. Give a sample.")
     return items
 
 

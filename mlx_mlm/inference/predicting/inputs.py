@@ -10,8 +10,9 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.columns import Table
 from mlx_mlm.data.labelled.pieces import Piece, Row
+from mlx_mlm.data.labelled.reading import each_in
 from mlx_mlm.data.readers.fields import Key
-from mlx_mlm.data.readers.files import File, Notes, NotText
+from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.data.readers.limits import RECORD_CHARACTERS
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.masked_text import check_text
@@ -58,21 +59,7 @@ def file_inputs(settings: InputSettings, read: Callable[[File, Notes], Iterable[
     """What is ``read`` from each file of ``settings.data``. Of splits, the test split."""
     for name in settings.data:
         with open_source(name) as source:
-            files, shown = held_out_files(source, ("test", "valid"))
-            notes, found = Notes(), False
-            for notes.file, file in enumerate(files):
-                try:
-                    for each in read(file, notes):
-                        found = True
-                        yield each
-                except NotText:
-                    if not file.optional:
-                        raise
-                    notes.add("skipped, not being text")
-            notes.show(files, shown)
-        if not found:
-            where = "on standard input" if name == "-" else f"in {shown}"
-            raise MlxMlmError(f"There is no text {where}. Point --data at files that hold some.")
+            yield from each_in(*held_out_files(source, ("test", "valid")), read, "is no text")
 
 
 def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:

@@ -102,7 +102,8 @@ def _tile(title: str, figure: str, remark: str) -> str:
 
 def _score(run: Run) -> str:
     """The held-out metric that is shown beside the loss."""
-    return run.objective.chief or next(filter(is_share, run.state.before or ()), "accuracy")
+    known = run.state.before or {}
+    return next((name for name in (*run.objective.chiefs, *known) if name in known and is_share(name)), "accuracy")
 
 
 def _tiles(view: View) -> str:

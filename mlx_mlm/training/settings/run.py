@@ -1,5 +1,6 @@
 """The settings that every run has, whatever it trains."""
 
+import abc
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -31,7 +32,7 @@ def _interval(text: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice):
+class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, abc.ABC):
     command: ClassVar[str]  # what follows ``mlx-mlm``
 
     output: str = setting(DEFAULT_OUTPUT, "The folder to write.", aliases=("output_dir",), metavar="DIR")
@@ -137,9 +138,9 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice):
                 raise MlxMlmError(message)
 
     @property
+    @abc.abstractmethod
     def method(self) -> str:
         """The file in ``training.methods`` that carries this run out."""
-        raise NotImplementedError
 
     @property
     def length(self) -> str:
