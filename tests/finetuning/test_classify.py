@@ -72,6 +72,8 @@ def their_logits(folder, *texts, **options):
 
 
 def assert_same_step(folder, scratch, objective_of, problem, targets, expected):
+    """There are enough pairs for their row to be several of attention's blocks long."""
+    pairs, targets, expected = PAIRS * 5, targets * 5, expected * 5
     labels = ["a"] if objective_of is Regression else ["a", "b", "c"]
     pretrained = load_for(folder, SEQUENCE, labels=labels, training=True, dropout=0.0)
     pretrained.config_keys["problem_type"] = problem
@@ -79,18 +81,18 @@ def assert_same_step(folder, scratch, objective_of, problem, targets, expected):
     save(pretrained, scratch)
     reference = in_transformers(scratch, KIND)
     tokenizer = transformers.AutoTokenizer.from_pretrained(scratch)
-    batch = tokenizer(*map(list, zip(*PAIRS, strict=True)), padding=True, truncation=True, max_length=41)
+    batch = tokenizer(*map(list, zip(*pairs, strict=True)), padding=True, truncation=True, max_length=41)
     loss = reference(**batch.convert_to_tensors("pt"), labels=torch.tensor(expected)).loss
     loss.backward()
 
-    pieces = PieceEncoder(pretrained.tokenizer, 41)(PAIRS)
+    pieces = PieceEncoder(pretrained.tokenizer, 41)(pairs)
     examples = Examples([Example((p,), t) for p, t in zip(pieces, targets, strict=True)], pretrained.tokenizer)
     objective, model = objective_of(pretrained.model), pretrained.model
-    arrays = objective.batch(examples.take(np.array([0, 1, 2, 3, 4, -1])), Draw(0, np.zeros((6, 1), int))).arrays
+    arrays = objective.batch(examples.take(np.array([*range(25), -1])), Draw(0, np.zeros((26, 1), int))).arrays
 
     def ours(parameters):
         model.update(parameters)
-        return objective.sums(arrays, training=True)["examples"] / len(PAIRS)
+        return objective.sums(arrays, training=True)["examples"] / len(pairs)
 
     value, gradients = mx.value_and_grad(ours)(model.trainable_parameters())
     assert float(value) == pytest.approx(loss.item(), rel=1e-4)
