@@ -119,7 +119,8 @@ def test_so_does_a_number(tiny_bert, tmp_path, path):
 
 def trained(model, folder, label, **options):
     """The result of a run, the held-out texts and their labels, and the logits that transformers gives them."""
-    held = records(label, 60, seed=1)
+    # Rounding would decide whether two copies of a text tie.
+    held = list({record["text"]: record for record in records(label, 60, seed=1)}.values())
     data, valid = write(folder / "data.jsonl", records(label)), write(folder / "valid.jsonl", held)
     options = {"steps": 60, "batch_size": 16, "valid_data": valid} | options
     result = Job(model, data, folder, "classify", **options)()

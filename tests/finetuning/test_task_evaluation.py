@@ -18,7 +18,8 @@ def tagged(rng):
 RECORDS = {
     "one label": ("classify", lambda rng: {"text": sentence(rng), "label": rng.choice("abc")}),
     "several": ("classify", lambda rng: {"text": sentence(rng), "labels": rng.sample("abc", 2)}),
-    "a number": ("classify", lambda rng: {"text": sentence(rng), "label": rng.random()}),
+    # No text comes twice, since rounding would decide whether its two scores tie.
+    "a number": ("classify", lambda rng: {"text": f"{sentence(rng)} {sentence(rng)}", "label": rng.random()}),
     "ner": ("ner", tagged),
     "embed": ("embed", lambda rng: {"sentence1": sentence(rng), "sentence2": sentence(rng), "score": rng.random()}),
     "rerank": ("rerank", lambda rng: {"query": sentence(rng), "pos": sentence(rng), "neg": sentence(rng)}),
