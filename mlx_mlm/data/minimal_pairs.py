@@ -13,11 +13,12 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.labelled.reading import each_in
 from mlx_mlm.data.readers import cleaned, columnar, json_values, limits, tables
 from mlx_mlm.data.readers.decoding import text_blocks
 from mlx_mlm.data.readers.fields import field, simplified
-from mlx_mlm.data.readers.files import File, Notes, NotText, Record, listing, printable
-from mlx_mlm.data.sources import STDIN, check_sources, open_source
+from mlx_mlm.data.readers.files import File, Notes, Record, listing, printable
+from mlx_mlm.data.sources import check_sources, open_source
 
 # The column of the text that should win, and the other. They may stand in either order, among any others, and have a
 # word such as "sentence" before or after them.
@@ -52,23 +53,16 @@ class MinimalPair(NamedTuple):
 
 def read_pairs(sources: Sequence[str], encoding: str | None = None) -> list[MinimalPair]:
     """The pairs of files, folders, globs and zip archives."""
+
+    def read(file: File, notes: Notes) -> Iterator[MinimalPair]:
+        return _pairs(file, _records(file, encoding, notes), notes)
+
     check_sources(sources)
     pairs: list[MinimalPair] = []
     for name in sources:
-        notes, before = Notes(), len(pairs)
         with ExitStack() as stack:
             files = [inner for file in stack.enter_context(open_source(name)).files for inner in _unzipped(file, stack)]
-            for notes.file, file in enumerate(files):
-                try:
-                    pairs += _pairs(file, _records(file, encoding, notes), notes)
-                except NotText:
-                    if not file.optional:
-                        raise
-                    notes.add("skipped, not being text")
-        notes.show(files, name)
-        if len(pairs) == before:
-            where = "on standard input" if name == STDIN else f"in {printable(name)}"
-            raise MlxMlmError(f"There are no pairs {where}. Give a file with two texts in each row.")
+            pairs += each_in(files, name, read, "are no pairs", "Give a file with two texts in each row.")
     return pairs
 
 

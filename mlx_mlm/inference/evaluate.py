@@ -24,7 +24,7 @@ from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.loading import Pretrained, load, settings_and_model
 from mlx_mlm.pretrained.sentinels import check_sentinels
 
 logger = logging.getLogger(__name__)
@@ -57,9 +57,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     The options are the flags of ``mlx-mlm eval``, with underscores: ``model``, ``max_seq_length``, and so on.
     ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
-    options = EvalSettings.canonical({"data": data, **options})
-    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
-    settings = EvalSettings(**options)
+    settings, loaded = settings_and_model(EvalSettings, {"data": data, **options})
     check_sources(settings.data)
     pretrained = loaded or load(settings.model)
     length = settings.row_length(pretrained.config.max_length)

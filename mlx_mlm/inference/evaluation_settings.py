@@ -10,6 +10,13 @@ from mlx_mlm.data.options import ReadOptions
 DEFAULT_LENGTH = 512
 
 
+def length_within(wanted: int | None, limit: int) -> int:
+    """``--max-seq-length`` for a model that reads at most ``limit`` tokens, which is the default."""
+    if wanted and wanted > limit:
+        raise MlxMlmError(f"--max-seq-length is {wanted}, but the model reads at most {limit} tokens.")
+    return wanted or limit
+
+
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(ReadOptions):
     """What every job that runs a model over a corpus is told."""
@@ -33,9 +40,7 @@ class CorpusSettings(ReadOptions):
 
     def row_length(self, limit: int) -> int:
         """The row length for a model that reads at most ``limit`` tokens."""
-        if self.max_seq_length and self.max_seq_length > limit:
-            raise MlxMlmError(f"--max-seq-length is {self.max_seq_length}, but the model reads at most {limit} tokens.")
-        return self.max_seq_length or min(DEFAULT_LENGTH, limit)
+        return length_within(self.max_seq_length or min(DEFAULT_LENGTH, limit), limit)
 
 
 @dataclass(frozen=True, kw_only=True)

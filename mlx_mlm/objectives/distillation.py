@@ -12,9 +12,8 @@ from mlx_mlm.data.rows import PADDING, Rows
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, initialize, selected
 from mlx_mlm.objectives.base import Batch, Draw, Pass
-from mlx_mlm.objectives.mlm import MaskedLanguageModelling
+from mlx_mlm.objectives.mlm import MaskedLanguageModelling, gradients_for
 from mlx_mlm.ops.layer_norm import layer_norm
-from mlx_mlm.ops.masked_loss import Gradients
 from mlx_mlm.ops.teacher_loss import Logits, Mixture, teacher_bytes, teacher_loss
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -106,9 +105,7 @@ class Distillation(MaskedLanguageModelling):
             (ours, theirs), own["hidden"] = self._with_states(inputs, real)
         else:
             ours, theirs = student(inputs), teacher(inputs._replace(noise=None))
-        gradients: Gradients = "none"
-        if training:
-            gradients = "all" if student.decoder.trainable_parameters() else "hidden"
+        gradients = gradients_for(student, training=training)
         sums = teacher_loss(
             Logits(student.head(ours).astype(student.dtype), *student.vocabulary()),
             Logits(teacher.head(theirs).astype(teacher.dtype), *self.output),

@@ -14,7 +14,7 @@ from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, initialize
 from mlx_mlm.objectives.base import Batch, Draw, Pass
-from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
+from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling, gradients_for
 from mlx_mlm.objectives.respacing import respaced
 from mlx_mlm.objectives.slots import coarse
 from mlx_mlm.ops.alignment import Graphs, alignment_losses
@@ -22,7 +22,7 @@ from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.gradients import custom_function
 from mlx_mlm.ops.layout import Selection
 from mlx_mlm.ops.masked_loss import Targets, masked_loss, score_targets
-from mlx_mlm.ops.vocabulary_loss import Gradients, or_zeros
+from mlx_mlm.ops.vocabulary_loss import or_zeros
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 # Taken off a transition's score for each mask between its end and the next mask. With even transitions the likeliest
@@ -138,7 +138,7 @@ class ExLM(MaskedLanguageModelling):
         the cotangents as its weights.
         """
         model = self.encoder
-        gradients: Gradients = "all" if model.decoder.trainable_parameters() else "hidden"
+        gradients = gradients_for(model, training=True)
         matrix, bias = model.vocabulary()
 
         @custom_function

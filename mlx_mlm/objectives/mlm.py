@@ -22,6 +22,13 @@ EVALUATION_RATE = 0.15
 EVALUATION_SEED = 0x6D6C6D
 
 
+def gradients_for(model: MaskedLM, *, training: bool) -> Gradients:
+    """Those that a loss over the vocabulary of ``model`` must make."""
+    if not training:
+        return "none"
+    return "all" if model.decoder.trainable_parameters() else "hidden"
+
+
 class MaskedLanguageModelling(Objective):
     """Predict the tokens that ``masker`` chooses. Evaluation always masks 15% of the tokens, 80/10/10.
 
@@ -67,9 +74,7 @@ class MaskedLanguageModelling(Objective):
 
     def token_loss(self, model: MaskedLM, features: mx.array, targets: Targets, *, training: bool) -> LossSums:
         """The fused loss of ``features`` against the vocabulary of ``model``."""
-        gradients: Gradients = "none"
-        if training:
-            gradients = "all" if model.decoder.trainable_parameters() else "hidden"
+        gradients = gradients_for(model, training=training)
         smoothing = self.label_smoothing if training else 0.0
         return masked_loss(features, *model.vocabulary(), targets, label_smoothing=smoothing, gradients=gradients)
 

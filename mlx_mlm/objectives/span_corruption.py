@@ -13,9 +13,9 @@ from mlx_mlm.data.span_corruption import MEAN_SPAN, RATE, Tokens, corrupt, corru
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import T5, Pairs
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
-from mlx_mlm.objectives.mlm import EVALUATION_SEED
+from mlx_mlm.objectives.mlm import EVALUATION_SEED, gradients_for
 from mlx_mlm.ops.layout import Facing, Layout, Selection
-from mlx_mlm.ops.masked_loss import Gradients, Targets, masked_loss
+from mlx_mlm.ops.masked_loss import Targets, masked_loss
 from mlx_mlm.pretrained.sentinels import sentinel_ids
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -115,9 +115,7 @@ class SpanCorruption(Objective):
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
         model, (pairs, targets, in_spans) = self.encoder, arrays
-        gradients: Gradients = "none"
-        if training:
-            gradients = "all" if model.decoder.trainable_parameters() else "hidden"
+        gradients = gradients_for(model, training=training)
         scored = (model.decoded(pairs), *model.vocabulary())
         every = masked_loss(*scored, targets, label_smoothing=self.label_smoothing * training, gradients=gradients)
         sums = {"written": every.loss, "correct": every.correct}

@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import S
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.dispatch import check_process
@@ -71,6 +72,11 @@ class Pretrained:
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 
+def config_of(name: str) -> tuple[EncoderConfig, dict[str, Any]]:
+    """A model's config and the keys of its file, without fetching its weights."""
+    return read_config(find_model(name, weights=False) / CONFIG)
+
+
 def named_parameters(model: MaskedLM) -> dict[str, mx.array]:
     return dict(tree_flatten(model.parameters()))
 
@@ -90,6 +96,13 @@ def load(
 def load_finetuned(model: str | os.PathLike[str]) -> Pretrained:
     """Load a classifier, a tagger or a reranker once, to give to ``predict`` many times."""
     return load_for(model, None)
+
+
+def settings_and_model(kind: type[S], options: Mapping[str, Any]) -> tuple[S, Pretrained | None]:
+    """Settings from keyword arguments; and the option ``model``, if it is one that is loaded already."""
+    options = kind.canonical(options)
+    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
+    return kind(**options), loaded
 
 
 def load_briefly(model: str | os.PathLike[str]) -> Pretrained:

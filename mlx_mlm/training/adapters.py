@@ -12,9 +12,10 @@ from mlx_mlm.pretrained.adapters import add_adapters, targeted
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.loading import GENERATOR, Pretrained, load_for
-from mlx_mlm.pretrained.peft_files import BASE, PEFT_FILES, save_peft
+from mlx_mlm.pretrained.peft_files import PEFT_FILES, save_peft
 from mlx_mlm.pretrained.quantization import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.saving import MODEL_FILES, save
+from mlx_mlm.pretrained.sentence_files import ENCODER_FILE, MODEL_FILE, MODULES
 from mlx_mlm.pretrained.text_files import read_object, to_json
 from mlx_mlm.training.settings.adapters import DEFAULT_TARGETS
 from mlx_mlm.training.settings.run import RunSettings
@@ -24,12 +25,7 @@ logger = logging.getLogger(__name__)
 # A folder of its own: beside config.json, adapter_config.json would make transformers load the base instead.
 ADAPTER = "adapter"
 ORIGIN = "origin.json"  # in a LoRA checkpoint: what its weights cannot tell about the starting model
-_POOLING_FILES = (
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "1_Pooling/config.json",
-)
+_POOLING_FILES = (MODULES, ENCODER_FILE, MODEL_FILE, "1_Pooling/config.json")
 # All that a result may consist of, relative to the run folder.
 RESULT_FILES = (
     *(f"{ADAPTER}/{name}" for name in PEFT_FILES),
@@ -122,12 +118,8 @@ def save_result(pretrained: Pretrained, folder: Path, settings: RunSettings) -> 
         save_peft(
             pretrained, folder / ADAPTER, base if pretrained.portable and "classifier" not in pretrained.model else None
         )
-    for emptied in (
-        folder / ADAPTER / BASE,
-        folder / ADAPTER,
-        folder / GENERATOR,
-        folder / "1_Pooling",
-    ):  # by --overwrite
+    folders = {inner for name in RESULT_FILES for inner in Path(name).parents[:-1]}
+    for emptied in sorted(folders, reverse=True):  # by --overwrite; the deepest first
         with suppress(OSError):
-            emptied.rmdir()
+            (folder / emptied).rmdir()
     save(pretrained, folder)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.readers.files import File, Notes, NotText
+from mlx_mlm.data.readers.files import File, Notes, NotText, printable
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, say_splits
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,13 @@ class Items(NamedTuple):
     valid: list[Item]
 
 
-def each_in(files: Sequence[File], name: str, read: Callable[[File, Notes], Iterable[T]], what: str) -> Iterator[T]:
+def each_in(
+    files: Sequence[File],
+    name: str,
+    read: Callable[[File, Notes], Iterable[T]],
+    what: str,
+    advice: str = "Point --data at files that hold some.",
+) -> Iterator[T]:
     """What is ``read`` from each file. ``what`` says that there is none, as in "are no examples"."""
     notes, found = Notes(), False
     for notes.file, file in enumerate(files):
@@ -57,8 +63,8 @@ def each_in(files: Sequence[File], name: str, read: Callable[[File, Notes], Iter
             notes.add("skipped, not being text")
     notes.show(files, name)
     if not found:
-        where = "on standard input" if name == "-" else f"in {name}"
-        raise MlxMlmError(f"There {what} {where}. Point --data at files that hold some.")
+        where = "on standard input" if name == "-" else f"in {printable(name)}"
+        raise MlxMlmError(f"There {what} {where}. {advice}")
 
 
 def read_items(files: Sequence[File], name: str, reader: Reader) -> list[Item]:

@@ -20,7 +20,7 @@ from mlx_mlm.inference.predicting.inputs import chunks, file_texts, finite, give
 from mlx_mlm.objectives.vectors import Vectors
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import ENCODER
-from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.pretrained.recipe import Recipe
 from mlx_mlm.pretrained.sentence_files import SentenceFiles
 
@@ -39,9 +39,7 @@ def embed(texts: str | Iterable[str] | None = None, **options: Any) -> np.ndarra
 
 def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[str], np.ndarray], None, None]:
     """As :func:`embed`, but some texts at a time, with their vectors. The first has none, and tells the width."""
-    options = EmbedSettings.canonical(options)
-    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
-    settings = EmbedSettings(**options)
+    settings, loaded = settings_and_model(EmbedSettings, options)
     given = given_texts(texts, settings)
     if given and any(len(each) > 1 for each in given):
         raise MlxMlmError("Each text gets a vector of its own, and these are pairs. Give a flat list of texts.")

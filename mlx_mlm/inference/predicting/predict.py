@@ -11,7 +11,7 @@ from mlx_mlm.inference.predicting.inputs import given_texts
 from mlx_mlm.inference.predicting.settings import PredictSettings
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import SEQUENCE, TOKEN
-from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.loading import load_for, settings_and_model
 from mlx_mlm.pretrained.tasks import ranks_passages
 
 Result = Prediction | Passage | Tagged
@@ -28,9 +28,7 @@ def predict(texts: str | Iterable[str | Sequence[str]] | None = None, **options:
 
 def stream_predictions(texts: Any = None, **options: Any) -> Iterator[Result]:
     """As :func:`predict`, but results come as they are ready."""
-    options = PredictSettings.canonical(options)
-    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
-    settings = PredictSettings(**options)
+    settings, loaded = settings_and_model(PredictSettings, options)
     given = given_texts(texts, settings)
     for text in filter(None, (settings.pair, settings.query)):
         check_text(text)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import PairOptions, ReadOptions
-from mlx_mlm.inference.evaluation_settings import CorpusSettings
+from mlx_mlm.inference.evaluation_settings import CorpusSettings, length_within
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +16,7 @@ class InputSettings(ReadOptions):
     max_seq_length: int | None = setting(None, "The most tokens read at once. Default: the model's limit.", minimum=4)
 
     def length(self, limit: int) -> int:
-        if self.max_seq_length and self.max_seq_length > limit:
-            raise MlxMlmError(f"--max-seq-length is {self.max_seq_length}, but the model reads at most {limit} tokens.")
-        return self.max_seq_length or limit
+        return length_within(self.max_seq_length, limit)
 
 
 @dataclass(frozen=True, kw_only=True)

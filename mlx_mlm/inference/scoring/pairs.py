@@ -13,8 +13,10 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.minimal_pairs import MinimalPair, read_pairs
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.scoring.copies import Text, shared
-from mlx_mlm.inference.scoring.scorer import ScoredText, Scorer, split_options
+from mlx_mlm.inference.scoring.scorer import ScoredText, Scorer
+from mlx_mlm.inference.scoring.settings import ScoreSettings
 from mlx_mlm.inference.scoring.texts import scorable
+from mlx_mlm.pretrained.loading import settings_and_model
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ def score_pairs(pairs: PathLike | Sequence[PathLike] | Iterable[tuple[str, str]]
     if not items:
         raise MlxMlmError("There are no pairs to score. Give a file of them, or tuples of two texts.")
     in_files = all(isinstance(item, str | os.PathLike) for item in items)
-    settings, loaded = split_options({**options, "pairs": items if in_files else ()})
+    settings, loaded = settings_and_model(ScoreSettings, {**options, "pairs": items if in_files else ()})
     settings.check_input(texts=False, pairs=True)
     given = read_pairs(settings.pairs, settings.encoding) if in_files else _given(items)
     for pair in given:

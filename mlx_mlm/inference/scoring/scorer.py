@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.progress import progress
+from mlx_mlm.inference.evaluation_settings import length_within
 from mlx_mlm.inference.scoring.copies import UNMASKED, Copier, Text
 from mlx_mlm.inference.scoring.packed import token_scores
 from mlx_mlm.inference.scoring.settings import PSEUDO_LIKELIHOODS, ScoreSettings
@@ -42,13 +42,6 @@ def pseudo_perplexity(total: float, tokens: int) -> float:
     return math.exp(min(-total / tokens, 700))  # beyond this it is no float
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[ScoreSettings, Pretrained | None]:
-    """The settings, and the model if it is loaded already."""
-    options = ScoreSettings.canonical(options)
-    loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
-    return ScoreSettings(**options), loaded
-
-
 class Scorer:
     def __init__(self, settings: ScoreSettings, loaded: Pretrained | None) -> None:
         self.settings = settings
@@ -59,9 +52,7 @@ class Scorer:
                 f"{pretrained.name} is a T5 model, which writes spans and has no score for a masked token. "
                 "Choose an encoder, such as BERT."
             )
-        limit = pretrained.config.max_length
-        if (length := settings.max_seq_length or limit) > limit:
-            raise MlxMlmError(f"--max-seq-length is {length}, but the model reads at most {limit} tokens.")
+        length = length_within(settings.max_seq_length, pretrained.config.max_length)
         self.copier = Copier(settings.method, self.tokenizer, length)
 
     def survey(self, texts: Iterable[Text]) -> int:

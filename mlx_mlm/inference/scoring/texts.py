@@ -13,7 +13,9 @@ from mlx_mlm.data.readers.files import Notes
 from mlx_mlm.data.sources import Source, check_sources, open_source
 from mlx_mlm.inference.masked_text import check_text, excerpt
 from mlx_mlm.inference.scoring.copies import Text, encode
-from mlx_mlm.inference.scoring.scorer import ScoredText, Scorer, pseudo_perplexity, split_options
+from mlx_mlm.inference.scoring.scorer import ScoredText, Scorer, pseudo_perplexity
+from mlx_mlm.inference.scoring.settings import ScoreSettings
+from mlx_mlm.pretrained.loading import settings_and_model
 
 
 @dataclass
@@ -59,7 +61,7 @@ def score(texts: str | Iterable[str] | None = None, **options: Any) -> Scores:
 
 def stream_scores(texts: str | Iterable[str] | None = None, **options: Any) -> Iterator[ScoredText]:
     """As :func:`score`, but results come as they are ready, and a corpus need not fit in memory."""
-    settings, loaded = split_options(options)
+    settings, loaded = settings_and_model(ScoreSettings, options)
     if settings.pairs:
         raise MlxMlmError("score takes single texts. For pairs, call score_pairs.")
     if isinstance(texts, os.PathLike):

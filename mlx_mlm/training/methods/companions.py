@@ -2,9 +2,7 @@
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.tokenizer_sources import load_tokenizer
-from mlx_mlm.pretrained.config_files import CONFIG, read_config
-from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.loading import Pretrained, config_of
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.objectives import ENCODERS
 
@@ -12,7 +10,7 @@ from mlx_mlm.training.settings.objectives import ENCODERS
 def check_companion(settings: TrainSettings, role: str, pretrained: Pretrained) -> int:
     """Refuse an unfit model in the setting ``role``, before its weights are fetched. Returns the rows' length."""
     name = getattr(settings, role)
-    config = read_config(find_model(name, weights=False) / CONFIG)[0]
+    config = config_of(name)[0]
     if config.model_type not in ENCODERS:
         raise MlxMlmError(f"--{role} {name} is a {config.model_type}. Choose one of type {', '.join(ENCODERS)}.")
     ours, theirs = (tokenizer.backend.get_vocab() for tokenizer in (pretrained.tokenizer, load_tokenizer(name)[0]))

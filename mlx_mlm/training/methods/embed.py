@@ -16,10 +16,8 @@ from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.models.layers import Linear, initialize
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.embedding import Contrastive, Cosine
-from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families.base import ENCODER
-from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.loading import Pretrained, config_of
 from mlx_mlm.pretrained.recipe import Recipe
 from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, replace_files
 from mlx_mlm.training.methods.base import Wording
@@ -84,7 +82,7 @@ class Embed(Finetuning[EmbedderSettings]):
 
     def starting_model(self) -> Pretrained:
         settings, twins = self.settings, self.loss == "simcse"
-        config = read_config(find_model(settings.model, weights=False) / CONFIG)[0]
+        config = config_of(settings.model)[0]
         if twins and settings.dropout == 0:
             raise MlxMlmError("SimCSE learns from dropout alone, which --dropout 0 turns off. Leave that out.")
         for name, losses in _ONLY_FOR.items():

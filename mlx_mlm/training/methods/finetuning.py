@@ -10,10 +10,8 @@ from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
 from mlx_mlm.data.labelled.reading import Item, Items, read_splits
 from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.data.rows import RowSource
-from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
 from mlx_mlm.pretrained.tasks import labels_in
 from mlx_mlm.training.methods.base import Method
 from mlx_mlm.training.settings.tasks.base import FinetuneSettings
@@ -56,7 +54,7 @@ class Finetuning(Method[S]):
     def load(self, labels: Sequence[str] | None = None) -> Pretrained:
         """A model that was trained for this task on all these ``labels`` keeps its head, and the order of its own."""
         settings, task = self.settings, self.head
-        config, keys = read_config(find_model(settings.model, weights=False) / CONFIG)
+        config, keys = config_of(settings.model)
         if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
             own = labels_in(keys)
             if set(labels) <= set(own) or len(labels) == len(own) == 1:

@@ -16,10 +16,8 @@ from mlx_mlm.data.rows import RowSource
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling
-from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families.base import MASKED_LM
-from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.training.methods.base import Method, Wording, name_of
 from mlx_mlm.training.scratch import scratch_model
@@ -47,7 +45,7 @@ class MaskedLMMethod(Method[TrainSettings]):
         settings = self.settings
         if settings.model is None:
             return scratch_model(settings, self.task_for)
-        config = read_config(find_model(settings.model, weights=False) / CONFIG)[0]
+        config = config_of(settings.model)[0]
         settings.check_architecture(config.model_type)  # before the weights are fetched
         options = {"training": True, "seed": settings.seed, "dropout": settings.dropout, **self.task_for(config)}
         return load_for(settings.model, **options)
