@@ -10,11 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
-from mlx_mlm.ops.dispatch import OPS
-
-
-def on_gpu() -> bool:
-    return mx.default_device() == mx.gpu
+from mlx_mlm.ops.dispatch import OPS, on_gpu
 
 
 def describe() -> str:
@@ -33,7 +29,7 @@ def efficient_tokens() -> int:
 
 def is_native() -> bool:
     """Whether the native kernels run, which hold everything in float32 and make no temporary arrays."""
-    return all(op.choice().path == "native" for op in OPS.values())
+    return not on_gpu() and all(op.choice().path == "native" for op in OPS.values())
 
 
 def total_memory() -> int:
@@ -72,7 +68,7 @@ def _plain_cache() -> int:
 
 
 def default_cache() -> int:
-    return 2**23 if not on_gpu() and is_native() else _plain_cache()  # The native kernels have their own memory.
+    return 2**23 if is_native() else _plain_cache()  # The native kernels have their own memory.
 
 
 def limit_cache(size: int) -> None:

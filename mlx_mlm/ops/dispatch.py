@@ -20,6 +20,8 @@ Function = Callable[..., Any]
 OPS: dict[str, "Op"] = {}
 _switched_off = {name.strip() for name in os.environ.get("MLX_MLM_REFERENCE", "").split(",")}
 _said: set[str] = set()
+# For tests: take a GPU's defaults and build a GPU's graph, on the CPU.
+pretend_gpu = os.environ.get("MLX_MLM_PRETEND_GPU") == "1"
 
 
 class UnavailableError(Exception):
@@ -48,7 +50,17 @@ def backend() -> str:
     check_process()
     if mx.default_device() == mx.gpu:
         return "metal" if mx.metal.is_available() else "none"
-    return "native" if sys.platform == "linux" else "none"
+    return "native" if on_linux_cpu() and not pretend_gpu else "none"
+
+
+def on_gpu() -> bool:
+    """Whether to take a GPU's defaults, and to build the graph that suits a GPU."""
+    return pretend_gpu or mx.default_device() == mx.gpu
+
+
+def on_linux_cpu() -> bool:
+    """Whether a Linux CPU does the work, even one that pretends to be a GPU."""
+    return sys.platform == "linux" and mx.default_device() == mx.cpu
 
 
 def warn_once(message: str) -> None:

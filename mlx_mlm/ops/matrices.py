@@ -61,7 +61,13 @@ def dense(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
 
 def product_dtype(x: mx.array) -> mx.Dtype:
     """What MLX should multiply ``x`` in. On a Linux CPU only float32 reaches BLAS, and the rest is 30 times slower."""
-    return mx.float32 if dispatch.backend() == "native" else x.dtype
+    return mx.float32 if dispatch.on_linux_cpu() else x.dtype
+
+
+def matmul(a: mx.array, b: mx.array) -> mx.array:
+    """``a @ b`` in the dtype of ``a``."""
+    dtype = product_dtype(a)
+    return (a.astype(dtype) @ b.astype(dtype)).astype(a.dtype)
 
 
 def native_product(x: mx.array, matrix: Matrix, bias: mx.array | None, *, turned: bool) -> mx.array:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import mlx.core as mx
 
 from mlx_mlm.ops.gradients import after, custom_function
+from mlx_mlm.ops.matrices import matmul
 
 Gradients = Literal["all", "hidden", "none"]
 
@@ -71,9 +72,10 @@ def in_chunks(
         cut = slice(first, first + chunk_rows)
         # A chunk starts only when the one before has let go of its logits.
         (states,) = after([hidden[cut]], [*pieces[-1], *sums] if pieces else [])
-        losses, findings, slopes = by_rows(states @ matrix.T, cut)
-        pieces.append([losses, findings, *([(slopes @ matrix).astype(mx.float32)] if gradients else [])])
+        losses, findings, slopes = by_rows(matmul(states, matrix.T), cut)
+        pieces.append([losses, findings, *([matmul(slopes, matrix).astype(mx.float32)] if gradients else [])])
         if gradients > 1:
-            own = [(slopes.T @ states).astype(mx.float32), (mx.ones_like(slopes[:, 0]) @ slopes).astype(mx.float32)]
+            ones = mx.ones_like(slopes[:, 0])
+            own = [matmul(slopes.T, states).astype(mx.float32), matmul(ones, slopes).astype(mx.float32)]
             sums = [a + b for a, b in zip(sums, own, strict=True)] if sums else own
     return [*(mx.concatenate(list(column)) for column in zip(*pieces, strict=True)), *sums]
