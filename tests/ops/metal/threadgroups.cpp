@@ -1,168 +1,242 @@
 // Runs a kernel on the CPU: one threadgroup at a time, each of its threads a fiber.
 //
-//     kernel THREADS GROUPS_X GROUPS_Y INPUTS BYTES...
+//     kernel THOROUGH GRID_X GRID_Y GRID_Z GROUP_X GROUP_Y GROUP_Z INPUTS BYTES...
 //
-// BYTES gives the size of every buffer. The first INPUTS of them are read from standard input, and the others are
-// written to standard output. The grid is run in several thread orders, which must agree bit for bit.
-#include <link.h>
+// BYTES gives the size of every buffer. All are read from standard input, and those after the first INPUTS are written
+// to standard output. If THOROUGH is 1, the grid is run in several thread orders, which must agree bit for bit, and
+// threads that wait for each other must have come through the same calls. That needs a kernel built without
+// optimisation.
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
-#include "metal.h"
+#include "runtime.h"
+
+using namespace emulator;
 
 namespace {
-constexpr int LANES = 32, MAX_THREADS = 1024, MAX_BUFFERS = 31, MAX_THREADGROUP_BYTES = 32768, STACK_BYTES = 32768;
-// Huge in every type. NaN and -1 would not do: they are results that a kernel may owe.
+constexpr int MAX_THREADS = 1024, MAX_BUFFERS = 31, MAX_VARIABLES = 256, MAX_THREADGROUP_BYTES = 32768;
+// Not a power of two, or the tops of all the stacks would compete for the same cache lines.
+constexpr int STACK_BYTES = 256 * 1024 + 4096 + 320;
+// The same as in emulator.py.
 constexpr int POISON = 0x7b;
 
-enum State { READY, AT_BARRIER, AT_EXCHANGE, DONE };
+enum State { AT_BARRIER, AT_SIMD_OPERATION, DONE };
 enum Order { FORWARD, BACKWARD, SHUFFLED, ORDERS };
 
-struct Fiber {
-  ucontext_t context;
+// Why a thread has stopped.
+struct Stop {
   State state;
-  int line;
-  Position position;
-  char stack[STACK_BYTES];
+  Operation operation;
+  uintptr_t calls;  // a hash of the return addresses on its stack
+
+  bool operator==(const Stop&) const = default;
 };
 
-Fiber fibers[MAX_THREADS];
-ucontext_t scheduler;
-int threads, current, priority[MAX_THREADS];
-uint32_t given[MAX_THREADS], exchanged[MAX_THREADS];
-void* buffers[MAX_BUFFERS];
+struct Fiber {
+  void* registers[5];  // as __builtin_setjmp saves them
+  Fiber* next;         // runs when this one stops
+  void* first_frame;
+  Stop stop;
+  Position position;
+};
 
-[[noreturn]] void fail(const char* message) {
+struct Variable {
+  void* memory;
+  unsigned bytes;
+};
+
+bool thorough;
+Fiber scheduler, fibers[MAX_THREADS], *current = &scheduler;
+alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
+void* operands[MAX_THREADS];
+void* buffers[MAX_BUFFERS];
+Variable variables[MAX_VARIABLES];
+int variable_count, threadgroup_bytes;
+
+// Unlike swapcontext, these two built-ins make no system call, and the address sanitizer does not intercept them.
+// They must be in separate functions.
+[[gnu::noipa]] void jump_to(Fiber* fiber) {
+  current = fiber;
+  __builtin_longjmp(fiber->registers, 1);
+}
+
+[[gnu::noipa]] void switch_to(Fiber* fiber) {
+  if (!__builtin_setjmp(current->registers)) jump_to(fiber);
+}
+
+[[gnu::noipa]] uintptr_t hash_calls() {
+  // On x86-64 and on AArch64, a frame starts with its caller's frame and the address to return to.
+  uintptr_t hash = 0;
+  for (void** frame = (void**)__builtin_frame_address(0); frame != current->first_frame; frame = (void**)frame[0]) {
+    hash = hash * 1000003 + uintptr_t(__builtin_extract_return_addr(frame[1]));
+  }
+  return hash;
+}
+
+void stop(State state, Operation operation) {
+  current->stop = {state, operation, thorough ? hash_calls() : 0};
+  switch_to(current->next);
+}
+
+// A fiber is made once, and runs one thread of every threadgroup.
+void fiber_main() {
+  current->first_frame = __builtin_frame_address(0);
+  switch_to(&scheduler);
+  while (true) {
+    run_thread(buffers, current->position);
+    stop(DONE, nullptr);
+  }
+}
+
+[[gnu::noipa]] void enter(ucontext_t* context) { setcontext(context); }
+
+[[gnu::noipa]] void make_fiber(int thread) {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[thread], 0, STACK_BYTES};
+  makecontext(&context, fiber_main, 0);
+  current = &fibers[thread];
+  if (!__builtin_setjmp(scheduler.registers)) enter(&context);
+}
+
+unsigned smaller(unsigned a, unsigned b) { return a < b ? a : b; }
+unsigned parts(unsigned whole, unsigned part) { return (whole + part - 1) / part; }
+unsigned volume(Triple size) { return size.x * size.y * size.z; }
+Triple place(unsigned index, Triple size) { return {index % size.x, index / size.x % size.y, index / size.x / size.y}; }
+
+// Fills `sequence` with the numbers below `count`.
+void arrange(int* sequence, int count, Order order) {
+  for (int i = 0; i < count; i++) {
+    const int other = order == SHUFFLED ? rand() % (i + 1) : i;
+    sequence[i] = sequence[other];
+    sequence[other] = order == BACKWARD ? count - 1 - i : i;
+  }
+}
+
+bool stopped_together(int first, int count) {
+  for (int i = first + 1; i < first + count; i++) {
+    if (fibers[i].stop != fibers[first].stop) return false;
+  }
+  return true;
+}
+
+// Runs a SIMD group to its next barrier, so it gets as far ahead of the others as it can.
+void run_simdgroup(int first, int lanes, Order order) {
+  int sequence[LANES] = {};
+  arrange(sequence, lanes, order);
+  for (int i = 0; i < lanes; i++) {
+    fibers[first + sequence[i]].next = i + 1 < lanes ? &fibers[first + sequence[i + 1]] : &scheduler;
+  }
+  while (true) {
+    switch_to(&fibers[first + sequence[0]]);
+    int waiting = 0;
+    for (int i = first; i < first + lanes; i++) waiting += fibers[i].stop.state == AT_SIMD_OPERATION;
+    if (!waiting) return;
+    if (waiting < LANES || !stopped_together(first, LANES)) fail("divergence: only some lanes reach a SIMD operation");
+    fibers[first].stop.operation(operands + first);
+  }
+}
+
+void run_threadgroup(Triple grid, Triple full_size, Triple groups, Triple group, Order order) {
+  for (int i = 0; i < variable_count; i++) {
+    if (variables[i].memory) memset(variables[i].memory, POISON, variables[i].bytes);
+  }
+  // A threadgroup at the edge of the grid has only the threads that are inside.
+  const Triple start = {group.x * full_size.x, group.y * full_size.y, group.z * full_size.z};
+  const Triple size = {smaller(full_size.x, grid.x - start.x), smaller(full_size.y, grid.y - start.y),
+                       smaller(full_size.z, grid.z - start.z)};
+  const unsigned threads = volume(size), simdgroups = parts(threads, LANES);
+  for (unsigned i = 0; i < threads; i++) {
+    const Triple inside = place(i, size);
+    fibers[i].position = {
+        .threads_per_grid = grid,
+        .threadgroups_per_grid = groups,
+        .threads_per_threadgroup = size,
+        .thread_position_in_grid = {start.x + inside.x, start.y + inside.y, start.z + inside.z},
+        .threadgroup_position_in_grid = group,
+        .thread_position_in_threadgroup = inside,
+        .threads_per_simdgroup = LANES,
+        .simdgroups_per_threadgroup = simdgroups,
+        .thread_index_in_threadgroup = i,
+        .simdgroup_index_in_threadgroup = i / LANES,
+        .thread_index_in_simdgroup = i % LANES,
+    };
+  }
+  do {
+    int sequence[MAX_THREADS / LANES] = {};
+    arrange(sequence, simdgroups, order);
+    for (unsigned i = 0; i < simdgroups; i++) {
+      const int first = sequence[i] * LANES;
+      run_simdgroup(first, smaller(LANES, threads - first), order);
+    }
+    if (!stopped_together(0, threads)) fail("divergence: only some threads reach a barrier");
+  } while (fibers[0].stop.state != DONE);
+}
+
+void run_grid(Triple grid, Triple size, Order order) {
+  const Triple groups = {parts(grid.x, size.x), parts(grid.y, size.y), parts(grid.z, size.z)};
+  for (unsigned step = 0; step < volume(groups); step++) {
+    const unsigned index = order == BACKWARD ? volume(groups) - 1 - step : step;
+    run_threadgroup(grid, size, groups, place(index, groups), order);
+  }
+}
+
+Triple read_triple(char** words) { return {unsigned(atol(words[0])), unsigned(atol(words[1])), unsigned(atol(words[2]))}; }
+void* copy_of(const void* memory, size_t bytes) { return memcpy(malloc(bytes), memory, bytes); }
+}  // namespace
+
+void emulator::fail(const char* message) {
   fprintf(stderr, "%s\n", message);
   _Exit(1);
 }
 
-void suspend(State state, int line) {
-  Fiber& fiber = fibers[current];
-  fiber.state = state;
-  fiber.line = line;
-  // Two calls in place of swapcontext, which the address sanitizer intercepts, slowly and with a warning.
-  getcontext(&fiber.context);
-  if (fiber.state != READY) setcontext(&scheduler);
+void emulator::barrier() { stop(AT_BARRIER, nullptr); }
+
+void emulator::simd_operation(void* given, Operation operation) {
+  operands[current - fibers] = given;
+  stop(AT_SIMD_OPERATION, operation);
 }
 
-void resume(int thread) {
-  volatile bool back = false;
-  current = thread;
-  getcontext(&scheduler);
-  if (back) return;
-  back = true;
-  setcontext(&fibers[thread].context);
-}
-
-void fiber_main() {
-  emulator::run_thread(buffers, fibers[current].position);
-  suspend(DONE, 0);
-}
-
-// Wakes `count` threads if they all wait at the same place.
-bool release(int first, int count, State state) {
-  for (int i = first; i < first + count; i++) {
-    if (fibers[i].state != state || fibers[i].line != fibers[first].line) return false;
+void* emulator::threadgroup_memory(int number, unsigned bytes) {
+  if (number >= MAX_VARIABLES) fail("too many threadgroup variables");
+  Variable& variable = variables[number];
+  if (!variable.memory) {
+    // An allocation each, so that the sanitizer sees a step past either end, even through a pointer.
+    variable = {memset(malloc(bytes), POISON, bytes), bytes};
+    if (number >= variable_count) variable_count = number + 1;
+    threadgroup_bytes += parts(bytes, 16) * 16;
+    if (threadgroup_bytes > MAX_THREADGROUP_BYTES) fail("too much threadgroup memory");
   }
-  for (int i = first; i < first + count; i++) fibers[i].state = READY;
-  return true;
-}
-
-int poison_threadgroup_memory(dl_phdr_info* program, size_t, void*) {
-  for (int i = 0; i < program->dlpi_phnum; i++) {
-    if (program->dlpi_phdr[i].p_type != PT_TLS) continue;
-    if (program->dlpi_phdr[i].p_memsz > MAX_THREADGROUP_BYTES) fail("too much threadgroup memory");
-    memset(program->dlpi_tls_data, POISON, program->dlpi_phdr[i].p_memsz);
-  }
-  return 1;  // the program comes first; the libraries are left alone
-}
-
-void run_group(uint x, uint y, Order order) {
-  dl_iterate_phdr(poison_threadgroup_memory, nullptr);
-  for (int i = 0; i < threads; i++) {
-    Fiber& fiber = fibers[i];
-    fiber.state = READY;
-    fiber.position = {{x, y, 0}, {uint(i), 0, 0}, uint(i / LANES), uint(i % LANES)};
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack, 0, STACK_BYTES};
-    makecontext(&fiber.context, fiber_main, 0);
-    int place = order == SHUFFLED ? rand() % (i + 1) : i;
-    priority[i] = priority[place];
-    priority[place] = order == BACKWARD ? threads - 1 - i : i;
-  }
-  // The first thread that can run always does, so a SIMD group gets as far ahead as the barriers let it.
-  for (int next = 0; next < threads; next++) {
-    int thread = priority[next], first = thread - thread % LANES;
-    if (fibers[thread].state != READY) continue;
-    resume(thread);
-    if (release(first, LANES, AT_EXCHANGE)) {
-      memcpy(exchanged + first, given + first, LANES * sizeof(uint32_t));
-      next = -1;
-    } else if (release(0, threads, AT_BARRIER)) {
-      next = -1;
-    }
-  }
-  for (int i = 0; i < threads; i++) {
-    if (fibers[i].state == AT_EXCHANGE) fail("divergence: only some lanes reach a SIMD operation");
-  }
-  if (!release(0, threads, DONE)) fail("divergence: only some threads reach a barrier");
-}
-}  // namespace
-
-void emulator::barrier(int line) { suspend(AT_BARRIER, line); }
-
-const void* emulator::exchange(const void* word, int line) {
-  memcpy(&given[current], word, sizeof(uint32_t));
-  suspend(AT_EXCHANGE, line);
-  return exchanged + current - current % LANES;
-}
-
-float16_t::float16_t(float value) {
-  float size = __builtin_fabsf(value);
-  if (value != value) {
-    bits = 0x7e00;
-  } else if (size >= 65520.0f) {
-    bits = 0x7c00;
-  } else {
-    // A significand that rounds up to 2 carries into the exponent by itself.
-    int exponent = size < 0x1p-14f ? -14 : __builtin_ilogbf(size);
-    bits = ((exponent + 14) << 10) + int(__builtin_nearbyintf(__builtin_ldexpf(size, 10 - exponent)));
-  }
-  if (__builtin_signbit(value)) bits |= 0x8000;
-}
-
-float16_t::operator float() const {
-  int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  float size = exponent == 31  ? (fraction ? __builtin_nanf("") : __builtin_inff())
-               : exponent == 0 ? __builtin_ldexpf(fraction, -24)
-                               : __builtin_ldexpf(1024 + fraction, exponent - 25);
-  return bits & 0x8000 ? -size : size;
+  if (variable.bytes != bytes) fail("a threadgroup variable must be declared in the kernel, not in a helper");
+  return variable.memory;
 }
 
 int main(int count, char** arguments) {
-  threads = atoi(arguments[1]);
-  int groups_x = atoi(arguments[2]), groups_y = atoi(arguments[3]), inputs = atoi(arguments[4]), all = count - 5;
-  if (threads % LANES || threads > MAX_THREADS || all > MAX_BUFFERS) fail("this launch cannot be emulated");
+  thorough = atoi(arguments[1]);
+  const Triple grid = read_triple(arguments + 2), size = read_triple(arguments + 5);
+  const int inputs = atoi(arguments[8]), all = count - 9;
+  if (!grid.x || !grid.y || !grid.z || !volume(size)) fail("the grid or the threadgroup is empty");
+  if (volume(size) > MAX_THREADS) fail("a threadgroup has at most 1024 threads");
+  if (all > MAX_BUFFERS) fail("a kernel has at most 31 buffers");
 
   size_t bytes[MAX_BUFFERS];
-  void* first_results[MAX_BUFFERS];
+  void *initial[MAX_BUFFERS], *first_results[MAX_BUFFERS];
   for (int i = 0; i < all; i++) {
     // An allocation each, of the exact size, so that the sanitizer sees a step past either end.
-    bytes[i] = atol(arguments[5 + i]);
+    bytes[i] = atol(arguments[9 + i]);
     buffers[i] = malloc(bytes[i]);
-    if (i < inputs && fread(buffers[i], 1, bytes[i], stdin) != bytes[i]) fail("an input is cut short");
+    if (fread(buffers[i], 1, bytes[i], stdin) != bytes[i]) fail("a buffer is cut short");
+    if (i >= inputs) initial[i] = copy_of(buffers[i], bytes[i]);
   }
-  for (int order = FORWARD; order < ORDERS; order++) {
-    for (int i = inputs; i < all; i++) memset(buffers[i], POISON, bytes[i]);
-    for (int step = 0, groups = groups_x * groups_y; step < groups; step++) {
-      int group = order == BACKWARD ? groups - 1 - step : step;
-      run_group(group % groups_x, group / groups_x, Order(order));
-    }
+  for (unsigned thread = 0; thread < volume(size); thread++) make_fiber(thread);
+  for (int order = FORWARD; order < (thorough ? ORDERS : 1); order++) {
+    for (int i = inputs; i < all; i++) memcpy(buffers[i], initial[i], bytes[i]);
+    run_grid(grid, size, Order(order));
     for (int i = inputs; i < all; i++) {
-      if (order == FORWARD) first_results[i] = memcpy(malloc(bytes[i]), buffers[i], bytes[i]);
+      if (order == FORWARD) first_results[i] = copy_of(buffers[i], bytes[i]);
       if (memcmp(first_results[i], buffers[i], bytes[i])) fail("race: the result depends on the order of the threads");
     }
   }

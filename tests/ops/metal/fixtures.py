@@ -11,10 +11,15 @@ from tests.ops.metal.emulator import Emulator, real_metal_kernel
 
 
 @pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
+def emulator():
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("the emulator needs Linux and g++")
-    return Emulator(tmp_path_factory.mktemp("kernels"))
+    return Emulator()
+
+
+@pytest.fixture(scope="session")
+def quick_emulator(emulator):
+    return Emulator(thorough=False)
 
 
 @pytest.fixture
@@ -39,5 +44,13 @@ def install(monkeypatch):
 def gpu(request, install):
     """Makes Metal kernels run, and gives the factory that does it."""
     factory = real_metal_kernel if mx.metal.is_available() else request.getfixturevalue("emulator").metal_kernel
+    install(factory)
+    return factory
+
+
+@pytest.fixture
+def quick_gpu(request, install):
+    """Like ``gpu``, for whole models: the emulator takes one thread order and has no sanitizers."""
+    factory = real_metal_kernel if mx.metal.is_available() else request.getfixturevalue("quick_emulator").metal_kernel
     install(factory)
     return factory
