@@ -27,6 +27,11 @@ class EncoderConfig:
         """The longest document, special tokens included."""
         return self.max_position_embeddings
 
+    @property
+    def fits_float16(self) -> bool:
+        """Whether published models of this architecture keep their activations below 65,504, where float16 ends."""
+        return True
+
 
 @dataclass(frozen=True, kw_only=True)
 class BertConfig(EncoderConfig):

@@ -22,6 +22,11 @@ class T5Config(EncoderConfig):
     decoder_start_token_id: int | None = None  # None: the padding token
 
     @property
+    def fits_float16(self) -> bool:
+        """T5 was trained in bfloat16, and the outputs of its MLPs are known to pass the end of float16."""
+        return False
+
+    @property
     def start_id(self) -> int:
         """What the decoder reads first."""
         return self.pad_token_id if self.decoder_start_token_id is None else self.decoder_start_token_id

@@ -1,6 +1,7 @@
 """What the rest of the project may know about the device."""
 
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -17,9 +18,15 @@ def describe() -> str:
     return f"{mx.device_info().get('device_name', 'unknown')} ({'GPU' if on_gpu() else 'CPU'})"
 
 
-def default_dtype() -> str:
-    """For products. A CPU gains nothing from 16 bits."""
-    return "bfloat16" if on_gpu() else "float32"
+def default_dtype(*, allow_float16: bool = False) -> str:
+    """For products. A CPU gains nothing from 16 bits, and an M1 or M2 only emulates bfloat16.
+
+    Allow float16 only where an overflow would be noticed and put right.
+    """
+    if not on_gpu():
+        return "float32"
+    emulates_bfloat16 = re.search(r"\bM[12]\b", str(mx.device_info().get("device_name", "")))
+    return "float16" if allow_float16 and emulates_bfloat16 else "bfloat16"
 
 
 def efficient_tokens() -> int:

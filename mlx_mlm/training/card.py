@@ -29,6 +29,8 @@ def shareable_settings(run: Run) -> dict[str, Any]:
     values = run.record["settings"]
     if "masker" in run.record:  # It may have rules of its own.
         values = values | dict.fromkeys(declarations(MaskingOptions)) | {"masking": run.record["masker"]}
+    if run.state.bfloat16_from is not None:
+        values = values | {"dtype": f"{values['dtype']}, then bfloat16 from step {run.state.bfloat16_from:,}"}
     return {name: short(value) for name, value in values.items() if name not in FREE and value not in (None, [], ())}
 
 

@@ -143,7 +143,12 @@ class Loop:
             run.valid_rows = None
             return
         if not math.isfinite(metrics["loss"]):
-            raise self.diverged(f"The held-out loss at step {state.step} is not finite")
+            what = f"The held-out loss at step {state.step}"
+            if not run.stepper.in_float16:
+                raise self.diverged(f"{what} is not finite")
+            run.stepper.fall_back(what)
+            self.evaluate()
+            return
         state.evaluation_seconds = now() - began
         state.latest, state.latest_step = metrics, state.step
         state.latest_tokens, state.latest_progress = state.tokens, state.progress

@@ -13,7 +13,6 @@ from mlx.utils import tree_flatten
 from mlx_mlm import __version__
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.layers import MaskedLM, compute_in
-from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.training import resuming
 from mlx_mlm.training.adapters import adapted, load_snapshot
@@ -22,6 +21,7 @@ from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.methods import method_for
 from mlx_mlm.training.methods.base import Method, name_of
 from mlx_mlm.training.plan import make_plan
+from mlx_mlm.training.precision import Precision, default_dtype
 from mlx_mlm.training.run import Run
 from mlx_mlm.training.run_folder import CLEARING, RECORD, Record, RunFolder
 from mlx_mlm.training.settings.run import RunSettings
@@ -61,12 +61,14 @@ def find_checkpoint(folder: RunFolder, method: Method, record: Record | None) ->
     return checkpoint
 
 
-def _resolved(method: Method, pretrained: Pretrained) -> RunSettings:
+def _resolved(method: Method, pretrained: Pretrained, cluster: Cluster) -> RunSettings:
     settings = method.resolved(pretrained)
+    # Every machine takes part in this, even one that was given a dtype.
+    default = default_dtype([model.config for model in (pretrained, *method.companions.values())], cluster)
     method.settings = dataclasses.replace(
         settings,
         max_seq_length=settings.row_length(pretrained.config.max_length),
-        dtype=settings.dtype or device.default_dtype(),
+        dtype=settings.dtype or default,
     )
     return method.settings
 
@@ -89,7 +91,7 @@ def prepare(
     )
     kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
     method.memo |= kept.get("method", {})
-    settings = _resolved(method, pretrained)
+    settings = _resolved(method, pretrained, cluster)
     assert settings.dtype
     if cluster.leads:
         read = [*method.companions.values(), *([] if checkpoint else [pretrained])]
@@ -115,7 +117,8 @@ def prepare(
     batch_size = min(settings.batch_size, len(train_rows))
     compute_in(pretrained.model, getattr(mx, settings.dtype))
     objective = method.objective(pretrained, corpus)
-    compute_in(objective.model, pretrained.model.dtype)
+    models = [objective.model, *(companion.model for companion in method.companions.values())]
+    precision = Precision(settings.dtype, models, state)
     plan = make_plan(
         settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
     )
@@ -124,7 +127,7 @@ def prepare(
     for part in objective.model.modules():
         if isinstance(part, MaskedLM):
             part.checkpointing = plan.checkpointing
-    stepper = Stepper(objective, settings, cluster)
+    stepper = Stepper(objective, settings, cluster, precision)
     if saved:
         _restore(stepper, checkpoint, cluster)
     timeline = Timeline(

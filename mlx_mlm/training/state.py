@@ -24,6 +24,7 @@ class State:
     length: str | None = None  # what progress is a share of, such as "--time 45m"
     loss_scale: float = INITIAL_LOSS_SCALE  # for float16 only
     steady_steps: int = 0  # since the loss scale last changed
+    bfloat16_from: int | None = None  # the first step in bfloat16, of a run in which float16 overflowed
 
     before: dict[str, float] | None = None  # the first evaluation
     latest: dict[str, float] | None = None

@@ -14,6 +14,7 @@ from mlx_mlm.ops.adamw import global_norm
 from mlx_mlm.training.batches import StepBatch
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.optimizers import OPTIMIZERS, Arrays
+from mlx_mlm.training.precision import Precision
 from mlx_mlm.training.settings.run import RunSettings
 from mlx_mlm.training.state import State
 
@@ -32,9 +33,9 @@ class Outcome(NamedTuple):
 class Stepper:
     """Owns the optimizer and the compiled gradient of an objective."""
 
-    def __init__(self, objective: Objective, settings: RunSettings, cluster: Cluster) -> None:
-        self.objective, self.cluster = objective, cluster
-        self.max_norm, self.scaled = settings.max_grad_norm, settings.dtype == "float16"
+    def __init__(self, objective: Objective, settings: RunSettings, cluster: Cluster, precision: Precision) -> None:
+        self.objective, self.cluster, self.precision = objective, cluster, precision
+        self.max_norm = settings.max_grad_norm
         self.optimizer = OPTIMIZERS[settings.optimizer](
             self.parameters(),
             betas=(settings.adam_beta1, settings.adam_beta2),
@@ -42,6 +43,20 @@ class Stepper:
             weight_decay=settings.weight_decay or 0.0,
             peak_rate=settings.learning_rate,
         )
+        self._compile()
+
+    @property
+    def in_float16(self) -> bool:
+        return self.precision.dtype == "float16"
+
+    def fall_back(self, what: str) -> None:
+        """Go on in bfloat16, because ``what`` is not finite in float16. Every machine must do so together."""
+        self.precision.fall_back(what)
+        self._compile()
+
+    def _compile(self) -> None:
+        """A compiled graph keeps the dtypes that it was traced with."""
+        objective = self.objective
 
         def run(parameters: Arrays, function: Callable[[], Any]) -> Any:
             outer = objective.model.trainable_parameters()
@@ -113,21 +128,27 @@ class Stepper:
         """Take a step, unless it has nothing to predict, or its loss or gradient is not finite."""
         if not batch.counts:
             return Outcome({"loss": math.nan}, 0.0, False)
-        scale = state.loss_scale if self.scaled else 1.0
+        scale = state.loss_scale if self.in_float16 else 1.0
         while True:
             sums, gradients, norm = self.gradients(batch, scale)
             metrics = self.objective.metrics(sums, batch.counts)
-            if math.isfinite(norm) or not math.isfinite(metrics["loss"]) or scale <= 1:
+            finite = math.isfinite(norm) and math.isfinite(metrics["loss"])
+            if finite or not self.in_float16:
                 break
             # float16 overflowed. Doing the step again costs the same as skipping it, and loses no data.
             del gradients
-            scale /= 2
+            what = "gradient" if math.isfinite(metrics["loss"]) else "loss"
+            if what == "gradient" and scale > 1:
+                scale /= 2
+            else:
+                self.fall_back(f"The {what} of step {state.step + 1:,}")
+                scale = 1.0
         norm /= scale
-        if not (math.isfinite(norm) and math.isfinite(metrics["loss"])):
+        if not finite:
             return Outcome(metrics, norm, False)
 
         state.updates += 1
-        if self.scaled:
+        if self.in_float16:
             state.loss_scale, state.steady_steps = scale, state.steady_steps + 1 if scale == state.loss_scale else 0
             if state.steady_steps >= STEPS_BEFORE_DOUBLING:
                 state.loss_scale, state.steady_steps = min(2 * scale, LARGEST_LOSS_SCALE), 0

@@ -111,3 +111,24 @@ def test_a_users_error_reaches_every_rank(job, alone, name, leader, follower, me
     for status, output, errors in ring(job, name, leader, follower):
         assert (status, output) == (1, "")
         assert message in errors.splitlines()[-1]
+
+
+def test_different_chips_agree_on_float16_and_leave_it_together(job):
+    def chip(name):
+        return f"""
+import mlx.core as mx
+from mlx_mlm.ops import device
+device.on_gpu, mx.device_info = lambda: True, lambda: {{"device_name": "{name}"}}
+"""
+
+    overflow = """
+from mlx_mlm.objectives.mlm import MaskedLanguageModelling as Objective
+def sums(self, arrays, *, training, real=Objective.sums):
+    factor = float("inf") if training and self.encoder.dtype == mx.float16 else 1.0
+    return {name: value * factor for name, value in real(self, arrays, training=training).items()}
+Objective.sums = sums
+"""
+    leader, follower = ring(job, "chips", {"prelude": chip("Apple M4")}, {"prelude": chip("Apple M1") + overflow})
+    assert (leader[0], follower[0]) == (0, 0), (leader, follower)
+    assert "in float16 on Apple M4" in leader[2] and "The loss of step 1 is not finite in float16" in leader[2]
+    assert not column(job.root / "chips", "skipped")

@@ -1,7 +1,5 @@
 """T5's span corruption."""
 
-import logging
-
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Corpus, Documents
 from mlx_mlm.data.masking_options import rate_ends
@@ -16,8 +14,6 @@ from mlx_mlm.pretrained.sentinels import check_sentinels, sentinel_ids
 from mlx_mlm.training.methods.base import Wording
 from mlx_mlm.training.methods.masked_lm import MaskedLMMethod
 from mlx_mlm.training.settings import TrainSettings
-
-logger = logging.getLogger(__name__)
 
 
 class SpanCorruptionMethod(MaskedLMMethod):
@@ -57,8 +53,6 @@ class SpanCorruptionMethod(MaskedLMMethod):
                 f"A row of {settings.max_seq_length:,} tokens would have {need:,} spans, and {settings.origin} has "
                 f"sentinels for {have}. Lower --max-seq-length or --mask-rate, or raise --mean-span-length."
             )
-        if settings.dtype == "float16":
-            logger.warning("T5's activations often overflow float16. If steps are skipped, choose --dtype bfloat16.")
         return super().read(pretrained)
 
     def rows(self, pretrained: Pretrained, texts: Documents, *, training: bool) -> RowSource:

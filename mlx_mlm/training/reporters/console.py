@@ -41,7 +41,7 @@ def describe(run: Run) -> None:
     logger.info(
         f"{settings.origin}: {length} of {counted(run.batch_size, wording.row)}, "
         f"{run.plan.micro_batch_size} at a time, {run.method.describe()}, "
-        f"in {settings.dtype} on {device.describe()}{machines}."
+        f"in {run.stepper.precision.dtype} on {device.describe()}{machines}."
     )
 
 

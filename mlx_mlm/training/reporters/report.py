@@ -23,10 +23,15 @@ class Report(Reporter):
         self.due = 0.0
 
     def start(self, run: Run) -> None:
-        wanted = run.settings.report_examples
         self.view = view = View(run, History())
         for entry in run.folder.read_metrics():
             view.history.add(entry)
+        self._take_examples(view)
+        self._fill(view, run.state.step)
+        self._write(view, time.monotonic())  # What is done only once must not put the next write off.
+
+    def _take_examples(self, view: View) -> None:
+        run, wanted = view.run, view.run.settings.report_examples
         # Only now is the starting model at hand, so its fills are kept for whoever resumes.
         if run.state.step == 0 and run.method.fills_masks and isinstance(run.corpus.valid, Documents) and wanted:
             examples = choose_examples(run.corpus.valid, run.pretrained.tokenizer, wanted, run.train_rows.length)
@@ -34,12 +39,12 @@ class Report(Reporter):
             run.folder.write_record(run.record)
         if kept := run.record.get("examples"):
             view.examples, view.before = kept["sentences"][:wanted], kept["before"][:wanted]
-        self._fill(view, run.state.step)
-        self._write(view, time.monotonic())  # What is done only once must not put the next write off.
 
     def report(self, run: Run, entry: Record) -> None:
         assert self.view
         self.view.history.add(entry)
+        if run.state.step == 0 and run.state.bfloat16_from is not None:  # The first fills overflowed too.
+            self._take_examples(self.view)
         if (now := time.monotonic()) >= self.due and run.state.progress < 1:
             self._fill(self.view, run.state.step)
             self._write(self.view, now)

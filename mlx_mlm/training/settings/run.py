@@ -89,7 +89,8 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
     dropout: float | None = setting(None, "Replace all of the model's dropout rates.", minimum=0, below=1)
     dtype: str | None = setting(
         None,
-        "The precision of products; the weights stay float32. Default: bfloat16 on a GPU, otherwise float32.",
+        "The precision of products; the weights stay float32. Default: float16 on an M1 or M2, bfloat16 on other "
+        "GPUs, float32 on a CPU. If float16 overflows, the run goes on in bfloat16.",
         choices=tuple(_DTYPES.values()),
         parse=lambda name: _DTYPES.get(name, name),
     )
