@@ -6,23 +6,14 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from tests.ops.metal.generated import INSTANCE, KernelError, exported, parameters
+from tests.ops.metal.generated import exported, parameters
 from tests.ops.metal.primitive import defer
 from tests.ops.metal.programs import HERE, RUNTIME, program, run
-
-__all__ = ["Emulator", "KernelError", "check_address_spaces", "exported", "real_metal_kernel"]
 
 # Huge in every type. NaN and -1 would not do: they are results that a kernel may owe.
 POISON = b"\x7b"
 
 real_metal_kernel = mx.fast.metal_kernel
-
-
-def check_address_spaces(source):
-    # Only Metal's own clang takes attributes on an explicit instantiation.
-    source = INSTANCE.sub(r"template decltype(\1) \1;", source)
-    flags = ["-std=c++17", "-fsyntax-only", "-Werror", "-Wno-unknown-attributes", "-DADDRESS_SPACES"]
-    run(["clang++", *flags, "-include", HERE / "metal.h", "-xc++", "-"], source.encode())
 
 
 class Emulator:

@@ -18,16 +18,19 @@ template <typename T>
 struct Limits;
 template <>
 struct Limits<float> {
+#ifdef __OPENCL_CPP_VERSION__
+  __constant
+#endif
   static constexpr float max = INFINITY, min = -INFINITY, finite_max = FLT_MAX, finite_min = -FLT_MAX;
 };
 
 namespace metal {
 // One overload for each type, as in Metal, so that a call with mixed types is ambiguous.
-#define INTEGER_FUNCTIONS(T)                                                \
-  inline T min(T a, T b) { return a < b ? a : b; }                          \
-  inline T max(T a, T b) { return a < b ? b : a; }                          \
-  inline T abs(T a) { return a >= 0 ? a : -a; }                             \
-  inline T clamp(T a, T low, T high) { return min(max(a, low), high); }     \
+#define INTEGER_FUNCTIONS(T)                                            \
+  inline T min(T a, T b) { return a < b ? a : b; }                      \
+  inline T max(T a, T b) { return a < b ? b : a; }                      \
+  inline T abs(T a) { return a >= 0 ? a : -a; }                         \
+  inline T clamp(T a, T low, T high) { return min(max(a, low), high); } \
   inline T select(T no, T yes, bool choice) { return choice ? yes : no; }
 INTEGER_FUNCTIONS(short)
 INTEGER_FUNCTIONS(int)
@@ -67,9 +70,9 @@ float dot(vec<float, N> a, vec<float, N> b) {
 }
 
 // A function of a float named a, and the same for each component of a vector.
-#define FLOAT_FUNCTION(name, expression)                 \
-  inline float name(float a) { return expression; }      \
-  template <int N>                                       \
+#define FLOAT_FUNCTION(name, expression)            \
+  inline float name(float a) { return expression; } \
+  template <int N>                                  \
   vec<float, N> name(vec<float, N> a) FOR_COMPONENTS(float, name(a[i]))
 FLOAT_FUNCTION(abs, __builtin_fabsf(a))
 FLOAT_FUNCTION(fabs, __builtin_fabsf(a))

@@ -4,25 +4,34 @@
 #include "metal_math.h"
 
 namespace emulator {
-template <typename T, T (*merge)(T, T)>
+enum Merge { SUM, MAX, MIN };
+
+#ifdef __OPENCL_CPP_VERSION__
+template <typename T, Merge merge>
+T reduce(T value);
+template <typename T, bool relative>
+T shuffle(T value, ushort lane);
+metal::float2 multiply_add(metal::float2 a, metal::float2 b, metal::float2 c);
+void barrier();
+void simd_barrier();
+#else
+template <typename T, Merge merge>
 void reduce_lanes(void** operands) {
   T values[LANES];
   for (int lane = 0; lane < LANES; lane++) values[lane] = *static_cast<T*>(operands[lane]);
   for (int step = LANES / 2; step > 0; step /= 2) {
-    for (int lane = 0; lane < step; lane++) values[lane] = merge(values[lane], values[lane + step]);
+    for (int lane = 0; lane < step; lane++) {
+      const T a = values[lane], b = values[lane + step];
+      values[lane] = merge == SUM ? T(a + b) : merge == MAX ? metal::max(a, b) : metal::min(a, b);
+    }
   }
   for (int lane = 0; lane < LANES; lane++) *static_cast<T*>(operands[lane]) = values[0];
 }
 
-template <typename T, T (*merge)(T, T)>
+template <typename T, Merge merge>
 T reduce(T value) {
   simd_operation(&value, reduce_lanes<T, merge>);
   return value;
-}
-
-template <typename T>
-T add(T a, T b) {
-  return a + b;
 }
 
 template <typename T>
@@ -48,12 +57,21 @@ T shuffle(T value, ushort lane) {
   return operands.taken;
 }
 
-inline void do_nothing(void**) {}
+inline metal::float2 multiply_add(metal::float2 a, metal::float2 b, metal::float2 c) {
+  MatrixOperands operands{{a.x, a.y}, {b.x, b.y}, {c.x, c.y}};
+  simd_operation(&operands, multiply_matrices);
+  return {operands.c[0], operands.c[1]};
+}
+
+inline void simd_barrier() {
+  simd_operation(nullptr, [](void**) {});
+}
+#endif
 
 // Metal's SIMD functions take no bool, bfloat or 64-bit integer.
 template <typename T>
 struct Exchanged {
-  static_assert(sizeof(T) == 4 || sizeof(T) == 2 && !__is_class(T), "a SIMD function cannot take this type");
+  static_assert(sizeof(T) == 4 || (sizeof(T) == 2 && !__is_class(T)), "a SIMD function cannot take this type");
   typedef T type;
 };
 template <typename T, int N>
@@ -74,20 +92,20 @@ namespace metal {
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 
 inline void threadgroup_barrier(mem_flags) { emulator::barrier(); }
-inline void simdgroup_barrier(mem_flags) { emulator::simd_operation(nullptr, emulator::do_nothing); }
+inline void simdgroup_barrier(mem_flags) { emulator::simd_barrier(); }
 
 #define EXCHANGED typename emulator::Exchanged<T>::type
 template <typename T>
 EXCHANGED simd_sum(T value) {
-  return emulator::reduce<T, emulator::add<T>>(value);
+  return emulator::reduce<T, emulator::SUM>(value);
 }
 template <typename T>
 EXCHANGED simd_max(T value) {
-  return emulator::reduce<T, max>(value);
+  return emulator::reduce<T, emulator::MAX>(value);
 }
 template <typename T>
 EXCHANGED simd_min(T value) {
-  return emulator::reduce<T, min>(value);
+  return emulator::reduce<T, emulator::MIN>(value);
 }
 template <typename T>
 EXCHANGED simd_shuffle(T value, ushort lane) {
@@ -106,8 +124,13 @@ class simdgroup_matrix {
   emulator::ThreadElements<T> elements;
 
  public:
+#ifdef __OPENCL_CPP_VERSION__
+  __private emulator::ThreadElements<T>& thread_elements();
+  const __private emulator::ThreadElements<T>& thread_elements() const;
+#else
   emulator::ThreadElements<T>& thread_elements() { return elements; }
   const emulator::ThreadElements<T>& thread_elements() const { return elements; }
+#endif
 };
 typedef simdgroup_matrix<float, 8, 8> simdgroup_float8x8;
 
@@ -122,10 +145,7 @@ simdgroup_matrix<T, Columns, Rows> make_filled_simdgroup_matrix(T value) {
 template <typename T>
 void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdgroup_matrix<T, 8, 8> a, simdgroup_matrix<T, 8, 8> b,
                                    simdgroup_float8x8 c) {
-  const vec<T, 2> left = a.thread_elements().held, right = b.thread_elements().held;
-  const float2 sum = c.thread_elements().held;
-  emulator::MatrixOperands operands{{float(left.x), float(left.y)}, {float(right.x), float(right.y)}, {sum.x, sum.y}};
-  emulator::simd_operation(&operands, emulator::multiply_matrices);
-  d.thread_elements().held = float2(operands.c[0], operands.c[1]);
+  const float2 left(a.thread_elements().held), right(b.thread_elements().held);
+  d.thread_elements().held = emulator::multiply_add(left, right, c.thread_elements().held);
 }
 }  // namespace metal

@@ -1,7 +1,9 @@
 // Metal's scalars and vectors.
 #pragma once
 
+#ifndef __OPENCL_CPP_VERSION__
 #include "runtime.h"
+#endif
 
 typedef unsigned char uchar, uint8_t;
 typedef unsigned short ushort, uint16_t;
@@ -15,15 +17,18 @@ typedef long int64_t, ptrdiff_t;
 template <typename To, typename From>
 To as_type(From value) {
   static_assert(sizeof(To) == sizeof(From), "as_type needs types of one size");
-  To result;
+  To result{};
+#ifndef __OPENCL_CPP_VERSION__
   __builtin_memcpy(&result, &value, sizeof result);
+#endif
   return result;
 }
 
-#ifdef ADDRESS_SPACES
-// clang calls no member function on an object in another address space, so plain floats stand in.
-typedef float float16_t;
-typedef float bfloat16_t;
+#ifdef __OPENCL_CPP_VERSION__
+// Built-in types can be in any address space. It is left to g++ to refuse their conversions.
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+typedef half float16_t;
+typedef _Float16 bfloat16_t;
 #else
 // Both are stored as on the GPU and round to nearest even. They only hold values: neither has arithmetic, or converts
 // without being told to. That is stricter than Metal, and keeps every rounding visible in the kernel's text.
@@ -43,8 +48,8 @@ struct float16_t {
   explicit float16_t(float value) : bits(emulator::to_half(value)) {}
   explicit operator float() const { return emulator::from_half(bits); }
 };
-#endif
 typedef float16_t half;
+#endif
 typedef bfloat16_t bfloat;
 
 namespace emulator {
@@ -90,6 +95,14 @@ struct vec : emulator::Components<T, N> {
     for (int i = 0; i < N; i++) (*this)[i] = T(other[i]);
   }
 
+#ifdef __OPENCL_CPP_VERSION__
+  // An unmarked member function takes every address space but constant.
+  vec(const vec&) = default;
+  vec(const __constant vec&);
+  T& operator[](int);
+  const T& operator[](int) const;
+  T operator[](int) const __constant;
+#else
   T& operator[](int i) { return (&this->x)[checked(i)]; }
   const T& operator[](int i) const { return (&this->x)[checked(i)]; }
 
@@ -98,6 +111,7 @@ struct vec : emulator::Components<T, N> {
     if (i < 0 || i >= N) emulator::fail("a vector's index is out of bounds");
     return i;
   }
+#endif
 };
 
 #define VECTOR_TYPES(T)   \
@@ -116,27 +130,27 @@ VECTOR_TYPES(bfloat)
 VECTOR_TYPES(float)
 
 // The body of a function that returns a vec<Result, N> with `expression` as component i.
-#define FOR_COMPONENTS(Result, expression)                  \
-  {                                                         \
-    vec<Result, N> result;                                  \
-    for (int i = 0; i < N; i++) result[i] = (expression);   \
-    return result;                                          \
+#define FOR_COMPONENTS(Result, expression)                \
+  {                                                       \
+    vec<Result, N> result;                                \
+    for (int i = 0; i < N; i++) result[i] = (expression); \
+    return result;                                        \
   }
 #define SCALAR typename emulator::Same<T>::type
 
 // Two vectors must be of one type. A scalar is converted.
-#define VECTOR_OPERATOR(Result, op)                                                                        \
-  template <typename T, int N>                                                                             \
-  vec<Result, N> operator op(vec<T, N> a, vec<T, N> b) FOR_COMPONENTS(Result, a[i] op b[i])                \
-  template <typename T, int N>                                                                             \
-  vec<Result, N> operator op(vec<T, N> a, SCALAR b) FOR_COMPONENTS(Result, a[i] op b)                      \
-  template <typename T, int N>                                                                             \
+#define VECTOR_OPERATOR(Result, op)                                                         \
+  template <typename T, int N>                                                              \
+  vec<Result, N> operator op(vec<T, N> a, vec<T, N> b) FOR_COMPONENTS(Result, a[i] op b[i]) \
+  template <typename T, int N>                                                              \
+  vec<Result, N> operator op(vec<T, N> a, SCALAR b) FOR_COMPONENTS(Result, a[i] op b)       \
+  template <typename T, int N>                                                              \
   vec<Result, N> operator op(SCALAR a, vec<T, N> b) FOR_COMPONENTS(Result, a op b[i])
-#define VECTOR_ARITHMETIC(op)                          \
-  VECTOR_OPERATOR(T, op)                               \
-  template <typename T, int N, typename Other>         \
-  vec<T, N>& operator op##=(vec<T, N>& a, Other b) {   \
-    return a = a op b;                                 \
+#define VECTOR_ARITHMETIC(op)                        \
+  VECTOR_OPERATOR(T, op)                             \
+  template <typename T, int N, typename Other>       \
+  vec<T, N>& operator op##=(vec<T, N>& a, Other b) { \
+    return a = a op b;                               \
   }
 VECTOR_ARITHMETIC(+)
 VECTOR_ARITHMETIC(-)

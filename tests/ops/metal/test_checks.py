@@ -1,57 +1,16 @@
-"""What stands in for Metal's compiler and the GPU, and proof that each check can fail."""
+"""Proof that the emulator catches faults that are put into the loss kernel."""
 
 import re
-import shutil
-import sys
 from importlib import resources
 
 import mlx.core as mx
 import pytest
 
-from mlx_mlm.ops.metal.loss_rows import loss_rows
 from tests.ops.metal.cases import Rows
-from tests.ops.metal.emulator import KernelError, check_address_spaces, exported
+from tests.ops.metal.generated import KernelError
 
 SOURCE = (resources.files("mlx_mlm.ops.metal") / "loss_rows.metal").read_text()
 BARRIERS = list(re.finditer(r"\w+_barrier\(.*\);", SOURCE))
-needs_clang = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("clang++"), reason="the address space check needs Linux and clang++"
-)
-
-
-def generated(rows, size, gradient=True):
-    arrays = Rows.random(rows, size, mx.bfloat16).arrays()
-    return exported(lambda *arrays: loss_rows(*arrays, 0.1, gradient)[:2], *arrays).source
-
-
-def before(line, addition):
-    return lambda source: source.replace(line, f"{addition}\n{line}", 1)
-
-
-@needs_clang
-@pytest.mark.parametrize(("rows", "size", "gradient"), [(1, 7, True), (7, 8, False), (8, 7, True), (8, 8, True)])
-def test_address_spaces_are_right_for_small_and_large_inputs(rows, size, gradient, install):
-    install()
-    source = generated(rows, size, gradient)
-    assert f"const {'constant' if rows < 8 else 'device'} int32_t* ids" in source
-    assert f"const {'constant' if size < 8 else 'device'} float* bias" in source
-    check_address_spaces(source)
-
-
-@needs_clang
-def test_a_device_pointer_to_an_input_is_refused_only_when_the_input_is_small(install):
-    install(edit=before("const int target", "const device int* alias = ids; (void)alias;"))
-    check_address_spaces(generated(8, 8))
-    with pytest.raises(KernelError, match=r"cannot initialize a variable|changes address space"):
-        check_address_spaces(generated(7, 8))
-
-
-@needs_clang
-@pytest.mark.parametrize("memory", ["losses", "peaks"])
-def test_a_pointer_without_an_address_space_is_refused(memory, install):
-    install(edit=before("const int target", f"float* alias = {memory}; (void)alias;"))
-    with pytest.raises(KernelError, match=r"cannot initialize a variable|changes address space"):
-        check_address_spaces(generated(8, 8))
 
 
 def test_the_kernel_has_one_barrier():

@@ -184,7 +184,10 @@ void run_grid(Triple grid, Triple size, Order order) {
   }
 }
 
-Triple read_triple(char** words) { return {unsigned(atol(words[0])), unsigned(atol(words[1])), unsigned(atol(words[2]))}; }
+Triple read_triple(char** words) {
+  return {unsigned(atol(words[0])), unsigned(atol(words[1])), unsigned(atol(words[2]))};
+}
+
 void* copy_of(const void* memory, size_t bytes) { return memcpy(malloc(bytes), memory, bytes); }
 }  // namespace
 

@@ -22,12 +22,19 @@ def share_threadgroup_variables(text):
     """Makes each threadgroup variable a reference to memory that the emulator gives to all the threads."""
     numbers = itertools.count()
 
+    def reference(kind, name, sizes):
+        memory = f"emulator::threadgroup_memory({next(numbers)}, sizeof({kind}{sizes}))"
+        return f"{kind} (&{name}){sizes} = *static_cast<{kind} (*){sizes}>({memory});"
+
+    return replace_threadgroup_variables(text, reference)
+
+
+def replace_threadgroup_variables(text, declare):
+    """``declare(type, name, sizes)`` gives the new declaration of a variable. ``sizes`` is such as "[4][8]", or ""."""
+
     def declarations(match):
-        written = []
-        for name, sizes in re.findall(DECLARATOR, " ".join(match["names"].split())):
-            kind = f"{match['type']}{sizes}"
-            memory = f"emulator::threadgroup_memory({next(numbers)}, sizeof({kind}))"
-            written.append(f"auto& {name} = *static_cast<typename emulator::Same<{kind}>::type*>({memory});")
+        variables = re.findall(DECLARATOR, " ".join(match["names"].split()))
+        written = [declare(match["type"], name, sizes) for name, sizes in variables]
         return " ".join(written) + "\n" * match[0].count("\n")
 
     return VARIABLES.sub(declarations, text)
