@@ -1,9 +1,12 @@
 """Masked language modelling on MLX. The names in ``__all__`` are the public API; each is imported when first used."""
 
+import functools
 import importlib
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.gpu_failures import gpu_failures_explained as _gpu_failures_explained
 from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
@@ -89,10 +92,22 @@ _HOMES = {
 _blas.install()
 
 
+@functools.cache
+def _public(module: str, name: str) -> Any:
+    """A function is wrapped, so that a failure of the GPU leaves it as an MlxMlmError."""
+    with _gpu_failures_explained():
+        value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    if not inspect.isfunction(value):
+        return value
+    wrapped = _gpu_failures_explained()(value)
+    wrapped.__module__ = __name__  # This is where pickle must look for it.
+    return wrapped
+
+
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return _public(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

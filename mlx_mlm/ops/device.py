@@ -89,9 +89,25 @@ def working_memory() -> Iterator[None]:
     before = mx.set_cache_limit(_plain_cache())
     try:
         yield
+        check_work()
     finally:
         release_memory()
         mx.set_cache_limit(before)
+
+
+def check_work() -> None:
+    """Raise any failure of the work so far. Call it before results are trusted.
+
+    ``mx.eval`` can return from a command buffer that failed, with wrong values, and leave the error to a later call.
+    """
+    mx.synchronize()
+
+
+@contextmanager
+def without_gpu() -> Iterator[None]:
+    """Compute on the CPU, which reads the same memory. A GPU that has failed may refuse all further work."""
+    with mx.stream(mx.cpu):
+        yield
 
 
 def release_memory() -> None:

@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import PARTIAL, sync, write_text
 from mlx_mlm.objectives.base import Objective
+from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.saving import write_tensors
 from mlx_mlm.training.adapters import save_snapshot
@@ -121,6 +122,7 @@ class Checkpoints:
                     draft / EXTRAS, dict(tree_flatten(objective.extras.parameters())), {"format": "mlx"}, None
                 )
             write_tensors(draft / OPTIMIZER, optimizer, {"format": "mlx"}, None)
+            device.check_work()
             files = sorted(draft.iterdir())
             for path in files:
                 sync(path)

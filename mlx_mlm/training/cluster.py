@@ -13,6 +13,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.gpu_failures import explain, is_gpu_failure
+from mlx_mlm.ops import device
 from mlx_mlm.training.optimizers import Arrays
 
 _LAUNCHED = ("MLX_RANK", "OMPI_COMM_WORLD_SIZE")  # Without either, MLX would start any MPI that happens to be there.
@@ -68,6 +70,8 @@ class Cluster:
         try:
             yield
         except RuntimeError as error:
+            if is_gpu_failure(error):  # In the middle of an exchange, the others cannot be told.
+                raise OtherMachineError(f"On rank {self.rank}: {explain(error)}") from error
             raise OtherMachineError(
                 f"Rank {self.rank} lost contact with another machine ({error}). "
                 "When they are all back, launch the same command with --resume."
@@ -101,6 +105,7 @@ class Cluster:
         if self.size == 1:
             return arrays
         mx.eval(arrays)
+        device.check_work()
         self.share(None)
         # As a list, since MLX would turn dotted names into a tree.
         names = sorted(arrays)
@@ -113,6 +118,7 @@ class Cluster:
     def joined(self, arrays: Sequence[mx.array]) -> tuple[list[mx.array], int]:
         """Each array with the rows of every machine, in order of rank; and where this machine's begin."""
         mx.eval(arrays)
+        device.check_work()
         counts = self.share(len(arrays[0]))
         if self.size == 1:
             return list(arrays), 0

@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import cast
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.gpu_failures import is_gpu_failure
 from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.ops import device
@@ -137,6 +138,7 @@ class Loop:
             return
         began, share = now(), slice(cluster.rank, None, cluster.size)
         own = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
+        device.check_work()
         metrics = run.objective.evaluation(cluster.share(own))
         if metrics is None:
             logger.warning("The held-out text is too short for any of it to be masked, so there is no evaluation.")
@@ -173,10 +175,16 @@ class Loop:
             state.save_seconds = now() - began
         run.timeline.saved()
 
+    @property
+    def worth_saving(self) -> bool:
+        """After a failure: whether the weights and moments are those of a whole, sound step."""
+        return self.state.step > 0 and not self.state.failures and not self.run.stepper.updating
+
     def rescue(self) -> None:
-        """Save after a failure that was not the run's own, and that left it between two steps."""
-        if self.run.cluster.leads and self.state.step and not self.state.failures:
-            self.save()
+        """Save after a failure that was not the run's own."""
+        if self.run.cluster.leads and self.worth_saving:
+            with device.without_gpu():
+                self.save()
             say(f"Saved at step {self.state.step:,}. To go on: {resume_command(self.run)}")
 
     def report(self, entry: Record) -> None:
@@ -185,6 +193,7 @@ class Loop:
         try:
             for reporter in self.reporters:
                 reporter.report(self.run, entry)
-        except Exception:
-            self.rescue()
+        except Exception as error:
+            if not is_gpu_failure(error):  # That gets a rescue and a message of its own.
+                self.rescue()
             raise

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.joint import Joint
+from mlx_mlm.ops import device
 from mlx_mlm.ops.adamw import global_norm
 from mlx_mlm.training.batches import StepBatch
 from mlx_mlm.training.cluster import Cluster
@@ -36,6 +37,7 @@ class Stepper:
     def __init__(self, objective: Objective, settings: RunSettings, cluster: Cluster, precision: Precision) -> None:
         self.objective, self.cluster, self.precision = objective, cluster, precision
         self.max_norm = settings.max_grad_norm
+        self.updating = False  # If an error leaves this set, the weights and moments cannot be trusted.
         self.optimizer = OPTIMIZERS[settings.optimizer](
             self.parameters(),
             betas=(settings.adam_beta1, settings.adam_beta2),
@@ -100,6 +102,7 @@ class Stepper:
         gradients = self.cluster.average(gradients)
         norm = global_norm(list(gradients.values()))
         mx.eval(sums, gradients, norm)
+        device.check_work()
         # The leader's norm, so that machines which round differently still clip, skip and rescale alike.
         length = self.cluster.share(float(norm))[0]
         return self.cluster.total({name: float(value) for name, value in sums.items()}), gradients, length
@@ -147,6 +150,7 @@ class Stepper:
         if not finite:
             return Outcome(metrics, norm, False)
 
+        self.updating = True
         state.updates += 1
         if self.in_float16:
             state.loss_scale, state.steady_steps = scale, state.steady_steps + 1 if scale == state.loss_scale else 0
@@ -161,6 +165,8 @@ class Stepper:
         # With no other reference to the old arrays, the update can overwrite them.
         del gradients
         mx.eval(self.parameters(), self.optimizer.state)
+        device.check_work()
+        self.updating = False
         return Outcome(metrics, norm, True)
 
 

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from mlx_mlm.common.awake import kept_awake
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
+from mlx_mlm.common.gpu_failures import gpu_failures_explained
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.corpus import check_sources
 from mlx_mlm.data.readers.files import printable
@@ -18,11 +20,12 @@ from mlx_mlm.training.adapters import load_snapshot, save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.dry_run import estimate
+from mlx_mlm.training.gpu_rescue import rescued_from_gpu_failure
 from mlx_mlm.training.interrupts import deferred_stop
 from mlx_mlm.training.loop import Loop, resume_command
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
-from mlx_mlm.training.run import Reporter, Run, TrainResult
+from mlx_mlm.training.run import Run, TrainResult
 from mlx_mlm.training.run_folder import CARD, Record, RunFolder
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.files import read_config_file
@@ -59,7 +62,7 @@ def train_since(
 ) -> TrainResult:
     """Any run, given the ``kind`` of its settings. ``--time`` counts from ``began``, a ``time.monotonic``."""
     cluster = Cluster()
-    with cluster.together(), device.working_memory(), ExitStack() as stack:
+    with kept_awake(), cluster.together(), gpu_failures_explained(), device.working_memory(), ExitStack() as stack:
         given = kind.canonical(options)
         filed = read_config_file(config, kind) if config else {}
         if filed.get("from_scratch") and given.get("model"):
@@ -80,8 +83,10 @@ def train_since(
             if settings.resume and folder.read_record() != record:
                 raise folder.in_use()
         run = prepare(settings, cluster, folder, record, began, masker)
+        loop = Loop(run, reporters)
         try:
-            return _carry_out(run, reporters, stack)
+            with rescued_from_gpu_failure(loop):
+                return _carry_out(loop, stack)
         except OSError as error:
             if error.errno not in _DISK_ERRORS and not str(error.filename).startswith(str(folder.path)):
                 raise
@@ -121,7 +126,8 @@ def _settle(
     return settings, folder, record
 
 
-def _carry_out(run: Run, reporters: list[Reporter], stack: ExitStack) -> TrainResult:
+def _carry_out(loop: Loop, stack: ExitStack) -> TrainResult:
+    run, reporters = loop.run, loop.reporters
     folder, state = run.folder, run.state
     if run.cluster.leads:
         if state.step == 0:
@@ -132,7 +138,6 @@ def _carry_out(run: Run, reporters: list[Reporter], stack: ExitStack) -> TrainRe
     for reporter in reporters:
         stack.callback(reporter.close)
         reporter.start(run)
-    loop = Loop(run, reporters)
     loop.begin()
     # A signal that comes after the last step lets the result be written.
     loop.train(stack.enter_context(deferred_stop()))
@@ -169,5 +174,6 @@ def _write_result(run: Run, result: TrainResult) -> None:
     run.objective.settle()
     save_result(run.pretrained, run.folder.path, run.settings)
     run.method.save_beside(run.pretrained, run.objective, run.folder.path)
+    device.check_work()
     write_text(run.folder.path / CARD, model_card(run, result))
     run.folder.write_record(run.record | {"result": result.as_dict()})

@@ -132,3 +132,12 @@ Objective.sums = sums
     assert (leader[0], follower[0]) == (0, 0), (leader, follower)
     assert "in float16 on Apple M4" in leader[2] and "The loss of step 1 is not finite in float16" in leader[2]
     assert not column(job.root / "chips", "skipped")
+
+
+def test_the_leader_saves_when_the_gpu_of_another_rank_fails(job):
+    failing = before_step(3, "raise RuntimeError('[METAL] Command buffer execution failed: Insufficient Memory')")
+    leader, follower = ring(job, "metal", {}, {"prelude": failing})
+    for status, _, errors in (leader, follower):
+        assert status == 1 and "not enough memory" in errors and "Traceback" not in errors
+    assert "Saved at step 2" in leader[2] and "On rank 1" in leader[2]
+    assert checkpoints(job.root / "metal") == [2]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from mlx_mlm.common.gpu_failures import is_gpu_failure
 from mlx_mlm.training.reporters.console import Console
 from mlx_mlm.training.reporters.report import Report
 from mlx_mlm.training.reporters.trackers import TRACKERS
@@ -31,6 +32,8 @@ class _Dispensable(Reporter):
         try:
             method(*arguments)
         except Exception as error:
+            if is_gpu_failure(error):  # That is the run's failure, not the reporter's.
+                raise
             if not self.failed:
                 logger.warning("Reporting to %s failed and has stopped; the run is unharmed: %r", self.name, error)
             self.failed = True

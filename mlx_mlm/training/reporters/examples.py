@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TypedDict
 
+import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.data.documents import Documents
@@ -93,9 +94,9 @@ def fill_examples(examples: list[Example], pretrained: Pretrained) -> list[Fills
     for index, (row, example) in enumerate(zip(rows, examples, strict=True)):
         ids[index, : len(row)], documents[index, : len(row)] = row, 0
         selected[index, len(tokenizer.prefix) + example["place"]] = True
-    logits = np.array(
-        pretrained.model.logits(Inputs.of(np.where(selected, tokenizer.mask_id, ids), documents, selected))
-    )
+    computed = pretrained.model.logits(Inputs.of(np.where(selected, tokenizer.mask_id, ids), documents, selected))
+    mx.eval(computed)  # An error cannot be caught while NumPy is reading the array.
+    logits = np.array(computed)
     if not np.isfinite(logits).all():
         return []
     scores = np.exp(logits - logits.max(axis=1, keepdims=True))
