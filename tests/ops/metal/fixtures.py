@@ -8,6 +8,7 @@ import pytest
 
 from mlx_mlm.ops.metal import loss_rows
 from tests.ops.metal.emulator import Emulator, real_metal_kernel
+from tests.ops.metal.generated import exported
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +55,21 @@ def quick_gpu(request, install):
     factory = real_metal_kernel if mx.metal.is_available() else request.getfixturevalue("quick_emulator").metal_kernel
     install(factory)
     return factory
+
+
+@pytest.fixture
+def kernel_sources(install):
+    """A set that gains the generated source of every kernel that is launched. None runs: their outputs are zeros."""
+    sources = set()
+
+    def metal_kernel(**definition):
+        kernel = real_metal_kernel(**definition)
+
+        def call(*, inputs, **options):
+            sources.add(exported(lambda *arrays: kernel(inputs=list(arrays), **options), *inputs).source)
+            return list(map(mx.zeros, options["output_shapes"], options["output_dtypes"]))
+
+        return call
+
+    install(metal_kernel)
+    return sources

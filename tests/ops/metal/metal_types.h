@@ -59,6 +59,8 @@ struct Same {
   typedef T type;
 };
 
+// Argument-dependent lookup would offer a kernel any function that stood beside these.
+namespace storage {
 template <typename T, int N>
 struct Components {
   T x;
@@ -75,13 +77,14 @@ template <typename T>
 struct alignas(4 * sizeof(T)) Components<T, 4> {
   T x, y, z, w;
 };
+}  // namespace storage
 }  // namespace emulator
 
 namespace metal {
 template <typename T, int N>
-struct vec : emulator::Components<T, N> {
+struct vec : emulator::storage::Components<T, N> {
   static_assert(N >= 1 && N <= 4, "a vector has at most four components");
-  typedef emulator::Components<T, N> Base;
+  typedef emulator::storage::Components<T, N> Base;
 
   vec() = default;
   vec(T all) {

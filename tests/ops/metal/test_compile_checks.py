@@ -8,7 +8,7 @@ from tests.ops.metal.cases import Rows
 from tests.ops.metal.checks import check_source, needs_clang
 from tests.ops.metal.emulator import real_metal_kernel
 from tests.ops.metal.generated import KernelError, exported
-from tests.ops.metal.samples import edited_product, functions
+from tests.ops.metal.samples import edited_product, functions, product
 
 pytestmark = needs_clang
 
@@ -59,6 +59,13 @@ def test_a_kernel_with_every_function_and_no_template_passes():
     check_source(exported(lambda values: functions(real_metal_kernel, values), mx.zeros(32)).source)
 
 
+def test_the_sources_of_a_custom_gradient_are_recorded(kernel_sources):
+    op = mx.custom_function(lambda x: product(mx.fast.metal_kernel, x, x, 1.0))
+    op.vjp(lambda x, cotangent, _: product(mx.fast.metal_kernel, x.astype(mx.float16), x.astype(mx.float16), 1.0))
+    mx.grad(lambda x: op(op(x)).sum())(mx.zeros((2, 8, 8)))
+    assert kernel_sources == {product_source(dtype=mx.float32), product_source(dtype=mx.float16)}
+
+
 # Text is added before one of these.
 PROGRAM, HELPER, TEMPLATE, KERNEL = "struct Place", "return Place{", "float2 pair;", "const Place place"
 
@@ -71,6 +78,8 @@ ALLOWED = {
           const device float* from;
           void add(float4 part) thread { parts[0] += part; }
         };
+        float2 multiply_add(float2 a, float2 b, float2 c) { return a * b + c; }  // The emulator has one too.
+        float2 square_plus(float2 a) { return multiply_add(a, a, a); }
         template <typename U, int N>
         void clear(thread U (&values)[N], thread float others[2], device U const* from) { values[0] = U(others[0]); }
     """,
