@@ -55,7 +55,7 @@ def first_evaluation(work: Callable[[], object]) -> Arrays:
     evaluate = mx.eval
 
     def catch(*trees: Any) -> None:
-        arrays = [leaf for _, leaf in tree_flatten(trees) if isinstance(leaf, mx.array)]
+        arrays = [leaf for leaf in dict(tree_flatten(trees)).values() if isinstance(leaf, mx.array)]
         if any(node.stand_in for node in nodes_of(arrays)):
             raise _Caught(arrays)
         evaluate(arrays)

@@ -74,7 +74,8 @@ def _reshaped(view: View, shape: Sequence[int]) -> Sequence[int] | None:
     """A reshape needs no copy if each new axis lies within one run."""
     if view.row_contiguous or 0 in shape:
         return row_strides(shape)
-    runs, strides = _runs(view), []
+    runs = _runs(view)
+    strides: list[int] = []
     for size in shape:
         if size == 1:
             strides.append(strides[-1] if strides else 1)
