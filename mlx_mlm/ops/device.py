@@ -62,7 +62,9 @@ def peak_memory() -> int:
     """The most bytes that this process has held. Metal's buffers are not all counted as resident, so MLX is asked."""
     # On Linux, getrusage starts from the size of the parent process.
     resident = _status(b"VmHWM:") if sys.platform == "linux" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return max(resident, mx.get_peak_memory())
+    # MLX's peak leaves out its cache of freed buffers, which is taken to have been as full then as it is now.
+    cached = mx.get_cache_memory() if on_gpu() else 0
+    return max(resident, mx.get_peak_memory() + cached)
 
 
 def present_memory() -> int | None:

@@ -18,6 +18,11 @@ from mlx_mlm.ops.masked_loss import logit_bytes
 SAMPLE = 4  # rows that are made into a batch, to see what the objective does with them
 PROGRAM = 250 * 2**20  # Python, the libraries and the tokenizer, where the process cannot be measured
 GRAPHS = 20 * 2**20  # compiled graphs, threads and their scratch
+# On a GPU, MLX runs up to eleven command buffers ahead, and each keeps its kernels' inputs until it has finished. A
+# buffer ends after so many kernels or so many elements, so what they hold grows with a layer's arrays up to a cap.
+# Both numbers are fitted to a model of Metal's scheduler, given what the other parts of the plan allow.
+QUEUED_LAYERS = 8
+MOST_QUEUED = 450 * 2**20
 
 
 def _bytes(tree: dict) -> int:
@@ -44,6 +49,7 @@ class Footprint:
     machines: int
     usual: float = 1.0  # see RowSource
     held: dict[str, int] = field(default_factory=dict)
+    on_gpu: bool = False
 
     @classmethod
     def of(cls, objective: Objective, rows: RowSource, machines: int) -> "Footprint":
@@ -65,6 +71,7 @@ class Footprint:
             native=native,
             machines=machines,
             held=objective.held,
+            on_gpu=device.on_gpu(),
         )
 
     @property
@@ -109,7 +116,7 @@ class Footprint:
         at_loss = (table * max(each.tables for each in self.passes), round(sum(held) + max(passing)))
         at_end = (self.trained * min(2, self.machines) + table, round(max(one_layer)))
         gradients, activations = max(at_loss, at_end, key=sum)
-        return {
+        parts = {
             "program": self.program,
             "weights": self.weights + cast,
             **self.held,
@@ -117,3 +124,6 @@ class Footprint:
             "gradients": gradients + accumulating * self.trained,
             "activations": activations,
         }
+        if self.on_gpu:
+            parts["queued"] = min(MOST_QUEUED, round(QUEUED_LAYERS * max(one_layer)))
+        return parts

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 MARGIN = 1.1  # for the error of a prediction
 BASE_WIDTH = 768
+CACHE_SHARE = 1 / 16  # of the limit, at most
+SPARE = 32 * 2**20  # in a suggested limit, since the program's own size differs a little from run to run
 
 
 class Plan(NamedTuple):
@@ -53,7 +55,7 @@ def _candidates(settings: RunSettings, footprint: Footprint, rows: int, limit: i
     for checkpointing in (False, True) if settings.grad_checkpoint is None else (settings.grad_checkpoint,):
         for size in sizes[:1] if settings.micro_batch_size else sizes:
             memory = footprint.parts(size, checkpointing=checkpointing, accumulating=size < rows)
-            memory["cache"] = min(device.default_cache(), limit // 16)
+            memory["cache"] = min(device.default_cache(), int(limit * CACHE_SHARE))
             yield Plan(size, checkpointing, memory, sum(memory.values()), limit)
 
 
@@ -65,14 +67,20 @@ def choose(settings: RunSettings, footprint: Footprint, rows: int, limit: int, e
     plans = list(_candidates(settings, footprint, rows, limit))
     if fitting := [plan for plan in plans if plan.fits]:
         return next((plan for plan in fitting if [plan.micro_batch_size, plan.checkpointing] == earlier), fitting[0])
-    need = min(plan.peak for plan in plans) * MARGIN
+    need = min(map(_least_limit, plans))
     allowed = f"--max-memory is {settings.max_memory}" if settings.max_memory else f"{format_size(limit)} can be spared"
     ways = [*_ways_to_fit(settings, footprint, rows, limit), "a smaller model"]
     if need < device.total_memory():
-        ways.append(f"--max-memory {need // 2**20 + 32:.0f}MB")
+        ways.append(f"--max-memory {(need + SPARE) // 2**20:.0f}MB")
     raise MlxMlmError(
         f"This run needs about {format_size(need)} of memory, and {allowed}. What would fit: {'; or '.join(ways)}."
     )
+
+
+def _least_limit(plan: Plan) -> float:
+    """Under which the plan fits. A higher limit also allows a larger cache, until that has its default size."""
+    rest = plan.peak - plan.memory["cache"]
+    return min(MARGIN * rest / (1 - MARGIN * CACHE_SHARE), MARGIN * (rest + device.default_cache()))
 
 
 def _ways_to_fit(settings: RunSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[str]:

@@ -1,16 +1,20 @@
 import dataclasses
 import re
+from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
 
 import mlx_mlm
 from mlx_mlm.common.units import parse_size
 from mlx_mlm.models.config import ModernBertConfig
 from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.objectives.base import Pass
-from mlx_mlm.ops import device
+from mlx_mlm.ops import device, dispatch
+from mlx_mlm.training import footprint
 from mlx_mlm.training.footprint import Footprint
 from mlx_mlm.training.plan import choose
 from mlx_mlm.training.settings import TrainSettings
@@ -41,17 +45,28 @@ BASE = Footprint(
 )
 
 
-def plan(limit, length=512, rows=16, earlier=None, **options):
-    settings = TrainSettings(data="text", **options)
-    return choose(settings, dataclasses.replace(BASE, length=length), rows, round(limit * GB), earlier)
+ON_GPU = dataclasses.replace(BASE, dtype=mx.bfloat16, native=False, on_gpu=True)
+
+
+def plan(limit, length=512, rows=16, earlier=None, model=BASE, **options):
+    model = dataclasses.replace(model, length=length)
+    return choose(TrainSettings(data="text", **options), model, rows, round(limit * GB), earlier)
+
+
+def refusal_of(limit, **options):
+    try:
+        plan(limit, **options)
+    except mlx_mlm.MlxMlmError as error:
+        return str(error)
+    return None
 
 
 def test_less_memory_means_fewer_rows_at_once_and_checkpointing_comes_last():
-    plans = [plan(limit, length=256) for limit in np.arange(12, 3.69, -0.05)]
+    plans = [plan(limit, length=256) for limit in np.arange(12, 3.99, -0.05)]
     sizes = [each.micro_batch_size for each in plans]
     assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) > 1
     assert all(each.peak == sum(each.memory.values()) < each.limit and not each.checkpointing for each in plans)
-    assert not plan(20, 8192, 1).checkpointing and plan(6, 8192, 1).checkpointing
+    assert not plan(20, 8192, 1).checkpointing and plan(7, 8192, 1).checkpointing
 
 
 def test_what_the_user_chose_is_kept_but_evened_out():
@@ -76,8 +91,47 @@ def test_a_refusal_names_settings_that_do_fit(limit, options, flag):
         plan(limit, **options)
     value = int(re.search(rf"{flag} (\d+)", str(refusal.value))[1])
     assert plan(limit, **options | {"length" if "length" in flag else "micro_batch_size": value}).fits
-    if enough := re.search(r"--max-memory (\w+)", str(refusal.value)):
-        assert plan(parse_size(enough[1]) / GB, **options).fits
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    limit=st.floats(0.01, 8),
+    size=st.floats(0.001, 10),
+    length=st.sampled_from([64, 512, 8192]),
+    rows=st.integers(1, 40),
+    micro_batch_size=st.none() | st.integers(1, 40),
+    grad_checkpoint=st.none() | st.booleans(),
+)
+@example(limit=3, size=1, length=512, rows=16, micro_batch_size=None, grad_checkpoint=None)
+@example(limit=0.01, size=0.001, length=64, rows=1, micro_batch_size=None, grad_checkpoint=None)
+def test_a_suggested_limit_is_accepted_and_is_not_much_too_high(gpu, limit, size, **options):
+    weights = round(size * WEIGHTS)
+    sizes = {"weights": weights, "trained": weights, "trained_vocabulary": weights // 4}
+    options["model"] = dataclasses.replace(ON_GPU if gpu else BASE, **sizes)
+    with patch.object(dispatch, "pretend_gpu", gpu), patch.object(device, "total_memory", lambda: 2**50):
+        assume(refusal := refusal_of(limit, **options))
+        suggested = parse_size(re.search(r"--max-memory (\w+)", refusal)[1]) / GB
+        assert refusal_of(suggested, **options) is None
+        assert refusal_of(suggested - 40 / 1024, **options)
+
+
+@pytest.mark.parametrize(("rows", "modelled"), [(1, 1.12), (2, 1.49), (4, 1.98), (8, 2.95), (16, 4.68)])
+def test_a_gpu_has_room_for_the_buffers_of_queued_work(monkeypatch, rows, modelled):
+    """``modelled`` is the most GB that a step's own arrays take in a simulation of Metal's command buffers."""
+    monkeypatch.setattr(footprint, "logit_bytes", lambda rows, size, *_: 4 * rows * size)  # as with Metal's kernel
+    parts = ON_GPU.parts(rows, checkpointing=False, accumulating=False)
+    step = sum(parts.values()) - ON_GPU.program - 3 * WEIGHTS
+    assert modelled <= step / GB < modelled + 1
+    assert "queued" not in BASE.parts(rows, checkpointing=False, accumulating=False)
+
+
+def test_the_peak_on_a_gpu_includes_the_cache(monkeypatch):
+    monkeypatch.setattr(mx, "get_peak_memory", lambda: 1000 * GB)
+    monkeypatch.setattr(mx, "get_cache_memory", lambda: GB)
+    for gpu, expected in ((False, 1000), (True, 1001)):
+        monkeypatch.setattr(device, "on_gpu", lambda gpu=gpu: gpu)
+        assert device.peak_memory() == expected * GB
 
 
 def test_a_model_too_large_to_train_whole_is_pointed_to_lora():
@@ -103,9 +157,10 @@ def test_a_tight_limit_changes_the_plan_but_not_what_is_learned(tiny_modernbert,
     options = {"model": tiny_modernbert, "max_seq_length": 256, "batch_size": 8, "steps": 3, "learning_rate": 1e-3}
     options |= {"valid_fraction": 0, "dtype": "float32", "adam_epsilon": 1e-4}
     roomy = mlx_mlm.train(corpus, output=tmp_path / "a", dry_run=True, **options).estimate.plan
-    limit = f"{0.85 * roomy.peak / 2**20:.2f}MB"
+    limit = f"{(roomy.peak - roomy.memory['cache']) / 2**20:.2f}MB"  # A GPU's cache would be most of the peak.
     tight = mlx_mlm.train(corpus, output=tmp_path / "b", dry_run=True, max_memory=limit, **options).estimate.plan
     assert tight.micro_batch_size < roomy.micro_batch_size
+    assert ("queued" in tight.memory) == device.on_gpu()
     callers, during = mx.set_cache_limit(12345), []
     options["callback"] = lambda _: during.append(mx.set_cache_limit(0))
     mlx_mlm.train(corpus, output=tmp_path / "b", max_memory=limit, **options)
