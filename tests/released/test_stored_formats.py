@@ -1,9 +1,11 @@
 """What a release stored opens in every later one.
 
-Each folder here was written by the release of its name: two runs that were lost after step 3 of 4, a quantised model,
-and the losses that the same release went on to reach. In run.json, ROOT stands for the folder.
+Each folder here was written by the release or commit of its name, and is never written again. It has runs that were
+lost after step 3, with a checkpoint of step 2, and the losses that the same code went on to reach. 0.1.0 also has a
+quantised model. In run.json, ROOT stands for the folder.
 """
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -13,24 +15,27 @@ import pytest
 import mlx_mlm
 from tests.support.runs import column
 
+TASKS = ("classify", "ner", "embed", "rerank")
+RUNS = {"0.1.0": ("plain", "lora"), "8cb962a": ("modernbert", "electra", *TASKS)}
 
-@pytest.fixture(params=["0.1.0"])
-def stored(request, tmp_path):
-    root = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "stored")
+
+def stored(release, tmp_path):
+    root = shutil.copytree(Path(__file__).parent / release, tmp_path / "stored")
     for record in root.glob("*/run.json"):
         record.write_text(record.read_text().replace("ROOT", str(root)))
     return root, json.loads((root / "losses.json").read_text())
 
 
-@pytest.mark.parametrize("run", ["plain", "lora"])
-def test_an_unfinished_run_goes_on_as_it_would_have(stored, run):
-    (root, losses), steps = stored, []
-    mlx_mlm.train(output=root / run, resume=True, callback=lambda entry: steps.append(entry["step"]))
+@pytest.mark.parametrize(("release", "run"), [(release, run) for release, runs in RUNS.items() for run in runs])
+def test_an_unfinished_run_goes_on_as_it_would_have(release, run, tmp_path):
+    (root, losses), steps = stored(release, tmp_path), []
+    resume = functools.partial(mlx_mlm.finetune, run) if run in TASKS else mlx_mlm.train
+    resume(output=root / run, resume=True, callback=lambda entry: steps.append(entry["step"]))
     assert min(steps) == 3
     assert column(root / run, "loss") == pytest.approx(losses[run], abs=1e-3)
 
 
-def test_a_model_in_the_mlx_layout_gives_the_same_loss(stored):
-    root, losses = stored
+def test_a_model_in_the_mlx_layout_gives_the_same_loss(tmp_path):
+    root, losses = stored("0.1.0", tmp_path)
     found = mlx_mlm.evaluate(root / "corpus.txt", model=root / "quantised")
     assert found.loss == pytest.approx(losses["quantised"], abs=1e-3)
