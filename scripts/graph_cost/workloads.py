@@ -1,7 +1,9 @@
 """What is counted: the product's own models, objectives and step, on made-up tokens and weights without values."""
 
 import functools
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -25,6 +27,7 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.training.batches import StepBatch
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.state import State
 from mlx_mlm.training.step import Stepper
 
 from .graph import Arrays, given
@@ -91,9 +94,19 @@ def _first_draw(count: int) -> Draw:
     return Draw(0, np.zeros((count, 1), int))
 
 
+def _stepper(objective: Objective) -> Stepper:
+    """Older commits can be counted too, and their Stepper takes no precision."""
+    arguments: list[Any] = [objective, TrainSettings(data=("unread.txt",), dtype="bfloat16"), Cluster()]
+    if "precision" in inspect.signature(Stepper).parameters:
+        from mlx_mlm.training.precision import Precision
+
+        arguments.append(Precision("bfloat16", [objective.model], State()))
+    return Stepper(*arguments)
+
+
 def _gradients(objective: Objective, batch: Batch, count: int) -> Arrays:
     """The forward and backward pass, and the gradient's length. The optimizer's update is not included."""
-    stepper = Stepper(objective, TrainSettings(data=("unread.txt",), dtype="bfloat16"), Cluster())
+    stepper = _stepper(objective)
     return first_evaluation(lambda: stepper.gradients(StepBatch([batch], batch.counts, batch.tokens, count)))
 
 
