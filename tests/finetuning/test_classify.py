@@ -135,7 +135,7 @@ def test_a_classifier_learns_and_its_metrics_are_those_of_scikit_learn(tiny_mode
     assert result.after["accuracy"] == pytest.approx(metrics.accuracy_score(expected, predicted))
     for average in ("micro", "macro"):
         assert result.after[f"{average}_f1"] == pytest.approx(metrics.f1_score(expected, predicted, average=average))
-    theirs = transformers.pipeline("text-classification", model=str(result.output))(texts[:5], top_k=3)
+    theirs = transformers.pipeline("text-classification", model=str(result.output), device="cpu")(texts[:5], top_k=3)
     for ours, other in zip(predict(texts[:5], model=result.output, top_k=3), theirs, strict=True):
         assert (ours.label, ours.score) == (other[0]["label"], pytest.approx(other[0]["score"], abs=1e-4))
         assert ours.scores == pytest.approx({each["label"]: each["score"] for each in other}, abs=1e-4)
@@ -246,6 +246,6 @@ def test_a_published_classifier_gives_the_answers_of_transformers():
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         ["A dull film.", "It was fine, I think."],
     )
-    theirs = transformers.pipeline("text-classification", model=name)(texts)
+    theirs = transformers.pipeline("text-classification", model=name, device="cpu")(texts)
     ours = predict(texts, model=mlx_mlm.load_finetuned(name))
     assert [{"label": each.label, "score": pytest.approx(each.score, abs=1e-5)} for each in ours] == theirs

@@ -54,7 +54,8 @@ def test_a_reranker_learns_and_sorts_as_sentence_transformers_does(tiny_modernbe
     assert result.before["mrr"] < 0.9 < result.after["mrr"]
     assert "Held-out map" in (result.output / "report.html").read_text()  # It decides which checkpoint is the best.
 
-    model, (query, passages) = CrossEncoder(str(result.output)), (held[0][0], [row[2] for row in held[:8]])
+    model = CrossEncoder(str(result.output), device="cpu")
+    query, passages = held[0][0], [row[2] for row in held[:8]]
     theirs = [(each["corpus_id"], pytest.approx(each["score"], abs=1e-4)) for each in model.rank(query, passages)]
     assert [(each.index, each.score) for each in predict(passages, model=result.output, query=query)] == theirs
 
@@ -83,7 +84,7 @@ def test_pairs_that_are_all_relevant_are_refused(tiny_bert, tmp_path):
 def test_a_published_cross_encoder_gives_the_scores_of_sentence_transformers():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How is asthma treated?"
     passages = ["The court adjourned.", "Inhaled steroids control asthma.", "Asthma narrows the airways. " * 200]
-    theirs = CrossEncoder(name).rank(query, passages)
+    theirs = CrossEncoder(name, device="cpu").rank(query, passages)
     ours = predict(passages, model=name, query=query)
     assert [(each.index, pytest.approx(each.score, abs=1e-3)) for each in ours] == [
         (each["corpus_id"], each["score"]) for each in theirs

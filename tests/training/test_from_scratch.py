@@ -27,7 +27,7 @@ def test_each_architecture_fills_masks_in_transformers_as_it_does_here(architect
     import transformers
 
     folder = job(architecture=architecture, steps=1).output
-    fill = transformers.pipeline("fill-mask", model=str(folder), top_k=3)
+    fill = transformers.pipeline("fill-mask", model=str(folder), top_k=3, device="cpu")
     config, tokenizer = fill.model.config, fill.tokenizer
     assert (config.model_type, config.vocab_size) == (architecture, len(tokenizer))
     assert (config.pad_token_id, config.bos_token_id) == (tokenizer.pad_token_id, tokenizer.cls_token_id)
