@@ -20,6 +20,7 @@ from mlx_mlm.data.corpus import load_documents
 from mlx_mlm.data.packing import pack
 from mlx_mlm.inference.evaluate import evaluation_batches, objective_for
 from mlx_mlm.inference.evaluation_settings import EvalSettings
+from mlx_mlm.inference.forward import Forward
 from mlx_mlm.ops.masked_loss import score_targets
 
 FORMS = {
@@ -50,7 +51,7 @@ def scored(folder, text):
     model, documents = pretrained.model, load_documents(settings.data, pretrained.tokenizer, settings)
     rows = pack(documents, pretrained.tokenizer, 512, "documents")
     parts = []
-    for batch in evaluation_batches(objective_for(pretrained, rows), rows):
+    for batch in evaluation_batches(objective_for(Forward(pretrained), rows), rows):
         inputs, targets = batch.arrays
         results = score_targets(model.features(inputs), *model.vocabulary(), targets)
         parts.append([np.array(result)[np.array(targets.weights) > 0] for result in results])

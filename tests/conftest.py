@@ -14,6 +14,7 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 import mlx_mlm  # noqa: F401 (before anything imports MLX, or its matrix products stay slow on Linux)
 from tests.ops.metal.fixtures import emulator, gpu, install, kernel_sources, quick_emulator, quick_gpu  # noqa: F401
 from tests.support.corpus import lines
+from tests.support.fusion import fusing
 from tests.support.tiny import FAMILIES, make_tiny
 
 
@@ -53,3 +54,41 @@ def path(request):
 
     with reference_path() if request.param == "reference" else nullcontext():
         yield request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_pretending():
+    """With MLX_MLM_PRETEND_GPU=1, graphs are traced but not fused, except in tests that are marked ``fused``."""
+    from mlx_mlm.ops import dispatch
+
+    with fusing(False) if dispatch.pretend_gpu else nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _follow_markers(request, monkeypatch):
+    """The tests of the pretend-GPU run are too short for a shape to recur, so they compile every forward pass."""
+    from mlx_mlm.ops import compiling
+
+    if request.node.get_closest_marker("pretend_gpu"):
+        monkeypatch.setattr(compiling, "PLAIN_PASSES", 0)
+    with fusing(True) if request.node.get_closest_marker("fused") else nullcontext():
+        yield
+
+
+@pytest.fixture
+def as_on_gpu(monkeypatch):
+    """Take a GPU's defaults and graph, on any machine."""
+    from mlx_mlm.ops import dispatch
+
+    with nullcontext() if dispatch.on_gpu() else fusing(False):
+        monkeypatch.setattr(dispatch, "pretend_gpu", True)
+        yield
+
+
+@pytest.fixture
+def exact_shapes(monkeypatch):
+    """Neither pad nor compile the passes of inference, as on a Linux CPU."""
+    from mlx_mlm.ops import compiling
+
+    monkeypatch.setattr(compiling, "on_gpu", lambda: False)

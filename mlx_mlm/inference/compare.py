@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -14,8 +15,11 @@ from mlx_mlm.inference.compare_interval import Change, change_over_documents
 from mlx_mlm.inference.compare_words import REACH, WordChange, Words, WordTally
 from mlx_mlm.inference.evaluate import Evaluation, PathLike, evaluation_batches, objective_for, row_groups, summarize
 from mlx_mlm.inference.evaluation_settings import CompareSettings
+from mlx_mlm.inference.forward import Forward
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops import device
-from mlx_mlm.ops.masked_loss import score_targets
+from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.loading import Pretrained, load
 
 MOST_TOKENS = 2**31 - 1  # rows hold int32
@@ -94,6 +98,11 @@ class _Places(Documents):
         return positions.astype(np.int32)
 
 
+def _target_scores(arrays: tuple[Inputs, Targets], model: MaskedLM) -> tuple[mx.array, mx.array]:
+    inputs, targets = arrays
+    return score_targets(model.features(inputs), *model.vocabulary(), targets)
+
+
 def _compare_on(documents: Documents, pair: list[Pretrained], length: int, settings: CompareSettings) -> Comparison:
     tokenizer, lengths = pair[0].tokenizer, documents.lengths
     firsts = np.cumsum(lengths, dtype=np.int64) - lengths
@@ -105,12 +114,13 @@ def _compare_on(documents: Documents, pair: list[Pretrained], length: int, setti
     sums = np.zeros((len(distinct), 2, 2))  # by document, by model: loss and correct
     words, tally = Words(tokenizer), WordTally(documents.tokens)
 
-    batches = evaluation_batches(objective_for(pair[0], rows), rows, settings.batch_size)
+    forwards = [Forward(pretrained) for pretrained in pair]
+    batches = evaluation_batches(objective_for(forwards[0], rows), rows, settings.batch_size)
     for batch, indices in zip(batches, row_groups(rows, settings.batch_size), strict=True):
         (inputs, targets), count = batch.arrays, batch.counts["mlm"]
         scores = np.empty((count, 2, 2))
-        for which, pretrained in enumerate(pair):
-            losses, best = score_targets(pretrained.model.features(inputs), *pretrained.model.vocabulary(), targets)
+        for which, forward in enumerate(forwards):
+            losses, best = forward(_target_scores, (inputs, targets))
             scores[:, which] = np.stack([np.array(losses), np.array(best == targets.ids)], axis=1)[:count]
         places = numbered.take(indices).ids.ravel()[np.array(inputs.selection.index)[:count]]
         owners = np.searchsorted(firsts, places, side="right") - 1

@@ -19,6 +19,7 @@ from mlx_mlm.data.masking import TokenMasker
 from mlx_mlm.data.packing import PackedRows, pack
 from mlx_mlm.data.rows import RowSource
 from mlx_mlm.inference.evaluation_settings import EvalSettings
+from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.models.t5 import T5
 from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
@@ -66,18 +67,26 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     if isinstance(pretrained.model, T5):
         check_sentinels(pretrained.tokenizer, pretrained.name)
         check_rows(rows, "this text")
-        objective: Objective = SpanCorruption(pretrained.model, pretrained.tokenizer)
-    else:
-        objective = objective_for(pretrained, rows)
-    with device.working_memory():
+    forward = Forward(pretrained, settings.dtype)
+
+    def measure() -> Evaluation:
+        if isinstance(forward.model, T5):
+            objective: Objective = SpanCorruption(forward.model, pretrained.tokenizer)
+        else:
+            objective = objective_for(forward, rows)
+        objective.traces = pretrained.traces  # They last from one call to the next.
         sums, counts = total_over(objective, rows, settings.batch_size)
-    (name,) = objective.weights
-    return summarize(pretrained, documents, sums[name], sums["correct"], counts[name])
+        (name,) = objective.weights
+        return summarize(pretrained, documents, sums[name], sums["correct"], counts[name])
+
+    with device.working_memory():
+        return forward.without_overflow(measure)
 
 
-def objective_for(pretrained: Pretrained, rows: PackedRows) -> MaskedLanguageModelling:
+def objective_for(forward: Forward, rows: PackedRows) -> MaskedLanguageModelling:
     """An objective whose evaluation has at least one target in ``rows``."""
-    objective = MaskedLanguageModelling(pretrained.model, pretrained.tokenizer)
+    pretrained = forward.pretrained
+    objective = MaskedLanguageModelling(forward.model, pretrained.tokenizer)
     rate = EVALUATION_RATE
     while not any(
         objective.evaluation_masker(rows.take(indices), EVALUATION_SEED).targets.any() for indices in row_groups(rows)
@@ -95,7 +104,7 @@ def summarize(pretrained: Pretrained, documents: Documents, loss: float, correct
     """The evaluation that has these sums over its targets."""
     mean = loss / targets
     if not mean < 700:  # beyond this, the perplexity is no float
-        raise MlxMlmError(f"The loss of {pretrained.name} is {mean}. Its weights are damaged.")
+        raise NotFiniteError(f"The loss of {pretrained.name} is {mean}. Its weights are damaged.")
     return Evaluation(mean, math.exp(mean), correct / targets, len(documents), documents.tokens, targets)
 
 

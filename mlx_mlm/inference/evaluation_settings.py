@@ -6,6 +6,7 @@ from mlx_mlm.common.defaults import DEFAULT_MODEL
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, setting
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.inference.dtype_settings import DtypeSettings
 
 DEFAULT_LENGTH = 512
 
@@ -59,7 +60,7 @@ class BatchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(BatchSettings, ModelSettings):
+class EvalSettings(DtypeSettings, BatchSettings, ModelSettings):
     """Every setting of ``evaluate``."""
 
 

@@ -15,7 +15,9 @@ from mlx_mlm.inference.fill_mask_beams import Beam, Row, normalized, shifted
 from mlx_mlm.inference.fill_mask_gaps import LOGIT_ROWS, GapSearch
 from mlx_mlm.inference.fill_mask_search import search_words
 from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
+from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
+from mlx_mlm.inference.packing import features, packed
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import T5
 from mlx_mlm.ops.linear import linear
@@ -24,7 +26,6 @@ from mlx_mlm.pretrained.sentinels import PATTERN, check_sentinels
 
 log = logging.getLogger(__name__)
 
-BATCH_TOKENS = 2048
 MAX_RESULT = 500_000_000  # characters in all the sequences of one text, each of which repeats it
 
 
@@ -65,18 +66,21 @@ def fill_mask(
     joint: bool = FillMaskSettings.joint,
     max_pieces: int | None = FillMaskSettings.max_pieces,
     beams: int = FillMaskSettings.beams,
+    dtype: str = FillMaskSettings.dtype,
 ) -> list[FilledText]:
     """One result for each text, in which ``[MASK]`` or ``<mask>`` marks each token to predict.
 
     Each mask gets its ``top_k`` likeliest tokens, or else all of ``targets``, while the other masks stay masked.
     ``max_pieces`` lets a mask become a whole word of several tokens. With ``joint``, a search that keeps ``beams``
     candidates fills the masks from left to right, and the k-th fill of every mask belongs to the k-th best sentence.
-    A text that is too long for the model is cut to a window around each mask.
+    A text that is too long for the model is cut to a window around each mask. ``dtype`` is that of the products.
 
     A T5 model fills each mask with any text of up to ``max_pieces`` tokens, and always jointly.
     """
     target = (targets,) if isinstance(targets, str) else tuple(targets)
-    settings = FillMaskSettings(top_k=top_k, target=target, joint=joint, max_pieces=max_pieces, beams=beams)
+    settings = FillMaskSettings(
+        top_k=top_k, target=target, joint=joint, max_pieces=max_pieces, beams=beams, dtype=dtype
+    )
     texts = [texts] if isinstance(texts, str | bytes) else list(texts)
     for text in (*texts, *settings.target):
         check_text(text)
@@ -86,12 +90,13 @@ def fill_mask(
     masked = [MaskedText(text, pretrained.tokenizer, PATTERN if writes else None) for text in texts]
     _check_sizes(masked, settings, pretrained, _room(pretrained))
     wanted = [[item.targets(mask, settings.target) for mask in range(len(item.places))] for item in masked]
+    forward = Forward(pretrained, settings.dtype)
     if writes:
-        return _results(masked, _gaps(GapSearch(pretrained, settings, _room(pretrained)), masked, wanted))
+        return _results(masked, _gaps(GapSearch(forward, settings, _room(pretrained)), masked, wanted))
     longest = max((len(word.ids) for masks in wanted for words in masks for word in words), default=settings.max_pieces)
     if not settings.joint and (longest or 1) == 1:
-        return _single_tokens(pretrained, masked, wanted, settings.top_k)
-    predict = functools.partial(_log_probabilities, pretrained)
+        return _single_tokens(forward, masked, wanted, settings.top_k)
+    predict = functools.partial(_log_probabilities, forward)
     return _results(masked, search_words(masked, wanted, settings, _room(pretrained), predict))
 
 
@@ -99,7 +104,7 @@ def _gaps(search: GapSearch, masked: list[MaskedText], wanted: list[list[list[Wo
     """No search starts until every text has been accepted."""
     sources = [search.source(item, targets) for item, targets in zip(masked, wanted, strict=True)]
     for number, job in enumerate(zip(masked, wanted, sources, strict=True)):
-        yield from ((number, beam) for beam in search.best(*job))
+        yield from ((number, beam) for beam in search.forward.without_overflow(search.best, *job))
 
 
 def _room(pretrained: Pretrained) -> int:
@@ -133,9 +138,10 @@ def _results(masked: list[MaskedText], found: Iterable[tuple[int, Beam]]) -> lis
 
 
 def _single_tokens(
-    pretrained: Pretrained, masked: list[MaskedText], wanted: list[list[list[Word]]], top_k: int
+    forward: Forward, masked: list[MaskedText], wanted: list[list[list[Word]]], top_k: int
 ) -> list[FilledText]:
     """No search is needed: one row answers for all the masks in it."""
+    pretrained = forward.pretrained
     room, count = _room(pretrained), min(top_k, pretrained.tokenizer.size)
     rows, owners = [], []
     for number, item in enumerate(masked):
@@ -143,7 +149,7 @@ def _single_tokens(
             rows.append(Row(item.ids[start : start + room], [item.places[mask] - start for mask in masks]))
             owners.append((number, masks))
     results = [FilledText(item.text, [[] for _ in item.places]) for item in masked]
-    for row, place, logits in _logits(pretrained, rows):
+    for row, place, logits in _logits(forward, rows):
         number, masks = owners[row]
         item, mask, scores = masked[number], masks[place], np.exp(logits)
         scores /= scores.sum()
@@ -162,36 +168,31 @@ def _likeliest(scores: np.ndarray, count: int, pretrained: Pretrained) -> list[i
     return [token_id for token_id in ordered if pretrained.tokenizer.backend.id_to_token(token_id) is not None][:count]
 
 
-def _batches(rows: Sequence[Row], template: int) -> Iterator[list[int]]:
-    """The numbers of rows of like length, the longest first."""
-    batch: list[int] = []
-    for number in sorted(range(len(rows)), key=lambda number: -len(rows[number].ids)):
-        if batch and (len(batch) + 1) * (len(rows[batch[0]].ids) + template) > BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(number)
-    if batch:
-        yield batch
-
-
-def _logits(pretrained: Pretrained, rows: Sequence[Row]) -> Iterator[tuple[int, int, np.ndarray]]:
+def _logits(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, int, np.ndarray]]:
     """For each place of each row, in any order: their numbers, and a logit for every id, the largest being 0."""
-    model, tokenizer = pretrained.model, pretrained.tokenizer
-    prefix, suffix = tokenizer.prefix, tokenizer.suffix
-    for batch in _batches(rows, len(prefix) + len(suffix)):
-        shape = (len(batch), len(prefix) + len(rows[batch[0]].ids) + len(suffix))
-        ids, documents, selected = np.full(shape, tokenizer.pad_id), np.full(shape, -1), np.zeros(shape, bool)
-        for index, number in enumerate(batch):
-            tokens = [*prefix, *rows[number].ids, *suffix]
-            ids[index, : len(tokens)], documents[index, : len(tokens)] = tokens, 0
-            selected[index, [len(prefix) + place for place in rows[number].places]] = True
-        asked = [(number, place) for number in batch for place in range(len(rows[number].places))]
-        features = model.features(Inputs.of(ids, documents, selected))
+    tokenizer = forward.pretrained.tokenizer
+    for batch in packed([[*tokenizer.prefix, *row.ids, *tokenizer.suffix] for row in rows], tokenizer.pad_id):
+        asked = [(number, place) for number in batch.numbers for place in range(len(rows[number].places))]
+        places = [np.add(rows[number].places, start) for number, start in zip(batch.numbers, batch.starts, strict=True)]
+        logits = _BatchLogits(forward, *batch.selecting(np.concatenate(places) + len(tokenizer.prefix)))
         for first in range(0, len(asked), LOGIT_ROWS):
-            logits = np.array(linear(features[first : first + LOGIT_ROWS], *model.vocabulary()).astype(mx.float32))
-            for (number, place), row in zip(asked[first:], shifted(logits, pretrained.name), strict=False):
+            for (number, place), row in zip(asked[first:], forward.without_overflow(logits, first), strict=False):
                 yield number, place, row
 
 
-def _log_probabilities(pretrained: Pretrained, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:
-    return ((number, normalized(logits)) for number, _, logits in _logits(pretrained, rows))
+class _BatchLogits:
+    """The logits at ``slots``, some at a time. The encoder runs once, and again only if its dtype has changed."""
+
+    def __init__(self, forward: Forward, inputs: Inputs, slots: np.ndarray) -> None:
+        self.forward, self.inputs, self.slots = forward, inputs, mx.array(slots)
+        self.features = forward(features, inputs)
+
+    def __call__(self, first: int) -> np.ndarray:
+        if self.features.dtype != self.forward.model.dtype:
+            self.features = self.forward(features, self.inputs)
+        logits = linear(self.features[self.slots[first : first + LOGIT_ROWS]], *self.forward.vocabulary)
+        return shifted(np.array(logits.astype(mx.float32)), self.forward.pretrained.name)
+
+
+def _log_probabilities(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:
+    return ((number, normalized(logits)) for number, _, logits in _logits(forward, rows))

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask_settings import MAX_BEAMS, FillMaskSettings
+from mlx_mlm.inference.forward import NotFiniteError
 from mlx_mlm.inference.masked_text import MaskedText, Word, excerpt
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -80,7 +81,7 @@ def shifted(logits: np.ndarray, model: str) -> np.ndarray:
     """Rows of logits, each less its largest."""
     top = logits.max(axis=1, keepdims=True)
     if not np.isfinite(top).all():
-        raise MlxMlmError(f"{model} gives NaN or infinite scores, so its weights are damaged.")
+        raise NotFiniteError(f"{model} gives NaN or infinite scores, so its weights are damaged.")
     return logits - top
 
 

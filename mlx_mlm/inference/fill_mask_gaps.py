@@ -12,25 +12,29 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask_beams import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
 from mlx_mlm.inference.fill_mask_settings import GAP_PIECES, FillMaskSettings
+from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
+from mlx_mlm.inference.packing import packed
+from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import T5
 from mlx_mlm.models.t5_writing import Writer
 from mlx_mlm.ops.linear import linear
-from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.sentinels import sentinel_ids
 
 LOGIT_ROWS = 128  # beams whose logits exist at once
 MAX_KEPT = 50_000  # tokens whose keys and values the decoder holds, over all the beams
 
 
+def _encoded(inputs: Inputs, model: T5) -> mx.array:
+    return model(inputs)
+
+
 class GapSearch:
     """Fills the gaps of texts, one text at a time. The encoder reads ``room`` tokens of each."""
 
-    def __init__(self, pretrained: Pretrained, settings: FillMaskSettings, room: int) -> None:
-        assert isinstance(pretrained.model, T5)
-        tokenizer, self.model, self.name = pretrained.tokenizer, pretrained.model, pretrained.name
+    def __init__(self, forward: Forward, settings: FillMaskSettings, room: int) -> None:
+        self.forward, tokenizer = forward, forward.pretrained.tokenizer
         self.settings, self.room, (self.end,) = settings, room, tokenizer.suffix
-        self.vocabulary = self.model.vocabulary()
         self.most = settings.max_pieces or GAP_PIECES
         self.sentinels = sentinel_ids(tokenizer)
         tokens = ordinary_tokens(tokenizer)
@@ -63,7 +67,7 @@ class GapSearch:
         return [*ids[start : start + self.room], self.end]
 
     def best(self, item: MaskedText, targets: list[list[Word]], source: list[int]) -> list[Beam]:
-        writer, beams = Writer(self.model, source), [Beam(0.0, {})]
+        writer, beams = self._writer(source), [Beam(0.0, {})]
         for gap, words in enumerate(targets):
             last = gap == len(targets) - 1
             done = Best(self.settings.count if last else self.settings.width)
@@ -84,12 +88,19 @@ class GapSearch:
             beams = done.beams
         return beams
 
+    def _writer(self, source: list[int]) -> Writer:
+        """The encoder's pass may be compiled. The decoder's are not, since each step has shapes of its own."""
+        assert isinstance(self.forward.model, T5)
+        (batch,) = packed([source], self.forward.pretrained.tokenizer.pad_id)
+        encoded = self.forward(_encoded, Inputs.of(batch.ids, batch.documents))
+        return Writer(self.forward.model, encoded[: len(source)])
+
     def _scores(self, writer: Writer, beams: Sequence[Beam]) -> Iterator[np.ndarray]:
         """For each beam, the log-probability of every id to come next."""
         features = writer.features([self._written(beam) for beam in beams])
         for first in range(0, len(beams), LOGIT_ROWS):
-            logits = linear(features[first : first + LOGIT_ROWS], *self.vocabulary).astype(mx.float32)
-            yield from normalized(shifted(np.array(logits), self.name))
+            logits = linear(features[first : first + LOGIT_ROWS], *self.forward.vocabulary).astype(mx.float32)
+            yield from normalized(shifted(np.array(logits), self.forward.pretrained.name))
 
     def _next(self, pieces: tuple[int, ...], targets: list[Word]) -> np.ndarray:
         """The ids that may follow ``pieces`` in a gap."""

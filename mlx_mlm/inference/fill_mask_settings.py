@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from mlx_mlm.common.defaults import DEFAULT_MODEL
-from mlx_mlm.common.settings import Settings, setting
+from mlx_mlm.common.settings import setting
+from mlx_mlm.inference.dtype_settings import DtypeSettings
 
 MAX_BEAMS = 1024
 MAX_PIECES = 64  # of one fill
@@ -11,7 +12,7 @@ GAP_PIECES = 20  # the default for T5
 
 
 @dataclass(frozen=True, kw_only=True)
-class FillMaskSettings(Settings):
+class FillMaskSettings(DtypeSettings):
     model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
     top_k: int = setting(5, "How many fills to give for each mask.", aliases=("top_k",), minimum=1)
     target: tuple[str, ...] = setting(

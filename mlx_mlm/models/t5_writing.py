@@ -12,11 +12,10 @@ from mlx_mlm.ops.layout import Facing
 
 
 class Writer:
-    """The encoder reads ``source`` once. The decoder's keys and values are kept from one call to the next."""
+    """``encoded`` holds the encoder's states. The decoder's keys and values are kept from one call to the next."""
 
-    def __init__(self, model: T5, source: Sequence[int]) -> None:
-        self.model, self._source = model, np.zeros((1, len(source)), int)
-        encoded = model(Inputs.of(np.array([source])))
+    def __init__(self, model: T5, encoded: mx.array) -> None:
+        self.model, self._source = model, np.zeros((1, len(encoded)), int)
         self._memories = [layer.remember(encoded) for layer in model.decoder_layers]
         self._starts: dict[tuple[int, ...], int] = {}  # of each run of the last call, among the keys and values
         self._past = [mx.zeros((0, 2 * model.config.attention_width), model.dtype)] * len(model.decoder_layers)

@@ -2,8 +2,8 @@
 
 import abc
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,6 +14,9 @@ from mlx_mlm.data.hashing import mix
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
+from mlx_mlm.ops.compiling import Traces
+
+T = TypeVar("T")
 
 _DROPOUT = 0x64726F70  # keeps dropout's seeds apart from the masks'
 
@@ -87,6 +90,7 @@ class Objective(abc.ABC):
         self.encoder, self.extras = encoder, extras
         self.model: nn.Module = encoder if extras is None else _Together(encoder, extras)
         self.held: dict[str, int] = {}  # for the memory plan: the bytes of what is in neither, by name
+        self.traces = Traces()
 
     @abc.abstractmethod
     def batch(self, rows: Any, draw: Draw | None) -> Batch:
@@ -110,12 +114,19 @@ class Objective(abc.ABC):
         """What a training batch runs through. By default ``arrays[0]`` is what the encoder reads, and that is all."""
         return [Pass.of(self.encoder, arrays[0])]
 
+    def forward(self, method: Callable[[Any], T], arrays: Any) -> T:
+        """``method(arrays)`` for an evaluation, compiled where that pays. ``method`` is one of this objective's."""
+        return self.traces.run((type(self), method.__name__), self.model, method, arrays)
+
+    def _held_out_sums(self, arrays: Any) -> dict[str, mx.array]:
+        return self.sums(arrays, training=False)
+
     def tally(self, batches: Iterable[Batch]) -> Any:
         """One machine's part of an evaluation, fit for JSON. By default, running totals of the sums and counts."""
         sums: dict[str, float] = {}
         counts: Counter[str] = Counter()
         for batch in batches:
-            own = self.sums(batch.arrays, training=False)
+            own = self.forward(self._held_out_sums, batch.arrays)
             mx.eval(own)
             sums = {name: sums.get(name, 0.0) + float(value) for name, value in own.items()}
             counts.update(batch.counts)

@@ -63,13 +63,16 @@ class Scoring(Objective):
     def passes(self, arrays: Arrays) -> list[Pass]:
         return [Pass.of(self.encoder, arrays.pooled.inputs)]
 
+    def _scores_and_losses(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
+        scores = arrays.pooled.scores(self.encoder)
+        return scores, self.losses(scores, arrays.targets, 0.0)
+
     def tally(self, batches: Iterable[Batch]) -> list[tuple[float, Any, Any]]:
         """Each example's loss, prediction and target."""
         found: list[tuple[float, Any, Any]] = []
         for batch in batches:
             arrays, expected = batch.arrays
-            scores = arrays.pooled.scores(self.encoder)
-            losses = self.losses(scores, arrays.targets, 0.0)
+            scores, losses = self.forward(self._scores_and_losses, arrays)
             mx.eval(scores, losses)
             found += zip(np.array(losses).tolist(), map(self.prediction, np.array(scores)), expected, strict=False)
         return found

@@ -15,7 +15,7 @@ from mlx_mlm.objectives.joint import Joint
 from mlx_mlm.objectives.measures import correlations
 from mlx_mlm.objectives.pooled import noise_of
 from mlx_mlm.objectives.retrieval import retrieval
-from mlx_mlm.objectives.vectors import Vectors, unit
+from mlx_mlm.objectives.vectors import Vectors, slots_for, unit
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.recipe import Recipe
@@ -51,7 +51,9 @@ class Embedding(Objective):
         if draw is None:
             # Without dropout, a text would find its twin for nothing.
             fixed = Draw(0, np.zeros((rows.size, 1), int)) if targets[0].twins else None
-            vectors = Vectors.of(self.encoder, rows.row, self.recipe, skipped, None, noise_of(rows, fixed))
+            vectors = Vectors.of(
+                self.encoder, rows.row, self.recipe, skipped, slots_for(rows.row), noise_of(rows, fixed)
+            )
             return Batch((vectors, targets), counts, rows.row.tokens)
         texts, scores = np.full((rows.size, self.most), ABSENT, np.int32), np.zeros(rows.size, np.float32)
         for index, target in enumerate(targets):
@@ -73,13 +75,16 @@ class Embedding(Objective):
     def passes(self, arrays: Arrays) -> list[Pass]:
         return [Pass.of(self.encoder, arrays.vectors.inputs)]
 
+    def _unit_vectors(self, vectors: Vectors) -> mx.array:
+        return unit(vectors(self.encoder, self.recipe))
+
     def tally(self, batches: Iterable[Batch]) -> list[tuple[Target, Any]]:
         """Each example's target; with a scored pair's cosine, or else its vectors in base64."""
         found = []
         for batch in batches:
             vectors, targets = batch.arrays
             ends = np.cumsum([len(target.texts) for target in targets])
-            own = np.split(np.array(unit(vectors(self.encoder, self.recipe))), ends[:-1])
+            own = np.split(np.array(self.forward(self._unit_vectors, vectors))[: ends[-1]], ends[:-1])
             found += [
                 (target, b64encode(each.data).decode() if target.score is None else float(each[0] @ each[1]))
                 for target, each in zip(targets, own, strict=True)

@@ -30,7 +30,7 @@ class Arrays(NamedTuple):
     tags: mx.array  # for each token that is computed; -1 if it begins no word
 
 
-def tag_scores(model: MaskedLM, inputs: Inputs) -> mx.array:
+def tag_scores(inputs: Inputs, model: MaskedLM) -> mx.array:
     """(tokens or selected tokens, tags)."""
     return model.classifier(model(inputs), inputs.selected_noise)
 
@@ -79,19 +79,23 @@ class Tagging(Objective):
         return ((mx.logsumexp(scores, axis=-1) - (scores * wanted).sum(axis=-1)) * (tags >= 0)).sum()
 
     def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
-        scores = tag_scores(self.encoder, arrays.inputs)
+        scores = tag_scores(arrays.inputs, self.encoder)
         return {"words": self._loss(scores, arrays.tags, self.label_smoothing * training)}
 
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         return {"loss": sums["words"] / counts["words"]}
+
+    def _scores_and_loss(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
+        scores = tag_scores(arrays.inputs, self.encoder)
+        return scores, self._loss(scores, arrays.tags, 0.0)
 
     def tally(self, batches: Iterable[Batch]) -> tuple[float, list[Any]]:
         """The summed loss; and for each window its sentence and start, and the tags predicted and expected."""
         total, found = 0.0, []
         for batch in batches:
             arrays, targets = batch.arrays
-            scores = tag_scores(self.encoder, arrays.inputs)
-            total += float(self._loss(scores, arrays.tags, 0.0))
+            scores, loss = self.forward(self._scores_and_loss, arrays)
+            total += float(loss)
             best = iter(np.array(scores)[np.array(arrays.tags) >= 0].argmax(axis=-1).tolist())
             found += [(each.sentence, each.start, [next(best) for _ in each.tags], each.tags) for each in targets]
         return total, found

@@ -9,12 +9,18 @@ from mlx_mlm.data.labelled.pieces import Row
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.pooled import Pooled, row_inputs
+from mlx_mlm.ops.compiling import compiles, rounded
 from mlx_mlm.pretrained.recipe import Recipe
 
 
 def unit(vectors: mx.array) -> mx.array:
     """Scaled to length 1 along the last axis. A vector of zeros stays so, and has a finite gradient."""
     return vectors * mx.rsqrt(mx.maximum(mx.square(vectors).sum(axis=-1, keepdims=True), 1e-24))
+
+
+def slots_for(row: Row) -> int:
+    """Room for a result for each piece. Where passes are compiled, it mostly follows from the row's length."""
+    return rounded(max(len(row.starts), row.ids.size // 32, 8), 1) if compiles() else len(row.starts)
 
 
 class Vectors(NamedTuple):
@@ -74,4 +80,6 @@ class Vectors(NamedTuple):
     def _maxima(self, states: mx.array, owners: mx.array) -> mx.array:
         """One more slot takes the tokens that do not count."""
         maxima = mx.full((self.slots + 1, states.shape[1]), -mx.inf).at[owners].maximum(states)[:-1]
-        return mx.where(mx.isneginf(maxima), 0, maxima)
+        maxima = mx.where(mx.isneginf(maxima), 0, maxima)
+        # A scattered maximum may pass over NaN, which would hide an overflow.
+        return mx.where(mx.isnan(states).any(), mx.nan, maxima)

@@ -18,6 +18,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import S
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
+from mlx_mlm.ops.compiling import Traces
 from mlx_mlm.ops.dispatch import check_process
 from mlx_mlm.pretrained.adapters import expect_adapters
 from mlx_mlm.pretrained.arrays import read_arrays
@@ -53,6 +54,7 @@ class Pretrained:
     new_head: bool = False  # the masked-LM head was drawn, not read
     # Whether transformers gets these very weights from ``name``. A changed copy does not inherit that.
     portable: bool = field(default=False, init=False)
+    traces: Traces = field(default_factory=Traces, init=False)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from mlx_mlm.data.labelled.reading import Items, read_held_out
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.inference.evaluation_settings import EvalSettings
+from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
@@ -56,7 +57,8 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Any) -> dict[s
     if task is None:
         raise MlxMlmError(f"{given.model} is not fine-tuned for a task. Give --task: one of {', '.join(TASKS)}.")
     kind, values = settings_of(task), dataclasses.asdict(given)
-    chosen = {name: value for name, value in values.items() if value is not None and name not in ("task", "batch_size")}
+    own = ("task", "batch_size", "dtype")
+    chosen = {name: value for name, value in values.items() if value is not None and name not in own}
     if odd := chosen.keys() - declarations(kind).keys():
         raise MlxMlmError(f"--{odd.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
     method = method_for(kind.build(chosen))
@@ -69,10 +71,16 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Any) -> dict[s
     if not (found := method.examples(pretrained, method.items.valid, training=False)):
         raise MlxMlmError(f"There is nothing to measure in {', '.join(given.data)}. Give other --data.")
     examples = Examples(found, pretrained.tokenizer)
-    objective = method.objective(pretrained, Labelled(examples, examples, method.labels_of(pretrained)))
+    labelled = Labelled(examples, examples, method.labels_of(pretrained))
     size = given.batch_size or max(1, round(device.efficient_tokens() / (examples.usual * examples.length)))
-    with device.working_memory():
+    forward = Forward(pretrained, given.dtype)
+
+    def measure() -> dict[str, float]:
+        objective = method.objective(dataclasses.replace(pretrained, model=forward.model), labelled)
         metrics = objective.evaluation([total_over(objective, examples, size)])
-    if not metrics or not math.isfinite(metrics["loss"]):
-        raise MlxMlmError(f"The loss of {pretrained.name} is not finite, so its weights are damaged.")
-    return metrics | {"examples": len(items)}
+        if not metrics or not math.isfinite(metrics["loss"]):
+            raise NotFiniteError(f"The loss of {pretrained.name} is not finite, so its weights are damaged.")
+        return metrics
+
+    with device.working_memory():
+        return forward.without_overflow(measure) | {"examples": len(items)}

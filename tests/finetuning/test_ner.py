@@ -16,6 +16,7 @@ import mlx_mlm
 from mlx_mlm import MlxMlmError, predict
 from mlx_mlm.cli import main
 from mlx_mlm.data.labelled.windows import encode_words
+from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.predicting.entities import _by_tokenizer, word_logits
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.families import FAMILIES
@@ -122,7 +123,7 @@ def test_a_step_and_its_export_give_the_loss_gradients_and_logits_of_transformer
         wanted = reference.get_parameter(FAMILIES[pretrained.config.model_type].hf_name(name, TOKEN)).grad
         np.testing.assert_allclose(slope, wanted, atol=1e-6 + 1e-3 * wanted.abs().max().item(), err_msg=name)
     loaded = mlx_mlm.load_finetuned(tmp_path / "saved")
-    ours = word_logits(loaded, encode_words(loaded.tokenizer, words_of(made)), 64)
+    ours = word_logits(Forward(loaded), encode_words(loaded.tokenizer, words_of(made)), 64)
     np.testing.assert_allclose(np.concatenate([*ours]), logits.detach(), atol=2e-4)
 
 
@@ -287,7 +288,7 @@ def test_a_published_tagger_gives_the_logits_and_entities_of_transformers():
         "  The U.S. Navy didn't pay O'Brien's firm, AT&T, 5€ in São Paulo or 北京.",
         "nothing here",
     ]
-    pipeline = transformers.pipeline("token-classification", model=name, aggregation_strategy="first")
+    pipeline = transformers.pipeline("token-classification", model=name, aggregation_strategy="first", device="cpu")
     loaded = mlx_mlm.load_finetuned(name)
     for ours, theirs in zip(predict(texts, model=loaded), pipeline(texts), strict=True):
         assert spans(ours) == [(each["entity_group"], each["start"], each["end"]) for each in theirs]
@@ -295,4 +296,4 @@ def test_a_published_tagger_gives_the_logits_and_entities_of_transformers():
     encoded = _by_tokenizer(loaded.tokenizer, texts[0])[1]
     with torch.no_grad():
         logits = pipeline.model(**pipeline.tokenizer(texts[0], return_tensors="pt")).logits[0, encoded.firsts + 1]
-    np.testing.assert_allclose(next(word_logits(loaded, [encoded], 512)), logits, atol=2e-4)
+    np.testing.assert_allclose(next(word_logits(Forward(loaded), [encoded], 512)), logits, atol=2e-4)

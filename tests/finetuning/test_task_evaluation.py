@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from mlx_mlm import MlxMlmError, evaluate_task
 from mlx_mlm.cli import main
+from mlx_mlm.ops import dispatch
 from tests.support.corpus import SCENES, sentence
 from tests.support.runs import Job
 
@@ -27,13 +28,17 @@ RECORDS = {
 
 
 @pytest.mark.parametrize(("task", "record"), RECORDS.values(), ids=RECORDS)
+@pytest.mark.pretend_gpu
 def test_eval_tells_the_task_and_repeats_the_figures_of_the_run(tiny_of, tmp_path, task, record):
     rng = random.Random(0)
     for name in ("train", "valid"):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(record(rng)) + "\n" for _ in range(20)))
     job = Job(tiny_of("roberta"), tmp_path / "train.jsonl", tmp_path, task, valid_data=tmp_path / "valid.jsonl")
-    result = job(steps=2, max_seq_length=None)
+    # A real GPU's rounding in 16 bits depends on the shape of a batch, and could change a ranking.
+    dtype = "bfloat16" if dispatch.pretend_gpu else "float32"
+    result = job(steps=2, max_seq_length=None, dtype=dtype)
     flags = ["eval", "--model", str(result.output), "--data", str(tmp_path / "valid.jsonl"), "--json"]
+    flags += ["--dtype", dtype]
     expected = result.after | {"examples": 40 if task == "rerank" else 20}
     assert json.loads(CliRunner().invoke(main, flags).stdout) == pytest.approx(expected, abs=1e-4)
 

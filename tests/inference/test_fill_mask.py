@@ -7,6 +7,7 @@ import pytest
 from mlx_mlm import MlxMlmError
 from mlx_mlm.inference import fill_mask as module
 from mlx_mlm.inference.fill_mask import fill_mask
+from mlx_mlm.ops import device
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.loading import load
 from tests.support.corpus import lines
@@ -37,7 +38,7 @@ def assert_fills(masks, expected, tolerance=1e-5):
 
 
 def test_texts_of_many_lengths_and_masks_get_the_fills_of_transformers(tiny, monkeypatch):
-    monkeypatch.setattr(module, "BATCH_TOKENS", 100)
+    monkeypatch.setattr(device, "efficient_tokens", lambda: 100)
     monkeypatch.setattr(module, "LOGIT_ROWS", 2)
     texts = ["[MASK]", "<mask> [MASK] sat on the [mask]", *(line.replace(" the ", " <mask> ") for line in lines(8))]
     tokenizer, probabilities = reference(tiny)

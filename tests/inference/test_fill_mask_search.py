@@ -12,6 +12,7 @@ from mlx_mlm import MlxMlmError
 from mlx_mlm.inference import fill_mask as module
 from mlx_mlm.inference import fill_mask_search
 from mlx_mlm.inference.fill_mask import fill_mask
+from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import load
 from tests.support.tiny import make_tiny
 
@@ -157,11 +158,12 @@ def test_a_text_that_outgrows_the_model_is_windowed_around_each_word(oracle):
 def test_texts_share_a_pass_for_each_step_and_get_what_they_get_alone(tiny_modernbert, monkeypatch):
     pretrained, texts = load(tiny_modernbert), ["The [MASK] sat in the [MASK].", "[MASK] [MASK] ran", "It [MASK]"]
     alone = [fill_mask(text, model=pretrained, joint=True)[0] for text in texts]
-    with mock.patch.object(module.Inputs, "of", wraps=module.Inputs.of) as passes:
+    with mock.patch.object(module, "features", wraps=module.features) as passes:
         together = fill_mask(texts, model=pretrained, joint=True)
-    assert [call.args[2].sum(axis=1).tolist() for call in passes.call_args_list] == [[1] * 3, [1] * 32]
+    first = pretrained.tokenizer.prefix[0]
+    assert [call.args[0].ids.tolist().count(first) for call in passes.call_args_list] == [3, 32]
     monkeypatch.setattr(fill_mask_search, "SEARCHES", 2)
-    monkeypatch.setattr(module, "BATCH_TOKENS", 40)
+    monkeypatch.setattr(device, "efficient_tokens", lambda: 40)
     for results in (together, fill_mask(texts, model=pretrained, joint=True)):
         for result, expected in zip(results, alone, strict=True):
             scores = {fill.sequence: fill.score for fill in expected.masks[0]}

@@ -135,10 +135,10 @@ def test_a_corpus_streams_and_scores_as_its_texts_do(tiny_bert, tmp_path, monkey
     texts, model = [line for line in lines(60) if len(line) < 80], loaded(tiny_bert)
     expected = score(texts, model=model)
     (tmp_path / "a.txt").write_text("\n".join([texts[0], "", "\u200b", *texts[1:]]), encoding="utf-8")
-    pools, batches = [], packed._batches
+    pools, distinct = [], packed._distinct
     monkeypatch.setattr(packed, "POOL_TOKENS", 300)
     monkeypatch.setattr(
-        packed, "_batches", lambda pool: pools.append(sum(len(c.ids) for c, _ in pool)) or batches(pool)
+        packed, "_distinct", lambda pool: pools.append(sum(len(c.ids) for c, _ in pool)) or distinct(pool)
     )
     stream = stream_scores(data=tmp_path / "a.txt", model=model)
     results = [next(stream)]
@@ -150,6 +150,7 @@ def test_a_corpus_streams_and_scores_as_its_texts_do(tiny_bert, tmp_path, monkey
     assert [result.score for result in results] == pytest.approx([result.score for result in expected], abs=1e-3)
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_shared_copy_runs_once_and_only_masks_reach_the_head(tiny_bert, monkeypatch):
     model, seen = loaded(tiny_bert), []
     features = type(model.model).features
@@ -163,6 +164,7 @@ def test_a_shared_copy_runs_once_and_only_masks_reach_the_head(tiny_bert, monkey
     assert [result.first.score, result.second.score] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_the_rows_of_a_few_texts_are_not_padded_out(tiny_bert, monkeypatch):
     model, sizes = loaded(tiny_bert), []
     features = type(model.model).features

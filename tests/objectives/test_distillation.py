@@ -121,6 +121,7 @@ def test_on_real_text_a_student_that_only_follows_its_teacher_beats_the_unigrams
     assert "comes from `teacher`" in (result.output / "README.md").read_text()
 
 
+@pytest.mark.pretend_gpu
 def test_a_resumed_run_ends_as_an_unbroken_one_and_stores_no_teacher(job):
     output = shared.assert_resumes_exactly(job, hidden_weight=1).output
     size = sum(array.nbytes for array in weights(output).values()) + 4 * 48 * 33  # and the projection

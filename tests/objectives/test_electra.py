@@ -151,6 +151,7 @@ def test_on_real_text_both_models_beat_the_trivial_predictors(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"embedding_sharing": "disentangled"}, {"lora_rank": 2, "quantize": 8}], ids=str)
+@pytest.mark.pretend_gpu
 def test_a_resumed_run_ends_with_both_models_of_an_unbroken_one(job, options):
     whole = shared.assert_resumes_exactly(job, **options)
     assert_same_weights(whole.output / "generator", job.root / "broken" / "generator")

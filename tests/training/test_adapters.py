@@ -152,6 +152,7 @@ def test_a_new_head_is_trained_and_travels_with_the_adapter(job, tmp_path, tied)
 
 
 @pytest.mark.parametrize("options", [{}, {"quantize": 8, "dropout": 0.1}, {"lora_rank": None, "freeze_layers": 1}])
+@pytest.mark.pretend_gpu
 def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(job, tiny_modernbert, tmp_path, options):
     options = options | {"model": copy(tiny_modernbert, tmp_path / "base"), "save_every": 2}
     whole = job("whole", **options).output

@@ -80,6 +80,7 @@ def test_a_new_model_learns_the_order_of_sentences_that_show_it(tmp_path):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.pretend_gpu
 def test_a_run_resumes_exactly_and_its_result_loads_in_transformers(job_of, name):
     assert_loads_in_transformers(assert_resumes_exactly(job_of(name)).output, KINDS[name][2])
 

@@ -49,6 +49,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(job, tmp_path, s
         assert column(folder, key) == column(whole.output, key)
 
 
+@pytest.mark.pretend_gpu
 def test_the_same_command_can_be_repeated_before_the_first_checkpoint_and_after_the_end(job):
     whole = job("whole")
     assert checkpoints(job.halted(3, resume=True)) == []

@@ -80,6 +80,7 @@ def test_a_size_from_scratch_gives_any_tokenizer_sentinels(job, tiny_bert, few_l
     assert_evaluates_as_transformers_does(result.output, few_lines, 32)
 
 
+@pytest.mark.pretend_gpu
 def test_a_run_resumes_exactly(job):
     assert_resumes_exactly(job, mask_rate="0.3:0.15")
 

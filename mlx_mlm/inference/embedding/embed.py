@@ -11,13 +11,15 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_prose
+from mlx_mlm.data.labelled.pieces import Row
 from mlx_mlm.data.labelled.prompts import PromptedEncoder
 from mlx_mlm.data.readers.fields import Key
 from mlx_mlm.data.readers.files import listing, printable
 from mlx_mlm.inference.embedding.files import output_path, vector_file
 from mlx_mlm.inference.embedding.settings import EmbedSettings
-from mlx_mlm.inference.predicting.inputs import chunks, file_texts, finite, given_texts, rows_of
-from mlx_mlm.objectives.vectors import Vectors
+from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.predicting.inputs import chunks, file_texts, given_texts, rows_of
+from mlx_mlm.objectives.vectors import Vectors, slots_for
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
@@ -46,7 +48,7 @@ def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[st
     path = output_path(settings.output, settings.data) if settings.output else None
     pretrained = loaded or load_for(settings.model, ENCODER, mapped=True)
     recipe = _recipe(pretrained, settings)
-    model, encode = pretrained.model, PromptedEncoder(pretrained.tokenizer, recipe)
+    forward, encode = Forward(pretrained, settings.dtype), PromptedEncoder(pretrained.tokenizer, recipe)
     prompt, width, count = _prompt(pretrained, recipe, settings), recipe.width(pretrained.config.hidden_size), 0
     skipped = encode.skipped(prompt)
     inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
@@ -55,8 +57,8 @@ def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[st
         write = stack.enter_context(vector_file(path, width, as_npy=as_npy)) if path else None
         yield [], np.zeros((0, width), np.float32)
         for some in chunks(text for (text,) in inputs):
-            rows = (Vectors.of(model, row, recipe, skipped) for row in rows_of(encode(some, prompt), pretrained))
-            vectors = np.concatenate([finite(row(model, recipe), pretrained) for row in rows])
+            rows = rows_of(encode(some, prompt), pretrained.tokenizer.pad_id)
+            vectors = np.concatenate([_vectors(forward, row, recipe, skipped) for row in rows])
             count += len(some)
             if write:
                 write(some, vectors)
@@ -64,6 +66,13 @@ def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[st
     encode.warn()
     if path:
         log.info("Wrote %s of %s numbers to %s.", counted(count, "vector"), f"{width:,}", settings.output)
+
+
+def _vectors(forward: Forward, row: Row, recipe: Recipe, skipped: int) -> np.ndarray:
+    vectors = Vectors.of(forward.model, row, recipe, skipped, slots_for(row))
+    # The texts are cut already, so calls with different lengths can share a trace.
+    pooling = dataclasses.replace(recipe, max_seq_length=None)
+    return forward.values(Vectors.__call__, vectors, pooling)[: len(row.starts)]
 
 
 def _column(table: Table, settings: EmbedSettings) -> Key:

@@ -7,11 +7,13 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.columns import text_columns
-from mlx_mlm.data.labelled.pieces import PieceEncoder
+from mlx_mlm.data.labelled.pieces import PieceEncoder, Row
 from mlx_mlm.data.labelled.rankings import passage_columns
-from mlx_mlm.inference.predicting.inputs import Texts, chunks, file_texts, finite, rows_of
+from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.predicting.inputs import Texts, chunks, file_texts, rows_of
 from mlx_mlm.inference.predicting.settings import PredictSettings
 from mlx_mlm.objectives.pooled import Pooled
+from mlx_mlm.objectives.vectors import slots_for
 from mlx_mlm.pretrained.loading import Pretrained
 
 
@@ -42,13 +44,20 @@ class Passage:
     logit: float
 
 
-def _logits(pretrained: Pretrained, inputs: Iterable[Texts], length: int) -> Iterator[tuple[Texts, np.ndarray]]:
-    model, encode = pretrained.model, PieceEncoder(pretrained.tokenizer, length)
+def _logits(
+    pretrained: Pretrained, inputs: Iterable[Texts], settings: PredictSettings
+) -> Iterator[tuple[Texts, np.ndarray]]:
+    forward, tokenizer = Forward(pretrained, settings.dtype), pretrained.tokenizer
+    encode = PieceEncoder(tokenizer, settings.length(pretrained.config.max_length))
     for some in chunks(inputs):
-        rows = (Pooled.of(model, row, model.classifier.config.pooling) for row in rows_of(encode(some), pretrained))
-        found = (each for row in rows for each in finite(row.scores(model), pretrained).astype(np.float64))
+        found = (each for row in rows_of(encode(some), tokenizer.pad_id) for each in _row_logits(forward, row))
         yield from zip(some, found, strict=True)
     encode.warn()
+
+
+def _row_logits(forward: Forward, row: Row) -> np.ndarray:
+    pooled = Pooled.of(forward.model, row, forward.model.classifier.config.pooling, slots_for(row))
+    return forward.values(Pooled.scores, pooled)[: len(row.starts)].astype(np.float64)
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
@@ -62,7 +71,7 @@ def classify(pretrained: Pretrained, given: list[Texts] | None, settings: Predic
     if settings.pair is not None:
         inputs = ((_single(texts, "--pair"), settings.pair) for texts in inputs)
     labels, problem = pretrained.labels, pretrained.config_keys.get("problem_type")
-    for texts, logits in _logits(pretrained, inputs, settings.length(pretrained.config.max_length)):
+    for texts, logits in _logits(pretrained, inputs, settings):
         text, pair = texts[0], texts[1] if len(texts) > 1 else None
         if problem == "regression":
             scores = dict(zip(labels, logits.tolist(), strict=True)) if len(labels) > 1 else None
@@ -98,7 +107,7 @@ def rank(pretrained: Pretrained, given: list[Texts] | None, settings: PredictSet
     if any(len(texts) < 2 for texts in pairs):
         raise MlxMlmError(f"{pretrained.name} scores passages for a query. Give one with --query TEXT.")
     groups: dict[str, list[tuple[float, int, str]]] = {}
-    for index, (texts, logits) in enumerate(_logits(pretrained, pairs, settings.length(pretrained.config.max_length))):
+    for index, (texts, logits) in enumerate(_logits(pretrained, pairs, settings)):
         groups.setdefault(texts[0], []).append((-float(logits[0]), index, texts[1]))
     raw = _gives_logits(pretrained)
     for asked, found in groups.items():

@@ -20,7 +20,8 @@ from mlx_mlm.data.labelled.windows import Encoded, encode_words, windows
 from mlx_mlm.data.labelled.words import is_blank, tidied
 from mlx_mlm.data.readers.fields import cell_text, field
 from mlx_mlm.data.readers.files import File, Notes
-from mlx_mlm.inference.predicting.inputs import Texts, chunks, file_inputs, finite, rows_of
+from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.predicting.inputs import Texts, chunks, file_inputs, rows_of
 from mlx_mlm.inference.predicting.settings import PredictSettings
 from mlx_mlm.objectives.pooled import row_inputs
 from mlx_mlm.objectives.tagging import tag_scores
@@ -70,9 +71,10 @@ def tag(pretrained: Pretrained, given: list[Texts] | None, settings: PredictSett
     inputs: Iterable[_Input] = (_Input(text) for (text,) in given or ())
     if given is None:
         inputs = file_inputs(settings, lambda file, notes: _read(file, notes, settings))
+    forward = Forward(pretrained, settings.dtype)
     for some in chunks(inputs):
         parts = _parts(pretrained.tokenizer, some, habits)
-        logits = word_logits(pretrained, [encoded for own in parts for _, encoded in own], length)
+        logits = word_logits(forward, [encoded for own in parts for _, encoded in own], length)
         for (text, _), own in zip(some, parts, strict=True):
             found = [entity for words, _ in own for entity in _entities(text, words, next(logits), labels)]
             yield Tagged(text=text, entities=found)
@@ -85,14 +87,14 @@ def _entities(text: str, words: Bounds, logits: np.ndarray, labels: Sequence[str
         yield Entity(label=kind, score=float(shares[first:last].mean()), text=text[start:end], start=start, end=end)
 
 
-def word_logits(pretrained: Pretrained, texts: Sequence[Encoded], length: int) -> Iterator[np.ndarray]:
+def word_logits(forward: Forward, texts: Sequence[Encoded], length: int) -> Iterator[np.ndarray]:
     """(words, tags) for each text."""
-    model, none = pretrained.model, np.zeros((0, len(pretrained.labels)), np.float32)
-    parts = [list(windows(pretrained.tokenizer, text, length)) for text in texts]
+    tokenizer, none = forward.pretrained.tokenizer, np.zeros((0, len(forward.pretrained.labels)), np.float32)
+    parts = [list(windows(tokenizer, text, length)) for text in texts]
     pieces = (
         scores
-        for row in rows_of([window.piece for own in parts for window in own], pretrained)
-        for scores in np.split(finite(tag_scores(model, row_inputs(model, row)), pretrained), row.starts[1:])
+        for row in rows_of([window.piece for own in parts for window in own], tokenizer.pad_id)
+        for scores in np.split(forward.values(tag_scores, row_inputs(forward.model, row)), row.starts[1:])
     )
     for own in parts:
         yield np.concatenate([none, *(next(pieces)[window.places] for window in own)])

@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.columns import Table
 from mlx_mlm.data.labelled.pieces import Piece, Row
@@ -16,9 +14,10 @@ from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.data.readers.limits import RECORD_CHARACTERS
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.masked_text import check_text
+from mlx_mlm.inference.packing import SHORTEST_ROW
 from mlx_mlm.inference.predicting.settings import InputSettings
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.ops.compiling import compiles, rounded
 
 T = TypeVar("T")
 Texts = tuple[str, ...]  # one text, or a pair
@@ -67,20 +66,22 @@ def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
     return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
-def rows_of(pieces: Sequence[Piece], pretrained: Pretrained) -> Iterator[Row]:
+def rows_of(pieces: Sequence[Piece], pad_id: int) -> Iterator[Row]:
     """The pieces in order, as many to a row as keep the device busy."""
     most, first, size = device.efficient_tokens(), 0, 0
     for index, piece in enumerate(pieces):
         if size and size + len(piece.ids) > most:
-            yield Row.of(pieces[first:index], pretrained.tokenizer.pad_id)
+            yield _row(pieces[first:index], pad_id, size)
             first, size = index, 0
         size += len(piece.ids)
     if size:
-        yield Row.of(pieces[first:], pretrained.tokenizer.pad_id)
+        yield _row(pieces[first:], pad_id, size)
 
 
-def finite(values: Any, pretrained: Pretrained) -> np.ndarray:
-    """A model's outputs, in NumPy."""
-    if not np.isfinite(found := np.array(values)).all():
-        raise MlxMlmError(f"{pretrained.name} gives NaN or infinite values, so its weights are damaged.")
-    return found
+def _row(pieces: Sequence[Piece], pad_id: int, size: int) -> Row:
+    """Where passes are compiled, a row has one of a few lengths. Long rows, which are most of the work, waste least."""
+    if not compiles():
+        return Row.of(pieces, pad_id)
+    length = rounded(max(size, SHORTEST_ROW), 4 if 2 * size > device.efficient_tokens() else 2)
+    longest = rounded(max(2 * SHORTEST_ROW, *(len(piece.ids) for piece in pieces)), 1)
+    return Row.of(pieces, pad_id, length, longest)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import PairOptions, ReadOptions
+from mlx_mlm.inference.dtype_settings import DtypeSettings
 from mlx_mlm.inference.evaluation_settings import CorpusSettings, length_within
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputSettings(ReadOptions):
+class InputSettings(DtypeSettings, ReadOptions):
     """What every job that runs a fine-tuned model over texts is told."""
 
     model: str | None = setting(None, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")

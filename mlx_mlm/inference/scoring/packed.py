@@ -1,42 +1,40 @@
 """Copies through the model in packed rows, each distinct one once."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.bins import fill_bins
+from mlx_mlm.inference.forward import Forward, finite
+from mlx_mlm.inference.packing import Packed, features, packed
 from mlx_mlm.inference.scoring.copies import Copier, Copy, Text
 from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops import device
 from mlx_mlm.ops.attention import attention_received
-from mlx_mlm.ops.layout import BLOCK
 from mlx_mlm.ops.masked_loss import Targets, score_targets
-from mlx_mlm.pretrained.loading import Pretrained
 
 POOL_TOKENS = 2**16  # of the copies that are held at once, to be compared and packed together
-LENGTHS_TRIED = 12
 
 # A copy, and the array that awaits the scores of its targets.
 Request = tuple[Copy, np.ndarray]
 
 
 def token_scores(
-    pretrained: Pretrained, copier: Copier, texts: Iterable[Text], advance: Callable[[float], None]
+    forward: Forward, copier: Copier, texts: Iterable[Text], advance: Callable[[float], None]
 ) -> Iterator[tuple[Text, np.ndarray]]:
     """Each text in turn, with a term for each scored token. ``advance`` is told of the copies' tokens."""
     waiting: list[tuple[Text, np.ndarray]] = []
     pool: list[Request] = []
     size = 0
     with device.working_memory():
-        vocabulary = pretrained.model.vocabulary()
 
         def drain() -> Iterator[tuple[Text, np.ndarray]]:
-            for rows in _batches(pool):
-                _answer(pretrained, vocabulary, rows, weighted=copier.method == "aula")
-                advance(sum(len(copy.ids) for row in rows for twins in row for copy, _ in twins))
+            distinct = _distinct(pool)
+            for batch in packed([twins[0][0].ids for twins in distinct], forward.pretrained.tokenizer.pad_id):
+                asked = [distinct[number] for number in batch.numbers]
+                forward.without_overflow(_answer, forward, batch, asked, copier.method == "aula")
+                advance(sum(len(copy.ids) for twins in asked for copy, _ in twins))
             pool.clear()
             yield from waiting
             waiting.clear()
@@ -53,72 +51,35 @@ def token_scores(
         yield from drain()
 
 
-def _batches(pool: Sequence[Request]) -> Iterator[list[list[list[Request]]]]:
-    """Batches of rows. Each document of a row is a list of the requests that it answers."""
+def _distinct(pool: Sequence[Request]) -> list[list[Request]]:
+    """For each distinct copy, the requests that it answers."""
     distinct: dict[tuple[bytes, bytes], list[Request]] = {}
     for copy, scores in pool:
         distinct.setdefault((copy.ids.tobytes(), copy.places.tobytes()), []).append((copy, scores))
-    if not distinct:
-        return
-    documents = list(distinct.values())
-    sizes = np.array([len(twins[0][0].ids) for twins in documents])
-    length, items, bounds = _tightest(sizes)
-    rows = [[documents[item] for item in items[start:end]] for start, end in itertools.pairwise(bounds)]
-    count = max(1, device.efficient_tokens() // length)
-    for first in range(0, len(rows), count):
-        yield rows[first : first + count]
+    return list(distinct.values())
 
 
-def _tightest(sizes: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-    """The row length that needs the least padding, and its bins."""
-    # A text's copies have one length, so a row is a multiple of it; and short, since attention pays for its width.
-    longest = int(sizes.max())
-    lengths = range(longest * max(1, BLOCK // longest), 0, -longest)[:LENGTHS_TRIED]
-    packings = [(length, *fill_bins(sizes, length)) for length in lengths]
-    return min(packings, key=lambda packing: packing[0] * (len(packing[2]) - 1))
-
-
-def _answer(
-    pretrained: Pretrained,
-    vocabulary: tuple[mx.array, mx.array | None],
-    rows: list[list[list[Request]]],
-    *,
-    weighted: bool,
-) -> None:
-    """Fill in the scores of one batch."""
-    shape = (len(rows), max(sum(len(twins[0][0].ids) for twins in row) for row in rows))
-    ids, documents = np.full(shape, pretrained.tokenizer.pad_id), np.full(shape, -1)
-    requests, starts = [], []
-    for number, row in enumerate(rows):
-        column = 0
-        for twins in row:
-            own = twins[0][0].ids
-            ids[number, column : column + len(own)], documents[number, column : column + len(own)] = own, column
-            requests += twins
-            starts += [number * shape[1] + column] * len(twins)
-            column += len(own)
-    places = np.concatenate([start + copy.places for start, (copy, _) in zip(starts, requests, strict=True)])
+def _answer(forward: Forward, batch: Packed, asked: list[list[Request]], weighted: bool) -> None:
+    """Fill in the scores of one batch. ``asked`` holds the requests of each of its sequences."""
+    requests = [request for twins in asked for request in twins]
+    places = np.concatenate(
+        [start + copy.places for start, twins in zip(batch.starts, asked, strict=True) for copy, _ in twins]
+    )
     targets = np.concatenate([copy.targets for copy, _ in requests])
     if weighted:
-        hidden, weights = _attended(pretrained, Inputs.of(ids, documents), places)
+        hidden, weights = (each[mx.array(places)] for each in forward(_attended, Inputs.of(batch.ids, batch.documents)))
     else:
-        selected = np.zeros(shape, bool)
-        selected.flat[places] = True
-        slots = np.searchsorted(np.flatnonzero(selected), places)
-        hidden, weights = pretrained.model.features(Inputs.of(ids, documents, selected))[mx.array(slots)], mx.array(1)
-    losses, _ = score_targets(hidden, *vocabulary, Targets(mx.array(targets), mx.ones(len(targets))))
-    found = np.array(0 - losses * weights)  # a plain minus would give -0.0
-    if not np.isfinite(found).all():
-        raise MlxMlmError(f"{pretrained.name} gives NaN or infinite scores, so its weights are damaged.")
+        inputs, slots = batch.selecting(places)
+        hidden, weights = forward(features, inputs)[mx.array(slots)], mx.array(1)
+    losses, _ = score_targets(hidden, *forward.vocabulary, Targets(mx.array(targets), mx.ones(len(targets))))
+    found = finite(0 - losses * weights, forward.pretrained.name, "scores")  # a plain minus would give -0.0
     ends = np.cumsum([len(scores) for _, scores in requests])
     for (_, scores), end in zip(requests, ends, strict=True):
         scores[:] = found[end - len(scores) : end]
 
 
-def _attended(pretrained: Pretrained, inputs: Inputs, places: np.ndarray) -> tuple[mx.array, mx.array]:
-    """The features at ``places``, and the attention they receive: a mean over layers, heads and queries."""
+def _attended(inputs: Inputs, model: MaskedLM) -> tuple[mx.array, mx.array]:
+    """Each token's features, and the attention it receives: a mean over layers, heads and queries."""
     with attention_received() as layers:
-        features = pretrained.model.features(inputs)
-    received = mx.stack(layers).astype(mx.float32).mean(axis=0) / (inputs.layout.ends - inputs.layout.starts)
-    index = mx.array(places)
-    return features[index], received[index]
+        hidden = model.features(inputs)
+    return hidden, mx.stack(layers).astype(mx.float32).mean(axis=0) / (inputs.layout.ends - inputs.layout.starts)

@@ -10,6 +10,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.progress import progress
 from mlx_mlm.inference.evaluation_settings import length_within
+from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.scoring.copies import UNMASKED, Copier, Text
 from mlx_mlm.inference.scoring.packed import token_scores
 from mlx_mlm.inference.scoring.settings import PSEUDO_LIKELIHOODS, ScoreSettings
@@ -45,7 +46,7 @@ def pseudo_perplexity(total: float, tokens: int) -> float:
 class Scorer:
     def __init__(self, settings: ScoreSettings, loaded: Pretrained | None) -> None:
         self.settings = settings
-        self.pretrained = pretrained = loaded or load(settings.model)
+        pretrained = loaded or load(settings.model)
         self.tokenizer = pretrained.tokenizer
         if pretrained.config.model_type == "t5":
             raise MlxMlmError(
@@ -53,6 +54,7 @@ class Scorer:
                 "Choose an encoder, such as BERT."
             )
         length = length_within(settings.max_seq_length, pretrained.config.max_length)
+        self.forward = Forward(pretrained, settings.dtype)
         self.copier = Copier(settings.method, self.tokenizer, length)
 
     def survey(self, texts: Iterable[Text]) -> int:
@@ -71,7 +73,7 @@ class Scorer:
 
     def __call__(self, texts: Iterable[Text], cost: int) -> Iterator[ScoredText]:
         with progress("Scoring", cost) as advance:
-            for text, terms in token_scores(self.pretrained, self.copier, texts, advance):
+            for text, terms in token_scores(self.forward, self.copier, texts, advance):
                 yield self._result(text, terms)
 
     def _result(self, text: Text, terms: np.ndarray) -> ScoredText:

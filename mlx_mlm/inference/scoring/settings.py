@@ -6,13 +6,14 @@ from mlx_mlm.common.defaults import DEFAULT_MODEL
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import setting
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.inference.dtype_settings import DtypeSettings
 
 METHODS = ("pll", "pll-word-l2r", "aul", "aula", "crows")
 PSEUDO_LIKELIHOODS = METHODS[:2]  # the methods that have a pseudo-perplexity
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(ReadOptions):
+class ScoreSettings(DtypeSettings, ReadOptions):
     """Every setting of ``score`` and ``score_pairs``."""
 
     model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
