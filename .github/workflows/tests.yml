@@ -16,7 +16,10 @@ jobs:
         include:
           - { os: ubuntu-latest, python: "3.10" }
           - { os: ubuntu-24.04-arm, python: "3.13" }
+          # Each release of macOS has another version of Metal's language.
+          - { os: macos-14, python: "3.11" }
           - { os: macos-15, python: "3.12" }
+          - { os: macos-26, python: "3.13" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
@@ -29,6 +32,19 @@ jobs:
           path: ~/.cache/huggingface
           key: models-${{ runner.os }}
       - run: scripts/test -q
+      - name: Check the Metal kernels, and time them
+        if: ${{ runner.os == 'macOS' && !cancelled() }}
+        run: |
+          .venv/bin/mlx-mlm doctor --json >doctor.json
+          .venv/bin/python - <<'PYTHON'
+          import json
+
+          ops = json.load(open("doctor.json"))["ops"]
+          failed = {name: op["reason"] for name, op in ops.items() if "failed" in op["reason"]}
+          assert not failed, failed
+          assert "self-check passed" in ops["masked_loss"]["reason"], ops["masked_loss"]
+          PYTHON
+          .venv/bin/mlx-mlm doctor --benchmark
 
   checks:
     runs-on: ubuntu-latest
