@@ -6,7 +6,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.gpu_failures import gpu_failures_explained as _gpu_failures_explained
+from mlx_mlm.common.explaining import failures_explained as _failures_explained
 from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
@@ -94,12 +94,12 @@ _blas.install()
 
 @functools.cache
 def _public(module: str, name: str) -> Any:
-    """A function is wrapped, so that a failure of the GPU leaves it as an MlxMlmError."""
-    with _gpu_failures_explained():
+    """A function is wrapped, so that a failure of the machine, such as its GPU's, leaves it as an MlxMlmError."""
+    with _failures_explained():
         value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     if not inspect.isfunction(value):
         return value
-    wrapped = _gpu_failures_explained()(value)
+    wrapped = _failures_explained()(value)
     wrapped.__module__ = __name__  # This is where pickle must look for it.
     return wrapped
 

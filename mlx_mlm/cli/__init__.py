@@ -11,7 +11,7 @@ from mlx_mlm import __version__
 from mlx_mlm.cli.spelling import respelled
 from mlx_mlm.common.awake import kept_awake
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.gpu_failures import gpu_failures_explained
+from mlx_mlm.common.explaining import failures_explained
 
 # Command name -> the module in this package whose ``command`` runs it.
 COMMANDS = {
@@ -59,7 +59,7 @@ class _Commands(click.Group):
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         try:
-            with kept_awake(), gpu_failures_explained():
+            with kept_awake(), failures_explained():
                 return super().invoke(ctx)
         except MlxMlmError as error:
             raise click.ClickException(str(error)) from None

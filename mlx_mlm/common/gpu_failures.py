@@ -4,11 +4,7 @@ MLX raises a plain RuntimeError for each of them, so they are known by their tex
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
-
-from mlx_mlm.common.errors import MlxMlmError
 
 _FROM_METAL = re.compile(r"\[(METAL|metal::\w+|malloc)\]")
 LESS_WORK = "use a smaller batch, shorter texts or a smaller model"
@@ -76,14 +72,3 @@ def explain(error: BaseException, less: str = LESS_WORK) -> str:
     said = str(error).splitlines()[0].rstrip(". ")  # A compiler's whole log may follow.
     kind = next(kind for kind in _KINDS if re.search(kind.pattern, said))
     return f"{kind.cause}: {said}.\n{kind.remedy.format(less=less)}"
-
-
-@contextmanager
-def gpu_failures_explained() -> Iterator[None]:
-    """Within this, a failure of the GPU is an MlxMlmError."""
-    try:
-        yield
-    except Exception as error:
-        if is_gpu_failure(error):
-            raise MlxMlmError(explain(error)) from error
-        raise

@@ -9,8 +9,8 @@ from typing import Any
 
 from mlx_mlm.common.awake import kept_awake
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.explaining import failures_explained
 from mlx_mlm.common.files import write_text
-from mlx_mlm.common.gpu_failures import gpu_failures_explained
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.corpus import check_sources
 from mlx_mlm.data.readers.files import printable
@@ -62,7 +62,7 @@ def train_since(
 ) -> TrainResult:
     """Any run, given the ``kind`` of its settings. ``--time`` counts from ``began``, a ``time.monotonic``."""
     cluster = Cluster()
-    with kept_awake(), cluster.together(), gpu_failures_explained(), device.working_memory(), ExitStack() as stack:
+    with kept_awake(), cluster.together(), failures_explained(), device.working_memory(), ExitStack() as stack:
         given = kind.canonical(options)
         filed = read_config_file(config, kind) if config else {}
         if filed.get("from_scratch") and given.get("model"):
