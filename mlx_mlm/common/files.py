@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,18 @@ def cache_folder(name: str) -> Path:
     if chosen := os.environ.get("MLX_MLM_CACHE"):
         return Path(chosen).expanduser() / name
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx-mlm" / name
+
+
+def is_finder_file(name: str) -> bool:
+    """Whether macOS made it unasked. On exFAT and SMB, a file's attributes lie beside it as ``._NAME``."""
+    return name == ".DS_Store" or name.startswith("._")
+
+
+def remove_folder(path: Path) -> None:
+    """macOS removes ``._NAME`` together with ``NAME``, and ``rmtree`` alone would then fail to find it."""
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path)
 
 
 def sync(path: Path) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import PARTIAL, cache_folder, locked, sync, write_text
+from mlx_mlm.common.icloud import download
 from mlx_mlm.common.progress import progress
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.hashing import mix
@@ -35,17 +36,19 @@ _SETTLED_SECONDS = 2.0
 def tokenized(files: Sequence[File], name: str, tokenizer: Tokenizer, options: ReadOptions) -> Documents:
     """The documents of ``files``, which messages call ``name``."""
     root = cache_folder("tokens")
+    download((file.path for file in files), name)  # This may change a file's times, so it comes before the stamps.
     try:
         root.mkdir(parents=True, exist_ok=True)
         stamps = _stamps(files)
         reading = [options.split_by, options.text_field, options.encoding]
         roles = [sorted(tokenizer.special_ids), tokenizer.unk_id]
         kinds = [(file.suffix, file.optional) for file in files]
-        folder = root / _digest([VERSION, tokenizer.fingerprint, roles, reading, kinds, _content(files, stamps, root)])
+        content = _content(files, stamps, root)
+        folder = root / _digest([VERSION, tokenizer.fingerprint, roles, reading, kinds, content])
         if (found := _open(folder)) is None:
             with locked(folder.with_suffix(".lock")):
                 if (found := _open(folder)) is None:
-                    _build(folder, files, stamps, name, tokenizer, options)
+                    _build(folder, files, stamps, content, name, tokenizer, options)
                     found = _open(folder)
     except OSError as error:
         raise MlxMlmError(
@@ -75,18 +78,20 @@ def _content(files: Sequence[File], stamps: list[tuple[int, ...]], root: Path) -
     if memo.exists() and len(known := memo.read_text("ascii", "replace")) == 32:
         return known
     settled = time.time() - max(stamp[0] for stamp in stamps) / 1e9 > _SETTLED_SECONDS
-    digests = []
-    for file in files:
-        digest = hashlib.sha256()
-        with file.open() as handle:
-            while block := handle.read(1 << 20):
-                digest.update(block)
-        digests.append(digest.hexdigest())
-    content = _digest(digests)
+    content = _digest([file.digest() for file in files])
     if settled:
         with locked(root / "seen.lock"):
             write_text(memo, content)
     return content
+
+
+def _changed(files: Sequence[File], stamps: list[tuple[int, ...]], content: str) -> bool:
+    """A cloud drive touches a file's attributes as it syncs. If that is all that differs, the bytes decide."""
+    now = _stamps(files)
+    if now == stamps:
+        return False
+    written = any(new[1:3] != old[1:3] for new, old in zip(now, stamps, strict=True))
+    return written or _digest([file.digest() for file in files]) != content
 
 
 def _open(folder: Path) -> tuple[Documents, Notes] | None:
@@ -112,6 +117,7 @@ def _build(
     folder: Path,
     files: Sequence[File],
     stamps: list[tuple[int, ...]],
+    content: str,
     name: str,
     tokenizer: Tokenizer,
     options: ReadOptions,
@@ -129,7 +135,7 @@ def _build(
             if name == "-":
                 raise MlxMlmError("There is no text on standard input. Pipe it in; to resume a run, the same text.")
             raise MlxMlmError(f"There is no text in {name}. Point --data at files that hold some.")
-        if _stamps(files) != stamps:
+        if _changed(files, stamps, content):
             raise MlxMlmError(f"{name} changed while it was being read. Run the command again once it is complete.")
         write_text(partial / "store.json", json.dumps({"version": VERSION, **about, "notes": notes.entries}))
         partial.rename(folder)

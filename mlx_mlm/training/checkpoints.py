@@ -14,7 +14,8 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import PARTIAL, sync, write_text
+from mlx_mlm.common.files import PARTIAL, is_finder_file, remove_folder, sync, write_text
+from mlx_mlm.common.icloud import download
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained
@@ -123,7 +124,7 @@ class Checkpoints:
                 )
             write_tensors(draft / OPTIMIZER, optimizer, {"format": "mlx"}, None)
             device.check_work()
-            files = sorted(draft.iterdir())
+            files = sorted(path for path in draft.iterdir() if not is_finder_file(path.name))
             for path in files:
                 sync(path)
             _write_manifest(draft, state, {path.name: _checksum(path) for path in files})
@@ -145,11 +146,14 @@ class Checkpoints:
         check_version(path, manifest, FORMAT_VERSION)
         if manifest["state_crc32"] != _state_checksum(manifest["state"]) or manifest["state"]["step"] != step:
             raise ValueError(f"{MANIFEST} has changed")
-        return State(**manifest["state"]), dict(manifest["files_crc32"])
+        # Release 0.1.0 listed macOS's own files too, which change, and which a copy may lack.
+        checksums = {name: value for name, value in dict(manifest["files_crc32"]).items() if not is_finder_file(name)}
+        return State(**manifest["state"]), checksums
 
     def verified(self, step: int) -> Checkpoint | None:
         """The checkpoint of that step; or None, with a warning, if it is not as it was written."""
         folder = self.path(step)
+        download(folder.glob("*"), str(folder))
         try:
             state, checksums = self._read_manifest(step)
             for name, checksum in checksums.items():
@@ -190,7 +194,7 @@ class Checkpoints:
                 if path.is_symlink():
                     path.unlink()
                 else:
-                    shutil.rmtree(path)
+                    remove_folder(path)
 
 
 def _aside(path: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import LOCK, PARTIAL, locked, replacing, sync, write_text
+from mlx_mlm.common.files import LOCK, PARTIAL, is_finder_file, locked, replacing, sync, write_text
 from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES
 from mlx_mlm.training.adapters import RESULT_FILES
 from mlx_mlm.training.checkpoints import Checkpoints, check_version
@@ -59,7 +59,7 @@ class RunFolder:
 
     def is_empty(self) -> bool:
         names = (path.name for path in self.path.iterdir()) if self.path.is_dir() else ()
-        return all(name in (LOCK, ".DS_Store") or (name.startswith(".") and PARTIAL in name) for name in names)
+        return all(name == LOCK or is_finder_file(name) or (name.startswith(".") and PARTIAL in name) for name in names)
 
     def read_record(self) -> Record | None:
         path = self.path / RECORD

@@ -1,5 +1,6 @@
 """A file to read, and the notes that reading it leaves for the user."""
 
+import hashlib
 import importlib.util
 import logging
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.icloud import download
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +61,22 @@ class File:
         return path.suffix.lower()
 
     def open(self) -> BinaryIO:
+        download([self.path], self.name)
         try:
             return self.path.open("rb")
         except OSError as error:
             raise self._unreadable(error) from None
+
+    def digest(self) -> str:
+        """The SHA-256 of its bytes."""
+        digest = hashlib.sha256()
+        with self.open() as handle:
+            try:
+                while block := handle.read(1 << 20):
+                    digest.update(block)
+            except OSError as error:
+                raise self._unreadable(error) from None
+        return digest.hexdigest()
 
     def stat(self) -> os.stat_result:
         try:

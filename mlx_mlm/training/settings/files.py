@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import is_finder_file
 from mlx_mlm.common.settings import Settings
 from mlx_mlm.training.settings import TrainSettings
 
@@ -19,7 +20,8 @@ else:
 def recipes() -> dict[str, Any]:
     """The file of each recipe, by name."""
     files = resources.files("mlx_mlm.training").joinpath("recipes").iterdir()
-    return dict(sorted((file.name.removesuffix(".toml"), file) for file in files if file.name.endswith(".toml")))
+    found = (file for file in files if file.name.endswith(".toml") and not is_finder_file(file.name))
+    return dict(sorted((file.name.removesuffix(".toml"), file) for file in found))
 
 
 def read_config_file(path: str | os.PathLike[str], kind: type[Settings] = TrainSettings) -> dict[str, Any]:
