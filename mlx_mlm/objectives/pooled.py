@@ -10,13 +10,13 @@ from mlx_mlm.data.labelled.pieces import Row
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Draw
-from mlx_mlm.ops.layout import BLOCK, Layout, Selection
+from mlx_mlm.ops.layout import Layout, Selection
 
 
 def row_inputs(model: MaskedLM, row: Row, noise: np.ndarray | None = None) -> Inputs:
-    """Their shape depends on the row's length alone."""
+    """Their shape depends only on the row's length and its ``longest``."""
     length = row.ids.size
-    layout = Layout.of(row.owners.copy())._replace(span=min(length, BLOCK + 2 * row.longest), whole=False)
+    layout = Layout.of(row.owners.copy())._replace(longest=min(length, row.longest), whole=False)
     types = mx.array(row.types[0]) if getattr(model.config, "type_vocab_size", 0) > 1 else None
     return Inputs(mx.array(row.ids[0]), layout, None, None if noise is None else mx.array(noise), types)
 

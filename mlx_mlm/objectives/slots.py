@@ -26,9 +26,9 @@ def _slots(count: int, length: int, rate: float, spread: float) -> tuple[int, in
 
 
 def coarse(*layouts: Layout) -> list[Layout]:
-    """The same layouts with one of two spans, all short or all full, for a run that has several sizes already."""
-    short = all(each.length > 4 * BLOCK and each.span <= -(-each.length // 4) for each in layouts)
-    return [each._replace(span=-(-each.length // 4) if short else each.length) for each in layouts]
+    """The same layouts with one of two bounds on their documents, all short or all full, for a run that has several sizes already."""
+    short = all(each.length > 4 * BLOCK and each.longest <= each.length // 8 for each in layouts)
+    return [each._replace(longest=each.length // 8 if short else each.length) for each in layouts]
 
 
 def static_inputs(
@@ -51,7 +51,7 @@ def static_inputs(
     sizes += [(min(count * length, 2 * sizes[-1][0]), min(length, 2 * sizes[-1][1])), (count * length, length)]
     tier = next(tier for tier, (capacity, width) in enumerate(sizes) if total <= capacity and by_row.max() <= width)
     if tier >= steps:
-        layout = layout._replace(span=length, whole=False)
+        layout = layout._replace(longest=length, whole=False)
     capacity, width = sizes[tier]
     ids = np.zeros(capacity, np.int32)
     ids[:total] = np.tile(rows.ids, (copies, 1))[masked.targets]

@@ -93,10 +93,10 @@ class SpanCorruption(Objective):
         real = target.documents != PADDING
         follows = np.diff(target.documents, axis=1, prepend=PADDING) == 0
         written = np.where(follows, np.roll(target.ids, 1, axis=1), self.encoder.config.start_id)
-        # With two spans for the encoder and one for the decoder, there are at most eight graphs.
-        layout, half = Layout.of(source.documents), -(-lengths[0] // 2)
-        reading = layout._replace(span=half if layout.span <= half else lengths[0], whole=False)
-        writing = Layout.of(target.documents)._replace(span=lengths[1], whole=False)
+        # With two layouts for the encoder and one for the decoder, there are at most eight graphs.
+        layout, quarter = Layout.of(source.documents), lengths[0] // 4
+        reading = layout._replace(longest=quarter if layout.longest <= quarter else lengths[0], whole=False)
+        writing = Layout.of(target.documents)._replace(longest=lengths[1], whole=False)
         noises = [draw and mx.array(draw.noise(side.keys, n).reshape(-1)) for n, side in enumerate((source, target))]
         pairs = Pairs(
             Inputs(mx.array(source.ids.reshape(-1)), reading, noise=noises[0]),

@@ -1,20 +1,47 @@
 """Activation functions, plain and gated."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
-from mlx_mlm.ops.gradients import custom_function
+from mlx_mlm.ops.gradients import after, custom_function
 
-# In the order of the switch in cpu/activation.cpp.
+
+class _Activation(NamedTuple):
+    value: Callable[[mx.array], mx.array]
+    slope: Callable[[mx.array], mx.array]
+
+
+def _normal_cdf(x: mx.array) -> mx.array:
+    return 0.5 + 0.5 * mx.erf(x * math.sqrt(0.5))
+
+
+def _sigmoid_activation(linear: float, cubic: float) -> _Activation:
+    """``x * sigmoid(linear * x + cubic * x ** 3)``."""
+
+    def share(x: mx.array) -> mx.array:
+        return mx.sigmoid(x * (linear + cubic * (x * x)) if cubic else x * linear)
+
+    def slope(x: mx.array) -> mx.array:
+        own = share(x)
+        return own + (own * (1 - own)) * (x * (linear + 3 * cubic * (x * x)))
+
+    return _Activation(lambda x: x * share(x), slope)
+
+
+# In the order of the switches in cpu/activation.cpp and metal/activation.h.
 _FUNCTIONS = {
-    "gelu": lambda x: x * (1 + mx.erf(x * math.sqrt(0.5))) * 0.5,
-    "gelu_new": lambda x: x * mx.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
-    "relu": lambda x: mx.maximum(x, 0),
-    "silu": lambda x: x * mx.sigmoid(x),
+    "gelu": _Activation(
+        lambda x: x * _normal_cdf(x), lambda x: _normal_cdf(x) + (x * (2 * math.pi) ** -0.5) * mx.exp(-0.5 * x * x)
+    ),
+    "gelu_new": _sigmoid_activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
+    "relu": _Activation(lambda x: mx.maximum(x, 0), lambda x: (x > 0).astype(x.dtype)),
+    "silu": _sigmoid_activation(1, 0),
 }
 _SYNONYMS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 
@@ -28,10 +55,34 @@ def activate(x: mx.array, name: str, *, gated: bool = False) -> mx.array:
 
 
 def _reference(x: mx.array, name: str, gated: bool) -> mx.array:
-    # In float16 the cube overflows. Under mx.compile the casts are fused away.
-    first, *gate = mx.split(x, 2, axis=-1) if gated else [x]
-    y = _FUNCTIONS[name](first.astype(mx.float32))
-    return (y * gate[0] if gated else y).astype(x.dtype)
+    value, slope = _FUNCTIONS[name]
+
+    def halves(x: mx.array) -> list[mx.array]:
+        # In float16 the cube overflows. Under mx.compile the casts are fused away.
+        return [half.astype(mx.float32) for half in (mx.split(x, 2, axis=-1) if gated else [x])]
+
+    @custom_function
+    def forward(x: mx.array) -> mx.array:
+        first, *gate = halves(x)
+        return (value(first) * gate[0] if gated else value(first)).astype(x.dtype)
+
+    @forward.vjp
+    def _(x: mx.array, dy: mx.array, _output: mx.array) -> mx.array:
+        # If the compiler finds these steps in the forward pass, it writes their float32 results to memory. That
+        # costs a GPU more than computing them again, and a CPU less.
+        if dispatch.on_gpu():
+            (x,) = after([x], [dy])
+        if not gated:
+            return (dy * slope(*halves(x))).astype(x.dtype)
+        if not dispatch.on_gpu():
+            first, gate = halves(x)
+            return mx.concatenate([dy * gate * slope(first), dy * value(first)], axis=1).astype(x.dtype)
+        # Each half of the gradient is one branch, so that one kernel writes both where they belong.
+        first, gate = halves(x[:, None])
+        both = mx.where(mx.array([[True], [False]]), gate * slope(first), value(first))
+        return (dy[:, None] * both).astype(x.dtype).reshape(x.shape)
+
+    return forward(x)
 
 
 def _native(x: mx.array, name: str, gated: bool) -> mx.array:

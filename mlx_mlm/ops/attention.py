@@ -8,7 +8,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_mlm.ops.block_attention import Scoring, block_attention, block_cross_attention, separate
+from mlx_mlm.ops.block_attention import Scoring, block_attention, block_cross_attention
+from mlx_mlm.ops.blocks import columns_of
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import Facing, Layout, Selection
@@ -91,7 +92,7 @@ def observed(
     if selection is not None:
         raise ValueError("The attention that tokens receive needs every query, and so no selection")
     # The weight that a key receives is the gradient of the results' sum with respect to its value.
-    q, k, v = (array.astype(mx.float32) for array in separate(projections))
+    q, k, v = (each.sliced().astype(mx.float32) for each in columns_of(projections))
     (mixed,), (weights,) = mx.vjp(lambda v: mix([q, k, v]), [v], [mx.ones_like(q)])
     layers.append(weights[:, :: v.shape[1] // heads].mean(axis=1))
     return mixed.astype(projections[0].dtype)

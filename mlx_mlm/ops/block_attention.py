@@ -1,21 +1,27 @@
-"""Attention in plain MLX, a block of queries at a time: the reference, and the path that a GPU takes.
+"""Attention from MLX's products, a block of queries at a time, with a gradient of its own. It is the reference.
 
-Each block reads only a span of keys around it: the window in a sliding layer, and otherwise as many as the batch's
-documents can need. At most ``BLOCK`` scores for each token and head exist at once, forward or backward.
+A block reads whole rows or, where that is fewer, only the keys that a window or the longest document can reach. At
+most ``BLOCK`` scores for each token and head exist at once. The backward pass computes them again.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_mlm.ops.blocks import WINDOW_BLOCK, Queries, Rule, Terms, attend, attend_to_spans, in_turn, spans, windows
-from mlx_mlm.ops.dispatch import backend
+from mlx_mlm.ops import dispatch
+from mlx_mlm.ops.attention_weights import Sight, Slopes, plain_weights
+from mlx_mlm.ops.blocks import Block, Columns, Total, columns_of, row_blocks, window_blocks, window_sizes
 from mlx_mlm.ops.dropout import Dropout
+from mlx_mlm.ops.gradients import after, custom_function, listed
 from mlx_mlm.ops.layout import BLOCK, Facing, Layout, Selection
-from mlx_mlm.ops.rotary import rotate, rotate_by, token_rotations
+from mlx_mlm.ops.matrices import matmul
+from mlx_mlm.ops.rotary import rotate, rotations, token_rotations
 
-FUSED_HEAD_SIZES = (64, 128)  # with these and no mask, Metal's attention holds no scores, forward or backward
+# What to add to the scores, from scaled queries, keys, a table, and each key's place less its query's, which is
+# (spans or 1, queries, keys).
+Terms = Callable[[mx.array, mx.array, mx.array, mx.array], mx.array]
 
 
 class Scoring(NamedTuple):
@@ -30,12 +36,6 @@ class Scoring(NamedTuple):
 PLAIN = Scoring()
 
 
-def separate(projections: Sequence[mx.array]) -> list[mx.array]:
-    """Queries, keys and values."""
-    width = sum(array.shape[1] for array in projections) // 3
-    return [part for array in projections for part in mx.split(array, array.shape[1] // width, axis=1)]
-
-
 def block_attention(
     projections: Sequence[mx.array],
     layout: Layout,
@@ -47,73 +47,196 @@ def block_attention(
     scoring: Scoring = PLAIN,
 ) -> mx.array:
     rows, length, placed = layout.rows, layout.length, layout.limit is not None
-    q, k, v = separate(projections)
-    width, size = q.shape[1], q.shape[1] // heads
-    tokens = keys = mx.arange(rows * length).reshape(rows, length)
-    seeds = tokens if dropout is None else dropout.seeds()
+    tokens = mx.arange(rows * length)
+    start, high, seeds = layout.starts, layout.ends, tokens if dropout is None else dropout.seeds()
     if selection is not None:
-        q, tokens = q[selection.grid], selection.index[selection.grid]
-        seeds = tokens if dropout is None else seeds[selection.grid]
+        slots = selection.grid.reshape(-1)
         # A spare cell may name a token of a later row. It is never read, but it must have keys to see.
-        tokens = tokens % length + mx.arange(rows)[:, None] * length
-    q, k, v = (array.reshape(rows, -1, heads, size).swapaxes(1, 2) for array in (q, k, v))
-    if theta is not None and placed:
-        turns = token_rotations(layout, size, theta)
-        q, k = rotate_by(q, turns[tokens]), rotate_by(k, turns[keys])
-    elif theta is not None:
-        q, k = rotate(q, theta, None if selection is None else tokens % length), rotate(k, theta, None)
+        tokens = (selection.index[selection.grid] % length + mx.arange(rows)[:, None] * length).reshape(-1)
+        projections = [projections[0][slots], *projections[1:]]
+        start, high, seeds = start[tokens], high[tokens], seeds[slots]
 
+    low, reach = start, layout.longest - 1
     if radius is not None and radius >= layout.farthest:
         radius = None
-    masked = radius is not None or not layout.whole or scoring.causal
-    scale = size**-0.5 if scoring.scale is None else scoring.scale
-    if not masked and dropout is None and scoring.terms is None and backend() == "metal" and size in FUSED_HEAD_SIZES:
-        mixed = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=None)
-    else:
-        low, high = start, _ = layout.starts[tokens], layout.ends[tokens]
-        block, span, windowed, reach = BLOCK, layout.span, False, 0
-        if radius is not None:
-            reach = layout.repeats * (radius + 1) - 1  # the most tokens that the radius can hold
-            low, high = mx.maximum(low, tokens - reach), mx.minimum(high, tokens + reach + 1)
-            if (window := WINDOW_BLOCK * (1 + -(-2 * reach // WINDOW_BLOCK))) < span:
-                block, span, windowed = WINDOW_BLOCK, window, True
-        if scoring.causal:
-            high = tokens + 1
-        if selection is not None:  # A block of selected tokens may lie anywhere in its row.
-            block, span = BLOCK, length
-        queries = Queries(low, high, start, seeds.reshape(tokens.shape), layout.offsets[tokens] if placed else tokens)
-        step = block * max(1, length * BLOCK // (block * span))
-        common = Rule(scale, dropout, masked or span < length, terms=scoring.terms)
-        if placed:
-            common = common._replace(places=layout.offsets, radius=radius)
+    if radius is not None:
+        near = layout.repeats * (radius + 1) - 1  # the most tokens that the radius can hold
+        low, high, reach = mx.maximum(low, tokens - near), mx.minimum(high, tokens + near + 1), min(reach, near)
+    if scoring.causal:
+        high = tokens + 1
+    size, margin = window_sizes(reach)
+    windowed = selection is None and size + 2 * margin < length  # Selected tokens may lie anywhere in their row.
 
-        def part(first: int, q: mx.array, k: mx.array, v: mx.array, table: mx.array | None = None) -> mx.array:
-            some, rule = Queries(*(array[:, first : first + step] for array in queries)), common._replace(table=table)
-            if span < length and windowed:
-                blocks = -(-q.shape[2] // block)
-                return attend_to_spans(q, *windows(k, v, first - reach, blocks, span), some, block, rule)
-            if span < length:
-                return attend_to_spans(q, *spans(k, v, some.low[:, ::block], span), some, block, rule)
-            return attend(q, k, v, keys, some, rule._replace(alike=selection is None and not placed))
-
-        mixed = in_turn(part, step, q, k, v, *([] if scoring.table is None else [scoring.table]))
-    mixed = mixed.swapaxes(1, 2).reshape(-1, width)
+    turns = None
+    if theta is not None:
+        size = columns_of(projections)[0].width // heads
+        # Rotary positions are relative, so packed documents can count from the start of their row.
+        table = token_rotations(layout, size, theta) if placed else rotations(length, size, theta)
+        turns = (table if selection is None else table[tokens % len(table)], table)
+    places = (layout.offsets[tokens], layout.offsets) if placed else (tokens, None)
+    mixed = _Attention(
+        heads=heads,
+        rows=rows,
+        reach=reach if windowed else None,
+        low=low,
+        high=high,
+        masked=windowed or radius is not None or not layout.whole or scoring.causal,
+        start=start,
+        seeds=seeds,
+        dropout=dropout,
+        scoring=scoring,
+        turns=turns,
+        places=places,
+        alike=selection is None and not placed,
+        radius=radius if placed else None,
+    )(projections)
     return mixed if selection is None else mixed[selection.cells]
 
 
 def block_cross_attention(
     projections: Sequence[mx.array], facing: Facing, heads: int, scale: float | None, dropout: Dropout | None
 ) -> mx.array:
-    rows, width = facing.rows, projections[0].shape[1]
-    q, k, v = (array.reshape(rows, -1, heads, width // heads).swapaxes(1, 2) for array in projections)
-    low, high = (bound.reshape(rows, -1) for bound in (facing.keys[0], facing.keys[1]))
-    seeds = low if dropout is None else dropout.seeds().reshape(rows, -1)
-    queries = Queries(low, mx.maximum(high, low + 1), low, seeds, low)  # Padding is given a key, and zeroed below.
-    keys = mx.arange(rows * k.shape[2]).reshape(rows, -1)
-    rule = Rule((width // heads) ** -0.5 if scale is None else scale, dropout)
+    low, high = facing.keys[0], facing.keys[1]
+    mixed = _Attention(
+        heads=heads,
+        rows=facing.rows,
+        low=low,
+        high=mx.maximum(high, low + 1),  # Padding is given a key, and zeroed below.
+        start=low,
+        seeds=low if dropout is None else dropout.seeds(),
+        dropout=dropout,
+        scoring=Scoring(scale),
+    )(projections)
+    return mx.where((high > low)[:, None], mixed, 0)
 
-    def part(first: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        return attend(q, k, v, keys, Queries(*(array[:, first : first + BLOCK] for array in queries)), rule)
 
-    mixed = in_turn(part, BLOCK, q, k, v).swapaxes(1, 2).reshape(-1, width)
-    return mx.where((high > low).reshape(-1, 1), mixed, 0)
+@dataclass(kw_only=True)
+class _Attention:
+    """One call of attention. The arrays have a value for each query, as in :class:`Sight`."""
+
+    heads: int
+    rows: int
+    low: mx.array
+    high: mx.array
+    start: mx.array
+    seeds: mx.array
+    dropout: Dropout | None
+    scoring: Scoring
+    masked: bool = True
+    reach: int | None = None  # of a window, in tokens; with none, blocks read whole rows
+    turns: tuple[mx.array, mx.array] | None = None  # the rotations of the queries and of the keys
+    places: tuple[mx.array, mx.array | None] | None = None  # likewise; by default a key's number serves
+    alike: bool = False  # every span of a block has the same distances
+    radius: int | None = None  # in places, where ``low`` and ``high`` cannot say it all
+
+    def __call__(self, projections: Sequence[mx.array]) -> mx.array:
+        count = len(projections)
+
+        @custom_function
+        def forward(*primals: mx.array) -> mx.array:
+            return self.forward(primals[:count], *primals[count:])
+
+        @forward.vjp
+        def _(primals: Any, cotangent: mx.array, mixed: mx.array) -> list[mx.array]:
+            # Otherwise the compiler would find the forward pass's scores, and keep them until now.
+            primals = after(listed(primals), [cotangent])
+            return self.backward(mixed, cotangent, primals[:count], *primals[count:])
+
+        return forward(*projections, *([] if self.scoring.table is None else [self.scoring.table]))
+
+    def forward(self, projections: Sequence[mx.array], table: mx.array | None = None) -> mx.array:
+        total, done = Total(), []
+        columns = self.rotated(projections)
+        for block in self.blocks(columns):
+            q, k, v = self.views(columns, block, done)
+            sight = self.sight(block, q)
+            weights = plain_weights(q, k, sight, self.added(block, sight.scale, q, k, table), None)[0]
+            done = total.add(block.queries, matmul(weights, v))
+        return total.result(projections[0].dtype)
+
+    def backward(
+        self, mixed: mx.array, cotangent: mx.array, projections: Sequence[mx.array], table: mx.array | None = None
+    ) -> list[mx.array]:
+        columns, dtype = self.rotated(projections), projections[0].dtype
+        means = (cotangent.astype(mx.float32) * mixed).reshape(len(mixed), self.heads, -1).sum(axis=2)
+        of_mixed, means_by_head = Columns(cotangent, 0, mixed.shape[1]), Columns(means, 0, self.heads)
+        totals, of_table, done = [Total(), Total(), Total()], [], []
+        for block in self.blocks(columns):
+            q, k, v = self.views(columns, block, [*done, *of_table])
+            sight, dy = self.sight(block, q), _for_products(of_mixed.by_head(block.queries, self.heads))
+            slopes = Slopes(matmul(dy, v.swapaxes(2, 3)), means_by_head.by_head(block.queries, self.heads))
+            weights, of_scores = plain_weights(q, k, sight, self.added(block, sight.scale, q, k, table), slopes)
+            dq, dk = matmul(of_scores, k), matmul(of_scores.swapaxes(2, 3), q)
+            if table is not None:
+                more = self.through_terms(block, sight.scale, [q, k, table], of_scores)
+                dq, dk, of_table = dq + more[0], dk + more[1], [sum(of_table, more[2])]
+            done = totals[0].add(block.queries, dq) + totals[1].add(block.keys, dk)
+            done += totals[2].add(block.keys, matmul(weights.swapaxes(2, 3), dy))
+        gradients = [total.result(dtype) for total in totals]
+        for side, turns in enumerate(self.turns or ()):
+            gradients[side] = rotate(gradients[side], turns, back=True)
+        return [*joined_like(projections, gradients), *of_table]
+
+    def rotated(self, projections: Sequence[mx.array]) -> list[Columns]:
+        columns = columns_of(projections)
+        for side, turns in enumerate(self.turns or ()):
+            columns[side] = Columns(rotate(columns[side].sliced(), turns), 0, columns[side].width)
+        return columns
+
+    def blocks(self, columns: Sequence[Columns]) -> Iterator[Block]:
+        queries, keys = len(columns[0].array), len(columns[1].array)
+        if self.reach is not None:
+            return window_blocks(keys, self.reach, keys * BLOCK)
+        return row_blocks(self.rows, queries // self.rows, keys // self.rows, keys * BLOCK)
+
+    def views(self, columns: Sequence[Columns], block: Block, earlier: list[mx.array]) -> list[mx.array]:
+        """A block's queries, keys and values. They wait for ``earlier`` results, so that blocks go in turn."""
+        spans = (block.queries, block.keys, block.keys)
+        views = after([each.by_head(own, self.heads) for each, own in zip(columns, spans, strict=True)], earlier)
+        return [_for_products(view) for view in views]
+
+    def sight(self, block: Block, q: mx.array) -> Sight:
+        # Waiting for the queries keeps masks from being made early, or kept for other layers.
+        low, high, start, seeds = after(
+            [block.queries.of(x) for x in (self.low, self.high, self.start, self.seeds)], [q]
+        )
+        scale = q.shape[3] ** -0.5 if self.scoring.scale is None else self.scoring.scale
+        return Sight(block.keys, low, high, self.masked, scale, start, seeds, self.dropout)
+
+    def added(self, block: Block, scale: float, q: mx.array, k: mx.array, table: mx.array | None) -> mx.array | None:
+        """What depends on distances: the terms, and minus infinity beyond the radius."""
+        if table is None and self.radius is None:
+            return None
+        distances = self.distances(block)
+        terms = self.scoring.terms
+        added = mx.zeros((), q.dtype) if terms is None or table is None else terms(q * scale, k, table, distances)
+        return added if self.radius is None else mx.where(mx.abs(distances[:, None]) <= self.radius, added, -mx.inf)
+
+    def through_terms(self, block: Block, scale: float, primals: list[mx.array], of_scores: mx.array) -> list[mx.array]:
+        """The gradients that reach the queries, the keys and the table by way of the terms."""
+
+        def unscaled(q: mx.array, k: mx.array, table: mx.array) -> mx.array:
+            assert self.scoring.terms is not None
+            terms = self.scoring.terms(q * scale, k, table, self.distances(block))
+            return mx.broadcast_to(terms.astype(mx.float32) / scale, of_scores.shape)
+
+        return mx.vjp(unscaled, primals, [of_scores.astype(mx.float32)])[1]
+
+    def distances(self, block: Block) -> mx.array:
+        assert self.places is not None
+        queries, keys = block
+        if self.alike:
+            queries, keys = queries._replace(count=1), keys._replace(count=1)
+        of_keys = keys.numbers() if self.places[1] is None else keys.of(self.places[1])
+        return of_keys[:, None, :] - queries.of(self.places[0])[:, :, None]
+
+
+def joined_like(projections: Sequence[mx.array], parts: Sequence[mx.array]) -> list[mx.array]:
+    """Arrays for the queries, keys and values, side by side as they are in ``projections``."""
+    width, rest = parts[0].shape[1], iter(parts)
+    return [mx.concatenate([next(rest) for _ in range(array.shape[1] // width)], axis=1) for array in projections]
+
+
+def _for_products(view: mx.array) -> mx.array:
+    """Metal multiplies a view where it lies. A CPU would copy it for every product, so there it is copied once."""
+    return view if dispatch.on_gpu() else mx.contiguous(view)

@@ -1,129 +1,154 @@
-"""The parts of attention in plain MLX: one block of queries, the keys that it reads, and blocks in turn."""
+"""Cutting attention into blocks of queries and the keys that they read, and putting the blocks' results together.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+Tokens are numbered row by row. Every block reads views of the flat arrays, so nothing is gathered or padded.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_mlm.ops.dropout import Dropout, draw
-from mlx_mlm.ops.gradients import after, custom_function
 
-WINDOW_BLOCK = 64
+class Spans(NamedTuple):
+    """``count`` spans of ``size`` tokens. One begins at ``first``, and each of the others ``step`` tokens later."""
 
-# What to add to the scores, from scaled queries, keys, a table, and each key's place less its query's, which is
-# (batch or 1, queries, keys).
-Terms = Callable[[mx.array, mx.array, mx.array, mx.array], mx.array]
+    first: int
+    size: int
+    step: int
+    count: int = 1
 
+    def numbers(self) -> mx.array:
+        """The tokens' numbers, (count, size)."""
+        return (self.first + self.step * mx.arange(self.count))[:, None] + mx.arange(self.size)
 
-class Queries(NamedTuple):
-    """For each query, (rows, queries): the keys it sees, low <= key < high; its document's start; its dropout seed."""
-
-    low: mx.array
-    high: mx.array
-    start: mx.array
-    seed: mx.array
-    place: mx.array
+    def of(self, values: mx.array) -> mx.array:
+        """A view (count, size) of a value for each token."""
+        return mx.as_strided(mx.contiguous(values), (self.count, self.size), (self.step, 1), self.first)
 
 
-class Rule(NamedTuple):
-    """How scores become weights. Without ``places``, a token's number serves, since only distances matter."""
+class Block(NamedTuple):
+    """A batch: the queries of each span read the keys of the span with the same number."""
 
-    scale: float
-    dropout: Dropout | None
-    masked: bool = True
-    places: mx.array | None = None
-    radius: int | None = None  # in those places
-    terms: Terms | None = None
-    table: mx.array | None = None
-    alike: bool = False  # every entry of the batch has the same distances
+    queries: Spans
+    keys: Spans
 
 
-def attend(q: mx.array, k: mx.array, v: mx.array, keys: mx.array, queries: Queries, rule: Rule) -> mx.array:
-    """On (batch, heads, tokens, size), where ``keys`` (batch, tokens) are the keys' numbers."""
-    places = keys if rule.places is None else rule.places[mx.clip(keys, 0, rule.places.size - 1)]
-    entries = slice(1 if rule.alike else None)
-    distances = places[entries, None, :] - queries.place[entries, :, None]
-    keys, mask = keys[:, None, None, :], None
-    if rule.masked:
-        mask = (keys >= queries.low[:, None, :, None]) & (keys < queries.high[:, None, :, None])
-        if rule.radius is not None:
-            mask &= mx.abs(distances[:, None]) <= rule.radius
-    if rule.dropout is None and rule.terms is None:
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=rule.scale, mask=mask)
-    q = q * rule.scale
-    scores = q @ k.swapaxes(-1, -2)
-    if rule.terms is not None and rule.table is not None:
-        scores = scores + rule.terms(q, k, rule.table, distances)
-    if mask is not None:
-        scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
-    weights = mx.softmax(scores, axis=-1, precise=True).astype(v.dtype)
-    if rule.dropout is not None:
-        seeds = draw(queries.seed[:, None, :, None], mx.arange(q.shape[1])[:, None, None])
-        weights = rule.dropout.apply(weights, draw(seeds, keys - queries.start[:, None, :, None]))
-    return weights @ v
+class Columns(NamedTuple):
+    """Queries, keys or values: ``width`` columns of ``array`` (tokens, columns), from column ``first`` on."""
+
+    array: mx.array
+    first: int
+    width: int
+
+    def sliced(self) -> mx.array:
+        return self.array[:, self.first : self.first + self.width]
+
+    def by_head(self, spans: Spans, heads: int) -> mx.array:
+        """A view (spans, heads, tokens, head size). Its spans may overlap."""
+        stride, size = self.array.shape[1], self.width // heads
+        shape, strides = (spans.count, heads, spans.size, size), (spans.step * stride, size, stride, 1)
+        return mx.as_strided(mx.contiguous(self.array), shape, strides, spans.first * stride + self.first)
 
 
-def spans(k: mx.array, v: mx.array, firsts: mx.array, span: int) -> tuple[mx.array, mx.array, mx.array]:
-    """Keys and values, (rows x blocks, heads, span, size), from each block's first token on; and their numbers."""
-    rows, length = k.shape[0], k.shape[2]
-    keys = mx.minimum(firsts, mx.arange(1, rows + 1)[:, None] * length - span).reshape(-1, 1) + mx.arange(span)
-    k, v = (array.swapaxes(1, 2)[keys // length, keys % length].swapaxes(1, 2) for array in (k, v))
-    return k, v, keys
+def columns_of(projections: Sequence[mx.array]) -> list[Columns]:
+    """Queries, keys and values, among the columns of one to three arrays."""
+    width = sum(array.shape[1] for array in projections) // 3
+    return [Columns(array, first, width) for array in projections for first in range(0, array.shape[1], width)]
 
 
-def windows(k: mx.array, v: mx.array, first: int, blocks: int, span: int) -> tuple[mx.array, mx.array, mx.array]:
-    """The same for spans at fixed places, as shifted views: a gather's gradient would need atomic additions."""
-    (rows, heads, length, size), shifts = k.shape, span // WINDOW_BLOCK
-    end = first + (blocks + shifts - 1) * WINDOW_BLOCK
-
-    def windows(x: mx.array) -> mx.array:
-        beyond = (max(0, -first), max(0, end - length))  # No query sees these.
-        x = mx.pad(x.swapaxes(1, 2)[:, max(0, first) : end], [(0, 0), beyond, (0, 0), (0, 0)])
-        x = x.reshape(rows, -1, WINDOW_BLOCK, heads, size)
-        x = mx.concatenate([x[:, shift : shift + blocks] for shift in range(shifts)], axis=2)
-        return x.reshape(-1, span, heads, size).swapaxes(1, 2)
-
-    firsts = mx.arange(rows)[:, None] * length + mx.arange(first, first + blocks * WINDOW_BLOCK, WINDOW_BLOCK)
-    return windows(k), windows(v), firsts.reshape(-1, 1) + mx.arange(span)
+def row_blocks(rows: int, queries: int, keys: int, most_scores: int) -> Iterator[Block]:
+    """Each of a row's ``queries`` reads all its ``keys``. A block has whole rows if it can."""
+    if together := most_scores // (queries * keys):
+        for row in range(0, rows, together):
+            count = min(together, rows - row)
+            yield Block(Spans(row * queries, queries, queries, count), Spans(row * keys, keys, keys, count))
+        return
+    step = max(1, most_scores // keys)
+    for row, first in itertools.product(range(rows), range(0, queries, step)):
+        size = min(step, queries - first)
+        yield Block(Spans(row * queries + first, size, size), Spans(row * keys, keys, keys))
 
 
-def attend_to_spans(
-    q: mx.array, k: mx.array, v: mx.array, keys: mx.array, queries: Queries, block: int, rule: Rule
-) -> mx.array:
-    """Make each block of queries one entry of a batch, as its keys and values are."""
-    rows, heads, count, size = q.shape
-    q = q.swapaxes(1, 2)
-    if spare := -count % block:
-        q = mx.pad(q, [(0, 0), (0, spare), (0, 0), (0, 0)])
-        queries = Queries(*(mx.pad(array, [(0, 0), (0, spare)], mode="edge") for array in queries))
-    queries = Queries(*(array.reshape(-1, block) for array in queries))
-    q = q.reshape(-1, block, heads, size).swapaxes(1, 2)
-    mixed = attend(q, k, v, keys, queries, rule)
-    return mixed.swapaxes(1, 2).reshape(rows, -1, heads, size)[:, :count].swapaxes(1, 2)
+def window_sizes(reach: int) -> tuple[int, int]:
+    """For keys at most ``reach`` tokens from their query: the queries of a span, and the keys on each side of them."""
+    size = 64 if reach <= 128 else 128 if reach <= 256 else 256
+    return size, size * -(-reach // size)
 
 
-def in_turn(part: Callable[..., mx.array], step: int, q: mx.array, *shared: mx.array) -> mx.array:
-    """``part`` on ``step`` queries at a time, each finished before the next begins; likewise backward."""
-    firsts = range(0, q.shape[2], step)
+def window_blocks(tokens: int, reach: int, most_scores: int) -> Iterator[Block]:
+    """Each query reads the keys around it. The spans at both ends have fewer, and so are blocks of their own."""
+    size, margin = window_sizes(reach)
+    span, first = size + 2 * margin, 0
+    while first < tokens:
+        count = min((tokens - margin - first) // size, max(1, most_scores // (size * span)))
+        if first >= margin and count > 0:
+            yield Block(Spans(first, size, size, count), Spans(first - margin, span, size, count))
+            first += count * size
+        else:
+            own, low = min(size, tokens - first), max(0, first - margin)
+            keys = min(tokens, first + size + margin) - low
+            yield Block(Spans(first, own, own), Spans(low, keys, keys))
+            first += own
 
-    @custom_function
-    def forward(q: mx.array, *shared: mx.array) -> mx.array:
-        done: list[mx.array] = []
-        for first in firsts:
-            done.append(part(first, *after([q[:, :, first : first + step]], done[-1:]), *shared))
-        return mx.concatenate(done, axis=2)
 
-    @forward.vjp
-    def _(primals: Any, cotangent: mx.array, _output: mx.array) -> list[mx.array]:
-        q, *shared = primals
-        dq: list[mx.array] = []
-        sums: list[mx.array] = []
-        for first in firsts:
-            cut = (slice(None), slice(None), slice(first, first + step))
-            some = after([q[cut], *shared], [cotangent, *dq[-1:], *sums])
-            own, *others = mx.vjp(lambda *arrays, first=first: part(first, *arrays), some, [cotangent[cut]])[1]
-            dq.append(own)
-            sums = [a.astype(mx.float32) + b for a, b in zip(sums, others, strict=True)] if sums else others
-        return [mx.concatenate(dq, axis=2), *(total.astype(x.dtype) for total, x in zip(sums, shared, strict=True))]
+class _Piece(NamedTuple):
+    """``values`` (spans, tokens of a span, heads, head size) for the tokens from ``first`` on, without overlap."""
 
-    return forward(q, *shared)
+    first: int
+    values: mx.array
+
+    @property
+    def end(self) -> int:
+        return self.first + self.values.shape[0] * self.values.shape[1]
+
+    def between(self, low: int, high: int) -> mx.array:
+        """A piece of several spans is only cut between them."""
+        count, size = self.values.shape[:2]
+        if count == 1:
+            return self.values[:, low - self.first : high - self.first]
+        return self.values[(low - self.first) // size : (high - self.first) // size]
+
+
+class Total:
+    """The sum, for each token, of the blocks' results. It is what a scatter would give, with no atomic additions."""
+
+    def __init__(self) -> None:
+        self.pieces: list[_Piece] = []
+
+    def add(self, spans: Spans, values: mx.array) -> list[mx.array]:
+        """Add ``values`` (spans, heads, tokens, head size), and return the sums that have changed."""
+        values = values.swapaxes(1, 2)
+        if spans.count == 1:
+            new = [_Piece(spans.first, values)]
+        else:  # The same part of every span makes a piece without overlap.
+            shifts = range(0, spans.size, spans.step)
+            new = [_Piece(spans.first + shift, values[:, shift : shift + spans.step]) for shift in shifts]
+        low, high = new[0].first, new[-1].end
+        touched = [piece for piece in self.pieces if piece.first < high and low < piece.end] + new
+        cuts = sorted({cut for piece in touched for cut in (piece.first, piece.end)})
+        sums = [_sum(touched, *ends) for ends in itertools.pairwise(cuts)]
+        before = [piece for piece in self.pieces if piece.end <= low]
+        self.pieces = [*before, *sums, *(piece for piece in self.pieces if piece.first >= high)]
+        return [piece.values for piece in sums]
+
+    def result(self, dtype: mx.Dtype) -> mx.array:
+        """(tokens, width)."""
+        parts = [piece.values.astype(dtype) for piece in self.pieces]
+        heads, size = parts[0].shape[2:]
+        # Spans of one size are joined as they lie, in one copy. Flattening a transposed one is a copy of its own.
+        common = max(parts, key=len).shape[1]
+        if any(len(part) * part.shape[1] % common for part in parts):
+            common = 1
+        return mx.concatenate([part.reshape(-1, common, heads, size) for part in parts]).reshape(-1, heads * size)
+
+
+def _sum(pieces: Sequence[_Piece], low: int, high: int) -> _Piece:
+    terms = [piece.between(low, high) for piece in pieces if piece.first <= low and high <= piece.end]
+    if len(terms) == 1:
+        return _Piece(low, terms[0])
+    shape = max(terms, key=len).shape
+    total = functools.reduce(mx.add, (term.reshape(shape).astype(mx.float32) for term in terms))
+    # One span may be added to many more times, so it is not rounded yet.
+    return _Piece(low, total if shape[0] == 1 else total.astype(terms[-1].dtype))

@@ -22,10 +22,17 @@ def draw(seeds: mx.array, counter: mx.array) -> mx.array:
 
     The constants are those of Chris Wellons's lowbias32 hash, after a golden-ratio step.
     """
-    x = seeds + counter.astype(mx.uint32) * _uint32(0x9E3779B9)
-    x = (x ^ (x >> 16)) * _uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * _uint32(0x846CA68B)
+    x = _mixed(seeds + _steps(counter))
     return x ^ (x >> 16)
+
+
+def _steps(counter: mx.array) -> mx.array:
+    return counter.astype(mx.uint32) * _uint32(0x9E3779B9)
+
+
+def _mixed(x: mx.array) -> mx.array:
+    x = (x ^ (x >> 16)) * _uint32(0x7FEB352D)
+    return (x ^ (x >> 15)) * _uint32(0x846CA68B)
 
 
 class Dropout(NamedTuple):
@@ -51,8 +58,18 @@ class Dropout(NamedTuple):
     def seeds(self) -> mx.array:
         return draw(self.noise, _uint32(self.site))
 
-    def apply(self, x: mx.array, draws: mx.array) -> mx.array:
-        return x * ((draws >= _uint32(self.threshold)) * (1 / (1 - self.rate))).astype(x.dtype)
+    def kept(self, seeds: mx.array, counter: mx.array, first: mx.array | None = None) -> mx.array:
+        """Exactly ``draw(seeds, counter - first) >= threshold``, in few enough steps to compile to one kernel.
+
+        The steps of the counter are taken before broadcasting. The last shift of ``draw`` matters only where a
+        draw's upper half equals the threshold's, so the threshold's stands in for it.
+        """
+        x = _mixed((seeds if first is None else seeds - _steps(first)) + _steps(counter))
+        return (x ^ _uint32(self.threshold >> 16)) >= _uint32(self.threshold)
+
+    def apply(self, x: mx.array, kept: mx.array) -> mx.array:
+        """What is dropped is multiplied by zero, so that it hides no NaN."""
+        return mx.where(kept, (x.astype(mx.float32) * (1 / (1 - self.rate))).astype(x.dtype), x * 0)
 
 
 def dropout(x: mx.array, drop: Dropout | None) -> mx.array:
@@ -61,7 +78,7 @@ def dropout(x: mx.array, drop: Dropout | None) -> mx.array:
 
 
 def _reference(x: mx.array, drop: Dropout) -> mx.array:
-    return drop.apply(x, draw(drop.seeds()[:, None], mx.arange(x.shape[1])))
+    return drop.apply(x, drop.kept(drop.seeds()[:, None], mx.arange(x.shape[1])))
 
 
 def _native(x: mx.array, drop: Dropout) -> mx.array:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-BLOCK = 256  # queries that attention over whole documents handles at once
+BLOCK = 256  # scores for each token and head that attention holds at once
+LEAST_LONGEST = 128  # A lower bound on the documents would save too little to be worth another graph.
 
 
 def _int32(values: np.ndarray) -> mx.array:
@@ -31,7 +32,7 @@ class Layout(NamedTuple):
     offsets: mx.array
     rows: int
     length: int
-    span: int  # keys that a block of queries can need; one of four values, so that few graphs are compiled
+    longest: int  # No document is longer. It is one of four values, so that few graphs are compiled.
     whole: bool  # every row is one document, and so needs no mask
     limit: int | None = None  # which no place exceeds, if places are given instead of counted
     repeats: int = 1  # the most tokens of a document that share a place
@@ -44,12 +45,10 @@ class Layout(NamedTuple):
         bounds = _bounds(documents)
         sizes = np.diff(bounds)
         starts, ends = np.repeat(bounds[:-1], sizes), np.repeat(bounds[1:], sizes)
-        first = np.arange(0, length, BLOCK)
-        last = np.minimum(first + BLOCK, length) - 1
-        needed = (ends.reshape(rows, length)[:, last] - starts.reshape(rows, length)[:, first]).max()
-        span = next(span for share in (8, 4, 2, 1) if (span := -(-length // share)) >= needed)
+        needed = min(length, max(LEAST_LONGEST, sizes.max()))
+        longest = next(longest for share in (16, 8, 4, 1) if (longest := length // share) >= needed)
         offsets = np.arange(documents.size) - starts
-        return cls(_int32(starts), _int32(ends), _int32(offsets), rows, length, span, len(sizes) == rows)
+        return cls(_int32(starts), _int32(ends), _int32(offsets), rows, length, longest, len(sizes) == rows)
 
     def placed(self, places: np.ndarray, copies: np.ndarray | None = None, *, limit: int | None = None) -> "Layout":
         """The same documents, with each token's place given: (rows, length) numbers that may skip or repeat.

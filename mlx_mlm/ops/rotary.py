@@ -27,24 +27,17 @@ def token_rotations(layout: Layout, size: int, theta: float) -> mx.array:
     slow = size // 2 - fast
     frequencies = np.concatenate([np.zeros(fast), COPY_BASE ** (-np.arange(slow) / slow)]).astype(np.float32)
     angles = layout.copies[:, None] * mx.array(frequencies)
-    return _turned(turns, mx.cos(angles), mx.sin(angles))
+    return rotate(turns, mx.concatenate([mx.cos(angles), mx.sin(angles)], axis=1))
 
 
-def _turned(x: mx.array, cosines: mx.array, sines: mx.array) -> mx.array:
-    a, b = mx.split(x, 2, axis=-1)
-    return mx.concatenate([a * cosines - b * sines, b * cosines + a * sines], axis=-1)
+def rotate(x: mx.array, turns: mx.array, *, back: bool = False) -> mx.array:
+    """``x`` (tokens, heads * size), turned by ``turns`` (tokens or tokens of a row, size), or else ``back``.
 
-
-def rotate_by(x: mx.array, turns: mx.array) -> mx.array:
-    """``x`` (rows, heads, tokens, size), turned by each token's rotations, (rows, tokens, size)."""
-    return _turned(x, *mx.split(turns[:, None], 2, axis=-1)).astype(x.dtype)
-
-
-def rotate(x: mx.array, theta: float, positions: mx.array | None) -> mx.array:
-    """Rotary positions are relative, so packed documents can count from the start of their row."""
-    rows, heads, count, size = x.shape
-    if positions is None:
-        return mx.fast.rope(x, size, traditional=False, base=theta, scale=1.0, offset=0)
-    alone = x.swapaxes(1, 2).reshape(rows * count, heads, 1, size)
-    alone = mx.fast.rope(alone, size, traditional=False, base=theta, scale=1.0, offset=positions.reshape(-1))
-    return alone.reshape(rows, count, heads, size).swapaxes(1, 2)
+    Both halves of a head come from one expression, which compiles to one kernel that reads ``x`` where it lies.
+    """
+    cosines, sines = mx.split(turns[:, None, None], 2, axis=-1)
+    sines = -sines if back else sines
+    halves = x.reshape(-1, len(turns), x.shape[1] // turns.shape[1], 2, turns.shape[1] // 2)
+    first, second = halves[:, :, :, :1], halves[:, :, :, 1:]
+    turned = first * mx.concatenate([cosines, sines], axis=2) + second * mx.concatenate([-sines, cosines], axis=2)
+    return turned.astype(x.dtype).reshape(x.shape)

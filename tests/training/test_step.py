@@ -155,6 +155,6 @@ def test_a_run_over_documents_of_every_length_compiles_at_most_eight_graphs(
     run, batches = start(folder / "model", folder / "text.txt", max_seq_length=2048, batch_size=1)
     for batch in itertools.islice(batches, len(run.train_rows)):
         run.stepper(batch, 1e-4 * (1 + len(spans)), run.state)
-        spans.add(batch.parts[0].arrays[0].layout.span)
+        spans.add(batch.parts[0].arrays[0].layout.longest)
     assert len(spans) > 1 and len(set(traces)) == 2  # the gradient and the update
     assert len(traces) <= 8

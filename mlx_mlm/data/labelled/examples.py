@@ -16,6 +16,7 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 # A row's lengths, in standard deviations from the mean of a batch's tokens. Beyond them, each is a quarter longer.
 _TIERS = (-0.7, 0.0, 0.6, 1.3, 2.3)
 _GROWTH = 1.25
+_LEAST_BOUND = 64  # on a batch's pieces. Each further bound is twice as high, so that there are few.
 
 
 class Example(NamedTuple):
@@ -76,14 +77,18 @@ class Examples:
             tiers.append(_GROWTH * tiers[-1])
         return 8 * math.ceil(min(next(tier for tier in tiers if tier >= max(1, tokens)), count * self.length) / 8)
 
+    def _bound(self, pieces: Sequence[Piece]) -> int:
+        """A length that none of ``pieces`` exceeds. Attention reads fewer keys under a lower one."""
+        longest = max([_LEAST_BOUND, *(len(piece.ids) for piece in pieces)])
+        return min(self._longest, 2 ** math.ceil(math.log2(longest)))
+
     def take(self, indices: np.ndarray) -> Taken:
         """Index -1, for padding, may only follow all others."""
         real = indices[indices >= 0]
         examples, sizes = [self.examples[index] for index in real], self._sizes[real]
         length = self.capacity(len(indices), int(sizes.sum()))
-        row = Row.of(
-            [piece for each in examples for piece in each.pieces], self._tokenizer.pad_id, length, self._longest
-        )
+        pieces = [piece for each in examples for piece in each.pieces]
+        row = Row.of(pieces, self._tokenizer.pad_id, length, self._bound(pieces))
         places, spare = np.repeat(np.arange(len(real)), sizes), (0, length - row.tokens)
         keys = mix(real[places], np.arange(row.tokens) - (np.cumsum(sizes) - sizes)[places])
         return Taken(examples, len(indices), row, np.pad(places, spare), np.pad(keys, spare))
