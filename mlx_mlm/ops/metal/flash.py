@@ -1,0 +1,84 @@
+"""Flash attention for packed documents and windows, with rotary positions and dropout. No score reaches memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_mlm.ops.blocks import columns_of, joined_like
+from mlx_mlm.ops.dropout import Dropout
+from mlx_mlm.ops.gradients import custom_function, listed
+from mlx_mlm.ops.layout import Layout, Selection
+from mlx_mlm.ops.metal.launch import Output, launch
+from mlx_mlm.ops.metal.softmax_rows import dropout_inputs
+from mlx_mlm.ops.rotary import rotations
+
+HEAD_SIZE = 64
+TILE = 32  # tokens that a threadgroup owns
+THREADS = 128
+
+
+def flash_attention(
+    projections: Sequence[mx.array],
+    layout: Layout,
+    heads: int,
+    selection: Selection | None,
+    radius: int | None,
+    theta: float | None,
+    dropout: Dropout | None,
+) -> mx.array:
+    dtype, width = projections[0].dtype, heads * HEAD_SIZE
+    queries, keys = len(projections[0]), len(projections[-1])
+    low, high, start, places = layout.starts, layout.ends, layout.starts, layout.offsets
+    if radius is not None:
+        tokens = mx.arange(keys)
+        low, high = mx.maximum(low, tokens - radius), mx.minimum(high, tokens + radius + 1)
+    # A token sees those that see it, so the same bounds say which queries see a key.
+    seeing = seen_by = {"low": low, "high": high}
+    if selection is not None:
+        index = selection.index
+        seeing = {name: bound[index] for name, bound in seeing.items()}
+        seen_by = {name: mx.searchsorted(index, bound).astype(mx.int32) for name, bound in seen_by.items()}
+        start, places = start[index], places[index]
+    common = {
+        "start": start,
+        "seeds": mx.array([0], mx.uint32) if dropout is None else dropout.seeds(),
+        "query_places": places,
+        "key_places": layout.offsets,
+        "turns": rotations(1, HEAD_SIZE, 1.0) if theta is None else rotations(layout.length, HEAD_SIZE, theta),
+        "width": mx.array(width, mx.int32),
+        **dropout_inputs(dropout),
+    }
+
+    def run(name: str, primals: Sequence[mx.array], owned: int, inputs: dict[str, mx.array], **outputs: Output) -> Any:
+        q, k, v = columns_of(primals)
+        arrays = {"queries": q.array, "keys": k.array, "values": v.array}
+        columns = {"key_column": mx.array(k.first, mx.int32), "value_column": mx.array(v.first, mx.int32)}
+        return launch(
+            name,
+            arrays | columns | common | inputs,
+            outputs,
+            template={"T": dtype, "ROTARY": theta is not None, "DROPOUT": dropout is not None},
+            threads=(THREADS * -(-owned // TILE), heads, 1),
+            group=(THREADS, 1, 1),
+            headers=("common.h", "flash.h"),
+        )
+
+    like_queries, like_keys = ((queries, width), dtype), ((keys, width), dtype)
+    by_head = ((heads, queries), mx.float32)
+
+    @custom_function
+    def forward(*primals: mx.array) -> list[mx.array]:
+        return run("flash_forward", primals, queries, seeing, mixed=like_queries, log_totals=by_head)
+
+    @forward.vjp
+    def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
+        primals, (mixed, log_totals) = listed(primals), outputs
+        saved = {"dmixed": cotangents[0], "log_totals": log_totals}
+        inputs = seeing | saved | {"mixed": mixed}
+        dq, means = run("flash_queries", primals, queries, inputs, dqueries=like_queries, means=by_head)
+        inputs = seen_by | saved | {"means": means}
+        dk, dv = run("flash_keys", primals, keys, inputs, dkeys=like_keys, dvalues=like_keys)
+        return joined_like(primals, [dq, dk, dv])
+
+    return forward(*projections)[0]
