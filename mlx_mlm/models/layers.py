@@ -107,8 +107,9 @@ class LayerNorm(nn.Module):
         if bias:
             self.bias = mx.zeros((width,))
 
-    def __call__(self, x: mx.array) -> mx.array:
-        return layer_norm(x, self.weight, self.get("bias"), self.eps)
+    def __call__(self, x: mx.array, dtype: mx.Dtype = mx.float32) -> mx.array:
+        """Where only a product reads the result, ``dtype`` can be that product's."""
+        return layer_norm(x, self.weight, self.get("bias"), self.eps, dtype)
 
 
 def recomputed(function: Callable[..., Any], modules: Sequence[nn.Module], *arrays: mx.array) -> Any:

@@ -53,10 +53,16 @@ class Layer(nn.Module):
         config, noise = self.config, inputs.selected_noise
 
         def project(x: mx.array) -> list[mx.array]:
-            x, width = self.attention_norm(x), config.hidden_size
+            width = config.hidden_size
+            if isinstance(self.attention_norm, LayerNorm):
+                # The gradient of a selection is summed, which needs float32.
+                x = self.attention_norm(x, self.qkv.dtype if inputs.selection is None else mx.float32)
             if inputs.selection is None:
                 return [self.qkv(x)]
             return [self.qkv(selected(x, inputs), slice(width)), self.qkv(x, slice(width, None))]
+
+        def widen(x: mx.array) -> mx.array:
+            return self.mlp_in(self.mlp_norm(x, self.mlp_in.dtype))
 
         def narrow(wide: mx.array) -> mx.array:
             gated = activate(wide, config.hidden_activation, gated=True)
@@ -74,7 +80,7 @@ class Layer(nn.Module):
         )
         y = dropout(self.attention_out(mixed), Dropout.at(self.site + 1, config.attention_dropout, noise))
         x = selected(x, inputs) + y
-        wide = recomputed(lambda x: self.mlp_in(self.mlp_norm(x)), [self.mlp_norm, self.mlp_in], x)
+        wide = recomputed(widen, [self.mlp_norm, self.mlp_in], x)
         return x + recomputed(narrow, [self.mlp_out], wide)
 
 

@@ -8,8 +8,9 @@ import mlx.core as mx
 
 from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.cpu import native
-from mlx_mlm.ops.dispatch import Op, sample, with_gradients
+from mlx_mlm.ops.dispatch import Kernel, Op, Trial, sample, trial_of, with_gradients
 from mlx_mlm.ops.gradients import after, custom_function
+from mlx_mlm.ops.metal import activation as metal
 
 
 class _Activation(NamedTuple):
@@ -106,4 +107,31 @@ def _exercise(function: Any) -> list[mx.array]:
     return with_gradients(every_kind, sample(2, 38) * 2)
 
 
-_op = Op("activation", _reference, _exercise, native=_native)
+def _metal(x: mx.array, name: str, gated: bool) -> mx.array:
+    return metal.activation(x, list(_FUNCTIONS).index(name), gated)
+
+
+class _Class(NamedTuple):
+    dtype: mx.Dtype
+    name: str
+    gated: bool
+    backward: bool
+
+
+def _classify(x: mx.array, name: str, gated: bool) -> _Class | None:
+    served = x.ndim == 2 and x.size >= 8 and x.shape[1] % (2 * metal.RUN) == 0
+    return _Class(x.dtype, name, gated, dispatch.has_backward()) if served else None
+
+
+def _trial(kind: _Class, full_size: bool) -> Trial:
+    rows, width = (4096, 2304) if full_size else (5, 280)
+    cotangent = sample(rows, width // 2 if kind.gated else width, dtype=kind.dtype) if kind.backward else None
+    x = sample(rows, width, dtype=kind.dtype) * 3
+    return trial_of(lambda function, x: function(x, kind.name, kind.gated), [x], cotangent)
+
+
+def _usual(dtype: mx.Dtype) -> list[_Class]:
+    return [_Class(dtype, "gelu", gated, True) for gated in (True, False)]
+
+
+_op = Op("activation", _reference, _exercise, native=_native, metal=Kernel(_metal, _trial, _usual, _classify))

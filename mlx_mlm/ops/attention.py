@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_mlm.ops.attention_weights import key_class
 from mlx_mlm.ops.block_attention import Scoring, block_attention, block_cross_attention
 from mlx_mlm.ops.blocks import columns_of
-from mlx_mlm.ops.dispatch import Op, sample, with_gradients
+from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, sample, trial_of, with_backward, with_gradients
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.metal.flash import HEAD_SIZE, flash_attention
 from mlx_mlm.ops.native_attention import native_attention, native_cross_attention
 
 _received: ContextVar[list[mx.array] | None] = ContextVar("received", default=None)
@@ -93,7 +95,8 @@ def observed(
         raise ValueError("The attention that tokens receive needs every query, and so no selection")
     # The weight that a key receives is the gradient of the results' sum with respect to its value.
     q, k, v = (each.sliced().astype(mx.float32) for each in columns_of(projections))
-    (mixed,), (weights,) = mx.vjp(lambda v: mix([q, k, v]), [v], [mx.ones_like(q)])
+    with with_backward():
+        (mixed,), (weights,) = mx.vjp(lambda v: mix([q, k, v]), [v], [mx.ones_like(q)])
     layers.append(weights[:, :: v.shape[1] // heads].mean(axis=1))
     return mixed.astype(projections[0].dtype)
 
@@ -137,7 +140,67 @@ def _exercise_cross(function: Any) -> list[mx.array]:
     )
 
 
-# One kernel serves all three, but a model pays only for the self-checks of what it uses.
-_op = Op("attention", block_attention, _exercise, native=native_attention)
+class _Class(NamedTuple):
+    dtype: mx.Dtype
+    keys: int  # about as many as a block of the reference reads
+    window: bool
+    rotary: bool
+    dropout: bool
+    backward: bool
+
+
+def _classify(
+    projections: Sequence[mx.array],
+    layout: Layout,
+    heads: int,
+    _selection: Selection | None,
+    radius: int | None,
+    theta: float | None,
+    dropout: Dropout | None,
+) -> _Class | None:
+    # With under 8 queries, MLX would build another variant of the kernel than the one that was checked.
+    if columns_of(projections)[0].width != heads * HEAD_SIZE or min(map(len, projections)) < 8:
+        return None
+    window = radius is not None and radius < layout.longest - 1
+    keys = key_class(2 * radius if radius is not None and window else layout.longest)
+    return _Class(projections[0].dtype, keys, window, theta is not None, dropout is not None, has_backward())
+
+
+def _trial(kind: _Class, full_size: bool) -> Trial:
+    if full_size:  # Rows of 2,048 tokens in all. Windows slide over one document; other rows hold two.
+        length, heads, radius = 2048 if kind.window else 256 if kind.keys < 256 else kind.keys, 12, kind.keys // 3
+        documents = np.tile(np.arange(length) > (length if kind.window else 0.7 * length), (2048 // length, 1))
+    else:
+        heads, radius, documents = 2, 21, np.array([[0] * 41 + [1] * 3 + [-1], [0] * 45])
+    layout, width = Layout.of(documents.astype(int)), heads * HEAD_SIZE
+    selection = None if full_size else Selection.of(np.arange(documents.size).reshape(documents.shape) % 7 > 3)
+    noise = mx.arange(documents.size, dtype=mx.uint32)
+
+    def mix(function: Any, projections: list[mx.array], selection: Selection | None) -> mx.array:
+        drop = Dropout(1, 0.1, noise if selection is None else noise[selection.index]) if kind.dropout else None
+        theta = 1e4 if kind.rotary else None
+        return function(projections, layout, heads, selection, radius if kind.window else None, theta, drop)
+
+    def apply(function: Any, qkv: mx.array, *apart: mx.array) -> mx.array:
+        mixed = mix(function, [qkv], None)
+        return mixed if selection is None else mx.concatenate([mixed, mix(function, list(apart), selection)])
+
+    shapes, queries = [(documents.size, 3 * width)], documents.size
+    if selection is not None:
+        shapes += [(selection.index.size, width), (documents.size, 2 * width)]
+        queries += selection.index.size
+    cotangent = sample(queries, width, dtype=kind.dtype) if kind.backward else None
+    return trial_of(apply, [sample(*shape, dtype=kind.dtype) for shape in shapes], cotangent)
+
+
+def _usual(dtype: mx.Dtype) -> list[_Class]:
+    """ModernBERT's global and sliding layers, and BERT's."""
+    rotary = _Class(dtype, 512, window=False, rotary=True, dropout=False, backward=True)
+    return [rotary, rotary._replace(keys=192, window=True), rotary._replace(rotary=False, dropout=True)]
+
+
+_flash = Kernel(flash_attention, _trial, _usual, _classify)
+# One native kernel serves all three, but a model pays only for the self-checks of what it uses.
+_op = Op("attention", block_attention, _exercise, native=native_attention, metal=_flash)
 _general = Op("general_attention", block_attention, _exercise_general, native=native_attention)
 _cross = Op("cross_attention", block_cross_attention, _exercise_cross, native=native_cross_attention)

@@ -1,12 +1,17 @@
 """From a block's queries and keys to its weights: the mask, the softmax and dropout, forward and backward."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_mlm.ops.blocks import Spans
+from mlx_mlm.ops.dispatch import Function, Kernel, Op, Trial, has_backward, sample
 from mlx_mlm.ops.dropout import Dropout, draw
 from mlx_mlm.ops.matrices import matmul, product_dtype
+from mlx_mlm.ops.metal.softmax_rows import softmax_rows
+
+FUSED_HEAD_SIZES = (64, 80, 96, 128)
+FEWEST_FUSED = 8  # For so few queries MLX has another kernel, with limits of its own.
 
 
 class Sight(NamedTuple):
@@ -36,23 +41,38 @@ class Slopes(NamedTuple):
     mean: mx.array
 
 
-def scores_of(q: mx.array, k: mx.array, scale: float, added: mx.array | None) -> mx.array:
+def weights_for(dtype: mx.Dtype, keys: int, dropout: bool) -> Function:
+    """The fastest function like :func:`_reference`, for blocks of so many ``keys``."""
+    return _weights.choice(_WeightsClass(dtype, key_class(keys), dropout, has_backward())).function
+
+
+def fused_for(dtype: mx.Dtype, keys: int, head_size: int, masked: bool) -> Function | None:
+    """MLX's kernel from ``(q, k, v, sight)`` to a block's result, if it serves and wins. It has no dropout."""
+    shape_class = _FusedClass(dtype, key_class(keys), head_size, masked, has_backward())
+    choice = _fused.choice(shape_class if head_size in FUSED_HEAD_SIZES else None)
+    return choice.function if choice.path == "metal" else None
+
+
+def key_class(keys: int) -> int:
+    """Of the three numbers of keys that kernels are raced on, the nearest."""
+    return 192 if keys <= 320 else 512 if keys <= 1024 else 2048
+
+
+def _scores(q: mx.array, k: mx.array, scale: float, added: mx.array | None) -> mx.array:
     """``scale * q @ k.T + added``, in one product."""
     dtype = product_dtype(q)
     added = mx.zeros((), dtype) if added is None else added.astype(dtype)
     return mx.addmm(added, q.astype(dtype), k.astype(dtype).swapaxes(2, 3), alpha=scale).astype(q.dtype)
 
 
-def plain_weights(
-    q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, slopes: Slopes | None
-) -> list[mx.array]:
+def _reference(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, slopes: Slopes | None) -> list[mx.array]:
     """The weights after dropout, (spans, heads, queries, keys); and given ``slopes``, the gradient of ``q @ k.T``.
 
     ``q`` and ``k`` are (spans, heads, tokens, head size), and ``added`` is added to the scaled scores.
     """
     if (visible := sight.visible()) is not None:
         added = mx.where(visible, mx.zeros((), q.dtype) if added is None else added, -mx.inf)
-    weights = dropped = mx.softmax(scores_of(q, k, sight.scale, added), axis=-1, precise=True)
+    weights = dropped = mx.softmax(_scores(q, k, sight.scale, added), axis=-1, precise=True)
     if drop := sight.dropout:
         seeds = draw(sight.seeds[:, None, :, None], mx.arange(q.shape[1])[:, None, None])
         kept = drop.kept(seeds, sight.keys.numbers()[:, None, None, :], sight.start[:, None, :, None])
@@ -64,5 +84,86 @@ def plain_weights(
     return [dropped, (weights * ((of_weights - slopes.mean) * sight.scale)).astype(q.dtype)]
 
 
-def plain_mix(q: mx.array, k: mx.array, v: mx.array, sight: Sight) -> mx.array:
-    return matmul(plain_weights(q, k, sight, None, None)[0], v)
+def _metal(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, slopes: Slopes | None) -> list[mx.array]:
+    return softmax_rows(_scores(q, k, sight.scale, added), sight, None if slopes is None else slopes.weights)
+
+
+def _unfused(q: mx.array, k: mx.array, v: mx.array, sight: Sight) -> mx.array:
+    return matmul(weights_for(q.dtype, k.shape[2], False)(q, k, sight, None, None)[0], v)
+
+
+def _forced(q: mx.array, k: mx.array, v: mx.array, sight: Sight) -> mx.array:
+    # While a gradient is traced, MLX takes a mask only if it need not prepare for its own backward kernel.
+    with mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1):
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=sight.scale, mask=sight.visible(), force_fused=True)
+
+
+class _WeightsClass(NamedTuple):
+    dtype: mx.Dtype
+    keys: int
+    dropout: bool
+    backward: bool
+
+
+class _FusedClass(NamedTuple):
+    dtype: mx.Dtype
+    keys: int
+    head: int
+    masked: bool
+    backward: bool
+
+
+def _case(kind: Any, head_size: int, full_size: bool) -> tuple[list[mx.array], Sight]:
+    """Queries, keys and values; and a sight in which each query sees half of the keys."""
+    spans, heads, queries, keys = (4096 // kind.keys, 12, 128, kind.keys) if full_size else (2, 2, 13, 70)
+    arrays = [sample(spans, heads, count, head_size, dtype=kind.dtype) for count in (queries, keys, keys)]
+    low = 3 + mx.arange(spans)[:, None] * keys + mx.arange(queries) * keys // (2 * queries)
+    seeds = mx.arange(spans * queries, dtype=mx.uint32).reshape(spans, queries)
+    sight = Sight(Spans(3, keys, keys, spans), low, low + keys // 2, True, head_size**-0.5, low - 2, seeds, None)
+    return [arrays[0], arrays[1], -arrays[2][:, :, :, ::-1]], sight
+
+
+def _weights_trial(kind: _WeightsClass, full_size: bool) -> Trial:
+    (q, k, v), sight = _case(kind, 64, full_size)
+    dweights = matmul(q, v.swapaxes(2, 3))
+    sight = sight._replace(dropout=Dropout(1, 0.1, sight.seeds) if kind.dropout else None)
+    mean = (_reference(q, k, sight, None, None)[0].astype(mx.float32) * dweights).sum(axis=3, keepdims=True)
+
+    def call(function: Function, q: mx.array, k: mx.array, again: mx.array, *slopes: mx.array) -> list[mx.array]:
+        # With the same array of queries, the compiler would let the two passes share their scores.
+        weights, rest = function(q, k, sight, None, None), []
+        if kind.backward:
+            more, *rest = function(again, k, sight, None, Slopes(*slopes))
+            weights.append(more)
+        # The self-check's tolerance is for values of about unit size, and weights are far smaller.
+        return [*(each if full_size else each * 16 for each in weights), *rest]
+
+    return Trial(call, [q, k, q * 1, dweights, mean])
+
+
+def _fused_trial(kind: _FusedClass, full_size: bool) -> Trial:
+    arrays, sight = _case(kind, kind.head, full_size)
+    if not kind.masked:
+        first = sight.keys.numbers()[:, :1] + mx.zeros_like(sight.low)
+        sight = sight._replace(low=first, high=first + sight.keys.size, masked=False)
+
+    def call(function: Function, *arrays: mx.array) -> list[mx.array]:
+        def forward(*arrays: mx.array) -> mx.array:
+            return mx.stop_gradient(function(*arrays, sight))
+
+        # Only the forward pass is MLX's, but what it builds depends on whether a gradient is being traced.
+        return mx.vjp(forward, list(arrays), [arrays[0]])[0] if kind.backward else [forward(*arrays)]
+
+    return Trial(call, arrays)
+
+
+def _usual_weights(dtype: mx.Dtype) -> list[_WeightsClass]:
+    return [_WeightsClass(dtype, keys, dropout, True) for keys, dropout in ((512, False), (192, False), (512, True))]
+
+
+def _usual_fused(dtype: mx.Dtype) -> list[_FusedClass]:
+    return [_FusedClass(dtype, keys, 64, True, True) for keys in (512, 192)]
+
+
+_weights = Op("attention_weights", _reference, metal=Kernel(_metal, _weights_trial, _usual_weights))
+_fused = Op("fused_attention", _unfused, metal=Kernel(_forced, _fused_trial, _usual_fused))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops import dispatch
-from mlx_mlm.ops.attention_weights import Sight, Slopes, plain_weights
-from mlx_mlm.ops.blocks import Block, Columns, Total, columns_of, row_blocks, window_blocks, window_sizes
+from mlx_mlm.ops.attention_weights import FEWEST_FUSED, Sight, Slopes, fused_for, weights_for
+from mlx_mlm.ops.blocks import Block, Columns, Total, columns_of, joined_like, row_blocks, window_blocks, window_sizes
+from mlx_mlm.ops.dispatch import Function
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.gradients import after, custom_function, listed
 from mlx_mlm.ops.layout import BLOCK, Facing, Layout, Selection
@@ -48,7 +49,7 @@ def block_attention(
 ) -> mx.array:
     rows, length, placed = layout.rows, layout.length, layout.limit is not None
     tokens = mx.arange(rows * length)
-    start, high, seeds = layout.starts, layout.ends, tokens if dropout is None else dropout.seeds()
+    start, high, seeds = layout.starts, layout.ends, _seeds(dropout, tokens.size)
     if selection is not None:
         slots = selection.grid.reshape(-1)
         # A spare cell may name a token of a later row. It is never read, but it must have keys to see.
@@ -103,7 +104,7 @@ def block_cross_attention(
         low=low,
         high=mx.maximum(high, low + 1),  # Padding is given a key, and zeroed below.
         start=low,
-        seeds=low if dropout is None else dropout.seeds(),
+        seeds=_seeds(dropout, low.size),
         dropout=dropout,
         scoring=Scoring(scale),
     )(projections)
@@ -130,32 +131,48 @@ class _Attention:
     radius: int | None = None  # in places, where ``low`` and ``high`` cannot say it all
 
     def __call__(self, projections: Sequence[mx.array]) -> mx.array:
-        count = len(projections)
+        # Paths are chosen now: a race in the middle of tracing a backward pass would not be compiled.
+        count, width, dtype = len(projections), columns_of(projections)[0].width, projections[0].dtype
+        keys = max(block.keys.size for block in self.blocks(columns_of(projections)))
+        weigh = weights_for(dtype, keys, self.dropout is not None)
+        fused = None
+        if self.dropout is None and self.scoring.terms is None and self.radius is None:
+            fused = fused_for(dtype, keys, width // self.heads, self.masked)
 
         @custom_function
         def forward(*primals: mx.array) -> mx.array:
-            return self.forward(primals[:count], *primals[count:])
+            return self.forward(weigh, fused, primals[:count], *primals[count:])
 
         @forward.vjp
         def _(primals: Any, cotangent: mx.array, mixed: mx.array) -> list[mx.array]:
             # Otherwise the compiler would find the forward pass's scores, and keep them until now.
             primals = after(listed(primals), [cotangent])
-            return self.backward(mixed, cotangent, primals[:count], *primals[count:])
+            return self.backward(weigh, mixed, cotangent, primals[:count], *primals[count:])
 
         return forward(*projections, *([] if self.scoring.table is None else [self.scoring.table]))
 
-    def forward(self, projections: Sequence[mx.array], table: mx.array | None = None) -> mx.array:
+    def forward(
+        self, weigh: Function, fused: Function | None, projections: Sequence[mx.array], table: mx.array | None = None
+    ) -> mx.array:
         total, done = Total(), []
         columns = self.rotated(projections)
         for block in self.blocks(columns):
             q, k, v = self.views(columns, block, done)
             sight = self.sight(block, q)
-            weights = plain_weights(q, k, sight, self.added(block, sight.scale, q, k, table), None)[0]
-            done = total.add(block.queries, matmul(weights, v))
+            if fused and block.queries.size > FEWEST_FUSED:
+                mixed = fused(q, k, v, sight)
+            else:
+                mixed = matmul(weigh(q, k, sight, self.added(block, sight.scale, q, k, table), None)[0], v)
+            done = total.add(block.queries, mixed)
         return total.result(projections[0].dtype)
 
     def backward(
-        self, mixed: mx.array, cotangent: mx.array, projections: Sequence[mx.array], table: mx.array | None = None
+        self,
+        weigh: Function,
+        mixed: mx.array,
+        cotangent: mx.array,
+        projections: Sequence[mx.array],
+        table: mx.array | None = None,
     ) -> list[mx.array]:
         columns, dtype = self.rotated(projections), projections[0].dtype
         means = (cotangent.astype(mx.float32) * mixed).reshape(len(mixed), self.heads, -1).sum(axis=2)
@@ -165,7 +182,7 @@ class _Attention:
             q, k, v = self.views(columns, block, [*done, *of_table])
             sight, dy = self.sight(block, q), _for_products(of_mixed.by_head(block.queries, self.heads))
             slopes = Slopes(matmul(dy, v.swapaxes(2, 3)), means_by_head.by_head(block.queries, self.heads))
-            weights, of_scores = plain_weights(q, k, sight, self.added(block, sight.scale, q, k, table), slopes)
+            weights, of_scores = weigh(q, k, sight, self.added(block, sight.scale, q, k, table), slopes)
             dq, dk = matmul(of_scores, k), matmul(of_scores.swapaxes(2, 3), q)
             if table is not None:
                 more = self.through_terms(block, sight.scale, [q, k, table], of_scores)
@@ -231,10 +248,8 @@ class _Attention:
         return of_keys[:, None, :] - queries.of(self.places[0])[:, :, None]
 
 
-def joined_like(projections: Sequence[mx.array], parts: Sequence[mx.array]) -> list[mx.array]:
-    """Arrays for the queries, keys and values, side by side as they are in ``projections``."""
-    width, rest = parts[0].shape[1], iter(parts)
-    return [mx.concatenate([next(rest) for _ in range(array.shape[1] // width)], axis=1) for array in projections]
+def _seeds(dropout: Dropout | None, queries: int) -> mx.array:
+    return mx.zeros(queries, mx.uint32) if dropout is None else dropout.seeds()
 
 
 def _for_products(view: mx.array) -> mx.array:

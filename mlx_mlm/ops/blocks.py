@@ -58,6 +58,12 @@ def columns_of(projections: Sequence[mx.array]) -> list[Columns]:
     return [Columns(array, first, width) for array in projections for first in range(0, array.shape[1], width)]
 
 
+def joined_like(projections: Sequence[mx.array], parts: Sequence[mx.array]) -> list[mx.array]:
+    """Arrays for the queries, keys and values, side by side as they are in ``projections``."""
+    width, rest = parts[0].shape[1], iter(parts)
+    return [mx.concatenate([next(rest) for _ in range(array.shape[1] // width)], axis=1) for array in projections]
+
+
 def row_blocks(rows: int, queries: int, keys: int, most_scores: int) -> Iterator[Block]:
     """Each of a row's ``queries`` reads all its ``keys``. A block has whole rows if it can."""
     if together := most_scores // (queries * keys):

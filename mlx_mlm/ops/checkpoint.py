@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
+from mlx_mlm.ops.dispatch import has_backward, with_backward
 from mlx_mlm.ops.gradients import after, custom_function, listed
 
 
@@ -18,7 +19,7 @@ def checkpoint(function: Callable[..., Any], parameters: Any, *arrays: mx.array)
     is a pure function of its inputs.
     """
     leaves = list(dict(tree_flatten(parameters)).values())
-    count = len(leaves)
+    count, backward = len(leaves), has_backward()
 
     def flat(*primals: mx.array) -> Any:
         values = iter(primals[:count])
@@ -29,7 +30,8 @@ def checkpoint(function: Callable[..., Any], parameters: Any, *arrays: mx.array)
     @wrapped.vjp
     def _(primals: Any, cotangents: Any, _outputs: Any) -> list[mx.array]:
         primals, cotangents = listed(primals), listed(cotangents)
-        gradients = mx.vjp(flat, [*primals[:count], *after(primals[count:], cotangents)], cotangents)[1]
+        with with_backward(backward):  # The same paths as in the forward pass.
+            gradients = mx.vjp(flat, [*primals[:count], *after(primals[count:], cotangents)], cotangents)[1]
         return [*gradients[:count], *after(gradients[count:], gradients[:count])]
 
     return wrapped(*leaves, *arrays)

@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.ops import races
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +22,8 @@ Function = Callable[..., Any]
 OPS: dict[str, "Op"] = {}
 _switched_off = {name.strip() for name in os.environ.get("MLX_MLM_REFERENCE", "").split(",")}
 _said: set[str] = set()
+_with_backward: ContextVar[bool] = ContextVar("with_backward", default=False)
+_run_paths: ContextVar[dict[str, str] | None] = ContextVar("run_paths", default=None)
 # For tests: take a GPU's defaults and build a GPU's graph, on the CPU.
 pretend_gpu = os.environ.get("MLX_MLM_PRETEND_GPU") == "1"
 
@@ -32,6 +36,29 @@ class Choice(NamedTuple):
     path: str  # "reference", "metal" or "native"
     reason: str
     function: Function
+    ratio: float | None = None  # how many times as fast the Metal kernel was as the next-best path
+
+
+class Trial(NamedTuple):
+    """``call(function, *arrays)`` gives the results of one implementation of an op."""
+
+    call: Callable[..., Sequence[mx.array]]
+    arrays: Sequence[mx.array]
+
+
+class Kernel(NamedTuple):
+    """An op's Metal path. It is checked and raced once for each shape class, a NamedTuple of plain values.
+
+    ``trial(shape_class, full_size)`` is a small, awkward case to check, or one of a usual size to time.
+    ``usual`` gives the classes of a default training step in a dtype.
+    ``classify`` takes the op's arguments, and gives their class, or None if the kernel cannot serve them. Without it,
+    the caller names the class to :meth:`Op.choice`. Every class says whether it has a ``backward`` pass.
+    """
+
+    function: Function
+    trial: Callable[[Any, bool], Trial]
+    usual: Callable[[mx.Dtype], Sequence[Any]]
+    classify: Callable[..., Any] | None = None
 
 
 @functools.cache
@@ -80,63 +107,175 @@ def reference_path(*names: str) -> Iterator[None]:
         _switched_off.difference_update(added)
 
 
+@contextmanager
+def with_backward(wanted: bool = True) -> Iterator[None]:
+    """Say that the ops called within get a backward pass, so that kernels are checked and raced with theirs."""
+    previous = _with_backward.set(wanted)
+    try:
+        yield
+    finally:
+        _with_backward.reset(previous)
+
+
+def has_backward() -> bool:
+    return _with_backward.get()
+
+
+@contextmanager
+def keeping_paths(paths: dict[str, str]) -> Iterator[None]:
+    """Take the ``paths`` that a run has taken before, whatever would win a race now; and add new ones to them."""
+    previous = _run_paths.set(paths)
+    try:
+        yield
+    finally:
+        _run_paths.reset(previous)
+
+
 class Op:
     """A function with a reference and fast paths, each of which must agree with the reference before it is used.
 
     ``exercise`` calls the implementation that it is given on a small case, and returns all results and gradients.
+    It checks the ``native`` path. The ``metal`` path brings its own cases, and must also win a race.
     """
 
     def __init__(
-        self, name: str, reference: Function, exercise: Callable[[Function], Sequence[mx.array]], **fast: Function
+        self,
+        name: str,
+        reference: Function,
+        exercise: Callable[[Function], Sequence[mx.array]] | None = None,
+        *,
+        native: Function | None = None,
+        metal: Kernel | None = None,
     ) -> None:
-        self.name, self.reference, self.exercise, self.fast = name, reference, exercise, fast
-        self.choices: dict[str, Choice] = {}
+        self.name, self.reference, self.exercise, self.native, self.metal = name, reference, exercise, native, metal
+        self.choices: dict[Any, Choice] = {}
         OPS[name] = self
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return self.choice().function(*args, **options)
+    def __call__(self, *args: Any) -> Any:
+        classify = self.metal.classify if self.metal and backend() == "metal" else None
+        return self.choice(classify(*args) if classify else None).function(*args)
 
-    def choice(self) -> Choice:
+    def choice(self, shape_class: Any = None) -> Choice:
+        """On Metal, it is the kernel only for a ``shape_class``."""
         if not _switched_off.isdisjoint(("all", self.name)):
             return Choice("reference", "switched off by MLX_MLM_REFERENCE", self.reference)
-        path = backend()
-        if path not in self.choices:
-            self.choices[path] = self._choose(path)
-        return self.choices[path]
+        if backend() == "metal" and self.metal and shape_class is not None:
+            return self._metal_choice(self.metal, shape_class)
+        if backend() == "native" and self.native:
+            if "native" not in self.choices:
+                self.choices["native"] = self._native_choice(self.native)
+            return self.choices["native"]
+        return Choice("reference", "MLX's own kernels", self.reference)
 
-    def _choose(self, path: str) -> Choice:
-        if path not in self.fast:
-            return Choice("reference", "MLX's own kernels", self.reference)
+    def label(self, shape_class: Any) -> str:
+        """Such as "layer_norm: float16, width 768, backward". Races and checkpoints know a choice by this."""
+        words = []
+        for field, value in shape_class._asdict().items():
+            if isinstance(value, mx.Dtype | str):
+                words.append(str(value).removeprefix("mlx.core."))
+            elif value:
+                words.append(field if value is True else f"{field} {value}")
+        return f"{self.name}: {', '.join(words)}"
+
+    def _native_choice(self, function: Function) -> Choice:
+        assert self.exercise
+        failed = self._check("native", self.exercise, function)
+        return failed or Choice("native", "self-check passed", function)
+
+    def _metal_choice(self, kernel: Kernel, shape_class: Any) -> Choice:
+        label, paths = self.label(shape_class), _run_paths.get()
+        earlier = None if paths is None else paths.get(label)
+        if earlier == "reference":
+            return Choice("reference", "the run began with it", self.reference)
+        known = self.choices.get(label)
+        if known is None or (earlier == "metal" and known.path != "metal" and known.ratio is not None):
+            # What a run is held to says nothing about the best path for anything else.
+            key = (label, "kept") if earlier else label
+            if key not in self.choices:
+                self.choices[key] = self._decide(kernel, shape_class, racing=not earlier)
+            known = self.choices[key]
+        if paths is not None:
+            paths[label] = known.path
+        return known
+
+    def _decide(self, kernel: Kernel, shape_class: Any, *, racing: bool) -> Choice:
+        label = self.label(shape_class)
+        result = races.recorded().get(label) if racing else None
+        if result is None or result.ratio > 1:
+            with with_backward(shape_class.backward):
+                small = kernel.trial(shape_class, False)
+                if failed := self._check(
+                    "metal", lambda function: small.call(function, *small.arrays), kernel.function
+                ):
+                    return failed
+                if not racing:
+                    return Choice("metal", "self-check passed; the run began with it", kernel.function)
+                result = result or self._race(kernel, shape_class)
+        if result.ratio > 1:
+            return Choice("metal", "self-check passed; won its race", kernel.function, result.ratio)
+        return Choice("reference", "self-check passed; the kernel lost its race", self.reference, result.ratio)
+
+    def _race(self, kernel: Kernel, shape_class: Any) -> races.Result:
+        label, (call, arrays) = self.label(shape_class), kernel.trial(shape_class, True)
+        with keeping_paths({}):  # The next-best path may have kernels of its own, which the run need not use.
+            result = races.race(*(functools.partial(call, side) for side in (kernel.function, self.reference)), arrays)
+        races.record(label, result)
+        if result.ratio <= 1:
+            logger.info(
+                f"The Metal kernel for {label} is not used: on this GPU it has {result.ratio:.2f} of the speed."
+            )
+        return result
+
+    def _check(self, path: str, exercise: Callable[[Function], Sequence[mx.array]], fast: Function) -> Choice | None:
+        """The reference, if ``fast`` does not agree with it."""
         try:
-            for got, expected in zip(self.exercise(self.fast[path]), self.exercise(self.reference), strict=True):
-                _compare(got, expected)
+            results = exercise(fast)
+            with reference_path():
+                for got, expected in zip(results, exercise(self.reference), strict=True):
+                    _compare(got, expected)
         except UnavailableError as error:
             warn_once(str(error))
             return Choice("reference", str(error), self.reference)
         except Exception as error:  # A kernel that does not build raises whatever its compiler's wrapper likes.
             reason = f"the {path} kernel failed its self-check: {error}"
-            warn_once(f"{self.name} uses its slower reference, because {reason}")
+            if self.name not in _said:  # for its first shape class, and not for each
+                _said.add(self.name)
+                logger.warning(f"{self.name} uses its slower reference, because {reason}")
             return Choice("reference", reason, self.reference)
-        return Choice(path, "self-check passed", self.fast[path])
+        return None
 
 
 def _compare(got: mx.array, expected: mx.array) -> None:
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"it gave {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}")
-    # Loose enough for a GPU that multiplies float32 at reduced precision; a wrong kernel is off by far more.
-    tolerance = 2e-3 if got.dtype.size == 4 else 3e-2
     ours, theirs = (np.array(array.astype(mx.float32)) for array in (got, expected))
-    if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance):
+    # Loose enough for a GPU that multiplies float32 at reduced precision; a wrong kernel is off by far more.
+    # Rounding errors are in proportion to the terms of a sum, and so to the whole array, not to each element.
+    tolerance = 2e-3 if got.dtype.size == 4 else 3e-2
+    size = max(1.0, float(np.sqrt(np.mean(np.square(theirs)))))
+    if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance * size):
         raise ValueError(f"it differs from the reference by {np.abs(ours - theirs).max():.2g}")
 
 
-def sample(*shape: int) -> mx.array:
-    """Fixed, irregular values of about unit size, for self-checks."""
-    steps = np.arange(1, np.prod(shape) + 1)
-    return mx.array((1.5 * np.sin(steps * steps * 0.37 + sum(shape))).astype(np.float32).reshape(shape))
+def sample(*shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
+    """Fixed, irregular values of about unit size, for self-checks and races."""
+    steps = np.arange(1, min(np.prod(shape), 65521) + 1)
+    return mx.array(np.resize((1.5 * np.sin(steps * steps * 0.37 + sum(shape))).astype(np.float32), shape), dtype)
 
 
 def with_gradients(function: Callable[..., mx.array], *primals: mx.array) -> list[mx.array]:
     """The function's result, then a gradient for each argument."""
     (result,), gradients = mx.vjp(function, list(primals), [sample(*function(*primals).shape)])
     return [result, *gradients]
+
+
+def trial_of(apply: Callable[..., mx.array], primals: Sequence[mx.array], cotangent: mx.array | None) -> Trial:
+    """A trial of ``apply(function, *primals)``; and of its gradients, if there is a ``cotangent``."""
+
+    def forward_and_backward(function: Function, cotangent: mx.array, *primals: mx.array) -> list[mx.array]:
+        results, gradients = mx.vjp(functools.partial(apply, function), list(primals), [cotangent])
+        return [*results, *gradients]
+
+    if cotangent is None:
+        return Trial(lambda *arguments: [apply(*arguments)], primals)
+    return Trial(forward_and_backward, [cotangent, *primals])

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.cpu import native
-from mlx_mlm.ops.dispatch import Op, sample
+from mlx_mlm.ops.dispatch import Kernel, Op, Trial, sample
+from mlx_mlm.ops.metal import loss_rows as metal
 from mlx_mlm.ops.sampling import sample_rows
 from mlx_mlm.ops.vocabulary_loss import GRADIENT_COUNTS, Gradients, chunk_size, in_chunks, or_zeros, summed
 
@@ -93,7 +93,7 @@ def score_targets(
 
 def logit_bytes(rows: int, size: int, width: int, dtype: mx.Dtype) -> int:
     """The memory that a chunk's logits, and the arrays made from them, take for ``rows`` targets."""
-    path = _op.choice().path
+    path = _op.choice(_Class(dtype, True)).path
     each = {"native": 4, "metal": 2 * dtype.size, "reference": 24}[path]
     return each * size * chunk_size(max(1, rows), size, width, native=path == "native")
 
@@ -146,12 +146,6 @@ def reference_rows(
     return losses, predictions, mx.where(live[:, None], slopes, 0).astype(logits.dtype)
 
 
-def _metal_rows(*arguments: Any) -> tuple[mx.array, mx.array, mx.array | None]:
-    from mlx_mlm.ops.metal.loss_rows import loss_rows
-
-    return loss_rows(*arguments)
-
-
 def _in_chunks(
     by_rows: Callable[..., Any],
     hidden: mx.array,
@@ -195,23 +189,46 @@ def _native(
     return [losses, predictions.view(mx.int32), *ready]
 
 
+def _metal(*arguments: Any) -> list[mx.array]:
+    return _in_chunks(metal.loss_rows, *arguments)
+
+
+def _small_targets() -> tuple[mx.array, mx.array]:
+    return mx.array([5, 1300, -100, 0, 77, 1, 2, 3, 4, 1299]), mx.array([1, 0.5, 0, 2, 1, 1, 1, 1, 1, 1])
+
+
 def _exercise(function: Any) -> list[mx.array]:
-    # A threadgroup reads this vocabulary in two sweeps, and the last chunk is small enough for Metal's constant memory.
-    ids, weights = mx.array([5, 1300, -100, 0, 77, 1, 2, 3, 4, 1299]), mx.array([1, 0.5, 0, 2, 1, 1, 1, 1, 1, 1])
-    arguments = (sample(1301, 8), sample(1301), ids, weights)
-    results = [*function(sample(10, 8), *arguments, 0.1, 3, 8), *function(sample(10, 8), *arguments, 0.0, 0, None)]
-    if dispatch.backend() == "native":  # Elsewhere the reference itself samples.
-        results += function(sample(10, 8), *arguments, 0.0, 1, 8, mx.arange(10, dtype=mx.uint32))
-    if dispatch.backend() == "metal":  # There each dtype is a kernel of its own.
-        for dtype in (mx.float16, mx.bfloat16):
-            results += [r.astype(dtype) for r in function(sample(10, 8).astype(dtype), *arguments, 0.0, 1, None)]
-    return results
+    arguments = (sample(10, 8), sample(1301, 8), sample(1301), *_small_targets())
+    sampled = function(*arguments, 0.0, 1, 8, mx.arange(10, dtype=mx.uint32))
+    return [*function(*arguments, 0.1, 3, 8), *function(*arguments, 0.0, 0, None), *sampled]
+
+
+class _Class(NamedTuple):
+    dtype: mx.Dtype
+    backward: bool
+
+
+def _classify(hidden: mx.array, *others: Any) -> _Class:
+    _vocabulary, _bias, _ids, _weights, _smoothing, gradients, *_ = others
+    return _Class(hidden.dtype, gradients > 0)
+
+
+def _trial(kind: _Class, full_size: bool) -> Trial:
+    # A threadgroup reads the small vocabulary in two sweeps, and its last chunk is in Metal's constant memory.
+    size, width, chunk_rows = (30522, 64, None) if full_size else (1301, 8, 8)
+    ids, weights = (mx.arange(256), mx.ones(256)) if full_size else _small_targets()
+
+    def call(function: Any, *arrays: mx.array) -> list[mx.array]:
+        losses, predictions, *gradients = function(*arrays, 0.1, 3 if kind.backward else 0, chunk_rows)
+        return [losses, predictions, *(gradient.astype(kind.dtype) for gradient in gradients)]
+
+    return Trial(call, [sample(len(ids), width, dtype=kind.dtype), sample(size, width), sample(size), ids, weights])
 
 
 _op = Op(
     "masked_loss",
     functools.partial(_in_chunks, reference_rows),
     _exercise,
-    metal=functools.partial(_in_chunks, _metal_rows),
     native=_native,
+    metal=Kernel(_metal, _trial, lambda dtype: [_Class(dtype, True)], _classify),
 )

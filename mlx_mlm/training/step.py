@@ -12,6 +12,7 @@ from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.joint import Joint
 from mlx_mlm.ops import device
 from mlx_mlm.ops.adamw import global_norm
+from mlx_mlm.ops.dispatch import with_backward
 from mlx_mlm.training.batches import StepBatch
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.optimizers import OPTIMIZERS, Arrays
@@ -64,7 +65,8 @@ class Stepper:
             outer = objective.model.trainable_parameters()
             objective.model.update(tree_unflatten(parameters))
             try:
-                return function()
+                with with_backward():
+                    return function()
             finally:
                 objective.model.update(outer)
 

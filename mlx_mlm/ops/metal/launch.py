@@ -10,7 +10,7 @@ import mlx.core as mx
 LANES = 32  # of a SIMD group
 
 Output = tuple[Sequence[int], mx.Dtype]
-UNUSED: Output = ((1,), mx.float32)  # A kernel's outputs are fixed, so one that a variant leaves alone gets one element.
+UNUSED = (1,)  # A kernel's outputs are fixed, so one that a variant leaves alone gets this shape.
 
 
 def source(file: str) -> str:

@@ -37,7 +37,7 @@ def layer_norm(eps: float, dtype: mx.Dtype, x: mx.array, weight: mx.array, *bias
         parts = -(-rows // ROWS)
         sums: Output = ((parts, width), mx.float32)
         inputs = {"x": primals[0], "weight": primals[1], "dy": dy}
-        outputs = {"dx": (x.shape, mx.float32), "dweight": sums, "doffset": sums if bias else UNUSED}
+        outputs = {"dx": (x.shape, mx.float32), "dweight": sums, "doffset": sums if bias else (UNUSED, mx.float32)}
         dx, *partial = run("layer_norm_backward", inputs, outputs, parts, ROWS=ROWS)
         return [dx, *(each.sum(axis=0) for each in partial[: 1 + len(bias)])]
 

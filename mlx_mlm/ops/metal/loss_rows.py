@@ -1,23 +1,11 @@
 """Launches the Metal kernel that turns rows of logits into losses, predictions and gradients."""
 
-import functools
-from importlib import resources
-from typing import Any
-
 import mlx.core as mx
+
+from mlx_mlm.ops.metal.launch import UNUSED, launch
 
 # Every Apple GPU runs threadgroups of this size, however many registers a kernel takes.
 THREADS = 256
-
-
-@functools.cache
-def _kernel() -> Any:
-    return mx.fast.metal_kernel(
-        name="mlx_mlm_loss_rows",
-        input_names=["logits", "bias", "ids", "weights", "smoothing"],
-        output_names=["losses", "predictions", "gradients"],
-        source=(resources.files("mlx_mlm.ops.metal") / "loss_rows.metal").read_text(encoding="utf-8"),
-    )
 
 
 def loss_rows(
@@ -33,13 +21,16 @@ def loss_rows(
     holds. Any other row gives a NaN loss and gradient if its id is out of range or a logit is NaN or +inf.
     """
     rows = logits.shape[0]
-    losses, predictions, gradients = _kernel()(
-        inputs=[logits, bias, ids, weights, mx.array(smoothing, mx.float32)],
-        template=[("T", logits.dtype), ("THREADS", THREADS), ("GRADIENT", gradient)],
-        grid=(THREADS, rows, 1),
-        threadgroup=(THREADS, 1, 1),
-        # The kernel's outputs are fixed, so without a gradient it gets one element that it leaves alone.
-        output_shapes=[(rows,), (rows,), logits.shape if gradient else (1,)],
-        output_dtypes=[mx.float32, mx.int32, logits.dtype],
+    losses, predictions, gradients = launch(
+        "loss_rows",
+        {"logits": logits, "bias": bias, "ids": ids, "weights": weights, "smoothing": mx.array(smoothing, mx.float32)},
+        {
+            "losses": ((rows,), mx.float32),
+            "predictions": ((rows,), mx.int32),
+            "gradients": (logits.shape if gradient else UNUSED, logits.dtype),
+        },
+        template={"T": logits.dtype, "THREADS": THREADS, "GRADIENT": gradient},
+        threads=(THREADS, rows, 1),
+        group=(THREADS, 1, 1),
     )
     return losses, predictions, gradients if gradient else None

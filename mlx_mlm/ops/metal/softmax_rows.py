@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlx_mlm.ops.dropout import Dropout
-from mlx_mlm.ops.metal.launch import LANES, launch
+from mlx_mlm.ops.metal.launch import LANES, UNUSED, launch
 
 if TYPE_CHECKING:
     from mlx_mlm.ops.attention_weights import Sight
@@ -37,7 +37,7 @@ def softmax_rows(scores: mx.array, sight: "Sight", dweights: mx.array | None) ->
     results = launch(
         "softmax_rows",
         inputs,
-        {"weights": (scores.shape, scores.dtype), "dscores": (scores.shape if backward else (1,), scores.dtype)},
+        {"weights": (scores.shape, scores.dtype), "dscores": (scores.shape if backward else UNUSED, scores.dtype)},
         template={"T": scores.dtype, "DROPOUT": bool(sight.dropout), "BACKWARD": backward, "SIMDGROUPS": SIMDGROUPS},
         threads=(LANES * queries, heads, spans),
         group=(LANES * SIMDGROUPS, 1, 1),

@@ -6,7 +6,7 @@ import sys
 import mlx.core as mx
 import pytest
 
-from mlx_mlm.ops.metal import loss_rows
+from mlx_mlm.ops.metal import launch
 from tests.ops.metal.emulator import Emulator, real_metal_kernel
 from tests.ops.metal.generated import exported
 
@@ -35,10 +35,10 @@ def install(monkeypatch):
             return factory(source=source, **definition)
 
         monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel)
-        loss_rows._kernel.cache_clear()
+        launch.kernel.cache_clear()
 
     yield install
-    loss_rows._kernel.cache_clear()
+    launch.kernel.cache_clear()
 
 
 @pytest.fixture

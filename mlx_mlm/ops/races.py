@@ -1,0 +1,90 @@
+"""Timing a Metal kernel against the next-best path on this GPU, and keeping the result.
+
+A kernel's speed depends on the chip and on Apple's compiler, so only the user's own machine can say which is faster.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_mlm import __version__
+from mlx_mlm.common.files import cache_folder, locked, write_text
+
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
+SECONDS = 0.25  # after which no more rounds are begun than the fewest
+CALLS = 2  # in one timing, so that the wait for the GPU is a small part of it
+
+
+class Result(NamedTuple):
+    """``ratio`` is how many times as fast the kernel is. The seconds are those of one call."""
+
+    ratio: float
+    kernel_seconds: float
+    other_seconds: float
+
+
+def race(kernel: Callable[..., Any], other: Callable[..., Any], arrays: Sequence[mx.array]) -> Result:
+    """Compile both, as a step does, and time them in turns. The ratio is the median of the rounds' ratios."""
+    sides = [mx.compile(kernel), mx.compile(other)]
+
+    def seconds(side: Callable[..., Any]) -> float:
+        calls = [side(*arrays) for _ in range(CALLS)]
+        began = time.perf_counter()
+        mx.eval(calls)
+        return (time.perf_counter() - began) / CALLS
+
+    mx.eval(arrays)
+    for side in sides:  # This builds the kernels, and raises the GPU's clock.
+        seconds(side)
+    rounds: list[list[float]] = []
+    while len(rounds) < FEWEST_ROUNDS or (len(rounds) < MOST_ROUNDS and CALLS * sum(map(sum, rounds)) < SECONDS):
+        order = -1 if len(rounds) % 2 else 1  # Each goes first in turn.
+        rounds.append([seconds(side) for side in sides[::order]][::order])
+    ratio = statistics.median(theirs / ours for ours, theirs in rounds)
+    return Result(ratio, *map(statistics.median, zip(*rounds, strict=True)))
+
+
+@functools.cache
+def _sources() -> str:
+    files = sorted(resources.files("mlx_mlm.ops.metal").iterdir(), key=lambda file: file.name)
+    return "".join(file.read_text(encoding="utf-8") for file in files if file.name.endswith((".metal", ".h")))
+
+
+def _file() -> Path:
+    """Whatever can change a winner is in the name."""
+    chip = [mx.device_info().get(name) for name in ("device_name", "architecture")]
+    versions = [platform.platform(), vars(mx)["__version__"], __version__, os.environ.get("MLX_ENABLE_TF32")]
+    digest = hashlib.sha256(repr([chip, versions, _sources()]).encode()).hexdigest()[:20]
+    return cache_folder("races") / f"{digest}.json"
+
+
+def recorded() -> dict[str, Result]:
+    """This machine's results, by the op's name and shape class. A damaged file holds none."""
+    try:
+        return {name: Result(*map(float, values)) for name, values in json.loads(_file().read_bytes()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def record(name: str, result: Result) -> None:
+    path = _file()
+    with suppress(OSError):  # With no cache, the next process races again.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path.with_suffix(".lock")):
+            write_text(path, json.dumps(recorded() | {name: result}, indent=1))
+
+
+def forget() -> None:
+    with suppress(OSError):
+        _file().unlink()
