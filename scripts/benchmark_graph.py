@@ -18,7 +18,7 @@ from graph_cost.workloads import WORKLOADS
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Default: all of {', '.join(WORKLOADS)}.")
-    parser.add_argument("--path", choices=PATHS, help="Of our Metal kernels, only the loss's, or all. Default: both.")
+    parser.add_argument("--path", choices=PATHS, help="Which Metal kernels run, from fewest to all. Default: each.")
     parser.add_argument("--kinds", action="store_true", help="Break each total down by kind of kernel.")
     parser.add_argument("--top", type=int, default=0, metavar="N", help="List the N kernels that move the most bytes.")
     parser.add_argument("--json", action="store_true", help="Print one object, by workload and then by path.")

@@ -26,7 +26,7 @@ def _slots(count: int, length: int, rate: float, spread: float) -> tuple[int, in
 
 
 def coarse(*layouts: Layout) -> list[Layout]:
-    """The same layouts with one of two bounds on their documents, all short or all full, for a run that has several sizes already."""
+    """The same layouts with one of two bounds on their documents, for a run that has several sizes already."""
     short = all(each.length > 4 * BLOCK and each.longest <= each.length // 8 for each in layouts)
     return [each._replace(longest=each.length // 8 if short else each.length) for each in layouts]
 

@@ -154,8 +154,8 @@ class _Attention:
     def forward(
         self, weigh: Function, fused: Function | None, projections: Sequence[mx.array], table: mx.array | None = None
     ) -> mx.array:
-        total, done = Total(), []
-        columns = self.rotated(projections)
+        columns, total = self.rotated(projections), Total()
+        done: list[mx.array] = []
         for block in self.blocks(columns):
             q, k, v = self.views(columns, block, done)
             sight = self.sight(block, q)
@@ -177,7 +177,9 @@ class _Attention:
         columns, dtype = self.rotated(projections), projections[0].dtype
         means = (cotangent.astype(mx.float32) * mixed).reshape(len(mixed), self.heads, -1).sum(axis=2)
         of_mixed, means_by_head = Columns(cotangent, 0, mixed.shape[1]), Columns(means, 0, self.heads)
-        totals, of_table, done = [Total(), Total(), Total()], [], []
+        totals = [Total(), Total(), Total()]
+        of_table: list[mx.array] = []
+        done: list[mx.array] = []
         for block in self.blocks(columns):
             q, k, v = self.views(columns, block, [*done, *of_table])
             sight, dy = self.sight(block, q), _for_products(of_mixed.by_head(block.queries, self.heads))

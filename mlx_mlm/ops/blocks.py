@@ -17,7 +17,7 @@ class Spans(NamedTuple):
     first: int
     size: int
     step: int
-    count: int = 1
+    count: int = 1  # type: ignore[assignment]
 
     def numbers(self) -> mx.array:
         """The tokens' numbers, (count, size)."""

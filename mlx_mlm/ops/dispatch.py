@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +37,7 @@ class Choice(NamedTuple):
     path: str  # "reference", "metal" or "native"
     reason: str
     function: Function
-    ratio: float | None = None  # how many times as fast the Metal kernel was as the next-best path
+    race: races.Result | None = None
 
 
 class Trial(NamedTuple):
@@ -90,9 +91,10 @@ def on_linux_cpu() -> bool:
     return sys.platform == "linux" and mx.default_device() == mx.cpu
 
 
-def warn_once(message: str) -> None:
-    if message not in _said:
-        _said.add(message)
+def warn_once(message: str, about: str = "") -> None:
+    """Only the first message ``about`` one thing is shown."""
+    if (about or message) not in _said:
+        _said.add(about or message)
         logger.warning(message)
 
 
@@ -179,70 +181,65 @@ class Op:
 
     def _native_choice(self, function: Function) -> Choice:
         assert self.exercise
-        failed = self._check("native", self.exercise, function)
-        return failed or Choice("native", "self-check passed", function)
+        try:
+            self._check(self.exercise, function)
+        except Exception as error:  # A kernel that does not build raises whatever its compiler's wrapper likes.
+            return self._refused("native", error)
+        return Choice("native", "self-check passed", function)
 
     def _metal_choice(self, kernel: Kernel, shape_class: Any) -> Choice:
         label, paths = self.label(shape_class), _run_paths.get()
         earlier = None if paths is None else paths.get(label)
         if earlier == "reference":
             return Choice("reference", "the run began with it", self.reference)
-        known = self.choices.get(label)
-        if known is None or (earlier == "metal" and known.path != "metal" and known.ratio is not None):
-            # What a run is held to says nothing about the best path for anything else.
-            key = (label, "kept") if earlier else label
-            if key not in self.choices:
-                self.choices[key] = self._decide(kernel, shape_class, racing=not earlier)
-            known = self.choices[key]
+        # A run that began with the kernel keeps it without a race, which says nothing about what is best now.
+        racing = earlier is None or (label in self.choices and self.choices[label].path == "metal")
+        key = label if racing else f"{label}, kept"
+        if key not in self.choices:
+            try:
+                with with_backward(shape_class.backward):
+                    self.choices[key] = self._decide(kernel, shape_class, racing=racing)
+            except Exception as error:
+                self.choices[key] = self._refused("metal", error)
         if paths is not None:
-            paths[label] = known.path
-        return known
+            paths[label] = self.choices[key].path
+        return self.choices[key]
 
     def _decide(self, kernel: Kernel, shape_class: Any, *, racing: bool) -> Choice:
-        label = self.label(shape_class)
-        result = races.recorded().get(label) if racing else None
-        if result is None or result.ratio > 1:
-            with with_backward(shape_class.backward):
-                small = kernel.trial(shape_class, False)
-                if failed := self._check(
-                    "metal", lambda function: small.call(function, *small.arrays), kernel.function
-                ):
-                    return failed
-                if not racing:
-                    return Choice("metal", "self-check passed; the run began with it", kernel.function)
-                result = result or self._race(kernel, shape_class)
+        result = races.recorded().get(self.label(shape_class)) if racing else None
+        if result is None or result.ratio > 1:  # A kernel that is known to lose need not even be built.
+            call, arrays = kernel.trial(shape_class, False)
+            self._check(lambda function: call(function, *arrays), kernel.function)
+        if not racing:
+            return Choice("metal", "self-check passed; the run began with it", kernel.function)
+        result = result or self._race(kernel, shape_class)
         if result.ratio > 1:
-            return Choice("metal", "self-check passed; won its race", kernel.function, result.ratio)
-        return Choice("reference", "self-check passed; the kernel lost its race", self.reference, result.ratio)
+            return Choice("metal", "self-check passed; it won its race", kernel.function, result)
+        return Choice("reference", "self-check passed; the kernel lost its race", self.reference, result)
 
     def _race(self, kernel: Kernel, shape_class: Any) -> races.Result:
         label, (call, arrays) = self.label(shape_class), kernel.trial(shape_class, True)
+        ours, theirs = functools.partial(call, kernel.function), functools.partial(call, self.reference)
         with keeping_paths({}):  # The next-best path may have kernels of its own, which the run need not use.
-            result = races.race(*(functools.partial(call, side) for side in (kernel.function, self.reference)), arrays)
+            result = races.race(ours, theirs, arrays)
         races.record(label, result)
         if result.ratio <= 1:
-            logger.info(
-                f"The Metal kernel for {label} is not used: on this GPU it has {result.ratio:.2f} of the speed."
-            )
+            logger.info(f"Not using the Metal kernel for {label}. On this GPU it is {result.ratio:.2f} times as fast.")
         return result
 
-    def _check(self, path: str, exercise: Callable[[Function], Sequence[mx.array]], fast: Function) -> Choice | None:
-        """The reference, if ``fast`` does not agree with it."""
-        try:
-            results = exercise(fast)
-            with reference_path():
-                for got, expected in zip(results, exercise(self.reference), strict=True):
-                    _compare(got, expected)
-        except UnavailableError as error:
+    def _check(self, exercise: Callable[[Function], Sequence[mx.array]], fast: Function) -> None:
+        results = exercise(fast)
+        with reference_path():
+            for got, expected in zip(results, exercise(self.reference), strict=True):
+                _compare(got, expected)
+
+    def _refused(self, path: str, error: Exception) -> Choice:
+        if isinstance(error, UnavailableError):
             warn_once(str(error))
             return Choice("reference", str(error), self.reference)
-        except Exception as error:  # A kernel that does not build raises whatever its compiler's wrapper likes.
-            reason = f"the {path} kernel failed its self-check: {error}"
-            if self.name not in _said:  # for its first shape class, and not for each
-                _said.add(self.name)
-                logger.warning(f"{self.name} uses its slower reference, because {reason}")
-            return Choice("reference", reason, self.reference)
-        return None
+        reason = f"the {path} kernel failed its self-check: {error}"
+        warn_once(f"{self.name} uses its slower reference, because {reason}", about=self.name)
+        return Choice("reference", reason, self.reference)
 
 
 def _compare(got: mx.array, expected: mx.array) -> None:
@@ -259,7 +256,7 @@ def _compare(got: mx.array, expected: mx.array) -> None:
 
 def sample(*shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
     """Fixed, irregular values of about unit size, for self-checks and races."""
-    steps = np.arange(1, min(np.prod(shape), 65521) + 1)
+    steps = np.arange(1, min(math.prod(shape), 65521) + 1)
     return mx.array(np.resize((1.5 * np.sin(steps * steps * 0.37 + sum(shape))).astype(np.float32), shape), dtype)
 
 

@@ -16,21 +16,31 @@ from mlx_mlm.ops import dispatch
 from .graph import Arrays, nodes_of
 from .stand_ins import metal_primitives
 
-PATHS = ("plain", "kernels")  # of our Metal kernels, only that of the loss; or all
+# The ops that take their reference on each path. All keep the kernel of the loss.
+LEFT_OUT = {
+    "plain": ("attention", "activation", "layer_norm", "attention_weights", "fused_attention"),
+    "fused": ("attention", "activation", "layer_norm", "attention_weights"),  # MLX's own kernel for the forward pass
+    "simple": ("attention",),  # every kernel but flash attention
+    "kernels": (),
+}
+PATHS = tuple(LEFT_OUT)
 
 
 @contextmanager
 def forced_choices(path: str) -> Iterator[None]:
-    """Every op takes what ``path`` allows, with no self-check."""
+    """Every op takes what ``path`` allows, with no self-check and no race."""
 
-    def choose(op: dispatch.Op, _backend: str) -> dispatch.Choice:
-        if "metal" in op.fast and (path == "kernels" or op.name == "masked_loss"):
-            return dispatch.Choice("metal", "modelled", op.fast["metal"])
+    def choose(op: dispatch.Op, kernel: Any, _shape_class: Any) -> dispatch.Choice:
+        if op.name not in LEFT_OUT[path]:
+            return dispatch.Choice("metal", "modelled", kernel.function)
         return dispatch.Choice("reference", "modelled", op.reference)
 
-    for op in dispatch.OPS.values():
-        op.choices.clear()
-    with patch.object(dispatch.Op, "_choose", choose):
+    def choose_without_classes(op: Any, _backend: str) -> dispatch.Choice:
+        """For commits whose only kernel is that of the loss."""
+        return dispatch.Choice("metal" if "metal" in op.fast else "reference", "", op.fast.get("metal", op.reference))
+
+    hook = ("_metal_choice", choose) if hasattr(dispatch, "Kernel") else ("_choose", choose_without_classes)
+    with patch.object(dispatch.Op, *hook):
         yield
 
 
