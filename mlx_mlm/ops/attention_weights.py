@@ -81,7 +81,8 @@ def _reference(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, s
         return [dropped]
     of_weights = slopes.weights.astype(mx.float32)
     of_weights = drop.apply(of_weights, kept) if drop else of_weights
-    return [dropped, (weights * ((of_weights - slopes.mean) * sight.scale)).astype(q.dtype)]
+    # If the weights were widened here too, the compiler would share that step, and write its result to memory.
+    return [dropped, weights * ((of_weights - slopes.mean) * sight.scale).astype(q.dtype)]
 
 
 def _metal(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, slopes: Slopes | None) -> list[mx.array]:

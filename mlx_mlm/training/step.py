@@ -35,8 +35,11 @@ class Outcome(NamedTuple):
 class Stepper:
     """Owns the optimizer and the compiled gradient of an objective."""
 
-    def __init__(self, objective: Objective, settings: RunSettings, cluster: Cluster, precision: Precision) -> None:
-        self.objective, self.cluster, self.precision = objective, cluster, precision
+    def __init__(
+        self, objective: Objective, settings: RunSettings, cluster: Cluster, precision: Precision | None = None
+    ) -> None:
+        self.objective, self.cluster = objective, cluster
+        self.precision = precision or Precision(settings.dtype or "float32", [objective.model], State())
         self.max_norm = settings.max_grad_norm
         self.updating = False  # If an error leaves this set, the weights and moments cannot be trusted.
         self.optimizer = OPTIMIZERS[settings.optimizer](
