@@ -12,7 +12,7 @@ os.environ["MLX_MLM_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache"
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 import mlx_mlm  # noqa: F401 (before anything imports MLX, or its matrix products stay slow on Linux)
-from tests.ops.metal.fixtures import emulator, gpu, install, kernel_sources, quick_emulator, quick_gpu  # noqa: F401
+from tests.ops.metal.fixtures import *  # noqa: F403
 from tests.support.corpus import lines
 from tests.support.fusion import fusing
 from tests.support.tiny import FAMILIES, make_tiny

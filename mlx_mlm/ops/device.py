@@ -36,7 +36,7 @@ def efficient_tokens() -> int:
 
 def is_native() -> bool:
     """Whether the native kernels run, which hold everything in float32 and make no temporary arrays."""
-    return not on_gpu() and all(op.choice().path == "native" for op in OPS.values() if op.native)
+    return not on_gpu() and all(op.choice().path == "native" for op in OPS.values() if op.exercise)
 
 
 def total_memory() -> int:

@@ -1,14 +1,18 @@
 """What this installation runs on, and why."""
 
 import importlib
+import os
 import platform
-from importlib.metadata import version
+import re
+from importlib.metadata import distributions, version
 from typing import Any
 
+import mlx.core as mx
+
 from mlx_mlm import __version__
-from mlx_mlm.ops import device
+from mlx_mlm.ops import device, dispatch, races
 from mlx_mlm.ops.cpu import blas
-from mlx_mlm.ops.dispatch import OPS
+from mlx_mlm.ops.dispatch import OPS, Choice, Op
 
 _MODULES = (
     *("activation", "adamw", "alignment", "attention", "disentangled_attention", "dropout", "frozen_linear"),
@@ -16,20 +20,60 @@ _MODULES = (
 )
 
 
-def diagnose() -> dict[str, Any]:
-    """Versions, the device, and each op's path. This runs every self-check."""
+def every_op() -> list[Op]:
     for name in _MODULES:
         importlib.import_module(f"mlx_mlm.ops.{name}")
+    return [OPS[name] for name in sorted(OPS)]
+
+
+def diagnose(*, race_again: bool = False) -> dict[str, Any]:
+    """Versions, the device, and each op's path. This runs every self-check, and the races that have not been run."""
+    if race_again:
+        races.forget()
+        for op in every_op():
+            op.choices.clear()
     versions = {"mlx-mlm": __version__, "python": platform.python_version(), "system": platform.platform()}
     versions |= {name: version(name) for name in ("mlx", "numpy", "tokenizers", "huggingface-hub")}
-    choices = {name: OPS[name].choice() for name in sorted(OPS)}
-    products = blas.provider
+    ops = {op.name: _choices(op) for op in every_op()}
+    products = _gpu_products() if device.on_gpu() else blas.provider
     if blas.problem:
-        unused = choices["linear"].path == "native"
+        unused = ops["linear"]["path"] == "native"
         products = "slow, but the native kernels do not use them" if unused else blas.problem
-    return {
-        "versions": versions,
-        "device": device.describe(),
-        "products": products,
-        "ops": {name: {"path": choice.path, "reason": choice.reason} for name, choice in choices.items()},
-    }
+    return {"versions": versions, "device": device.describe(), "products": products, "ops": ops}
+
+
+def _choices(op: Op) -> dict[str, Any]:
+    """For a Metal kernel, ``classes`` has those of a default training step, and any others that have been raced."""
+    if op.metal is None or dispatch.backend() != "metal":
+        return _described(op.choice())
+    usual = op.metal.usual(getattr(mx, device.default_dtype(allow_float16=True)))
+    classes = {op.label(shape_class): _described(op.choice(shape_class)) for shape_class in usual}
+    first = next(iter(classes.values()))
+    for label, result in sorted(races.recorded().items()):
+        if label.startswith(f"{op.name}:") and label not in classes:
+            path = "metal" if result.won else "reference"
+            classes[label] = _described(Choice(path, "raced earlier", op.reference, result))
+    failed = next((each for each in classes.values() if "failed" in each["reason"]), None)
+    return (failed or first) | {"classes": classes}
+
+
+def _described(choice: Choice) -> dict[str, Any]:
+    return {"path": choice.path, "reason": choice.reason} | (choice.race._asdict() if choice.race else {})
+
+
+def _gpu_products() -> str:
+    """From the M5 on, a GPU has tensor units, which make products several times as fast and float32 less exact."""
+    chip = re.search(r"\bM(\d+)\b", str(mx.device_info().get("device_name", "")))
+    if chip is None or int(chip[1]) < 5:
+        return "Metal"
+    if tuple(int(part) for part in platform.mac_ver()[0].split(".") if part) < (26, 2):
+        return "Metal, without this chip's tensor units, which need macOS 26.2 or later"
+    wheels = "".join(each.read_text("WHEEL") or "" for each in distributions(name="mlx-metal"))
+    if (built_for := re.search(r"macosx_(\d+)", wheels)) and int(built_for[1]) < 26:
+        return (
+            f"Metal, without this chip's tensor units: MLX was built for macOS {built_for[1]}. "
+            f"Install it again: pip install --force-reinstall --no-cache-dir mlx-metal=={version('mlx')}"
+        )
+    if os.environ.get("MLX_ENABLE_TF32") == "0":
+        return "Metal, on tensor units in 16 bits; float32 is exact, as MLX_ENABLE_TF32=0 asks"
+    return "Metal, on tensor units; float32 products keep about 11 bits, unless you set MLX_ENABLE_TF32=0"

@@ -207,13 +207,13 @@ class Op:
 
     def _decide(self, kernel: Kernel, shape_class: Any, *, racing: bool) -> Choice:
         result = races.recorded().get(self.label(shape_class)) if racing else None
-        if result is None or result.ratio > 1:  # A kernel that is known to lose need not even be built.
+        if result is None or result.won:  # A kernel that is known to lose need not even be built.
             call, arrays = kernel.trial(shape_class, False)
             self._check(lambda function: call(function, *arrays), kernel.function)
         if not racing:
             return Choice("metal", "self-check passed; the run began with it", kernel.function)
         result = result or self._race(kernel, shape_class)
-        if result.ratio > 1:
+        if result.won:
             return Choice("metal", "self-check passed; it won its race", kernel.function, result)
         return Choice("reference", "self-check passed; the kernel lost its race", self.reference, result)
 
@@ -223,7 +223,7 @@ class Op:
         with keeping_paths({}):  # The next-best path may have kernels of its own, which the run need not use.
             result = races.race(ours, theirs, arrays)
         races.record(label, result)
-        if result.ratio <= 1:
+        if not result.won:
             logger.info(f"Not using the Metal kernel for {label}. On this GPU it is {result.ratio:.2f} times as fast.")
         return result
 

@@ -23,7 +23,6 @@ from mlx_mlm.common.files import cache_folder, locked, write_text
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
 SECONDS = 0.25  # after which no more rounds are begun than the fewest
-CALLS = 2  # in one timing, so that the wait for the GPU is a small part of it
 
 
 class Result(NamedTuple):
@@ -33,22 +32,29 @@ class Result(NamedTuple):
     kernel_seconds: float
     other_seconds: float
 
+    @property
+    def won(self) -> bool:
+        return self.ratio > 1
 
-def race(kernel: Callable[..., Any], other: Callable[..., Any], arrays: Sequence[mx.array]) -> Result:
-    """Compile both, as a step does, and time them in turns. The ratio is the median of the rounds' ratios."""
+
+def race(kernel: Callable[..., Any], other: Callable[..., Any], arrays: Sequence[Any], calls: int = 2) -> Result:
+    """Compile both, as a step does, and time them in turns. The ratio is the median of the rounds' ratios.
+
+    One timing is of several ``calls``, so that the wait for the GPU is a small part of it.
+    """
     sides = [mx.compile(kernel), mx.compile(other)]
 
     def seconds(side: Callable[..., Any]) -> float:
-        calls = [side(*arrays) for _ in range(CALLS)]
+        results = [side(*arrays) for _ in range(calls)]
         began = time.perf_counter()
-        mx.eval(calls)
-        return (time.perf_counter() - began) / CALLS
+        mx.eval(results)
+        return (time.perf_counter() - began) / calls
 
     mx.eval(arrays)
     for side in sides:  # This builds the kernels, and raises the GPU's clock.
         seconds(side)
     rounds: list[list[float]] = []
-    while len(rounds) < FEWEST_ROUNDS or (len(rounds) < MOST_ROUNDS and CALLS * sum(map(sum, rounds)) < SECONDS):
+    while len(rounds) < FEWEST_ROUNDS or (len(rounds) < MOST_ROUNDS and calls * sum(map(sum, rounds)) < SECONDS):
         order = -1 if len(rounds) % 2 else 1  # Each goes first in turn.
         rounds.append([seconds(side) for side in sides[::order]][::order])
     ratio = statistics.median(theirs / ours for ours, theirs in rounds)

@@ -1,6 +1,6 @@
 """Where a run stands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 INITIAL_LOSS_SCALE = 2.0**16
 
@@ -25,6 +25,7 @@ class State:
     loss_scale: float = INITIAL_LOSS_SCALE  # for float16 only
     steady_steps: int = 0  # since the loss scale last changed
     bfloat16_from: int | None = None  # the first step in bfloat16, of a run in which float16 overflowed
+    paths: dict[str, str] = field(default_factory=dict)  # "metal" or "reference", for each op and shape class
 
     before: dict[str, float] | None = None  # the first evaluation
     latest: dict[str, float] | None = None

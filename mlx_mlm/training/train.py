@@ -16,6 +16,7 @@ from mlx_mlm.data.corpus import check_sources
 from mlx_mlm.data.readers.files import printable
 from mlx_mlm.inference.evaluate import PathLike
 from mlx_mlm.ops import device
+from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.training.adapters import load_snapshot, save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
@@ -135,6 +136,8 @@ def _carry_out(loop: Loop, stack: ExitStack) -> TrainResult:
             folder.start(run.record)
         folder.write_record(run.record)
         folder.rewind(state.step, state.latest_step)
+        # Another path would round differently. The other machines may have other chips, and choose for themselves.
+        stack.enter_context(keeping_paths(state.paths))
     for reporter in reporters:
         stack.callback(reporter.close)
         reporter.start(run)

@@ -37,7 +37,8 @@ def _whole_last_layer(_options):
 
 
 def _use(op, function):
-    dispatch.OPS[op].choices[dispatch.backend()] = dispatch.Choice("reference", "benchmark", function)
+    op = dispatch.OPS[op]
+    op.reference, op.native, op.metal = function, None, None
 
 
 def _no_native_kernels(_options):

@@ -13,13 +13,15 @@ class Chip(NamedTuple):
 
     flops_per_second: float
     bytes_per_second: float
-    tensor_units: float = 1.0  # how many times as fast they make MLX's products. Our kernels do not reach them.
+    our_slowness: float = 1.0  # how many times as long a product takes in one of our kernels
 
     def seconds(self, kernel: Kernel) -> float:
         rate = self.flops_per_second if kernel.kind == LINEAR else ATTENTION_SHARE * self.flops_per_second
         if kernel.kind == OURS:
-            rate /= self.tensor_units
+            rate /= self.our_slowness
         return max(kernel.flops / rate, kernel.bytes / self.bytes_per_second) + LAUNCH_SECONDS
 
 
-CHIPS = {"M1": Chip(2.0e12, 58e9), "M3 Pro": Chip(5.2e12, 128e9), "M5": Chip(12e12, 125e9, 3.5)}
+CHIPS = {"M1": Chip(2.0e12, 58e9), "M3 Pro": Chip(5.2e12, 128e9), "M5": Chip(12e12, 125e9)}
+# Our kernels do not reach an M5's tensor units. Without those, its products are 3.5 times slower.
+CHIPS["M5*"] = CHIPS["M5"]._replace(our_slowness=3.5)

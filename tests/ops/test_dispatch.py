@@ -19,8 +19,9 @@ def broken(x):
 def doubling(monkeypatch):
     monkeypatch.setattr(dispatch, "OPS", {})
     monkeypatch.setattr(dispatch, "_said", set())
+    monkeypatch.setattr(dispatch, "backend", lambda: "native")
     exercise = lambda function: [function(dispatch.sample(5))]  # noqa: E731
-    return lambda fast: dispatch.Op("doubling", lambda x: 2 * x, exercise, **{dispatch.backend(): fast})
+    return lambda fast: dispatch.Op("doubling", lambda x: 2 * x, exercise, native=fast)
 
 
 @pytest.mark.parametrize("fast", [lambda x: 2.1 * x, lambda x: x * mx.nan, lambda x: 2 * x[:-1], broken])
@@ -37,11 +38,13 @@ def test_a_fast_path_that_agrees_is_used_unless_it_is_switched_off(doubling, cap
     assert op.choice().function is not op.reference and not caplog.records
 
 
-def test_doctor_shows_each_op_on_this_machines_fast_path():
+def test_doctor_shows_each_op_on_this_machines_fast_path(winning_kernels):
     found = json.loads(CliRunner().invoke(main, ["doctor", "--json"]).stdout)
     assert found["versions"]["mlx"] == mx.__version__ and set(found["ops"]) == set(dispatch.OPS)
     for name, op in dispatch.OPS.items():
-        assert found["ops"][name]["path"] == (dispatch.backend() if dispatch.backend() in op.fast else "reference")
+        assert found["ops"][name]["path"] == (
+            dispatch.backend() if getattr(op, dispatch.backend(), None) else "reference"
+        )
     assert "masked_loss" in CliRunner().invoke(main, ["doctor"]).stdout
 
 

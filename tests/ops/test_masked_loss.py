@@ -16,12 +16,13 @@ OP = dispatch.OPS["masked_loss"]
 
 
 @pytest.fixture(params=["reference", "fast"])
-def path(request):
+def path(request, winning_kernels):
     fast = request.param == "fast"
     if fast and dispatch.backend() == "none":
         pytest.skip("this device has no fast path")
     with nullcontext() if fast else dispatch.reference_path("masked_loss"):
-        assert OP.choice().path == (dispatch.backend() if fast else "reference"), OP.choice().reason
+        choice = OP.choice(*OP.metal.usual(mx.float32))
+        assert choice.path == (dispatch.backend() if fast else "reference"), choice.reason
         yield
 
 
@@ -136,7 +137,7 @@ def test_each_rows_loss_and_prediction_match_pytorch():
     np.testing.assert_array_equal(scores[1], predictions)
 
 
-@pytest.mark.parametrize("function", [OP.reference, OP.fast["metal"]], ids=["reference", "metal"])
+@pytest.mark.parametrize("function", [OP.reference, OP.metal.function], ids=["reference", "metal"])
 @pytest.mark.parametrize(
     ("rows", "size", "chunk_rows", "largest"), [(50, 301, 16, 16), (50, 301, None, 50), (8192, 2**16, None, 1024)]
 )

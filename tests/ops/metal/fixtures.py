@@ -6,6 +6,8 @@ import sys
 import mlx.core as mx
 import pytest
 
+from mlx_mlm.ops import dispatch, races
+from mlx_mlm.ops.diagnosis import every_op
 from mlx_mlm.ops.metal import launch
 from tests.ops.metal.emulator import Emulator, real_metal_kernel
 from tests.ops.metal.generated import exported
@@ -73,3 +75,25 @@ def kernel_sources(install):
 
     install(metal_kernel)
     return sources
+
+
+@pytest.fixture
+def first_use(monkeypatch, tmp_path):
+    """No op has chosen a Metal path yet, and no race is recorded."""
+    monkeypatch.setattr(dispatch, "_said", set())
+    monkeypatch.setattr(races, "cache_folder", lambda name: tmp_path / name)
+    for op in every_op():
+        monkeypatch.setattr(op, "choices", {key: value for key, value in op.choices.items() if key == "native"})
+
+
+@pytest.fixture
+def winning_kernels(first_use, monkeypatch):
+    """Every kernel that passes its self-check is used, however slow."""
+    monkeypatch.setattr(races, "race", lambda *_, **__: races.Result(2.0, 1.0, 2.0))
+
+
+@pytest.fixture
+def mac(winning_kernels, monkeypatch):
+    """The ops take their Metal paths. Add ``gpu`` or ``quick_gpu`` to run them."""
+    monkeypatch.setattr(dispatch, "pretend_gpu", True)
+    monkeypatch.setattr(dispatch, "backend", lambda: "metal")

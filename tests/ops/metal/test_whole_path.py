@@ -16,17 +16,9 @@ OP = dispatch.OPS["masked_loss"]
 
 
 @pytest.fixture
-def unchecked(gpu, monkeypatch):
-    """A Mac on which the op has not been used yet."""
-    monkeypatch.setattr(dispatch, "backend", lambda: "metal")
-    monkeypatch.setattr(dispatch, "_said", set())
-    monkeypatch.setattr(OP, "choices", {})
-
-
-@pytest.fixture
-def launches(unchecked, monkeypatch):
+def launches(gpu, mac, monkeypatch):
     """Takes the Metal path with no chance of falling back, and lists (rows, gradient) for each launch."""
-    OP.choices["metal"] = dispatch.Choice("metal", "chosen by the test", OP.fast["metal"])
+    monkeypatch.setattr(OP, "choice", lambda _: dispatch.Choice("metal", "chosen by the test", OP.metal.function))
     seen, launch = [], loss_rows.loss_rows
 
     def recorded(logits, *others):
@@ -93,9 +85,9 @@ def test_evaluation_asks_the_kernel_for_no_gradient(launches):
     assert launches == [(5, False), (5, False)]
 
 
-def test_the_kernel_passes_its_self_check_in_silence(unchecked, caplog):
+def test_the_kernel_passes_its_self_check_in_silence(gpu, mac, caplog):
     Problem.random(5, 301).assert_match_pytorch()
-    assert OP.choice()[:2] == ("metal", "self-check passed")
+    assert OP.choice(*OP.metal.usual(mx.float32)).path == "metal"
     assert warnings(caplog) == []
 
 
@@ -108,12 +100,12 @@ SPOILED = {
 
 
 @pytest.mark.parametrize("fault", SPOILED)
-def test_a_bad_kernel_gives_way_to_the_reference_with_one_warning(fault, unchecked, gpu, install, caplog):
+def test_a_bad_kernel_gives_way_to_the_reference_with_one_warning(fault, mac, gpu, install, caplog):
     old, new, reason = SPOILED[fault]
     install(gpu, lambda source: source.replace(old, new, 1))
     for rows in (5, 9):
         Problem.random(rows, 1301).assert_match_pytorch(label_smoothing=0.1)
-    assert OP.choice().path == "reference"
+    assert OP.choice(*OP.metal.usual(mx.float32)).path == "reference"
     (warning,) = warnings(caplog)
     assert "masked_loss uses its slower reference" in warning
     assert reason in warning
