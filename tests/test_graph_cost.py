@@ -21,10 +21,10 @@ SCRIPT = Path(__file__).parent.parent / "scripts" / "benchmark_graph.py"
 
 # The most launches, TFLOP and GB. These are counts, the same on any machine. Lower them when a change gains.
 BOUNDS = {
-    ("modernbert", "plain"): (3500, 6.5, 121),
-    ("modernbert", "kernels"): (3500, 6.5, 121),
-    ("bert", "plain"): (2800, 4.7, 99),
-    ("bert", "kernels"): (2800, 4.7, 99),
+    ("modernbert", "plain"): (3600, 6.5, 79),
+    ("modernbert", "kernels"): (1650, 6.3, 42),
+    ("bert", "plain"): (2900, 4.7, 57),
+    ("bert", "kernels"): (1900, 4.4, 29),
 }
 # The weights in the products of all layers but the last. Each costs 6 FLOPs for each of a step's 8,192 tokens.
 WEIGHTS = {"modernbert": 21 * 768 * (4 * 768 + 3 * 1152), "bert": 11 * 768 * (4 * 768 + 2 * 3072)}

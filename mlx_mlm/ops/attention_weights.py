@@ -132,12 +132,11 @@ def _weights_trial(kind: _WeightsClass, full_size: bool) -> Trial:
 
     def call(function: Function, q: mx.array, k: mx.array, again: mx.array, *slopes: mx.array) -> list[mx.array]:
         # With the same array of queries, the compiler would let the two passes share their scores.
-        weights, rest = function(q, k, sight, None, None), []
+        results = function(q, k, sight, None, None)
         if kind.backward:
-            more, *rest = function(again, k, sight, None, Slopes(*slopes))
-            weights.append(more)
-        # The self-check's tolerance is for values of about unit size, and weights are far smaller.
-        return [*(each if full_size else each * 16 for each in weights), *rest]
+            results += function(again, k, sight, None, Slopes(*slopes))
+        # The self-check's tolerance is for values of about unit size, and these are far smaller.
+        return results if full_size else [each * 16 for each in results]
 
     return Trial(call, [q, k, q * 1, dweights, mean])
 

@@ -246,18 +246,22 @@ def _compare(got: mx.array, expected: mx.array) -> None:
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"it gave {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}")
     ours, theirs = (np.array(array.astype(mx.float32)) for array in (got, expected))
-    # Loose enough for a GPU that multiplies float32 at reduced precision; a wrong kernel is off by far more.
-    # Rounding errors are in proportion to the terms of a sum, and so to the whole array, not to each element.
-    tolerance = 2e-3 if got.dtype.size == 4 else 3e-2
-    size = max(1.0, float(np.sqrt(np.mean(np.square(theirs)))))
-    if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance * size):
+    relative = absolute = 2e-3 if got.dtype.size == 4 else 3e-2  # A wrong kernel is off by far more.
+    if not mx.issubdtype(got.dtype, mx.floating):
+        relative = absolute = 0
+    elif on_gpu():
+        # An M5 multiplies float32 in 11 bits. Such errors are in proportion to a sum's terms, not to each element.
+        relative = max(relative, 1e-2)
+        absolute = 2 * relative * max(0.5, float(np.sqrt(np.mean(np.square(theirs)))))
+    if not np.allclose(ours, theirs, rtol=relative, atol=absolute):
         raise ValueError(f"it differs from the reference by {np.abs(ours - theirs).max():.2g}")
 
 
 def sample(*shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
     """Fixed, irregular values of about unit size, for self-checks and races."""
     steps = np.arange(1, min(math.prod(shape), 65521) + 1)
-    return mx.array(np.resize((1.5 * np.sin(steps * steps * 0.37 + sum(shape))).astype(np.float32), shape), dtype)
+    values = 3.4 * (np.sin(steps * steps * 0.37 + sum(shape)) * 1e4 % 1) - 1.7
+    return mx.array(np.resize(values.astype(np.float32), shape), dtype)
 
 
 def with_gradients(function: Callable[..., mx.array], *primals: mx.array) -> list[mx.array]:

@@ -56,19 +56,18 @@ def _bandwidth() -> float:
     return 2 * x.nbytes / _seconds(lambda: x + 1)
 
 
-def _sizes(layers: int) -> dict[str, Any]:
-    return {"hidden_size": WIDTH, "num_attention_heads": WIDTH // 64, "num_hidden_layers": layers}
+def _sizes(layers: int, vocabulary: int, inner: int) -> dict[str, Any]:
+    sizes = {"hidden_size": WIDTH, "num_attention_heads": WIDTH // 64, "max_position_embeddings": sum(DOCUMENTS)}
+    return sizes | {"num_hidden_layers": layers, "vocab_size": vocabulary, "intermediate_size": inner}
 
 
 def _modernbert(layers: int | None) -> MaskedLM:
     kinds = tuple("sliding_attention" if layer % 3 else "full_attention" for layer in range(layers or 22))
-    sizes = _sizes(len(kinds)) | {"vocab_size": 50368, "intermediate_size": 1152, "max_position_embeddings": 8192}
-    return ModernBert(ModernBertConfig(model_type="modernbert", layer_types=kinds, **sizes))
+    return ModernBert(ModernBertConfig(model_type="modernbert", layer_types=kinds, **_sizes(len(kinds), 50368, 1152)))
 
 
 def _bert(layers: int | None) -> MaskedLM:
-    sizes = _sizes(layers or 12) | {"vocab_size": 30522, "intermediate_size": 3072, "max_position_embeddings": 512}
-    return Bert(BertConfig(model_type="bert", **sizes))
+    return Bert(BertConfig(model_type="bert", **_sizes(layers or 12, 30522, 3072)))
 
 
 def _training_speed(model: MaskedLM, dtype: mx.Dtype, rows: int) -> dict[str, float]:

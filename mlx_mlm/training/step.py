@@ -35,11 +35,8 @@ class Outcome(NamedTuple):
 class Stepper:
     """Owns the optimizer and the compiled gradient of an objective."""
 
-    def __init__(
-        self, objective: Objective, settings: RunSettings, cluster: Cluster, precision: Precision | None = None
-    ) -> None:
-        self.objective, self.cluster = objective, cluster
-        self.precision = precision or Precision(settings.dtype or "float32", [objective.model], State())
+    def __init__(self, objective: Objective, settings: RunSettings, cluster: Cluster, precision: Precision) -> None:
+        self.objective, self.cluster, self.precision = objective, cluster, precision
         self.max_norm = settings.max_grad_norm
         self.updating = False  # If an error leaves this set, the weights and moments cannot be trusted.
         self.optimizer = OPTIMIZERS[settings.optimizer](

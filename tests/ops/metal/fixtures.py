@@ -97,3 +97,8 @@ def mac(winning_kernels, monkeypatch):
     """The ops take their Metal paths. Add ``gpu`` or ``quick_gpu`` to run them."""
     monkeypatch.setattr(dispatch, "pretend_gpu", True)
     monkeypatch.setattr(dispatch, "backend", lambda: "metal")
+    if not mx.metal.is_available():  # MLX's own kernel cannot be forced on a CPU, where its plain form stands in.
+        attend = mx.fast.scaled_dot_product_attention
+        monkeypatch.setattr(
+            mx.fast, attend.__name__, lambda *arrays, force_fused=False, **options: attend(*arrays, **options)
+        )

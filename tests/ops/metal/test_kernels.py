@@ -13,6 +13,7 @@ from mlx_mlm.ops.diagnosis import every_op
 from mlx_mlm.ops.dropout import Dropout, draw
 from mlx_mlm.ops.layer_norm import layer_norm
 from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.metal import launch
 from tests.ops.metal.checks import check_source, needs_clang
 from tests.support.attention import by_head, draws, rows_of, visible
 
@@ -232,3 +233,32 @@ def test_inputs_of_few_elements_pass_the_compile_checks(kernel_sources, kernels)
     assert len(kernel_sources) == 2 and all("constant int32_t* low" in source for source in kernel_sources)
     for source in kernel_sources:
         check_source(source)
+
+
+@pytest.mark.parametrize("op", [op for op in every_op() if op.metal], ids=lambda op: op.name)
+def test_the_kernels_of_a_default_step_pass_their_self_checks(op, mac, quick_gpu):
+    for shape_class in op.metal.usual(mx.bfloat16):
+        assert op.choice(shape_class).path == "metal", op.choice(shape_class).reason
+
+
+# The op, its class among the usual ones, the file, and the edit.
+SPOILED = {
+    "a wrong slope": ("activation", 0, "activation.h", "share + 0.398942280f * x * bell", "share"),
+    "a norm's gradient without its mean": ("layer_norm", 0, "layer_norm_backward.metal", " - mean - ", " - "),
+    "a row's gradient without its mean": ("attention_weights", 0, "softmax_rows.metal", " - mean)", ")"),
+    "keys' gradients without dropout": ("attention", 2, "flash_keys.metal", "factor * dweights", "dweights"),
+    "one key too many": ("attention", 1, "flash_forward.metal", "key < end", "key <= end"),
+    "another layout of lanes": ("attention", 0, "flash.h", "ushort(8)", "ushort(16)"),
+}
+
+
+@pytest.mark.parametrize("fault", SPOILED)
+def test_the_self_check_refuses_a_spoiled_kernel(fault, mac, quick_gpu, monkeypatch):
+    name, number, spoiled, old, new = SPOILED[fault]
+    op, source = dispatch.OPS[name], launch.source
+    assert old in source(spoiled)
+    monkeypatch.setattr(
+        launch, "source", lambda file: source(file).replace(old, new) if file == spoiled else source(file)
+    )
+    choice = op.choice(op.metal.usual(mx.bfloat16)[number])
+    assert choice.path == "reference" and "differs" in choice.reason
