@@ -57,11 +57,9 @@ def path(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _quick_pretending():
-    """With MLX_MLM_PRETEND_GPU=1, graphs are traced but not fused, except in tests that are marked ``fused``."""
-    from mlx_mlm.ops import dispatch
-
-    with fusing(False) if dispatch.pretend_gpu else nullcontext():
+def _unfused():
+    """On Linux, graphs are traced but not fused, except in tests that are marked ``fused``."""
+    with fusing(False):
         yield
 
 
@@ -81,9 +79,7 @@ def as_on_gpu(monkeypatch):
     """Take a GPU's defaults and graph, on any machine."""
     from mlx_mlm.ops import dispatch
 
-    with nullcontext() if dispatch.on_gpu() else fusing(False):
-        monkeypatch.setattr(dispatch, "pretend_gpu", True)
-        yield
+    monkeypatch.setattr(dispatch, "pretend_gpu", True)
 
 
 @pytest.fixture

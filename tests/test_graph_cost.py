@@ -54,6 +54,7 @@ def test_views_are_free_until_a_reshape_must_copy():
     assert cost(x[:, :, :5].reshape(4, 30)) == (1, 0, 2 * 480)
 
 
+@pytest.mark.fused
 def test_a_compiled_chain_is_one_kernel_that_reads_a_broadcast_input_once():
     def chain(x, bias):
         return (mx.exp(x + bias) * x).astype(mx.float16)

@@ -148,7 +148,6 @@ def test_doctor_shows_each_choice_with_its_ratio_and_benchmark_races_again(machi
 def test_the_benchmark_prints_a_table(monkeypatch):
     monkeypatch.setattr(machine_speed, "WIDTH", 64)
     monkeypatch.setattr(machine_speed, "DOCUMENTS", (9, 7))
-    monkeypatch.setattr(dispatch, "reference_path", dispatch.contextmanager(lambda: (yield)))  # It would call g++.
     monkeypatch.setattr(diagnosis, "every_op", lambda: [dispatch.OPS["linear"]])
     done = CliRunner().invoke(main, ["doctor", "--benchmark"])
     assert done.exit_code == 0, done.exception

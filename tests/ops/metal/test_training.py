@@ -7,7 +7,6 @@ import pytest
 
 from mlx_mlm.ops import dispatch, races
 from mlx_mlm.ops.metal import launch
-from tests.support.fusion import fusing
 from tests.support.runs import Job, column
 from tests.support.t5 import make_t5
 from tests.support.tiny import FAMILIES, make_tiny
@@ -17,12 +16,6 @@ pytestmark = pytest.mark.usefixtures("mac", "quick_gpu")
 ROWS = {"softmax_rows"}
 FLASH = {"flash_forward", "flash_queries", "flash_keys"}
 NORM = {"layer_norm", "layer_norm_backward"}
-
-
-@pytest.fixture(autouse=True)
-def unfused():
-    with fusing(False):
-        yield
 
 
 @pytest.fixture
