@@ -12,7 +12,7 @@ import click
 from click.core import ParameterSource
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import Declaration, Settings, declarations
+from mlx_mlm.common.settings import MAIN_GROUP, OTHER_GROUP, Declaration, Settings, declarations
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,6 +45,26 @@ def settings_options(settings: type[Settings]) -> Callable[[F], F]:
         return command
 
     return decorate
+
+
+class GroupedCommand(click.Command):
+    """A command whose ``--help`` lists the flags of ``settings`` under the headings of their groups."""
+
+    def __init__(self, *arguments: Any, settings: type[Settings], **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.settings = settings
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = {name: item.group for name, item in declarations(self.settings).items()}
+        params = {str(param.name): param for param in self.get_params(ctx)}
+        sections: dict[str, list[tuple[str, str]]] = {MAIN_GROUP: []}
+        for name in dict.fromkeys([*self.settings.main, *params]):
+            if record := params[name].get_help_record(ctx):
+                sections.setdefault(groups.get(name, OTHER_GROUP), []).append(record)
+        for heading in sorted(sections, key=lambda heading: heading == OTHER_GROUP):
+            if sections[heading]:
+                with formatter.section(heading):
+                    formatter.write_dl(sections[heading])
 
 
 def typed(values: dict[str, Any]) -> dict[str, Any]:

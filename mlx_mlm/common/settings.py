@@ -9,11 +9,14 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 
 S = TypeVar("S", bound="Settings")
+
+MAIN_GROUP = "Main options"
+OTHER_GROUP = "Other options"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Declaration:
     parse: Callable[[str], Any] | None = None
     metavar: str | None = None
     hidden: bool = False  # from --help, in a command that inherits it and has no use for it
+    path: bool = False  # The value may name a file or a folder, so a run records it as an absolute path.
+    group: str = OTHER_GROUP  # its heading in --help
 
     @property
     def flag(self) -> str:
@@ -106,13 +111,26 @@ def declarations(settings: type) -> dict[str, Declaration]:
         repeated = typing.get_origin(kind) is tuple
         if repeated:
             kind = typing.get_args(kind)[0]
-        found[field.name] = Declaration(field.name, kind, repeated, optional, field.default, **field.metadata)
+        rules: dict[str, Any] = {**field.metadata, "group": _group_of(settings, field)}
+        found[field.name] = Declaration(field.name, kind, repeated, optional, field.default, **rules)
     return found
+
+
+def _group_of(settings: type, field: dataclasses.Field[Any]) -> str:
+    if field.name in getattr(settings, "main", ()):
+        return MAIN_GROUP
+    owner = next(
+        base for base in reversed(settings.__mro__) if field.name in vars(base).get("__dataclass_fields__", ())
+    )
+    return field.metadata.get("group") or vars(owner).get("group", OTHER_GROUP)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A group of declared settings, checked when it is made."""
+
+    group: ClassVar[str] = OTHER_GROUP  # the heading in --help of the settings that this very class adds
+    main: ClassVar[tuple[str, ...]] = ()  # the settings that most people need, which --help shows first
 
     def __post_init__(self) -> None:
         for name, declaration in declarations(type(self)).items():
