@@ -88,14 +88,13 @@ def _masker(settings: MaskSettings, lines: list[str]) -> "Masker":
     from mlx_mlm.data.glossary import read_glossary
     from mlx_mlm.data.masking.building import make_masker
     from mlx_mlm.data.tokenizer_sources import load_tokenizer
+    from mlx_mlm.models.config import Ability
+    from mlx_mlm.pretrained.families import FAMILIES, require
 
     terms = read_glossary(settings.terms) if settings.terms else ()
     tokenizer, model_type = load_tokenizer(settings.model)
-    if model_type == "t5":
-        raise MlxMlmError(
-            f"{settings.model} is a T5 model, which trains by --objective span-corruption and uses none of these "
-            "masks. Choose an encoder, such as BERT."
-        )
+    if model_type in FAMILIES:
+        require(Ability.SCORES_MASKS, model_type, settings.model)
     settings = dataclasses.replace(settings, mask_rate=settings.mask_rate or default_rate(model_type))
     corpus = load_corpus(settings.data, tokenizer, settings, valid_fraction=0).train if settings.data else lines
     return make_masker(settings, tokenizer, corpus, terms)

@@ -16,10 +16,12 @@ from mlx_mlm.inference.compare_words import REACH, WordChange, Words, WordTally
 from mlx_mlm.inference.evaluate import Evaluation, PathLike, evaluation_batches, objective_for, row_groups, summarize
 from mlx_mlm.inference.evaluation_settings import CompareSettings
 from mlx_mlm.inference.forward import Forward
+from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops import device
 from mlx_mlm.ops.masked_loss import Targets, score_targets
+from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.loading import Pretrained, load
 
 MOST_TOKENS = 2**31 - 1  # rows hold int32
@@ -52,11 +54,8 @@ def compare(
     check_sources([*settings.data, *settings.general_data])
     pair = [model if isinstance(model, Pretrained) else load(model) for model in (before, after)]
     for model in pair:
-        if model.config.model_type == "t5":
-            raise MlxMlmError(
-                f"{model.name} is a T5 model, and a comparison needs a score for each masked word. "
-                "Run `mlx-mlm eval` on each model instead: it removes the same spans every time."
-            )
+        advice = "Or run `mlx-mlm eval` on each model: it masks the same text every time."
+        require(Ability.SCORES_MASKS, model.config.model_type, model.name, advice)
     _check_tokenizers(*pair)
     length = settings.row_length(min(model.config.max_length for model in pair))
     # Both are read first, so that a fault in the second does not wait for an evaluation of the first.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from mlx_mlm.data.packing import PackedRows, pack
 from mlx_mlm.data.rows import RowSource
 from mlx_mlm.inference.evaluation_settings import EvalSettings
 from mlx_mlm.inference.forward import Forward, NotFiniteError
-from mlx_mlm.models.t5 import T5
+from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
@@ -64,14 +64,15 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
     rows = pack(documents, pretrained.tokenizer, length, "documents")
-    if isinstance(pretrained.model, T5):
+    fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
+    if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
         check_rows(rows, "this text")
     forward = Forward(pretrained, settings.dtype)
 
     def measure() -> Evaluation:
-        if isinstance(forward.model, T5):
-            objective: Objective = SpanCorruption(forward.model, pretrained.tokenizer)
+        if fills_spans:
+            objective: Objective = SpanCorruption(cast(Any, forward.model), pretrained.tokenizer)
         else:
             objective = objective_for(forward, rows)
         objective.traces = pretrained.traces  # They last from one call to the next.

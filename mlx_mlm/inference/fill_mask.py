@@ -18,8 +18,8 @@ from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.inference.packing import features, packed
+from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.t5 import T5
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, load_briefly
 from mlx_mlm.pretrained.sentinels import PATTERN, check_sentinels
@@ -85,7 +85,7 @@ def fill_mask(
     for text in (*texts, *settings.target):
         check_text(text)
     pretrained = model if isinstance(model, Pretrained) else load_briefly(model)
-    if writes := isinstance(pretrained.model, T5):
+    if writes := Ability.FILLS_SPANS in pretrained.config.abilities:
         check_sentinels(pretrained.tokenizer, pretrained.name)
     masked = [MaskedText(text, pretrained.tokenizer, PATTERN if writes else None) for text in texts]
     _check_sizes(masked, settings, pretrained, _room(pretrained))

@@ -1,11 +1,26 @@
 """What the architectures are built from, under Hugging Face's names. No MLX, so that configs can be read early."""
 
-from dataclasses import dataclass
+import enum
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+
+class Ability(enum.Enum):
+    """What an architecture can do. Code asks for an ability, never for a model type. A value follows "cannot"."""
+
+    SCORES_MASKS = "score a masked token"
+    FILLS_SPANS = "generate the text of masked spans"  # Each span is marked by a sentinel token.
+    TAKES_HEADS = "be used as an encoder for another task"  # alone, or under a classifier
+    FITS_FLOAT16 = "compute in float16"  # Its published models keep their activations below 65,504.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig:
     """What every architecture has."""
+
+    abilities: ClassVar[frozenset[Ability]] = frozenset(
+        {Ability.SCORES_MASKS, Ability.TAKES_HEADS, Ability.FITS_FLOAT16}
+    )
 
     model_type: str
     vocab_size: int
@@ -27,10 +42,9 @@ class EncoderConfig:
         """The longest document, special tokens included."""
         return self.max_position_embeddings
 
-    @property
-    def fits_float16(self) -> bool:
-        """Whether published models of this architecture keep their activations below 65,504, where float16 ends."""
-        return True
+    def with_vocabulary(self, size: int, pad_token_id: int) -> "EncoderConfig":
+        """The config for another tokenizer."""
+        return replace(self, vocab_size=size, pad_token_id=pad_token_id)
 
 
 @dataclass(frozen=True, kw_only=True)

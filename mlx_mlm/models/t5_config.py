@@ -1,13 +1,16 @@
 """What a T5 is built from. No MLX, so that configs can be read early."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mlx_mlm.models.config import EncoderConfig
+from mlx_mlm.models.config import Ability, EncoderConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class T5Config(EncoderConfig):
     """``num_hidden_layers`` are the encoder's. The defaults are those of version 1.0."""
+
+    # Not FITS_FLOAT16: T5 was trained in bfloat16, and the outputs of its MLPs are known to overflow float16.
+    abilities = frozenset({Ability.FILLS_SPANS})
 
     num_decoder_layers: int
     d_kv: int = 64  # the width of a head
@@ -21,10 +24,8 @@ class T5Config(EncoderConfig):
     initializer_factor: float = 1.0
     decoder_start_token_id: int | None = None  # None: the padding token
 
-    @property
-    def fits_float16(self) -> bool:
-        """T5 was trained in bfloat16, and the outputs of its MLPs are known to pass the end of float16."""
-        return False
+    def with_vocabulary(self, size: int, pad_token_id: int) -> "T5Config":
+        return replace(self, vocab_size=size, pad_token_id=pad_token_id, decoder_start_token_id=None)
 
     @property
     def start_id(self) -> int:

@@ -1,4 +1,4 @@
-"""T5's sentinels, the tokens that stand for spans. It has no mask token, so the first sentinel takes that role."""
+"""T5's sentinels, the tokens that stand for spans."""
 
 import itertools
 from collections.abc import Mapping
@@ -15,9 +15,6 @@ PATTERN = r"<extra_id_\d+>"
 
 def sentinel(number: int) -> str:
     return f"<extra_id_{number}>"
-
-
-ROLES = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": sentinel(0)}
 
 
 def sentinel_ids(tokenizer: Tokenizer) -> list[int]:

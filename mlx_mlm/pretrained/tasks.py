@@ -1,7 +1,6 @@
 """Building a model for a task, and a classifier's labels as config.json holds them."""
 
 import dataclasses
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,8 +57,8 @@ def build(config: EncoderConfig, task: str, keys: Keys, dropout: float | None = 
     if task not in family.heads:
         able = ", ".join(name for name, other in FAMILIES.items() if task in other.heads)
         raise MlxMlmError(f"A {config.model_type} model cannot be used for {task}. Choose one of type {able}.")
-    head, (module, name) = family.heads[task], family.model.split(".")
-    model: MaskedLM = getattr(importlib.import_module(f"mlx_mlm.models.{module}"), name)(with_dropout(config, dropout))
+    head = family.heads[task]
+    model = family.model(with_dropout(config, dropout))
     if not head.predicts_tokens:
         del model["head"]
     if head.classifier:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_mlm.models.config import EncoderConfig
+from mlx_mlm.models.config import Ability, EncoderConfig
 from mlx_mlm.models.layers import compute_in
 from mlx_mlm.ops import device
 from mlx_mlm.training.cluster import Cluster
@@ -20,7 +20,7 @@ _SLOWEST_FIRST = ("float32", "float16", "bfloat16")
 
 def default_dtype(configs: Iterable[EncoderConfig], cluster: Cluster) -> str:
     """For a run that computes with models of these ``configs``. It is the same on every machine."""
-    own = device.default_dtype(allow_float16=all(config.fits_float16 for config in configs))
+    own = device.default_dtype(allow_float16=all(Ability.FITS_FLOAT16 in config.abilities for config in configs))
     return min(cluster.share(own), key=_SLOWEST_FIRST.index)
 
 

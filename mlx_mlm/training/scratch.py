@@ -12,8 +12,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.sources import STDIN
 from mlx_mlm.data.tokenizer_sources import load_tokenizer
 from mlx_mlm.inference.evaluation_settings import DEFAULT_LENGTH
-from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig
-from mlx_mlm.models.t5_config import T5Config
+from mlx_mlm.models.config import Ability, BertConfig, EncoderConfig, ModernBertConfig
 from mlx_mlm.pretrained.config_files import read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.fresh import fresh
@@ -54,7 +53,7 @@ def scratch_model(settings: TrainSettings, task_for: Callable[[EncoderConfig], M
             raise MlxMlmError(f"--tokenizer {settings.tokenizer} is a file. Give its folder, {folder.parent}.")
         tokenizer = load_tokenizer(settings.tokenizer)[0]
         files += vocabulary_files(folder)
-        if isinstance(config, T5Config):
+        if Ability.FILLS_SPANS in config.abilities:
             tokenizer = with_sentinels(tokenizer.backend, tokenizer.special_tokens)
     config = _fitted(config, tokenizer, keep_padding="vocab_size" in keys)
     return fresh(
@@ -118,7 +117,7 @@ def _trained_tokenizer(settings: TrainSettings, config: EncoderConfig) -> Tokeni
     log.info("Training a tokenizer (%s) of up to %s tokens.", kind, f"{size:,}")
     # The readers' notices come when the same files are tokenized.
     sample = read_sample(settings.data, settings, SAMPLE_CHARACTERS, notices=False)
-    if isinstance(config, T5Config):
+    if Ability.FILLS_SPANS in config.abilities:
         return learn_with_sentinels(sample, size)
     return learn(sample, kind, size, FAMILIES[config.model_type].special_tokens, lowercase=False)
 
@@ -130,9 +129,7 @@ def _fitted(config: EncoderConfig, tokenizer: Tokenizer, *, keep_padding: bool) 
         size = config.vocab_size
     elif keep_padding:
         log.info("vocab_size follows the tokenizer: %s, not the config's %s.", f"{size:,}", f"{config.vocab_size:,}")
-    fitted = dataclasses.replace(config, vocab_size=size, pad_token_id=tokenizer.pad_id)
-    if isinstance(fitted, T5Config):
-        fitted = dataclasses.replace(fitted, decoder_start_token_id=None)
+    fitted = config.with_vocabulary(size, tokenizer.pad_id)
     # RoBERTa's positions begin after its padding id.
     positions = fitted.max_position_embeddings + config.max_length - fitted.max_length
     return dataclasses.replace(fitted, max_position_embeddings=positions)

@@ -11,7 +11,8 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.pretrained.sentinels import ROLES, SENTINELS, with_sentinels
+from mlx_mlm.pretrained.families.t5 import ROLES
+from mlx_mlm.pretrained.sentinels import SENTINELS, with_sentinels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.vocabulary.settings import MIN_VOCABULARY
 

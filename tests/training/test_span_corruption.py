@@ -153,7 +153,7 @@ def test_commands_about_single_masks_refuse_a_t5(t5, corpus, command):
         main, [{"T5": str(t5), "DATA": str(corpus)}.get(word, word) for word in command.split()]
     )
     assert result.exit_code == 1
-    assert re.search("Error: .* is a T5 model", result.output)
+    assert re.search("Error: .* is a t5 model, which cannot score a masked token", result.output)
 
 
 def test_an_extended_vocabulary_keeps_its_sentinels(t5, tmp_path):

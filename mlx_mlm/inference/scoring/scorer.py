@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.progress import progress
 from mlx_mlm.inference.evaluation_settings import length_within
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.scoring.copies import UNMASKED, Copier, Text
 from mlx_mlm.inference.scoring.packed import token_scores
 from mlx_mlm.inference.scoring.settings import PSEUDO_LIKELIHOODS, ScoreSettings
+from mlx_mlm.models.config import Ability
+from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.loading import Pretrained, load
 
 log = logging.getLogger(__name__)
@@ -48,11 +49,7 @@ class Scorer:
         self.settings = settings
         pretrained = loaded or load(settings.model)
         self.tokenizer = pretrained.tokenizer
-        if pretrained.config.model_type == "t5":
-            raise MlxMlmError(
-                f"{pretrained.name} is a T5 model, which writes spans and has no score for a masked token. "
-                "Choose an encoder, such as BERT."
-            )
+        require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
         length = length_within(settings.max_seq_length, pretrained.config.max_length)
         self.forward = Forward(pretrained, settings.dtype)
         self.copier = Copier(settings.method, self.tokenizer, length)

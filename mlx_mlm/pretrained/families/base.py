@@ -3,9 +3,12 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
+
+if TYPE_CHECKING:
+    from mlx_mlm.models.layers import MaskedLM
 
 Keys = Mapping[str, Any]  # those of a config.json
 
@@ -34,7 +37,7 @@ class Head:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    model: str  # the class in mlx_mlm.models, as "file.Class"
+    model: Callable[[Any], "MaskedLM"]  # builds it from a config, and imports MLX only then
     config: type[EncoderConfig]
     prefix: str  # of the encoder's tensors; checkpoints of an encoder alone leave it out
     encoder: Mapping[str, str]  # our module -> theirs, with {} for a layer's number

@@ -1,6 +1,7 @@
 """The families of the post-norm encoder."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from mlx_mlm.models.config import BertConfig, ClassifierConfig
 from mlx_mlm.pretrained.config_values import BadValue, rate
@@ -19,6 +20,9 @@ from mlx_mlm.pretrained.families.base import (
     classifier_names,
     layer_names,
 )
+
+if TYPE_CHECKING:
+    from mlx_mlm.models.layers import MaskedLM
 
 _ANGLES = {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
 _ANGLES |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
@@ -42,6 +46,12 @@ _ENCODER = _EMBEDDINGS | layer_names(
 )
 _LINEAR = classifier_names(out="classifier")
 _TWO_LAYERS = classifier_names(dense="classifier.dense", out="classifier.out_proj")
+
+
+def _build(config: BertConfig) -> "MaskedLM":
+    from mlx_mlm.models.bert import Bert
+
+    return Bert(config)
 
 
 def _fixed(*free: str, **changes: object) -> Keys:
@@ -101,8 +111,8 @@ def _with_sentences(heads: dict[str, Head], sentences: Head) -> dict[str, Head]:
     return heads | {SENTENCES: replace(sentences, names={**heads[MASKED_LM].names, **sentences.names}, outputs=2)}
 
 
-_BERT = Family(
-    model="bert.Bert",
+BERT = Family(
+    model=_build,
     config=BertConfig,
     prefix="bert.",
     encoder=_ENCODER,
@@ -136,7 +146,7 @@ _BERT = Family(
 def _roberta(stem: str, **defaults: int) -> Family:
     names = {"dense": "dense", "norm": "layer_norm", "decoder": "decoder", "bias": "bias"}
     return Family(
-        model="bert.Bert",
+        model=_build,
         config=BertConfig,
         prefix="roberta.",
         encoder=_ENCODER,
@@ -150,8 +160,8 @@ def _roberta(stem: str, **defaults: int) -> Family:
     )
 
 
-_DISTILBERT = Family(
-    model="bert.Bert",
+DISTILBERT = Family(
+    model=_build,
     config=BertConfig,
     prefix="distilbert.",
     encoder=_EMBEDDINGS
@@ -195,8 +205,8 @@ _DISTILBERT = Family(
     settle=_same_activation,
     special_tokens=BRACKETS,
 )
-_ALBERT = Family(
-    model="bert.Bert",
+ALBERT = Family(
+    model=_build,
     config=BertConfig,
     prefix="albert.",
     encoder=_EMBEDDINGS
@@ -237,8 +247,8 @@ _ALBERT = Family(
     special_tokens=BRACKETS | {"pad_token": "<pad>", "unk_token": "<unk>"},
     input_names=_WITH_TYPES,
 )
-_ELECTRA = Family(
-    model="bert.Bert",
+ELECTRA = Family(
+    model=_build,
     config=BertConfig,
     prefix="electra.",
     encoder=_ENCODER | {"embeddings.projection": "embeddings_project"},
@@ -270,12 +280,6 @@ _ELECTRA = Family(
     input_names=_WITH_TYPES,
 )
 
-FAMILIES = {
-    "bert": _BERT,
-    "distilbert": _DISTILBERT,
-    "roberta": _roberta("Roberta", vocab_size=50265),
-    "xlm-roberta": _roberta("XLMRoberta"),
-    "camembert": _roberta("Camembert"),
-    "albert": _ALBERT,
-    "electra": _ELECTRA,
-}
+ROBERTA = _roberta("Roberta", vocab_size=50265)
+XLM_ROBERTA = _roberta("XLMRoberta")
+CAMEMBERT = _roberta("Camembert")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.models.config import ClassifierConfig, DebertaConfig
 from mlx_mlm.pretrained.config_values import BadValue, checked, rate
@@ -18,6 +18,9 @@ from mlx_mlm.pretrained.families.base import (
     classifier_names,
     layer_names,
 )
+
+if TYPE_CHECKING:
+    from mlx_mlm.models.layers import MaskedLM
 
 MAX_KERNEL = 15
 _TERMS = ("p2c", "c2p")
@@ -35,6 +38,12 @@ _V3 = {
     "norm_rel_ebd": "layer_norm",
     "position_biased_input": False,
 }
+
+
+def _build(config: DebertaConfig) -> "MaskedLM":
+    from mlx_mlm.models.deberta import Deberta
+
+    return Deberta(config)
 
 
 def _words(source: Keys, key: str, allowed: tuple[str, ...]) -> tuple[str, ...]:
@@ -134,56 +143,54 @@ _FIXED = (
     *("always_project", "num_hidden_groups"),
 )
 
-FAMILIES = {
-    "deberta-v2": Family(
-        model="deberta.Deberta",
-        config=DebertaConfig,
-        prefix="deberta.",
-        encoder={
-            "embeddings.tokens": "embeddings.word_embeddings",
-            "embeddings.positions": "embeddings.position_embeddings",
-            "embeddings.types": "embeddings.token_type_embeddings",
-            "embeddings.projection": "embeddings.embed_proj",
-            "embeddings.norm": "embeddings.LayerNorm",
-            "embeddings.distances": "encoder.rel_embeddings",
-            "embeddings.distance_norm": "encoder.LayerNorm",
-            "embeddings.convolution": "encoder.conv.conv",
-            "embeddings.convolution.norm": "encoder.conv.LayerNorm",
-        }
-        | layer_names(
-            "encoder.layer.{}",
-            query="attention.self.query_proj",
-            key="attention.self.key_proj",
-            value="attention.self.value_proj",
-            distance_key="attention.self.pos_key_proj",
-            distance_query="attention.self.pos_query_proj",
-            attention_out="attention.output.dense",
-            attention_norm="attention.output.LayerNorm",
-            mlp_in="intermediate.dense",
-            mlp_out="output.dense",
-            mlp_norm="output.LayerNorm",
+DEBERTA = Family(
+    model=_build,
+    config=DebertaConfig,
+    prefix="deberta.",
+    encoder={
+        "embeddings.tokens": "embeddings.word_embeddings",
+        "embeddings.positions": "embeddings.position_embeddings",
+        "embeddings.types": "embeddings.token_type_embeddings",
+        "embeddings.projection": "embeddings.embed_proj",
+        "embeddings.norm": "embeddings.LayerNorm",
+        "embeddings.distances": "encoder.rel_embeddings",
+        "embeddings.distance_norm": "encoder.LayerNorm",
+        "embeddings.convolution": "encoder.conv.conv",
+        "embeddings.convolution.norm": "encoder.conv.LayerNorm",
+    }
+    | layer_names(
+        "encoder.layer.{}",
+        query="attention.self.query_proj",
+        key="attention.self.key_proj",
+        value="attention.self.value_proj",
+        distance_key="attention.self.pos_key_proj",
+        distance_query="attention.self.pos_query_proj",
+        attention_out="attention.output.dense",
+        attention_norm="attention.output.LayerNorm",
+        mlp_in="intermediate.dense",
+        mlp_out="output.dense",
+        mlp_norm="output.LayerNorm",
+    ),
+    heads={
+        MASKED_LM: Head("DebertaV2ForMaskedLM", _HEAD),
+        SEQUENCE: Head(
+            "DebertaV2ForSequenceClassification", classifier_names(dense="pooler.dense", out="classifier"), _pooler
         ),
-        heads={
-            MASKED_LM: Head("DebertaV2ForMaskedLM", _HEAD),
-            SEQUENCE: Head(
-                "DebertaV2ForSequenceClassification", classifier_names(dense="pooler.dense", out="classifier"), _pooler
-            ),
-            TOKEN: Head(
-                "DebertaV2ForTokenClassification",
-                classifier_names(out="classifier"),
-                lambda config, keys: ClassifierConfig(dropout=config.hidden_dropout_prob),
-            ),
-            ENCODER: Head("DebertaV2Model"),
-        },
-        bias_alias="cls.predictions.decoder.bias",
-        respelled=_respelled,
-        defaults=_DEFAULTS,
-        fixed={name: getattr(DebertaConfig, name) for name in _FIXED},
-        read=_read,
-        settle=_settle,
-        write=_write,
-        sized=lambda fields: _V3,
-        special_tokens=BRACKETS,
-        input_names=("input_ids", "token_type_ids", "attention_mask"),
-    )
-}
+        TOKEN: Head(
+            "DebertaV2ForTokenClassification",
+            classifier_names(out="classifier"),
+            lambda config, keys: ClassifierConfig(dropout=config.hidden_dropout_prob),
+        ),
+        ENCODER: Head("DebertaV2Model"),
+    },
+    bias_alias="cls.predictions.decoder.bias",
+    respelled=_respelled,
+    defaults=_DEFAULTS,
+    fixed={name: getattr(DebertaConfig, name) for name in _FIXED},
+    read=_read,
+    settle=_settle,
+    write=_write,
+    sized=lambda fields: _V3,
+    special_tokens=BRACKETS,
+    input_names=("input_ids", "token_type_ids", "attention_mask"),
+)

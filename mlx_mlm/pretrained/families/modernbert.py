@@ -2,7 +2,7 @@
 
 import json
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.models.config import ClassifierConfig, ModernBertConfig
 from mlx_mlm.pretrained.config_values import BadValue, checked, rate
@@ -20,6 +20,9 @@ from mlx_mlm.pretrained.families.base import (
     layer_names,
 )
 
+if TYPE_CHECKING:
+    from mlx_mlm.models.layers import MaskedLM
+
 log = logging.getLogger(__name__)
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -31,6 +34,12 @@ _DEFAULTS = BASE_SIZES | {
     "max_position_embeddings": 8192,
     "pad_token_id": 50283,
 }
+
+
+def _build(config: ModernBertConfig) -> "MaskedLM":
+    from mlx_mlm.models.modernbert import ModernBert
+
+    return ModernBert(config)
 
 
 def _thetas(source: Keys) -> dict[str, Any]:
@@ -107,36 +116,34 @@ def _classifier(config: ModernBertConfig, keys: Keys) -> ClassifierConfig:
 _HEAD = {"head.dense": "head.dense", "head.norm": "head.norm", "head.decoder": "decoder", "head.bias": "decoder.bias"}
 _CLASSIFIER = classifier_names(dense="head.dense", norm="head.norm", out="classifier")
 
-FAMILIES = {
-    "modernbert": Family(
-        model="modernbert.ModernBert",
-        config=ModernBertConfig,
-        prefix="model.",
-        encoder={
-            "embeddings.tokens": "embeddings.tok_embeddings",
-            "embeddings.norm": "embeddings.norm",
-            "final_norm": "final_norm",
-        }
-        | layer_names(
-            "layers.{}",
-            attention_norm="attn_norm",
-            qkv="attn.Wqkv",
-            attention_out="attn.Wo",
-            mlp_norm="mlp_norm",
-            mlp_in="mlp.Wi",
-            mlp_out="mlp.Wo",
-        ),
-        heads={
-            MASKED_LM: Head("ModernBertForMaskedLM", _HEAD),
-            SEQUENCE: Head("ModernBertForSequenceClassification", _CLASSIFIER, _classifier),
-            TOKEN: Head("ModernBertForTokenClassification", _CLASSIFIER, _classifier),
-            ENCODER: Head("ModernBertModel"),
-        },
-        defaults=_DEFAULTS,
-        read=lambda source: _thetas(source) | {"layer_types": _layer_types(source)},
-        settle=_settle,
-        write=_write,
-        sized=lambda fields: {"layer_types": _pattern(3, fields["num_hidden_layers"])},
-        special_tokens=BRACKETS,
-    )
-}
+MODERNBERT = Family(
+    model=_build,
+    config=ModernBertConfig,
+    prefix="model.",
+    encoder={
+        "embeddings.tokens": "embeddings.tok_embeddings",
+        "embeddings.norm": "embeddings.norm",
+        "final_norm": "final_norm",
+    }
+    | layer_names(
+        "layers.{}",
+        attention_norm="attn_norm",
+        qkv="attn.Wqkv",
+        attention_out="attn.Wo",
+        mlp_norm="mlp_norm",
+        mlp_in="mlp.Wi",
+        mlp_out="mlp.Wo",
+    ),
+    heads={
+        MASKED_LM: Head("ModernBertForMaskedLM", _HEAD),
+        SEQUENCE: Head("ModernBertForSequenceClassification", _CLASSIFIER, _classifier),
+        TOKEN: Head("ModernBertForTokenClassification", _CLASSIFIER, _classifier),
+        ENCODER: Head("ModernBertModel"),
+    },
+    defaults=_DEFAULTS,
+    read=lambda source: _thetas(source) | {"layer_types": _layer_types(source)},
+    settle=_settle,
+    write=_write,
+    sized=lambda fields: {"layer_types": _pattern(3, fields["num_hidden_layers"])},
+    special_tokens=BRACKETS,
+)

@@ -1,16 +1,20 @@
 """T5: version 1.0, and the gated 1.1 that Flan-T5 continues."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.models.config import ACTIVATIONS
 from mlx_mlm.models.t5_config import T5Config
 from mlx_mlm.pretrained.config_values import BadValue, checked
 from mlx_mlm.pretrained.families.base import MASKED_LM, Family, Head, Keys, layer_names
-from mlx_mlm.pretrained.sentinels import ROLES
+
+if TYPE_CHECKING:
+    from mlx_mlm.models.layers import MaskedLM
 
 log = logging.getLogger(__name__)
 
+# T5 has no mask token, so its first sentinel takes that role.
+ROLES = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<extra_id_0>"}
 _DEFAULTS = {
     "vocab_size": 32128,
     "hidden_size": 512,
@@ -19,6 +23,12 @@ _DEFAULTS = {
     "intermediate_size": 2048,
     "max_position_embeddings": 512,
 }
+
+
+def _build(config: T5Config) -> "MaskedLM":
+    from mlx_mlm.models.t5 import T5
+
+    return T5(config)
 
 
 def _read(source: Keys) -> Keys:
@@ -90,40 +100,38 @@ _DECODER = layer_names("decoder.block.{}.layer", **_SELF, **_CROSS, **_mlp(2))
 _DISTANCES = "block.0.layer.0.SelfAttention.relative_attention_bias"
 _HEAD = {"head.norm": "decoder.final_layer_norm", "head.decoder": "lm_head", "head.bias": "lm_head.bias"}
 
-FAMILIES = {
-    "t5": Family(
-        model="t5.T5",
-        config=T5Config,
-        prefix="",
-        encoder={
-            "embeddings.tokens": "shared",
-            "embeddings.distances": f"encoder.{_DISTANCES}",
-            "embeddings.decoder_distances": f"decoder.{_DISTANCES}",
-            "final_norm": "encoder.final_layer_norm",
-        }
-        | layer_names("encoder.block.{}.layer", **_SELF, **_mlp(1))
-        | {f"decoder_{ours}": theirs for ours, theirs in _DECODER.items()},
-        heads={MASKED_LM: Head("T5ForConditionalGeneration", _HEAD)},
-        # Two more names of the shared table, and a bias that the first checkpoints hold and never apply.
-        unused=(
-            "encoder.embed_tokens.",
-            "decoder.embed_tokens.",
-            "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.",
-        ),
-        defaults=_DEFAULTS,
-        keys={
-            "hidden_size": "d_model",
-            "num_hidden_layers": "num_layers",
-            "num_attention_heads": "num_heads",
-            "intermediate_size": "d_ff",
-            "max_position_embeddings": "n_positions",
-        },
-        fixed={"initializer_range": T5Config.initializer_range},
-        read=_read,
-        settle=_settle,
-        write=_write,
-        sized=_sized,
-        splits_width=False,
-        special_tokens=ROLES,
-    )
-}
+T5 = Family(
+    model=_build,
+    config=T5Config,
+    prefix="",
+    encoder={
+        "embeddings.tokens": "shared",
+        "embeddings.distances": f"encoder.{_DISTANCES}",
+        "embeddings.decoder_distances": f"decoder.{_DISTANCES}",
+        "final_norm": "encoder.final_layer_norm",
+    }
+    | layer_names("encoder.block.{}.layer", **_SELF, **_mlp(1))
+    | {f"decoder_{ours}": theirs for ours, theirs in _DECODER.items()},
+    heads={MASKED_LM: Head("T5ForConditionalGeneration", _HEAD)},
+    # Two more names of the shared table, and a bias that the first checkpoints hold and never apply.
+    unused=(
+        "encoder.embed_tokens.",
+        "decoder.embed_tokens.",
+        "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.",
+    ),
+    defaults=_DEFAULTS,
+    keys={
+        "hidden_size": "d_model",
+        "num_hidden_layers": "num_layers",
+        "num_attention_heads": "num_heads",
+        "intermediate_size": "d_ff",
+        "max_position_embeddings": "n_positions",
+    },
+    fixed={"initializer_range": T5Config.initializer_range},
+    read=_read,
+    settle=_settle,
+    write=_write,
+    sized=_sized,
+    splits_width=False,
+    special_tokens=ROLES,
+)
