@@ -6,7 +6,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.explaining import failures_explained as _failures_explained
+from mlx_mlm.common.failures import failures_explained as _failures_explained
 from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
@@ -17,12 +17,11 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.predicting.classes import Passage, Prediction
     from mlx_mlm.inference.predicting.entities import Entity, Tagged
     from mlx_mlm.inference.predicting.predict import predict
-    from mlx_mlm.inference.scoring.pairs import PairScores, score_pairs
-    from mlx_mlm.inference.scoring.scorer import ScoredText
-    from mlx_mlm.inference.scoring.texts import score
+    from mlx_mlm.inference.score import PairScores, score, score_pairs
+    from mlx_mlm.inference.scorer import ScoredText
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
-    from mlx_mlm.pretrained.convert import convert
     from mlx_mlm.pretrained.loading import load, load_finetuned
+    from mlx_mlm.pretrained.saving import convert
     from mlx_mlm.training.finetune import finetune
     from mlx_mlm.training.run import TrainResult
     from mlx_mlm.training.task_evaluation import evaluate_task
@@ -74,11 +73,10 @@ _HOMES = {
     "inference.predicting.classes": ("Passage", "Prediction"),
     "inference.predicting.entities": ("Entity", "Tagged"),
     "inference.predicting.predict": ("predict",),
-    "inference.scoring.pairs": ("score_pairs", "PairScores"),
-    "inference.scoring.scorer": ("ScoredText",),
-    "inference.scoring.texts": ("score",),
+    "inference.scorer": ("ScoredText",),
+    "inference.score": ("score", "score_pairs", "PairScores"),
     "ops.masked_loss": ("masked_loss", "Targets", "LossSums"),
-    "pretrained.convert": ("convert",),
+    "pretrained.saving": ("convert",),
     "pretrained.loading": ("load", "load_finetuned"),
     "training.finetune": ("finetune",),
     "training.run": ("TrainResult",),

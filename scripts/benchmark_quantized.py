@@ -19,8 +19,8 @@ import numpy as np
 from mlx_mlm.data.corpus import load_documents
 from mlx_mlm.data.packing import pack
 from mlx_mlm.inference.evaluate import evaluation_batches, objective_for
-from mlx_mlm.inference.evaluation_settings import EvalSettings
 from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.settings import EvalSettings
 from mlx_mlm.ops.masked_loss import score_targets
 
 FORMS = {

@@ -37,7 +37,7 @@ def their_model(name):
 
 
 def ours(args, sentences):
-    from mlx_mlm.inference.scoring.texts import score
+    from mlx_mlm.inference.score import score
 
     return [result.score for result in score(sentences, model=our_model(args.model), method=args.method)]
 

@@ -9,9 +9,9 @@ import click
 
 from mlx_mlm import __version__
 from mlx_mlm.cli.spelling import respelled
-from mlx_mlm.common.awake import kept_awake
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.explaining import failures_explained
+from mlx_mlm.common.failures import failures_explained
+from mlx_mlm.common.macos import kept_awake
 
 # Command name -> the module in this package whose ``command`` runs it.
 COMMANDS = {

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_mlm.cli.options import json_option, print_json, settings_options
-from mlx_mlm.inference.evaluation_settings import CompareSettings
+from mlx_mlm.inference.settings import CompareSettings
 
 if TYPE_CHECKING:
-    from mlx_mlm.inference.compare import Comparison
-    from mlx_mlm.inference.compare_interval import Change
+    from mlx_mlm.inference.compare import Change, Comparison
 
 
 @click.command("compare")

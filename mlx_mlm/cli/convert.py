@@ -17,6 +17,6 @@ def command(source: str, dest: str | None, **settings: Any) -> None:
 
     SOURCE is a Hub id or a folder. DEST is a folder, by default under ./weights, and is printed when it is written.
     """
-    from mlx_mlm.pretrained.convert import convert
+    from mlx_mlm.pretrained.saving import convert
 
     click.echo(convert(source, dest, **settings))

@@ -8,7 +8,7 @@ import click
 from mlx_mlm.cli.options import json_option, print_json, settings_options
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.common.units import counted, format_metric
-from mlx_mlm.inference.evaluation_settings import EvalSettings
+from mlx_mlm.inference.settings import EvalSettings
 from mlx_mlm.training.settings.tasks.evaluation import TaskOptions
 
 

@@ -8,7 +8,7 @@ import click
 
 from mlx_mlm.cli.options import json_option, print_json, settings_options
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
+from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.pretrained.text_files import decode, split_lines
 
 if TYPE_CHECKING:

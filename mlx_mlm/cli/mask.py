@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_mlm.cli.options import json_option, settings_options
-from mlx_mlm.common.defaults import DEFAULT_MODEL
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import setting
+from mlx_mlm.common.settings import DEFAULT_MODEL, setting
 from mlx_mlm.data.masking_options import MaskingOptions, default_rate
 from mlx_mlm.data.options import ReadOptions
 

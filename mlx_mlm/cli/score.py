@@ -11,11 +11,11 @@ from mlx_mlm.cli.options import given_or_piped, json_option, present_fields, set
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.readers.files import printable
-from mlx_mlm.inference.scoring.settings import ScoreSettings
+from mlx_mlm.inference.settings import ScoreSettings
 
 if TYPE_CHECKING:
-    from mlx_mlm.inference.scoring.pairs import PairScores
-    from mlx_mlm.inference.scoring.scorer import ScoredText
+    from mlx_mlm.inference.score import PairScores
+    from mlx_mlm.inference.scorer import ScoredText
 
 
 @click.command("score")
@@ -38,11 +38,11 @@ def command(texts: tuple[str, ...], per_pair: bool, summary: bool, as_json: bool
         raise MlxMlmError(f"--summary leaves out what --per-{'pair' if per_pair else 'token'} asks for. Keep one.")
 
     if settings.pairs:
-        from mlx_mlm.inference.scoring.pairs import score_pairs
+        from mlx_mlm.inference.score import score_pairs
 
         _print_pairs(score_pairs(**options), each=per_pair or settings.per_token, as_json=as_json)
     else:
-        from mlx_mlm.inference.scoring.texts import stream_scores
+        from mlx_mlm.inference.score import stream_scores
 
         _print_texts(stream_scores(given, **options), summary=summary, as_json=as_json)
 
@@ -54,7 +54,7 @@ def _lines(result: "ScoredText") -> str:
 
 
 def _print_texts(results: Iterable["ScoredText"], *, summary: bool, as_json: bool) -> None:
-    from mlx_mlm.inference.scoring.texts import Totals
+    from mlx_mlm.inference.score import Totals
 
     totals = Totals()
     # Results come while the progress bar is up, so each takes the bar's line, and the bar is drawn again below.

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 
+DEFAULT_MODEL = "answerdotai/ModernBERT-base"
+TAGGER_KEY = "mlx_mlm_tagger"  # in config.json
 S = TypeVar("S", bound="Settings")
 
 MAIN_GROUP = "Main options"

@@ -15,7 +15,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import PARTIAL, cache_folder, locked, sync, write_text
-from mlx_mlm.common.icloud import download
+from mlx_mlm.common.macos import download
 from mlx_mlm.common.progress import progress
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.hashing import mix

@@ -1,21 +1,25 @@
-"""Two models on the same masks: what one gained over the other, and what it lost."""
+"""Compare two models on the same masks: overall, with a confidence interval, and word by word."""
 
+import bisect
 import dataclasses
+import heapq
+import itertools
+import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from tokenizers import models
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Documents, check_sources, load_documents
 from mlx_mlm.data.packing import pack
-from mlx_mlm.inference.compare_interval import Change, change_over_documents
-from mlx_mlm.inference.compare_words import REACH, WordChange, Words, WordTally
 from mlx_mlm.inference.evaluate import Evaluation, PathLike, evaluation_batches, objective_for, row_groups, summarize
-from mlx_mlm.inference.evaluation_settings import CompareSettings
 from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.settings import CompareSettings
 from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
@@ -23,10 +27,159 @@ from mlx_mlm.ops import device
 from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.tokenizer import Tokenizer
 
+CONFIDENCE = 0.95
+REACH = 16  # tokens to either side in which a word must end
+MOST_WORDS = 200_000  # in a tally
 MOST_TOKENS = 2**31 - 1  # rows hold int32
 # Text on which tokenizers with one vocabulary disagree, if they differ over case, accents, spaces or scripts.
 _PROBE = "The  Doctor's CAFÉ in Paris,\tnaïve cafe\u0301: 1234.5 ﬁne X-rays (東京)!\nIt unhappily is."
+
+
+@dataclass(frozen=True)
+class Change:
+    """After minus before, and the ends of its 95% confidence interval. One document gives no interval."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+def change_over_documents(differences: np.ndarray, targets: np.ndarray) -> Change:
+    """From each document's summed difference and its number of targets, both (documents,).
+
+    The variance is the jackknife's, leaving out a document at a time. Unlike the usual clustered estimate, it does
+    not shrink when a few long documents hold most of the targets.
+    """
+    differences, targets = differences[targets > 0], targets[targets > 0]
+    count, value = len(targets), float(differences.sum() / targets.sum())
+    if count < 2:
+        return Change(value, None, None)
+    shifts = (differences - value * targets) / (targets.sum() - targets)
+    margin = student_quantile(count - 1) * math.sqrt((count - 1) / count * np.square(shifts).sum())
+    return Change(value, value - margin, value + margin)
+
+
+def student_quantile(degrees: int) -> float:
+    """The bound that holds ``CONFIDENCE`` of Student's t on both sides of zero."""
+    # With t = sqrt(degrees) tan(angle), the density of the angle is a power of its cosine.
+    degrees = min(degrees, 10_000)  # from here on it is the normal's to four digits
+    angles = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)))
+    return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles))
+
+
+def _in_words(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LMN"
+
+
+def _may_be_in_words(character: str) -> bool:
+    """Part of a character's bytes decodes as the replacement character."""
+    return character == "\ufffd" or (character != "" and _in_words(character))
+
+
+class _Edges(NamedTuple):
+    joins: bool  # it can carry on the word before it
+    open: bool  # the next token can carry it on
+
+
+class Words:
+    """A word is a run of letters and digits, with at least one letter."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        model = tokenizer.backend.model
+        self._glue = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
+        self._known: dict[int, _Edges] = {}
+
+    def _edges(self, token: int) -> _Edges:
+        if token not in self._known:
+            backend = self.tokenizer.backend
+            piece, text = backend.id_to_token(token) or "", backend.decode([token]).removeprefix(self._glue or "")
+            joins = piece.startswith(self._glue) if self._glue else not piece.startswith(("Ġ", "▁"))
+            self._known[token] = _Edges(joins and _may_be_in_words(text[:1]), _may_be_in_words(text[-1:]))
+        return self._known[token]
+
+    def joined(self, left: int, right: int) -> bool:
+        """Whether two tokens in a row belong to one word."""
+        return self._edges(left).open and self._edges(right).joins
+
+    def around(self, ids: Sequence[int], place: int) -> tuple[str, int] | None:
+        """The word that ``ids[place]`` is part of, if any, and where it starts. ``ids`` must reach past both ends."""
+        first = last = place
+        while first > 0 and self.joined(ids[first - 1], ids[first]):
+            first -= 1
+        while last + 1 < len(ids) and self.joined(ids[last], ids[last + 1]):
+            last += 1
+        if last - first >= REACH:
+            return None
+        decode = self.tokenizer.backend.decode
+        text = decode(ids[first : last + 1])
+        if (word := text.strip()).isalpha():
+            return word, first
+        # The run has more than letters, such as a quotation mark spelled in bytes. Go by the token's last character.
+        ends = [len(decode(ids[first : token + 1])) for token in range(first, last + 1)]
+        start = 0
+        for inside, characters in itertools.groupby(text, _in_words):
+            word = "".join(characters)
+            if inside and start < ends[place - first] <= start + len(word) and any(map(str.isalpha, word)):
+                return word, first + bisect.bisect_right(ends, start)
+            start += len(word)
+        return None
+
+
+@dataclass(frozen=True)
+class WordChange:
+    """``count`` occurrences had a token masked. ``before`` and ``after`` are the mean loss of those tokens."""
+
+    word: str
+    count: int
+    before: float
+    after: float
+
+
+@dataclass(slots=True)
+class _Sums:
+    occurrences: int = 0
+    targets: int = 0
+    before: float = 0.0
+    after: float = 0.0
+
+
+class WordTally:
+    def __init__(self, tokens: int) -> None:
+        self.sums: dict[str, _Sums] = {}
+        # A bit for each token of the corpus, since the pieces of one occurrence may come in rows far apart.
+        self._counted = bytearray(tokens // 8 + 1)
+
+    def add(self, word: str, start: int, before: float, after: float) -> None:
+        """Count one target, of the occurrence of ``word`` at ``start``."""
+        if word not in self.sums:
+            if len(self.sums) >= MOST_WORDS:
+                self.sums = dict(heapq.nlargest(MOST_WORDS // 2, self.sums.items(), lambda item: item[1].occurrences))
+            self.sums[word] = _Sums()
+        sums = self.sums[word]
+        byte, bit = start // 8, 1 << start % 8
+        sums.occurrences += not self._counted[byte] & bit
+        self._counted[byte] |= bit
+        sums.targets += 1
+        sums.before += before
+        sums.after += after
+
+    def extremes(self, count: int, min_count: int) -> tuple[list[WordChange], list[WordChange]]:
+        """The words whose loss fell most, and those whose loss rose most."""
+        changes = sorted(
+            (
+                WordChange(word, sums.occurrences, sums.before / sums.targets, sums.after / sums.targets)
+                for word, sums in self.sums.items()
+                if sums.occurrences >= min_count
+            ),
+            key=lambda change: (change.after - change.before, change.word),
+        )
+        gained = [change for change in changes if change.after < change.before]
+        lost = [change for change in reversed(changes) if change.after > change.before]
+        return gained[:count], lost[:count]
 
 
 @dataclass(frozen=True)

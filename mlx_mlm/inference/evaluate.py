@@ -18,15 +18,15 @@ from mlx_mlm.data.corpus import Documents, check_sources, load_documents
 from mlx_mlm.data.masking import TokenMasker
 from mlx_mlm.data.packing import PackedRows, pack
 from mlx_mlm.data.rows import RowSource
-from mlx_mlm.inference.evaluation_settings import EvalSettings
 from mlx_mlm.inference.forward import Forward, NotFiniteError
+from mlx_mlm.inference.settings import EvalSettings
 from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained, load, settings_and_model
-from mlx_mlm.pretrained.sentinels import check_sentinels
+from mlx_mlm.pretrained.tokenizer import check_sentinels
 
 logger = logging.getLogger(__name__)
 

@@ -11,18 +11,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.inference.fill_mask_beams import Beam, Row, normalized, shifted
-from mlx_mlm.inference.fill_mask_gaps import LOGIT_ROWS, GapSearch
-from mlx_mlm.inference.fill_mask_search import search_words
-from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
-from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.beam_search import Beam, Row, normalized, search_words, shifted
+from mlx_mlm.inference.forward import Forward, features, packed
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
-from mlx_mlm.inference.packing import features, packed
+from mlx_mlm.inference.settings import FillMaskSettings
+from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch
 from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, load_briefly
-from mlx_mlm.pretrained.sentinels import PATTERN, check_sentinels
+from mlx_mlm.pretrained.tokenizer import PATTERN, check_sentinels
 
 log = logging.getLogger(__name__)
 

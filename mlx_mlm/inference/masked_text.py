@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokenizers import models
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.inference.fill_mask_settings import MAX_PIECES
+from mlx_mlm.inference.settings import MAX_PIECES
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1_000_000  # in one text

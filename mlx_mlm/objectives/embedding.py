@@ -18,7 +18,7 @@ from mlx_mlm.objectives.retrieval import retrieval
 from mlx_mlm.objectives.vectors import Vectors, slots_for, unit
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.linear import linear
-from mlx_mlm.pretrained.recipe import Recipe
+from mlx_mlm.pretrained.settings import Recipe
 
 ABSENT = -1
 

@@ -16,8 +16,7 @@ from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.mlm import EVALUATION_SEED, gradients_for
 from mlx_mlm.ops.layout import Facing, Layout, Selection
 from mlx_mlm.ops.masked_loss import Targets, masked_loss
-from mlx_mlm.pretrained.sentinels import sentinel_ids
-from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.pretrained.tokenizer import Tokenizer, sentinel_ids
 
 # Each document adds a closing token and at least one span, so a row of many has a longer target than a row of one.
 _GROWTH = (1.0, 1.3, 2.0)

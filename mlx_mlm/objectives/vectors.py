@@ -10,7 +10,7 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.pooled import Pooled, row_inputs
 from mlx_mlm.ops.compiling import compiles, rounded
-from mlx_mlm.pretrained.recipe import Recipe
+from mlx_mlm.pretrained.settings import Recipe
 
 
 def unit(vectors: mx.array) -> mx.array:

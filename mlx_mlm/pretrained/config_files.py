@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
-from mlx_mlm.pretrained.config_values import BadValue, checked
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import MASKED_LM
+from mlx_mlm.pretrained.families.base import MASKED_LM, BadValue, checked
 from mlx_mlm.pretrained.text_files import read_object
 
 log = logging.getLogger(__name__)

@@ -20,14 +20,12 @@ from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.compiling import Traces
 from mlx_mlm.ops.dispatch import check_process
-from mlx_mlm.pretrained.adapters import expect_adapters
-from mlx_mlm.pretrained.arrays import read_arrays
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SENTENCES
 from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.matching import Matching
-from mlx_mlm.pretrained.quantization import expect_quantized
+from mlx_mlm.pretrained.matching import Matching, read_arrays
+from mlx_mlm.pretrained.matrices import expect_adapters, expect_quantized
 from mlx_mlm.pretrained.tasks import build, labels_in, with_labels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer

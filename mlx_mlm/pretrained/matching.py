@@ -1,18 +1,22 @@
-"""Match a checkpoint's tensors to a model's parameters, strictly: whatever does not fit is named."""
+"""Match a checkpoint's tensors to a model's parameters, and read them. Every mismatch is reported by name."""
 
 import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.pretrained.arrays import FLOATS, read_arrays
+from mlx_mlm.ops.cpu import native
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, Family, Keys
-from mlx_mlm.pretrained.stored import ITEM_SIZES, Stored, damaged
-from mlx_mlm.pretrained.weight_files import Listing
+from mlx_mlm.pretrained.weight_files import ITEM_SIZES, Listing, Stored, damaged
 
+DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U32": mx.uint32}
+FLOATS = ("F32", "F16", "BF16", "F64")
 log = logging.getLogger(__name__)
 
 EMBEDDING, DECODER, BIAS = "embeddings.tokens.weight", "head.decoder.weight", "head.bias"
@@ -20,6 +24,63 @@ _BUFFERS = re.compile(r"\.(position_ids|token_type_ids|inv_freq)$")
 _POOLER = re.compile(r"(^|\.)pooler\.")  # which many checkpoints have, whatever their task
 _OTHER_TASKS = ("classifier.", "pre_classifier.", "qa_outputs.")
 _OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def _bytes(tensor: Stored) -> bytes:
+    if tensor.member is None:
+        with tensor.path.open("rb") as file:
+            file.seek(tensor.offset)
+            return file.read(tensor.span)
+    import zipfile
+    import zlib
+
+    try:
+        with zipfile.ZipFile(tensor.path) as archive, archive.open(tensor.member) as member:
+            member.seek(tensor.offset)
+            return member.read(tensor.span)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        raise damaged(tensor.path, error) from None
+
+
+def _gathered(tensor: Stored) -> mx.array:
+    """Any tensor, by way of a copy. NumPy has no bfloat16, so narrow floats travel as integers."""
+    data, size = _bytes(tensor), ITEM_SIZES[tensor.dtype]
+    if len(data) != tensor.span:
+        raise damaged(tensor.path, "it ended while it was being read")
+    strides = tensor.strides and [stride * size for stride in tensor.strides]
+    values = np.ndarray(tensor.shape, "<f8" if size == 8 else f"<u{size}", data, strides=strides)
+    if size == 8:
+        return mx.array(values.astype(np.float32, order="C"))
+    array = mx.array(np.ascontiguousarray(values)).view(DTYPES[tensor.dtype])
+    mx.eval(array)
+    return array
+
+
+def _unread(path: Path) -> Any:
+    """The arrays of a safetensors file, which MLX will read in parallel and straight into its own buffers."""
+    try:
+        return mx.load(str(path), format="safetensors")
+    except (RuntimeError, ValueError, TypeError):  # it refuses a whole file for one float64 tensor
+        return {}
+
+
+def read_arrays(tensors: Mapping[str, Stored], *, mapped: bool = False) -> dict[str, mx.array]:
+    """Evaluated arrays in their stored dtypes, but for float64, which becomes float32.
+
+    They own their memory, unless ``mapped``: then they may be views of the files, which must not change meanwhile.
+    """
+    files = {path: _unread(path) for path in {tensor.path for tensor in tensors.values() if tensor.key}}
+    views = {path: native.map_file(path) for path in files} if mapped else {}
+    arrays = {}
+    for name, tensor in tensors.items():
+        direct = tensor.dtype in DTYPES and tensor.key in files.get(tensor.path, ())
+        if direct and tensor.offset % 4 == tensor.span % 4 == 0 and (view := views.get(tensor.path)) is not None:
+            first = tensor.offset // 4 - 2
+            arrays[name] = view[first : first + tensor.span // 4].view(DTYPES[tensor.dtype]).reshape(tensor.shape)
+        else:
+            arrays[name] = files[tensor.path][tensor.key] if direct else _gathered(tensor)
+    mx.eval(arrays)
+    return arrays
 
 
 def _some(names: Iterable[str]) -> str:

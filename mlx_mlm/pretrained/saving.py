@@ -1,6 +1,7 @@
-"""Write a model and its tokenizer as a folder."""
+"""Write a model as a folder: in Hugging Face's layout, in the MLX layout, or as adapters for PEFT."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -11,21 +12,25 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing, write_text
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.matrices import dense
-from mlx_mlm.pretrained.arrays import DTYPES
 from mlx_mlm.pretrained.config_files import CONFIG, config_json
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.loading import Pretrained, named_parameters
-from mlx_mlm.pretrained.matching import BIAS
-from mlx_mlm.pretrained.quantization import quantization_of
-from mlx_mlm.pretrained.safetensors_files import safetensors_header
+from mlx_mlm.pretrained.families.base import SEQUENCE, TOKEN
+from mlx_mlm.pretrained.hub import find_model
+from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
+from mlx_mlm.pretrained.matching import BIAS, DTYPES
+from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
+from mlx_mlm.pretrained.sentence_files import SentenceFiles, replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
 from mlx_mlm.pretrained.text_files import to_json
-from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, tokenizer_config_json
-from mlx_mlm.pretrained.weight_files import LAYOUT_KEY, LAYOUT_VERSION, LORA_SCALE_KEY, WEIGHTS
+from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES, TOKENIZER, TOKENIZER_CONFIG, tokenizer_config_json
+from mlx_mlm.pretrained.weight_files import LAYOUT_KEY, LAYOUT_VERSION, LORA_SCALE_KEY, WEIGHTS, safetensors_header
 
 MODEL_FILES = (WEIGHTS, TOKENIZER, TOKENIZER_CONFIG, CONFIG)
 
 Tensor = mx.array | Callable[[], mx.array]  # a function's result is computed when its turn comes, and then let go
+PEFT_WEIGHTS, PEFT_CONFIG, BASE = "adapter_model.safetensors", "adapter_config.json", "base"
+PEFT_FILES = (*(f"{BASE}/{name}" for name in MODEL_FILES), PEFT_WEIGHTS, PEFT_CONFIG)
+_TASK_TYPES = {SEQUENCE: "SEQ_CLS", TOKEN: "TOKEN_CLS"}  # PEFT has none for masked language models
 
 
 def save(
@@ -98,3 +103,83 @@ def write_tensors(
             if written.dtype != array.dtype and mx.any(mx.isinf(written)) and not mx.any(mx.isinf(array)):
                 raise MlxMlmError(f"{name} holds values too large for 16 bits. Choose --dtype bfloat16 or float32.")
             file.write(np.ascontiguousarray(written.view(mx.uint8)).data)
+
+
+def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
+    """``base`` is the Hub id or folder from which transformers gets the model under the adapters.
+
+    If there is none, that model is written too, so that the adapters always have the base that they were trained on.
+    """
+    family, adapters = FAMILIES[pretrained.config.model_type], pretrained.model.adapters()
+    task = pretrained.task
+    modules = {family.hf_name(f"{name}.weight", task).removesuffix(".weight"): item for name, item in adapters.items()}
+    tensors = {
+        f"base_model.model.{module}.lora_{letter}.weight": factor
+        for module, adapter in modules.items()
+        for letter, factor in (("A", adapter.a), ("B", adapter.b))
+    }
+    if task in _TASK_TYPES:  # PEFT reads modules of such names from the adapter, and not from its base.
+        named = ((family.hf_name(name, task), value) for name, value in named_parameters(pretrained.model).items())
+        tensors |= {f"base_model.model.{name}": value for name, value in named if "classifier." in name}
+    first = next(iter(adapters.values()))
+    rank = first.a.shape[0]
+    alpha = round(first.scale * rank, 12)
+    config = {
+        "peft_type": "LORA",
+        "task_type": _TASK_TYPES.get(task),
+        "auto_mapping": {"base_model_class": family.heads[task].architecture, "parent_library": "transformers"},
+        "base_model_name_or_path": base or str((folder / BASE).resolve()),
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(modules),
+        "inference_mode": True,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    if base is None:
+        save(pretrained, folder / BASE, merge=False)
+    with replacing(folder / PEFT_WEIGHTS) as temporary:
+        write_tensors(temporary, tensors, {"format": "pt"}, None)
+    write_text(folder / PEFT_CONFIG, to_json(config))
+
+
+def convert(
+    source: str | os.PathLike[str],
+    dest: str | os.PathLike[str] | None = None,
+    *,
+    to: str = ConvertSettings.to,
+    dtype: str | None = ConvertSettings.dtype,
+    quantize: int | None = ConvertSettings.quantize,
+    overwrite: bool = ConvertSettings.overwrite,
+) -> Path:
+    """Write ``source``, a Hub id or a folder in either layout, to the folder ``dest``, which is returned.
+
+    ``to`` is "mlx" or "hf". By default the folder is ``weights/NAME-TO``, followed by any ``dtype`` and bits.
+    ``quantize`` is 4 or 8; "hf" dequantises. The adapters of a LoRA checkpoint are merged. The files of
+    sentence-transformers are kept.
+    """
+    settings = ConvertSettings(to=to, dtype=dtype, quantize=quantize, overwrite=overwrite)
+    if dest is None:
+        name = Path(source).resolve().name if Path(source).is_dir() else Path(source).name
+        bits = f"{settings.quantize}bit" if settings.quantize else None
+        dest = Path("weights", "-".join(filter(None, [name, settings.to, settings.dtype, bits])))
+    folder = Path(os.path.expanduser(dest))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if folder.exists() and not folder.is_dir():
+        raise MlxMlmError(f"{folder} is a file. Give a folder to write to.")
+    if not settings.overwrite and folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise MlxMlmError(f"The folder {folder} is not empty. Choose another, or replace its model with --overwrite.")
+    if settings.quantize and folder.is_dir() and folder.samefile(find_model(os.fspath(source))):
+        raise MlxMlmError(f"Quantising loses precision for good, so it does not replace {folder}. Give another folder.")
+    pretrained = load_for(source, None)
+    beside = SentenceFiles(pretrained.name, pretrained.folder).contents(pretrained.config.max_length)
+    if pretrained.model.adapters():
+        make_plain(pretrained.model)
+    if settings.quantize:
+        quantize_model(pretrained.model, settings.quantize)
+    save(pretrained, folder, layout=settings.to, dtype=settings.dtype)
+    replace_files(folder, beside)
+    if not folder.samefile(pretrained.folder):
+        for name in OLD_SIDE_FILES:  # transformers would apply those of the replaced model to this one
+            (folder / name).unlink(missing_ok=True)
+    return folder

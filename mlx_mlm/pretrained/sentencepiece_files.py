@@ -13,9 +13,9 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.pretrained.sentinels import SENTINELS, sentinel
-from mlx_mlm.pretrained.stored import damaged
 from mlx_mlm.pretrained.text_files import read_bytes
+from mlx_mlm.pretrained.tokenizer import SENTINELS, sentinel
+from mlx_mlm.pretrained.weight_files import damaged
 
 # These models' ids are not SentencePiece's: these tokens take the place of so many of its first pieces.
 _FIRST_TOKENS = {

@@ -1,9 +1,42 @@
-"""The settings of ``convert``. Light to import, since the command line builds its flags from them."""
+"""An embedder's pooling recipe, and the settings of ``convert``. ``--help`` imports this file: keep it light."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, setting
+
+# sentence-transformers' names, each with its key in the older files, in the order in which those join them.
+POOLINGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The defaults are what sentence-transformers does with a plain encoder. Every value suits JSON."""
+
+    pooling: list[str] = field(default_factory=lambda: ["mean"])  # several are joined end to end
+    include_prompt: bool = True  # in the pooling
+    normalize: bool = False
+    truncate_dim: int | None = None  # The vector is cut to this width, after it is normalised.
+    max_seq_length: int | None = None
+    lower_case: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    similarity_fn_name: str = "cosine"
+
+    def width(self, hidden_size: int) -> int:
+        whole = hidden_size * len(self.pooling)
+        return min(whole, self.truncate_dim or whole)
+
+    def prompt(self, *names: str) -> str:
+        """The first of these prompts that there is, or else the default one."""
+        return next(filter(None, (self.prompts.get(name or "") for name in (*names, self.default_prompt_name))), "")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,15 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from mlx_mlm.common.defaults import TAGGER_KEY
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import TAGGER_KEY
 from mlx_mlm.models.classifier import Classifier
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.pretrained.config_files import with_dropout
-from mlx_mlm.pretrained.config_values import BadValue, checked
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import Keys
+from mlx_mlm.pretrained.families.base import BadValue, Keys, checked
 
 MAX_LABELS = 100_000
 _LABEL_KEYS = (

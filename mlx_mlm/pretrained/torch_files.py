@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.pretrained.stored import ITEM_SIZES, Stored, counts, damaged
 from mlx_mlm.pretrained.text_files import refuse_pointer
+from mlx_mlm.pretrained.weight_files import ITEM_SIZES, Stored, counts, damaged
 
 MAX_PICKLE = 8 * 2**20  # the description of the tensors, without their data; BERT-large's takes 70 KB
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

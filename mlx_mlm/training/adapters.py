@@ -8,13 +8,11 @@ from pathlib import Path
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.adapters import add_adapters, targeted
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.loading import GENERATOR, Pretrained, load_for
-from mlx_mlm.pretrained.peft_files import PEFT_FILES, save_peft
-from mlx_mlm.pretrained.quantization import make_plain, quantization_of, quantize_model
-from mlx_mlm.pretrained.saving import MODEL_FILES, save
+from mlx_mlm.pretrained.matrices import add_adapters, make_plain, quantization_of, quantize_model, targeted
+from mlx_mlm.pretrained.saving import MODEL_FILES, PEFT_FILES, save, save_peft
 from mlx_mlm.pretrained.sentence_files import ENCODER_FILE, MODEL_FILE, MODULES
 from mlx_mlm.pretrained.text_files import read_object, to_json
 from mlx_mlm.training.settings.adapters import DEFAULT_TARGETS

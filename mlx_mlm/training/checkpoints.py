@@ -15,7 +15,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import PARTIAL, is_finder_file, remove_folder, sync, write_text
-from mlx_mlm.common.icloud import download
+from mlx_mlm.common.macos import download
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained

@@ -13,7 +13,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.gpu_failures import explain, is_gpu_failure
+from mlx_mlm.common.failures import explain, is_gpu_failure
 from mlx_mlm.ops import device
 from mlx_mlm.training.optimizers import Arrays
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.gpu_failures import explain, is_gpu_failure
+from mlx_mlm.common.failures import explain, is_gpu_failure
 from mlx_mlm.ops import device
 from mlx_mlm.training.loop import Loop, resume_command
 from mlx_mlm.training.plan import Plan

@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import cast
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.gpu_failures import is_gpu_failure
+from mlx_mlm.common.failures import is_gpu_failure
 from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.ops import device

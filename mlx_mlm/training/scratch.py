@@ -11,20 +11,18 @@ from typing import Any
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.sources import STDIN
 from mlx_mlm.data.tokenizer_sources import load_tokenizer
-from mlx_mlm.inference.evaluation_settings import DEFAULT_LENGTH
+from mlx_mlm.inference.settings import DEFAULT_LENGTH
 from mlx_mlm.models.config import Ability, BertConfig, EncoderConfig, ModernBertConfig
 from mlx_mlm.pretrained.config_files import read_config
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.fresh import fresh
 from mlx_mlm.pretrained.loading import MAX_SPARE_ROWS, Pretrained
-from mlx_mlm.pretrained.sentinels import with_sentinels
-from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.pretrained.new_models import fresh
+from mlx_mlm.pretrained.tokenizer import Tokenizer, with_sentinels
 from mlx_mlm.pretrained.tokenizer_files import vocabulary_files
 from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.settings.presets import ARCHITECTURES, HEAD_WIDTH, preset
-from mlx_mlm.vocabulary.learning import learn, learn_with_sentinels
-from mlx_mlm.vocabulary.sample import read_sample
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY, SAMPLE_CHARACTERS
+from mlx_mlm.vocabulary.train import learn, learn_with_sentinels, read_sample
 
 log = logging.getLogger(__name__)
 

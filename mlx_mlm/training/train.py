@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from mlx_mlm.common.awake import kept_awake
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.explaining import failures_explained
+from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.files import write_text
+from mlx_mlm.common.macos import kept_awake
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.corpus import check_sources
 from mlx_mlm.data.readers.files import printable

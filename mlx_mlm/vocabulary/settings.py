@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlx_mlm.common.defaults import DEFAULT_MODEL
-from mlx_mlm.common.settings import setting
+from mlx_mlm.common.settings import DEFAULT_MODEL, setting
 from mlx_mlm.data.options import ReadOptions
 
 KINDS = ("bpe", "wordpiece", "unigram")

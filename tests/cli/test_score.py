@@ -4,8 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from mlx_mlm.cli import main
-from mlx_mlm.inference.scoring.pairs import score_pairs
-from mlx_mlm.inference.scoring.texts import score
+from mlx_mlm.inference.score import score, score_pairs
 
 TEXTS = ["The cat sat.", "The dog unhappily ran."]
 

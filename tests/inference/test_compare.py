@@ -8,9 +8,8 @@ import pytest
 from tokenizers import normalizers
 
 from mlx_mlm import MlxMlmError, evaluate, load, train
-from mlx_mlm.inference import compare_words
-from mlx_mlm.inference.compare import compare
-from mlx_mlm.inference.compare_interval import change_over_documents, student_quantile
+from mlx_mlm.inference import compare as module
+from mlx_mlm.inference.compare import change_over_documents, compare, student_quantile
 from tests.support.corpus import lines
 from tests.support.evaluation import reference_targets
 
@@ -123,16 +122,16 @@ def test_the_quantiles_are_those_of_the_tables():
 
 
 def test_the_tally_is_bounded_and_keeps_the_frequent_words(monkeypatch):
-    monkeypatch.setattr(compare_words, "MOST_WORDS", 50)
-    tally = compare_words.WordTally(1000)
+    monkeypatch.setattr(module, "MOST_WORDS", 50)
+    tally = module.WordTally(1000)
     for place in range(1000):
         tally.add(f"rare{place}" if place % 10 else "common", place, 2.0, 1.0)
         assert len(tally.sums) <= 50
-    assert tally.extremes(5, 2) == ([compare_words.WordChange("common", 100, 2.0, 1.0)], [])
+    assert tally.extremes(5, 2) == ([module.WordChange("common", 100, 2.0, 1.0)], [])
 
 
 def test_a_word_spelled_in_bytes_is_whole(tiny_modernbert):
     tokenizer = load(tiny_modernbert).tokenizer
-    ids, words = tokenizer.backend.encode("a café, “naïve” doctor’s 12 x2\x1b").ids, compare_words.Words(tokenizer)
+    ids, words = tokenizer.backend.encode("a café, “naïve” doctor’s 12 x2\x1b").ids, module.Words(tokenizer)
     found = {word[0] for place in range(len(ids)) if (word := words.around(ids, place))}
     assert found == {"a", "café", "naïve", "doctor", "s", "x2"}

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from mlx_mlm import MlxMlmError, convert
 from mlx_mlm.cli import main
 from mlx_mlm.inference.embedding.embed import embed
-from mlx_mlm.pretrained.recipe import POOLINGS
+from mlx_mlm.pretrained.settings import POOLINGS
 from tests.support.checkpoints import copy, edit_json
 from tests.support.corpus import lines
 from tests.support.sentences import TEXTS, assert_same_vectors, make_embedder, their_vectors

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from mlx_mlm import MlxMlmError
+from mlx_mlm.inference import beam_search
 from mlx_mlm.inference import fill_mask as module
-from mlx_mlm.inference import fill_mask_search
 from mlx_mlm.inference.fill_mask import fill_mask
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import load
@@ -162,7 +162,7 @@ def test_texts_share_a_pass_for_each_step_and_get_what_they_get_alone(tiny_moder
         together = fill_mask(texts, model=pretrained, joint=True)
     first = pretrained.tokenizer.prefix[0]
     assert [call.args[0].ids.tolist().count(first) for call in passes.call_args_list] == [3, 32]
-    monkeypatch.setattr(fill_mask_search, "SEARCHES", 2)
+    monkeypatch.setattr(beam_search, "SEARCHES", 2)
     monkeypatch.setattr(device, "efficient_tokens", lambda: 40)
     for results in (together, fill_mask(texts, model=pretrained, joint=True)):
         for result, expected in zip(results, alone, strict=True):

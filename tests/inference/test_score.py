@@ -11,9 +11,8 @@ import pytest
 
 import mlx_mlm
 from mlx_mlm import MlxMlmError
-from mlx_mlm.inference.scoring import packed
-from mlx_mlm.inference.scoring.pairs import score_pairs
-from mlx_mlm.inference.scoring.texts import score, stream_scores
+from mlx_mlm.inference import scorer
+from mlx_mlm.inference.score import score, score_pairs, stream_scores
 from tests.support.corpus import lines
 
 TEXTS = ["The cat unhappily sat, zigzagging.", "It", "The old dog ran in the park for 12 hours."]
@@ -135,10 +134,10 @@ def test_a_corpus_streams_and_scores_as_its_texts_do(tiny_bert, tmp_path, monkey
     texts, model = [line for line in lines(60) if len(line) < 80], loaded(tiny_bert)
     expected = score(texts, model=model)
     (tmp_path / "a.txt").write_text("\n".join([texts[0], "", "\u200b", *texts[1:]]), encoding="utf-8")
-    pools, distinct = [], packed._distinct
-    monkeypatch.setattr(packed, "POOL_TOKENS", 300)
+    pools, distinct = [], scorer._distinct
+    monkeypatch.setattr(scorer, "POOL_TOKENS", 300)
     monkeypatch.setattr(
-        packed, "_distinct", lambda pool: pools.append(sum(len(c.ids) for c, _ in pool)) or distinct(pool)
+        scorer, "_distinct", lambda pool: pools.append(sum(len(c.ids) for c, _ in pool)) or distinct(pool)
     )
     stream = stream_scores(data=tmp_path / "a.txt", model=model)
     results = [next(stream)]

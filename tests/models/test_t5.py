@@ -13,8 +13,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.rows import Rows
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.t5 import buckets
-from mlx_mlm.models.t5_writing import Writer
+from mlx_mlm.models.t5 import Writer, buckets
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.objectives.span_corruption import SpanCorruption
 from mlx_mlm.ops.linear import linear

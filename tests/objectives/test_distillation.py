@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mlx_mlm import MlxMlmError
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.layer_subset import spread
+from mlx_mlm.pretrained.new_models import spread
 from mlx_mlm.pretrained.saving import save
 from tests.support import objectives as shared
 from tests.support.checkpoints import IDS

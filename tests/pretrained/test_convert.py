@@ -9,10 +9,9 @@ import pytest
 from safetensors import safe_open
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.pretrained.convert import convert
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.loading import load, named_parameters
-from mlx_mlm.pretrained.saving import MODEL_FILES, save
+from mlx_mlm.pretrained.saving import MODEL_FILES, convert, save
 from tests.support.checkpoints import (
     assert_same_parameters,
     our_logits,

@@ -13,8 +13,8 @@ import pytest
 from mlx_mlm import MlxMlmError
 from mlx_mlm.pretrained.hub import find_model, hub_cache
 from mlx_mlm.pretrained.loading import load
-from mlx_mlm.pretrained.recipe import Recipe
 from mlx_mlm.pretrained.sentence_files import recipe_files, replace_files
+from mlx_mlm.pretrained.settings import Recipe
 from tests.support.checkpoints import assert_same_parameters, copy, edit_json
 
 PROGRAM = """

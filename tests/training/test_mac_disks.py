@@ -12,7 +12,7 @@ import pytest
 
 import mlx_mlm
 from mlx_mlm import MlxMlmError
-from mlx_mlm.common.icloud import SF_DATALESS
+from mlx_mlm.common.macos import SF_DATALESS
 from mlx_mlm.data import store
 from mlx_mlm.training import checkpoints as checkpoint_files
 from mlx_mlm.training import preparing

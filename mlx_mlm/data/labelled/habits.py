@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mlx_mlm.common.defaults import TAGGER_KEY
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import TAGGER_KEY
 from mlx_mlm.data.labelled.sentences import abbreviations_in, sentence_starts
 from mlx_mlm.data.labelled.words import Splitter
 

@@ -7,7 +7,7 @@ from tokenizers import normalizers
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.pieces import Piece, PieceEncoder
-from mlx_mlm.pretrained.recipe import Recipe
+from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 

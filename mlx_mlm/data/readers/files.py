@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.icloud import download
+from mlx_mlm.common.macos import download
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,8 @@ from mlx_mlm.objectives.vectors import Vectors, slots_for
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
-from mlx_mlm.pretrained.recipe import Recipe
 from mlx_mlm.pretrained.sentence_files import SentenceFiles
+from mlx_mlm.pretrained.settings import Recipe
 
 log = logging.getLogger(__name__)
 

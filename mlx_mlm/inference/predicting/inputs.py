@@ -13,8 +13,8 @@ from mlx_mlm.data.readers.fields import Key
 from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.data.readers.limits import RECORD_CHARACTERS
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
+from mlx_mlm.inference.forward import SHORTEST_ROW
 from mlx_mlm.inference.masked_text import check_text
-from mlx_mlm.inference.packing import SHORTEST_ROW
 from mlx_mlm.inference.predicting.settings import InputSettings
 from mlx_mlm.ops import device
 from mlx_mlm.ops.compiling import compiles, rounded

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import PairOptions, ReadOptions
-from mlx_mlm.inference.dtype_settings import DtypeSettings
-from mlx_mlm.inference.evaluation_settings import CorpusSettings, length_within
+from mlx_mlm.inference.settings import CorpusSettings, DtypeSettings, length_within
 
 
 @dataclass(frozen=True, kw_only=True)

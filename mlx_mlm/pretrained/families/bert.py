@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mlx_mlm.models.config import BertConfig, ClassifierConfig
-from mlx_mlm.pretrained.config_values import BadValue, rate
 from mlx_mlm.pretrained.families.base import (
     BASE_SIZES,
     BRACKETS,
@@ -14,11 +13,13 @@ from mlx_mlm.pretrained.families.base import (
     SENTENCES,
     SEQUENCE,
     TOKEN,
+    BadValue,
     Family,
     Head,
     Keys,
     classifier_names,
     layer_names,
+    rate,
 )
 
 if TYPE_CHECKING:

@@ -5,18 +5,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.models.config import ClassifierConfig, DebertaConfig
-from mlx_mlm.pretrained.config_values import BadValue, checked, rate
 from mlx_mlm.pretrained.families.base import (
     BRACKETS,
     ENCODER,
     MASKED_LM,
     SEQUENCE,
     TOKEN,
+    BadValue,
     Family,
     Head,
     Keys,
+    checked,
     classifier_names,
     layer_names,
+    rate,
 )
 
 if TYPE_CHECKING:

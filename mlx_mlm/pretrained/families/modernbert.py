@@ -5,7 +5,6 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.models.config import ClassifierConfig, ModernBertConfig
-from mlx_mlm.pretrained.config_values import BadValue, checked, rate
 from mlx_mlm.pretrained.families.base import (
     BASE_SIZES,
     BRACKETS,
@@ -13,11 +12,14 @@ from mlx_mlm.pretrained.families.base import (
     MASKED_LM,
     SEQUENCE,
     TOKEN,
+    BadValue,
     Family,
     Head,
     Keys,
+    checked,
     classifier_names,
     layer_names,
+    rate,
 )
 
 if TYPE_CHECKING:

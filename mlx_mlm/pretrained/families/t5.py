@@ -3,10 +3,8 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
-from mlx_mlm.models.config import ACTIVATIONS
-from mlx_mlm.models.t5_config import T5Config
-from mlx_mlm.pretrained.config_values import BadValue, checked
-from mlx_mlm.pretrained.families.base import MASKED_LM, Family, Head, Keys, layer_names
+from mlx_mlm.models.config import ACTIVATIONS, T5Config
+from mlx_mlm.pretrained.families.base import MASKED_LM, BadValue, Family, Head, Keys, checked, layer_names
 
 if TYPE_CHECKING:
     from mlx_mlm.models.layers import MaskedLM

@@ -7,8 +7,8 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.distillation import TEACHER_WEIGHT, TEMPERATURE, Distillation
-from mlx_mlm.pretrained.layer_subset import layer_subset, spread
 from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.new_models import layer_subset, spread
 from mlx_mlm.training.methods.companions import check_companion
 from mlx_mlm.training.methods.masked_lm import MaskedLMMethod
 from mlx_mlm.training.settings import TrainSettings

@@ -20,10 +20,9 @@ from mlx_mlm.objectives.sharing import common_tables
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import DISCRIMINATOR, TOKEN
-from mlx_mlm.pretrained.fresh import fresh
-from mlx_mlm.pretrained.layer_subset import config_of_layers
 from mlx_mlm.pretrained.loading import GENERATOR, Pretrained, load
-from mlx_mlm.pretrained.quantization import make_plain
+from mlx_mlm.pretrained.matrices import make_plain
+from mlx_mlm.pretrained.new_models import config_of_layers, fresh
 from mlx_mlm.pretrained.saving import save
 from mlx_mlm.training.methods.base import Wording
 from mlx_mlm.training.methods.companions import check_companion

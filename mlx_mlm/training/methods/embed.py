@@ -18,8 +18,8 @@ from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.embedding import Contrastive, Cosine
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.pretrained.loading import Pretrained, config_of
-from mlx_mlm.pretrained.recipe import Recipe
 from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, replace_files
+from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.training.methods.base import Wording
 from mlx_mlm.training.methods.finetuning import Finetuning
 from mlx_mlm.training.settings.tasks.embed import EmbedderSettings

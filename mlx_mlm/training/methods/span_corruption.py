@@ -10,7 +10,7 @@ from mlx_mlm.models.t5 import T5
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.pretrained.loading import Pretrained
-from mlx_mlm.pretrained.sentinels import check_sentinels, sentinel_ids
+from mlx_mlm.pretrained.tokenizer import check_sentinels, sentinel_ids
 from mlx_mlm.training.methods.base import Wording
 from mlx_mlm.training.methods.masked_lm import MaskedLMMethod
 from mlx_mlm.training.settings import TrainSettings

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from mlx_mlm.common.gpu_failures import is_gpu_failure
+from mlx_mlm.common.failures import is_gpu_failure
 from mlx_mlm.training.reporters.console import Console
 from mlx_mlm.training.reporters.report import Report
 from mlx_mlm.training.reporters.trackers import TRACKERS

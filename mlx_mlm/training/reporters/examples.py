@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.inference.compare_words import Words
+from mlx_mlm.inference.compare import Words
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import Tokenizer

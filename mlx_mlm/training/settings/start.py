@@ -4,10 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_mlm.common.defaults import DEFAULT_MODEL
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import setting
-from mlx_mlm.inference.evaluation_settings import CorpusSettings
+from mlx_mlm.common.settings import DEFAULT_MODEL, setting
+from mlx_mlm.inference.settings import CorpusSettings
 from mlx_mlm.training.settings.presets import ARCHITECTURES, DEFAULT_ARCHITECTURE, SIZES
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from mlx_mlm.common.defaults import DEFAULT_MODEL
-from mlx_mlm.common.settings import redeclared
+from mlx_mlm.common.settings import DEFAULT_MODEL, redeclared
 from mlx_mlm.training.settings.run import RunSettings
 
 

@@ -10,16 +10,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.inference.fill_mask_beams import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
-from mlx_mlm.inference.fill_mask_settings import GAP_PIECES, FillMaskSettings
-from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.beam_search import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
+from mlx_mlm.inference.forward import Forward, packed
 from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
-from mlx_mlm.inference.packing import packed
+from mlx_mlm.inference.settings import GAP_PIECES, FillMaskSettings
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.t5 import T5
-from mlx_mlm.models.t5_writing import Writer
+from mlx_mlm.models.t5 import T5, Writer
 from mlx_mlm.ops.linear import linear
-from mlx_mlm.pretrained.sentinels import sentinel_ids
+from mlx_mlm.pretrained.tokenizer import sentinel_ids
 
 LOGIT_ROWS = 128  # beams whose logits exist at once
 MAX_KEPT = 50_000  # tokens whose keys and values the decoder holds, over all the beams

@@ -1,10 +1,15 @@
-"""Telling a failure of the GPU from a bug, and saying what helps.
+"""Turn failures of the machine (its GPU, its platform, a cloud drive) into an MlxMlmError that says what helps."""
 
-MLX raises a plain RuntimeError for each of them, so they are known by their text.
-"""
-
+import errno
+import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.macos import not_downloaded
+from mlx_mlm.common.supported import platform_problem
 
 _FROM_METAL = re.compile(r"\[(METAL|metal::\w+|malloc)\]")
 LESS_WORK = "use a smaller batch, shorter texts or a smaller model"
@@ -72,3 +77,18 @@ def explain(error: BaseException, less: str = LESS_WORK) -> str:
     said = str(error).splitlines()[0].rstrip(". ")  # A compiler's whole log may follow.
     kind = next(kind for kind in _KINDS if re.search(kind.pattern, said))
     return f"{kind.cause}: {said}.\n{kind.remedy.format(less=less)}"
+
+
+@contextmanager
+def failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_gpu_failure(error):
+            raise MlxMlmError(explain(error)) from error
+        if isinstance(error, ImportError) and (problem := platform_problem()):
+            raise MlxMlmError(problem) from error
+        # What macOS answers to a process that may not wait for a download.
+        if isinstance(error, OSError) and error.errno == errno.EDEADLK and platform.system() == "Darwin":
+            raise not_downloaded(str(error.filename or "A file that this command reads"), error) from error
+        raise

@@ -1,7 +1,12 @@
-"""Files whose content macOS has moved to iCloud, or to another cloud drive, to save space."""
+"""Long jobs on macOS: prevent idle sleep, and download files that were moved to a cloud drive to save space."""
 
 import logging
-from collections.abc import Iterable
+import os
+import platform
+import subprocess
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -9,7 +14,38 @@ from mlx_mlm.common.units import counted, format_size
 
 logger = logging.getLogger(__name__)
 
+_held = ContextVar("held", default=False)
 SF_DATALESS = 0x40000000  # of sys/stat.h. Python names it only from 3.13.
+
+
+@contextmanager
+def kept_awake() -> Iterator[None]:
+    """The display may still sleep, and closing the lid still puts the Mac to sleep."""
+    if platform.system() != "Darwin" or _held.get():
+        yield
+        return
+    caffeinate, token = _start(), _held.set(True)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+        if caffeinate:
+            caffeinate.terminate()
+            caffeinate.wait()
+
+
+def _start() -> subprocess.Popen[bytes] | None:
+    try:
+        return subprocess.Popen(
+            ["caffeinate", "-i", "-w", str(os.getpid())],  # With -w it ends even if this process is killed.
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C must not end it before the run has saved.
+        )
+    except OSError as error:
+        logger.warning("This Mac may sleep while the command runs: caffeinate did not start (%s).", error.strerror)
+        return None
 
 
 def is_evicted(path: Path) -> bool:

@@ -1,0 +1,247 @@
+"""Score texts with a masked model: make masked copies of each text, and run every distinct copy once."""
+
+import difflib
+import functools
+import logging
+import math
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mlm.common.progress import progress
+from mlx_mlm.data.tokenizing import literal_reader
+from mlx_mlm.inference.forward import Forward, Packed, features, finite, packed
+from mlx_mlm.inference.settings import PSEUDO_LIKELIHOODS, ScoreSettings, length_within
+from mlx_mlm.models.config import Ability
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import MaskedLM
+from mlx_mlm.ops import device
+from mlx_mlm.ops.attention import attention_received
+from mlx_mlm.ops.masked_loss import Targets, score_targets
+from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+UNMASKED = ("aul", "aula")
+log = logging.getLogger(__name__)
+
+
+class Text(NamedTuple):
+    """A text's tokens without the template's, and the word of each. ``scored`` says which of them count."""
+
+    text: str
+    ids: np.ndarray
+    words: np.ndarray
+    scored: np.ndarray
+
+
+class Copy(NamedTuple):
+    """``ids`` for the model to read, template included, in which it must predict ``targets`` at ``places``."""
+
+    ids: np.ndarray
+    places: np.ndarray
+    targets: np.ndarray
+
+
+_reader = functools.lru_cache(maxsize=2)(literal_reader)
+
+
+def encode(text: str, tokenizer: Tokenizer) -> Text:
+    """A typed ``[MASK]`` or ``[SEP]`` is ordinary text, as it is in a corpus."""
+    backend, spellings = _reader(tokenizer)
+    encoding = backend.encode(unicodedata.normalize("NFC", text), add_special_tokens=False)
+    tokens = [
+        (piece, word)
+        for token, word in zip(encoding.ids, encoding.word_ids, strict=True)
+        for piece in spellings.get(token, (token,))
+    ]
+    ids, words = np.array(tokens, np.int32).reshape(-1, 2).T
+    return Text(text, ids, words, np.arange(len(ids)))
+
+
+def shared(one: Text, other: Text, tokenizer: Tokenizer) -> tuple[Text, Text]:
+    """The texts with only their common tokens scored, as CrowS-Pairs aligns them. The order can matter."""
+    left, right = ([*tokenizer.prefix, *text.ids.tolist(), *tokenizer.suffix] for text in (one, other))
+    blocks = difflib.SequenceMatcher(None, left, right).get_matching_blocks()
+    places = np.array([(a + step, b + step) for a, b, size in blocks for step in range(size)], int).reshape(-1, 2)
+    places -= len(tokenizer.prefix)
+    places = places[(places[:, 0] >= 0) & (places[:, 0] < len(one.ids))]
+    return one._replace(scored=places[:, 0]), other._replace(scored=places[:, 1])
+
+
+class Copier:
+    """Makes one method's copies, none longer than ``length``."""
+
+    def __init__(self, method: str, tokenizer: Tokenizer, length: int) -> None:
+        self.method, self.tokenizer, self.length = method, tokenizer, length
+        self._prefix, self._suffix = np.array(tokenizer.prefix, np.int32), np.array(tokenizer.suffix, np.int32)
+        self.room = length - len(self._prefix) - len(self._suffix)
+
+    def __call__(self, text: Text) -> Iterator[Copy]:
+        """Copies whose targets, end to end, are the scored tokens."""
+        return self._unmasked(text) if self.method in UNMASKED else self._masked(text)
+
+    def cost(self, text: Text) -> int:
+        """The tokens in all the copies of ``text``."""
+        size, template = len(text.ids), self.length - self.room
+        if self.method in UNMASKED:
+            return size + template * -(-size // self.room)
+        return len(text.scored) * (min(size, self.room) + template)
+
+    def _masked(self, text: Text) -> Iterator[Copy]:
+        """In a text that is too long, each token is as near the middle of its own window as it can be."""
+        for place in text.scored.tolist():
+            start = max(0, min(place - self.room // 2, len(text.ids) - self.room))
+            ids = text.ids[start : start + self.room].copy()
+            ids[place - start] = self.tokenizer.mask_id
+            if self.method == "pll-word-l2r":
+                rest_of_word = text.words[place : start + self.room] == text.words[place]
+                ids[place - start :][rest_of_word] = self.tokenizer.mask_id
+            yield self._copy(ids, [place - start], text.ids[place : place + 1])
+
+    def _unmasked(self, text: Text) -> Iterator[Copy]:
+        """A text that is too long goes in equal parts."""
+        for ids in np.array_split(text.ids, -(-len(text.ids) // self.room)):
+            yield self._copy(ids, range(len(ids)), ids)
+
+    def _copy(self, ids: np.ndarray, places: Sequence[int], targets: np.ndarray) -> Copy:
+        return Copy(np.concatenate([self._prefix, ids, self._suffix]), np.add(places, len(self._prefix)), targets)
+
+
+POOL_TOKENS = 2**16  # of the copies that are held at once, to be compared and packed together
+
+# A copy, and the array that awaits the scores of its targets.
+Request = tuple[Copy, np.ndarray]
+
+
+def token_scores(
+    forward: Forward, copier: Copier, texts: Iterable[Text], advance: Callable[[float], None]
+) -> Iterator[tuple[Text, np.ndarray]]:
+    """Each text in turn, with a term for each scored token. ``advance`` is told of the copies' tokens."""
+    waiting: list[tuple[Text, np.ndarray]] = []
+    pool: list[Request] = []
+    size = 0
+    with device.working_memory():
+
+        def drain() -> Iterator[tuple[Text, np.ndarray]]:
+            distinct = _distinct(pool)
+            for batch in packed([twins[0][0].ids for twins in distinct], forward.pretrained.tokenizer.pad_id):
+                asked = [distinct[number] for number in batch.numbers]
+                forward.without_overflow(_answer, forward, batch, asked, copier.method == "aula")
+                advance(sum(len(copy.ids) for twins in asked for copy, _ in twins))
+            pool.clear()
+            yield from waiting
+            waiting.clear()
+
+        for text in texts:
+            scores, done = np.empty(len(text.scored)), 0
+            for copy in copier(text):
+                pool.append((copy, scores[done : done + len(copy.places)]))
+                done += len(copy.places)
+                if (size := size + len(copy.ids)) >= POOL_TOKENS:
+                    yield from drain()
+                    size = 0
+            waiting.append((text, scores))
+        yield from drain()
+
+
+def _distinct(pool: Sequence[Request]) -> list[list[Request]]:
+    """For each distinct copy, the requests that it answers."""
+    distinct: dict[tuple[bytes, bytes], list[Request]] = {}
+    for copy, scores in pool:
+        distinct.setdefault((copy.ids.tobytes(), copy.places.tobytes()), []).append((copy, scores))
+    return list(distinct.values())
+
+
+def _answer(forward: Forward, batch: Packed, asked: list[list[Request]], weighted: bool) -> None:
+    """Fill in the scores of one batch. ``asked`` holds the requests of each of its sequences."""
+    requests = [request for twins in asked for request in twins]
+    places = np.concatenate(
+        [start + copy.places for start, twins in zip(batch.starts, asked, strict=True) for copy, _ in twins]
+    )
+    targets = np.concatenate([copy.targets for copy, _ in requests])
+    if weighted:
+        hidden, weights = (each[mx.array(places)] for each in forward(_attended, Inputs.of(batch.ids, batch.documents)))
+    else:
+        inputs, slots = batch.selecting(places)
+        hidden, weights = forward(features, inputs)[mx.array(slots)], mx.array(1)
+    losses, _ = score_targets(hidden, *forward.vocabulary, Targets(mx.array(targets), mx.ones(len(targets))))
+    found = finite(0 - losses * weights, forward.pretrained.name, "scores")  # a plain minus would give -0.0
+    ends = np.cumsum([len(scores) for _, scores in requests])
+    for (_, scores), end in zip(requests, ends, strict=True):
+        scores[:] = found[end - len(scores) : end]
+
+
+def _attended(inputs: Inputs, model: MaskedLM) -> tuple[mx.array, mx.array]:
+    """Each token's features, and the attention it receives: a mean over layers, heads and queries."""
+    with attention_received() as layers:
+        hidden = model.features(inputs)
+    return hidden, mx.stack(layers).astype(mx.float32).mean(axis=0) / (inputs.layout.ends - inputs.layout.starts)
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """A token, as the vocabulary spells it, and its term of a text's score."""
+
+    token: str
+    token_id: int
+    score: float
+
+
+@dataclass(frozen=True)
+class ScoredText:
+    """``tokens`` counts those that were scored. Only the two ``pll`` methods have a ``pseudo_perplexity``."""
+
+    text: str
+    score: float
+    tokens: int
+    pseudo_perplexity: float | None = None
+    token_scores: list[TokenScore] | None = None
+
+
+def pseudo_perplexity(total: float, tokens: int) -> float:
+    return math.exp(min(-total / tokens, 700))  # beyond this it is no float
+
+
+class Scorer:
+    def __init__(self, settings: ScoreSettings, loaded: Pretrained | None) -> None:
+        self.settings = settings
+        pretrained = loaded or load(settings.model)
+        self.tokenizer = pretrained.tokenizer
+        require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
+        length = length_within(settings.max_seq_length, pretrained.config.max_length)
+        self.forward = Forward(pretrained, settings.dtype)
+        self.copier = Copier(settings.method, self.tokenizer, length)
+
+    def survey(self, texts: Iterable[Text]) -> int:
+        """Tell the user what may surprise them in ``texts``, and return the cost of scoring them."""
+        cost = long = unknown = 0
+        for text in texts:
+            cost += self.copier.cost(text)
+            long += len(text.ids) > self.copier.room
+            unknown += self.tokenizer.unk_id in text.ids
+        if long:
+            how = "in parts" if self.settings.method in UNMASKED else "through a window around each token"
+            log.info("Texts longer than %d tokens, which are scored %s: %s.", self.copier.length, how, f"{long:,}")
+        if unknown:
+            log.warning("Texts with characters that the model reads, and scores, as unknown: %s.", f"{unknown:,}")
+        return cost
+
+    def __call__(self, texts: Iterable[Text], cost: int) -> Iterator[ScoredText]:
+        with progress("Scoring", cost) as advance:
+            for text, terms in token_scores(self.forward, self.copier, texts, advance):
+                yield self._result(text, terms)
+
+    def _result(self, text: Text, terms: np.ndarray) -> ScoredText:
+        method, total = self.settings.method, float(terms.sum())
+        score = total / len(terms) if method in UNMASKED else round(total, 3) if method == "crows" else total
+        perplexity = pseudo_perplexity(total, len(terms)) if method in PSEUDO_LIKELIHOODS else None
+        tokens = None
+        if self.settings.per_token:
+            pairs = zip(text.ids[text.scored].tolist(), terms.tolist(), strict=True)
+            tokens = [TokenScore(self.tokenizer.backend.id_to_token(i) or "", i, term) for i, term in pairs]
+        return ScoredText(text.text, score, len(terms), perplexity, tokens)

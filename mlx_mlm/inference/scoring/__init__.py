@@ -1,1 +1,0 @@
-"""How likely a masked model finds whole texts, and which text of a pair it prefers."""

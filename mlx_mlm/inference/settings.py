@@ -1,0 +1,157 @@
+"""The settings of the inference commands. ``--help`` imports this file: keep it light."""
+
+from dataclasses import dataclass
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, setting
+from mlx_mlm.data.options import ReadOptions
+
+DEFAULT_LENGTH = 512
+MAX_BEAMS = 1024
+MAX_PIECES = 64  # of one fill
+GAP_PIECES = 20  # the default for T5
+METHODS = ("pll", "pll-word-l2r", "aul", "aula", "crows")
+PSEUDO_LIKELIHOODS = METHODS[:2]  # the methods that have a pseudo-perplexity
+
+
+@dataclass(frozen=True, kw_only=True)
+class DtypeSettings(Settings):
+    dtype: str = setting(
+        "float32",
+        "The dtype of the matrix products. 16 bits are meant for a GPU. Results are float32 either way.",
+        choices=("float32", "float16", "bfloat16"),
+    )
+
+
+def length_within(wanted: int | None, limit: int) -> int:
+    """``--max-seq-length`` for a model that reads at most ``limit`` tokens, which is the default."""
+    if wanted and wanted > limit:
+        raise MlxMlmError(f"--max-seq-length is {wanted}, but the model reads at most {limit} tokens.")
+    return wanted or limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSettings(ReadOptions):
+    """What every job that runs a model over a corpus is told."""
+
+    data: tuple[str, ...] = setting(
+        (),
+        "A file, folder or glob of text, or - for standard input. Repeat it for more.",
+        aliases=("train_file",),
+        metavar="PATH",
+    )
+    max_seq_length: int | None = setting(
+        None,
+        f"Tokens in a row; longer documents are split. Default: {DEFAULT_LENGTH}, or the model's limit if lower.",
+        minimum=4,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data:
+            raise MlxMlmError("Say which text to use, with --data PATH.")
+
+    def row_length(self, limit: int) -> int:
+        """The row length for a model that reads at most ``limit`` tokens."""
+        return length_within(self.max_seq_length or min(DEFAULT_LENGTH, limit), limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(CorpusSettings):
+    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(Settings):
+    batch_size: int | None = setting(
+        None,
+        "Rows computed at once. It changes speed and memory, not the result.",
+        aliases=("per_device_eval_batch_size",),
+        minimum=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(DtypeSettings, BatchSettings, ModelSettings):
+    """Every setting of ``evaluate``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(BatchSettings, CorpusSettings):
+    """Every setting of ``compare``."""
+
+    general_data: tuple[str, ...] = setting(
+        (), "Text from outside the domain, to show what was forgotten. Repeat it for more.", metavar="PATH"
+    )
+    words: int = setting(10, "How many words to list as gained, and as lost.", minimum=0)
+    min_count: int = setting(5, "List only words that were masked at least this often.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMaskSettings(DtypeSettings):
+    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+    top_k: int = setting(5, "How many fills to give for each mask.", aliases=("top_k",), minimum=1)
+    target: tuple[str, ...] = setting(
+        (), "Score this word or phrase, in place of the likeliest fills. Repeat it for more.", metavar="WORD"
+    )
+    joint: bool = setting(False, "Rank whole sentences, so that the fills of several masks agree.")
+    max_pieces: int | None = setting(
+        None,
+        f"Let a mask become a whole word of up to this many tokens. With T5, any text.  [default: 1; T5: {GAP_PIECES}]",
+        minimum=1,
+        maximum=MAX_PIECES,
+    )
+    beams: int = setting(
+        16,
+        "Candidates that a search keeps at each step, and never fewer than --top-k.",
+        aliases=("num_beams",),
+        minimum=1,
+        maximum=MAX_BEAMS,
+    )
+
+    @property
+    def count(self) -> int:
+        """How many results a search gives. There is room for every target."""
+        return max(self.top_k, len(self.target))
+
+    @property
+    def width(self) -> int:
+        return max(self.beams, self.count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(DtypeSettings, ReadOptions):
+    """Every setting of ``score`` and ``score_pairs``."""
+
+    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+    data: tuple[str, ...] = setting(
+        (), "A file, folder or glob of texts to score, or - for standard input. Repeat it for more.", metavar="PATH"
+    )
+    pairs: tuple[str, ...] = setting(
+        (),
+        "Minimal pairs: BLiMP, CrowS-Pairs, or two columns with the better text first. Repeat it for more.",
+        metavar="FILE",
+    )
+    method: str = setting(
+        "pll",
+        "pll masks each token in turn, pll-word-l2r the rest of its word too, and crows only the tokens that a pair "
+        "shares. aul masks nothing, and aula weighs its tokens by attention.",
+        choices=METHODS,
+    )
+    per_token: bool = setting(False, "Give each token's score too.")
+    max_seq_length: int | None = setting(
+        None, "Tokens that the model sees at once; longer texts go through windows. Default: its limit.", minimum=4
+    )
+
+    def check_input(self, *, texts: bool, pairs: bool) -> None:
+        """Refuse all but one kind of input. ``texts`` and ``pairs`` say whether any were given directly."""
+        kinds = {"texts": texts, "--data": self.data, "--pairs": pairs or self.pairs}
+        given = [name for name, value in kinds.items() if value]
+        if len(given) > 1:
+            raise MlxMlmError(f"Give either {given[0]} or {given[1]}, not both.")
+        if self.method == "crows" and given != ["--pairs"]:
+            raise MlxMlmError(
+                "--method crows scores the tokens that two texts share. Give --pairs FILE, or choose --method pll."
+            )
+        if self.text_field and given == ["--pairs"]:
+            raise MlxMlmError("--text-field is for --data. In a file of pairs, name the columns good and bad.")
