@@ -14,18 +14,17 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.embedding.embed import embed
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
-    from mlx_mlm.inference.predicting.classes import Passage, Prediction
-    from mlx_mlm.inference.predicting.entities import Entity, Tagged
-    from mlx_mlm.inference.predicting.predict import predict
     from mlx_mlm.inference.score import PairScores, score, score_pairs
     from mlx_mlm.inference.scorer import ScoredText
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
     from mlx_mlm.pretrained.loading import load, load_finetuned
     from mlx_mlm.pretrained.saving import convert
-    from mlx_mlm.training.finetune import finetune
+    from mlx_mlm.tasks.classify.task import Prediction
+    from mlx_mlm.tasks.finetuned import evaluate_task, predict
+    from mlx_mlm.tasks.ner.prediction import Entity, Tagged
+    from mlx_mlm.tasks.rerank.task import Passage
     from mlx_mlm.training.run import TrainResult
-    from mlx_mlm.training.task_evaluation import evaluate_task
-    from mlx_mlm.training.train import train
+    from mlx_mlm.training.train import finetune, train
     from mlx_mlm.vocabulary.extend import Extension, extend_tokenizer
     from mlx_mlm.vocabulary.train import TrainedTokenizer, train_tokenizer
 
@@ -70,18 +69,17 @@ _HOMES = {
     "inference.embedding.embed": ("embed",),
     "inference.evaluate": ("evaluate", "Evaluation"),
     "inference.fill_mask": ("fill_mask", "Fill", "FilledText"),
-    "inference.predicting.classes": ("Passage", "Prediction"),
-    "inference.predicting.entities": ("Entity", "Tagged"),
-    "inference.predicting.predict": ("predict",),
+    "tasks.classify.task": ("Prediction",),
+    "tasks.rerank.task": ("Passage",),
+    "tasks.ner.prediction": ("Entity", "Tagged"),
+    "tasks.finetuned": ("predict", "evaluate_task"),
     "inference.scorer": ("ScoredText",),
     "inference.score": ("score", "score_pairs", "PairScores"),
     "ops.masked_loss": ("masked_loss", "Targets", "LossSums"),
     "pretrained.saving": ("convert",),
     "pretrained.loading": ("load", "load_finetuned"),
-    "training.finetune": ("finetune",),
     "training.run": ("TrainResult",),
-    "training.task_evaluation": ("evaluate_task",),
-    "training.train": ("train",),
+    "training.train": ("train", "finetune"),
     "vocabulary.extend": ("extend_tokenizer", "Extension"),
     "vocabulary.train": ("train_tokenizer", "TrainedTokenizer"),
 }

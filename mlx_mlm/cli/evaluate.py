@@ -9,7 +9,7 @@ from mlx_mlm.cli.options import json_option, print_json, settings_options
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.common.units import counted, format_metric
 from mlx_mlm.inference.settings import EvalSettings
-from mlx_mlm.training.settings.tasks.evaluation import TaskOptions
+from mlx_mlm.tasks import TaskOptions
 
 
 @click.command("eval")
@@ -25,7 +25,7 @@ def command(as_json: bool, **options: Any) -> None:
     settings = EvalSettings(**options)
     from mlx_mlm.data.sources import check_sources
     from mlx_mlm.inference.evaluate import evaluate
-    from mlx_mlm.training.task_evaluation import evaluate_task, task_of
+    from mlx_mlm.tasks.finetuned import evaluate_task, task_of
 
     check_sources(settings.data)
     if any(of_task.values()) or task_of(settings.model):

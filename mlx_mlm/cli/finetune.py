@@ -6,12 +6,12 @@ import click
 
 from mlx_mlm.cli.options import json_option, settings_options
 from mlx_mlm.cli.train import carry_out
-from mlx_mlm.training.settings.tasks import TASKS, settings_of
+from mlx_mlm.tasks import FINETUNING_TASKS, settings_of
 
 
 @click.group("finetune")
 def command() -> None:
-    """Fine-tune an encoder as a classifier, a tagger, an embedder or a reranker."""
+    """Fine-tune an encoder for a task."""
 
 
 def _add(task: str) -> None:
@@ -25,5 +25,5 @@ def _add(task: str) -> None:
         carry_out(kind, options, config, as_json=as_json, metrics_first=True)
 
 
-for _task in TASKS:
+for _task in FINETUNING_TASKS:
     _add(_task)

@@ -8,8 +8,8 @@ import click
 
 from mlx_mlm.cli.options import json_option, settings_options, typed
 from mlx_mlm.common.units import counted, format_duration, format_metric, format_size
-from mlx_mlm.training.settings import TrainSettings
-from mlx_mlm.training.settings.run import RunSettings
+from mlx_mlm.tasks.settings import RunSettings
+from mlx_mlm.tasks.train_settings import TrainSettings
 
 if TYPE_CHECKING:
     from mlx_mlm.training.run import Estimate, TrainResult

@@ -15,8 +15,10 @@ import numpy as np
 from tokenizers import models
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.corpus import Documents, check_sources, load_documents
+from mlx_mlm.data.corpus import load_documents
+from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.packing import pack
+from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import Evaluation, PathLike, evaluation_batches, objective_for, row_groups, summarize
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.settings import CompareSettings

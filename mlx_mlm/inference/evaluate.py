@@ -14,10 +14,12 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.common.progress import progress
-from mlx_mlm.data.corpus import Documents, check_sources, load_documents
+from mlx_mlm.data.corpus import load_documents
+from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.masking import TokenMasker
 from mlx_mlm.data.packing import PackedRows, pack
 from mlx_mlm.data.rows import RowSource
+from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.inference.settings import EvalSettings
 from mlx_mlm.models.config import Ability

@@ -84,7 +84,7 @@ class Objective(abc.ABC):
 
     weights: dict[str, float]  # the loss is the sum of each weight times the mean of the loss of that name
     # The held-out metrics that may decide which checkpoint is best: the first that there is, or else the loss.
-    chiefs: tuple[str, ...] = ()
+    selection_metrics: tuple[str, ...] = ()
 
     def __init__(self, encoder: MaskedLM, extras: nn.Module | None = None) -> None:
         self.encoder, self.extras = encoder, extras
@@ -140,9 +140,28 @@ class Objective(abc.ABC):
         )
         return self.metrics(sums, counts) if any(counts.values()) else None
 
-    def badness(self, metrics: dict[str, float]) -> float:
+    def selection_loss(self, metrics: dict[str, float]) -> float:
         """The evaluation for which this is lowest is the best."""
-        return next((-metrics[name] for name in self.chiefs if name in metrics), metrics["loss"])
+        return next((-metrics[name] for name in self.selection_metrics if name in metrics), metrics["loss"])
 
-    def settle(self) -> None:  # noqa: B027
+    def write_back_weights(self) -> None:  # noqa: B027
         """Called before the encoder is saved. An objective that holds its weights in another form writes them back."""
+
+
+class Joint(Objective):
+    """The loss is not a sum over rows, but a function of a few features of all of them.
+
+    When a step is split, its features are computed first, then the loss's gradient for each, and then each part again
+    with its backward pass (gradient caching, Gao et al. 2021). Dropout follows the batch's noise, so the passes agree.
+    """
+
+    @abc.abstractmethod
+    def features(self, arrays: Any) -> tuple[mx.array, mx.array]:
+        """Values that depend on the weights, and labels that do not. The first axis of each counts the rows."""
+
+    @abc.abstractmethod
+    def joint_sums(self, values: mx.array, labels: mx.array) -> dict[str, mx.array]:
+        """From the features of all of a step's rows, in any order and with any padding. It uses no weights."""
+
+    def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
+        return self.joint_sums(*self.features(arrays))

@@ -1,5 +1,6 @@
-"""Masked language modelling."""
+"""Masked language modelling, and the parts that its variants share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,58 @@ from mlx_mlm.data.rows import PADDING, Rows
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective
-from mlx_mlm.objectives.slots import static_inputs
-from mlx_mlm.ops.masked_loss import Gradients, LossSums, Targets, masked_loss
+from mlx_mlm.ops.layout import BLOCK, Layout, Selection
+from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
+from mlx_mlm.ops.vocabulary_loss import Gradients
 from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+
+def _round_up(value: float) -> int:
+    return 8 * math.ceil(value / 8)
+
+
+def _slots(count: int, length: int, rate: float, spread: float) -> tuple[int, int]:
+    """How many to give a batch, and how many any one row."""
+    in_all, in_row = rate * count * length, rate * length
+    return (
+        min(count * length, _round_up(in_all + max(4, spread * math.sqrt(in_all)))),
+        min(length, _round_up(1.25 * in_row + 4 + spread * math.sqrt(in_row))),
+    )
+
+
+def coarse(*layouts: Layout) -> list[Layout]:
+    """The same layouts with one of two bounds on their documents, for a run that has several sizes already."""
+    short = all(each.length > 4 * BLOCK and each.longest <= each.length // 8 for each in layouts)
+    return [each._replace(longest=each.length // 8 if short else each.length) for each in layouts]
+
+
+def static_inputs(
+    rows: Rows, masked: Masked, rate: float | tuple[float, float], spread: float = 0.0
+) -> tuple[Inputs, Targets]:
+    """Inputs that select the targets, in one of a few shapes. No target is dropped, and spare slots weigh nothing.
+
+    Nearly every batch fits the slots that ``rate`` and a masker's ``spread`` predict: one size in five layouts. The
+    two ends of a schedule get three sizes in two layouts, or on long rows, where the layout matters more, two in
+    three. Two larger sizes give up the layout's shortcuts, so that they add one graph each.
+    """
+    (count, length), by_row = masked.ids.shape, masked.targets.sum(axis=1)
+    copies, total = count // len(rows), int(by_row.sum())
+    layout = Layout.of(np.tile(rows.documents, (copies, 1)))
+    low, high = sorted(rate) if isinstance(rate, tuple) else (rate, rate)
+    steps = 1
+    if low < high:
+        steps, (layout,) = 2 if length > 4 * BLOCK else 3, coarse(layout)
+    sizes = [_slots(count, length, high - (high - low) * step / steps, spread) for step in reversed(range(steps))]
+    sizes += [(min(count * length, 2 * sizes[-1][0]), min(length, 2 * sizes[-1][1])), (count * length, length)]
+    tier = next(tier for tier, (capacity, width) in enumerate(sizes) if total <= capacity and by_row.max() <= width)
+    if tier >= steps:
+        layout = layout._replace(longest=length, whole=False)
+    capacity, width = sizes[tier]
+    ids = np.zeros(capacity, np.int32)
+    ids[:total] = np.tile(rows.ids, (copies, 1))[masked.targets]
+    targets = Targets(mx.array(ids), mx.array((np.arange(capacity) < total).astype(np.float32)))
+    return Inputs(mx.array(masked.ids.reshape(-1)), layout, Selection.of(masked.targets, capacity, width)), targets
+
 
 EVALUATION_RATE = 0.15
 EVALUATION_SEED = 0x6D6C6D
@@ -85,3 +135,62 @@ class MaskedLanguageModelling(Objective):
 
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         return {"loss": sums["mlm"] / counts["mlm"], "accuracy": sums["correct"] / counts["mlm"]}
+
+
+def in_slots(values: np.ndarray, capacity: int) -> mx.array:
+    """Whole numbers as int32 and anything else as float32, followed by zeros up to ``capacity``."""
+    dtype = np.int32 if values.dtype.kind in "iu" else np.float32
+    return mx.array(np.pad(values, (0, capacity - len(values))).astype(dtype))
+
+
+def selecting(inputs: Inputs, wanted: np.ndarray, capacity: int, width: int) -> tuple[Inputs, np.ndarray]:
+    """Inputs that select ``wanted`` (rows, length) instead, and (tokens,) the slot of each wanted token."""
+    selection = Selection.of(wanted, min(capacity, wanted.size), min(width, wanted.shape[1]))
+    return inputs._replace(selection=selection), np.cumsum(wanted) - 1
+
+
+class WithSecondLoss(MaskedLanguageModelling):
+    """The sums are "mlm" and "correct", and ``second`` and "second correct". Both losses weigh the same."""
+
+    def __init__(self, *arguments: Any, second: str, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.second = second
+        self.weights = {"mlm": 1.0, second: 1.0}
+
+    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
+        metrics = {"loss": 0.0}
+        for name, hits, prefix in (("mlm", "correct", ""), (self.second, "second correct", f"{self.second}_")):
+            if count := counts.get(name):
+                metrics["loss"] += sums[name] / count
+                metrics |= {f"{name}_loss": sums[name] / count, f"{prefix}accuracy": sums[hits] / count}
+        return metrics
+
+
+def respaced(
+    rows: Rows, masked: Masked, repeats: np.ndarray, length: int, draw: Draw | None, *, most: int = 1
+) -> tuple[Inputs, np.ndarray]:
+    """Rows of ``length`` that have each token of ``masked`` as often as ``repeats`` says, which is up to ``most``.
+
+    Also gives (rows, length): where each token came from, counted row by row, or -1 for padding.
+    """
+    shape = masked.ids.shape
+    documents = np.resize(rows.documents, shape)
+    repeats = np.where(documents == PADDING, 0, repeats)
+    real, flat = np.arange(length) < repeats.sum(axis=1)[:, None], repeats.ravel()
+    sources, copies = np.full(real.shape, PADDING), np.zeros(real.shape, int)
+    sources[real] = np.repeat(np.arange(flat.size), flat)
+    copies[real] = np.arange(flat.sum()) - np.repeat(np.cumsum(flat) - flat, flat)
+
+    def moved(values: np.ndarray, padding: int = 0) -> np.ndarray:
+        return np.where(real, values.take(sources), values.dtype.type(padding))
+
+    places = moved(np.array(Layout.of(documents).offsets))
+    layout = Layout.of(moved(documents, PADDING)).placed(places, copies if most > 1 else None, limit=shape[1] - 1)
+    # Left to vary with the batch, each of these would compile more graphs.
+    layout = layout._replace(whole=False, repeats=most)
+    noise = None
+    if draw is not None:
+        streams = np.arange(shape[0] // len(rows) * most).reshape(-1, most, 1, 1)
+        seeds = draw.noise(rows.keys, streams).swapaxes(0, 1).reshape(most, -1)
+        noise = mx.array(seeds[copies, sources].reshape(-1))
+    return Inputs(mx.array(moved(masked.ids).reshape(-1)), layout, noise=noise), sources

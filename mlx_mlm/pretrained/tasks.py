@@ -33,12 +33,6 @@ def labels_in(keys: Keys) -> tuple[str, ...]:
     return tuple(str(named[str(index)]) for index in range(len(named)))
 
 
-def ranks_passages(keys: Keys) -> bool:
-    """Whether a classifier is a cross-encoder: it gives one score, which is not declared to be an amount."""
-    count = len(named) if isinstance(named := keys.get("id2label"), dict) else keys.get("num_labels")
-    return count == 1 and keys.get("problem_type") != "regression"
-
-
 def with_labels(keys: Keys, labels: Sequence[str]) -> dict[str, Any]:
     """The keys of a config.json, with all that they say of an earlier classifier replaced."""
     kept = {key: value for key, value in keys.items() if key not in _LABEL_KEYS}

@@ -15,8 +15,7 @@ from mlx_mlm.pretrained.matrices import add_adapters, make_plain, quantization_o
 from mlx_mlm.pretrained.saving import MODEL_FILES, PEFT_FILES, save, save_peft
 from mlx_mlm.pretrained.sentence_files import ENCODER_FILE, MODEL_FILE, MODULES
 from mlx_mlm.pretrained.text_files import read_object, to_json
-from mlx_mlm.training.settings.adapters import DEFAULT_TARGETS
-from mlx_mlm.training.settings.run import RunSettings
+from mlx_mlm.tasks.settings import DEFAULT_TARGETS, RunSettings
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.masking_options import MaskingOptions
-from mlx_mlm.training.resuming import FREE
+from mlx_mlm.training.preparing import FREE
 from mlx_mlm.training.run import Run, TrainResult
 
 
@@ -50,7 +50,7 @@ def _origin(run: Run, settings: dict[str, Any]) -> str:
 
 def model_card(run: Run, result: TrainResult) -> str:
     settings, corpus = shareable_settings(run), run.corpus
-    adapted, wording = not settings.get("from_scratch"), run.method.wording
+    adapted, wording = not settings.get("from_scratch"), run.task.wording
     on_hub = adapted and settings["model"] == run.record["settings"]["model"]
     lines = [
         "---",

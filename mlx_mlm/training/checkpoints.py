@@ -7,6 +7,7 @@ import logging
 import re
 import shutil
 import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +23,45 @@ from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.saving import write_tensors
 from mlx_mlm.training.adapters import save_snapshot
 from mlx_mlm.training.optimizers import Arrays
-from mlx_mlm.training.state import State
 
 logger = logging.getLogger(__name__)
+
+INITIAL_LOSS_SCALE = 2.0**16
+
+
+@dataclass
+class State:
+    """With the weights and the optimizer's moments, all that a checkpoint holds. Randomness needs no state.
+
+    These names are part of the checkpoint format: a field may be added, with a default, but none renamed or removed.
+    """
+
+    step: int = 0
+    updates: int = 0  # steps that were not skipped
+    failures: int = 0  # skipped steps in a row
+    rows: int = 0  # the place in the stream of epochs
+    tokens: int = 0
+    seconds: float = 0.0  # spent on steps
+    elapsed: float = 0.0  # spent on everything, which is what --time limits
+    progress: float = 0.0  # from 0 to 1
+    stride: float = 1e-3  # the progress that the next step is expected to make
+    length: str | None = None  # what progress is a share of, such as "--time 45m"
+    loss_scale: float = INITIAL_LOSS_SCALE  # for float16 only
+    steady_steps: int = 0  # since the loss scale last changed
+    bfloat16_from: int | None = None  # the first step in bfloat16, of a run in which float16 overflowed
+    paths: dict[str, str] = field(default_factory=dict)  # "metal" or "reference", for each op and shape class
+
+    before: dict[str, float] | None = None  # the first evaluation
+    latest: dict[str, float] | None = None
+    latest_step: int = 0
+    latest_tokens: int = 0
+    latest_progress: float = 0.0
+    best: dict[str, float] | None = None  # of the evaluations after training began
+    best_step: int = 0
+    stale: int = 0  # evaluations since the best
+    evaluation_seconds: float = 0.0
+    save_seconds: float = 0.0
+
 
 FORMAT_VERSION = 1
 OPTIMIZER, EXTRAS, MANIFEST = "optimizer.safetensors", "objective.safetensors", "state.json"
@@ -116,7 +153,7 @@ class Checkpoints:
             self.folder.mkdir(exist_ok=True)
             self.sweep()
             draft.mkdir()
-            objective.settle()
+            objective.write_back_weights()
             save_snapshot(pretrained, draft)
             if objective.extras is not None:
                 write_tensors(

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask import FilledText, fill_mask
 from mlx_mlm.pretrained.hub import HubUnavailable, find_model
-from mlx_mlm.training.methods import method_for
+from mlx_mlm.tasks import task_for
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.run import TrainResult
 from mlx_mlm.training.run_folder import RunFolder
-from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.train import train
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def demo(output: str, steps: int | None = None) -> Demo:
         result = train(data, output=output, steps=steps or usual_steps, overwrite=again, **options)
     if "model" not in start:
         start = {"from_scratch": start["from_scratch"], "tokenizer": result.output}
-    untrained = method_for(TrainSettings.build({"data": DATA, **start})).starting_model()
+    untrained = task_for(TrainSettings.build({"data": DATA, **start})).starting_model()
     return Demo(
         result, fill_mask(SENTENCES, model=untrained, top_k=3), fill_mask(SENTENCES, model=result.output, top_k=3)
     )

@@ -1,25 +1,104 @@
-"""The one training loop."""
+"""The training loop, how it stops after a signal or a GPU failure, and the dry run."""
 
+import itertools
 import logging
 import math
+import os
 import shlex
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+import signal
+import statistics
+import threading
+import time
+import traceback
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import cast
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.failures import is_gpu_failure
+from mlx_mlm.common.failures import explain, is_gpu_failure
 from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.ops import device
-from mlx_mlm.training.batches import Pace, StepBatch, step_batches
 from mlx_mlm.training.cluster import OtherMachineError
-from mlx_mlm.training.interrupts import StopRequest, say, stop_for
-from mlx_mlm.training.run import Reporter, Run
+from mlx_mlm.training.plan import Plan
+from mlx_mlm.training.run import Estimate, Reporter, Run
 from mlx_mlm.training.run_folder import Record
+from mlx_mlm.training.step import Pace, StepBatch, step_batches
 from mlx_mlm.training.timeline import now
 
 logger = logging.getLogger(__name__)
+
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ECHO_SECONDS = 0.5  # A launcher may pass on the Ctrl-C that the terminal has sent already.
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0
+
+
+def stop_for(number: int) -> BaseException:
+    """What the signal would have led to."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def say(message: str) -> None:
+    """The signal may have ended whatever reads standard error, and that must not cost the checkpoint."""
+    with suppress(OSError):
+        logger.warning(message)
+
+
+@contextmanager
+def deferred_stop() -> Iterator[StopRequest]:
+    """Note the first signal, for the caller to act on. A second Ctrl-C stops at once."""
+    request, first = StopRequest(), math.inf
+
+    def note(number: int, _frame: object) -> None:
+        nonlocal first
+        if number == signal.SIGINT and time.monotonic() - first >= ECHO_SECONDS:
+            raise KeyboardInterrupt
+        request.signal, first = request.signal or number, min(first, time.monotonic())
+
+    with ExitStack() as stack:
+        # Only the main thread may set handlers; and a signal that is ignored, as under nohup, stays so.
+        if threading.current_thread() is threading.main_thread():
+            caught = [number for number in _SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+            for number in caught:
+                stack.callback(signal.signal, number, signal.signal(number, note))
+            stack.enter_context(_announcing(caught))
+        yield request
+
+
+@contextmanager
+def _announcing(signals: Collection[int]) -> Iterator[None]:
+    """Python runs a handler only when MLX returns, which can take a whole step. A thread can answer at once."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    previous = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+
+    def listen() -> None:
+        said = False
+        while byte := os.read(reading, 1):
+            if byte[0] not in signals:
+                with suppress(OSError):  # An event loop may be waiting for it.
+                    os.write(previous, byte)
+            elif not said:
+                said = True
+                again = " Press Ctrl-C again to quit without saving." if byte[0] == signal.SIGINT else ""
+                say(f"Stopping after this step.{again}")
+
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        os.close(writing)
+        listener.join()
+        os.close(reading)
+
 
 MOST_FAILURES = 3  # skipped steps in a row
 
@@ -156,7 +235,7 @@ class Loop:
         state.latest_tokens, state.latest_progress = state.tokens, state.progress
         if state.step == 0:
             state.before = metrics
-        elif state.best is None or run.objective.badness(metrics) < run.objective.badness(state.best):
+        elif state.best is None or run.objective.selection_loss(metrics) < run.objective.selection_loss(state.best):
             state.best, state.best_step, state.stale = metrics, state.step, 0
         else:
             state.stale += 1
@@ -197,3 +276,72 @@ class Loop:
             if not is_gpu_failure(error):  # That gets a rescue and a message of its own.
                 self.rescue()
             raise
+
+
+@contextmanager
+def rescued_from_gpu_failure(loop: Loop) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_gpu_failure(error):
+            raise
+        lines = [explain(error, _less_work(loop.run.plan))]
+        if loop.run.cluster.leads:
+            traceback.clear_frames(error.__traceback__)  # They hold the failed step's arrays, and saving needs room.
+            lines.append(f"{_try_to_save(loop)}{_what_is_kept(loop)} To go on: {resume_command(loop.run)}")
+        raise MlxMlmError("\n".join(lines)) from error
+
+
+def _less_work(plan: Plan) -> str:
+    """Only flags that a resumed run accepts, while any are left."""
+    if plan.micro_batch_size > 1:
+        return f"add --micro-batch-size {plan.micro_batch_size // 2}"
+    if not plan.checkpointing:
+        return "add --grad-checkpoint"
+    return "start again with a lower --max-seq-length or a smaller model"
+
+
+def _try_to_save(loop: Loop) -> str:
+    """Why there is no new checkpoint, if that needs saying."""
+    if loop.run.stepper.updating:
+        return "The weights were being updated, so they were not saved. "
+    if loop.worth_saving:
+        try:
+            device.release_memory()
+            with device.without_gpu():
+                loop.save()
+        except (RuntimeError, OSError, MemoryError) as error:
+            reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".") or "no memory"
+            return f"Saving step {loop.state.step:,} failed too ({reason}). "
+    return ""
+
+
+def _what_is_kept(loop: Loop) -> str:
+    if steps := loop.run.folder.checkpoints.steps():
+        return f"The checkpoint of step {steps[0]:,} is kept."
+    return "There is no checkpoint yet, so the run will start from the beginning."
+
+
+MOST_STEPS = 6
+ENOUGH_SECONDS = 10.0
+
+
+def estimate(run: Run) -> Estimate:
+    """Time full-sized steps. The weights in memory are changed by them; nothing is written."""
+    timeline, state = run.timeline, run.state
+    if run.cluster.leads and state.progress < 1:
+        timeline.check_time()
+    budget, times = max(0.0, timeline.seconds_to_train()), list[float]()
+    paces = itertools.repeat(Pace(run.batch_size, state.progress))
+    for batch in prefetched(itertools.islice(batches_of(run, paces, None), MOST_STEPS)):
+        began = now()
+        run.stepper(batch, timeline.learning_rate() if state.progress < 1 else 0.0, state)
+        times.append(run.cluster.share(now() - began)[0])
+        if len(times) > 1 and sum(times) > ENOUGH_SECONDS:
+            break
+    step_seconds = statistics.median(times[1:])  # The first step also compiles.
+    if timeline.total_steps is not None:
+        steps = timeline.total_steps - state.step
+    else:
+        steps = max(1, int(budget / step_seconds)) if state.progress < 1 else 0
+    return Estimate(steps, step_seconds, steps * step_seconds, device.peak_memory(), run.plan)

@@ -1,4 +1,4 @@
-"""From settings to a run that is ready to train. Nothing in the run folder is changed here."""
+"""From settings to a run that is ready to train, new or resumed. Nothing in the run folder is changed here."""
 
 import dataclasses
 import glob
@@ -6,35 +6,140 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlx_mlm import __version__
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import declarations
+from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.models.layers import MaskedLM, compute_in
 from mlx_mlm.pretrained.loading import Pretrained
-from mlx_mlm.training import resuming
+from mlx_mlm.tasks import task_for
+from mlx_mlm.tasks.base import Task, name_of
+from mlx_mlm.tasks.settings import LENGTHS, MemorySettings, ReportSettings, RunSettings
 from mlx_mlm.training.adapters import adapted, load_snapshot
-from mlx_mlm.training.checkpoints import Checkpoint
+from mlx_mlm.training.checkpoints import Checkpoint, State
 from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.methods import method_for
-from mlx_mlm.training.methods.base import Method, name_of
 from mlx_mlm.training.plan import make_plan
-from mlx_mlm.training.precision import Precision, default_dtype
 from mlx_mlm.training.run import Run
 from mlx_mlm.training.run_folder import CLEARING, RECORD, Record, RunFolder
-from mlx_mlm.training.settings.run import RunSettings
-from mlx_mlm.training.state import State
-from mlx_mlm.training.step import Stepper
+from mlx_mlm.training.step import Precision, Stepper, default_dtype
 from mlx_mlm.training.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
 
-def find_checkpoint(folder: RunFolder, method: Method, record: Record | None) -> Checkpoint | None:
+UNRECORDED = ("resume", "overwrite", "dry_run")  # They are about one command, not about the run.
+# Settings that do not change what is learned.
+FREE = {
+    *UNRECORDED,
+    *("output", "eval_every", "save_every", "keep_checkpoints", "patience", "keep_best"),
+    *declarations(MemorySettings),
+    *declarations(ReportSettings),
+}
+# These are judged by the content that they lead to, so that files may move.
+BY_CONTENT = {"model", "data", "valid_data", *declarations(ReadOptions)}
+_PLACES = ("PATH", "FILE", "DIR", "MODEL")  # the metavars of settings that may name something on the disk
+_WAY_OUT = "to start again, use --overwrite in place of --resume, or another --output."
+
+
+def _anchored(source: str) -> str:
+    path = os.path.expanduser(source)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if source != "-" and os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        return str(Path(path).absolute())
+    return str(Path(glob.escape(str(Path.cwd())), path)) if any(mark in source for mark in "*?[") else source
+
+
+def recorded_settings(settings: RunSettings) -> dict[str, Any]:
+    """The settings for run.json, with paths that mean the same from any working folder."""
+    values = {name: value for name, value in settings.as_dict().items() if name not in UNRECORDED}
+    for name, item in declarations(type(settings)).items():
+        if item.kind is str and any(word in (item.metavar or "") for word in _PLACES) and values[name] is not None:
+            values[name] = [*map(_anchored, values[name])] if item.repeated else _anchored(values[name])
+    return values
+
+
+def learning_settings(settings: RunSettings) -> dict[str, Any]:
+    """Those that change what is learned from a given model and data."""
+    return {name: value for name, value in settings.as_dict().items() if name not in {*FREE, *BY_CONTENT}}
+
+
+def _changes(record: Record, settings: RunSettings, names: set[str]) -> list[str]:
+    def shown(value: Any) -> str:
+        return ", ".join(map(str, value)) if value and isinstance(value, list | tuple) else str(value)
+
+    old, new = recorded_settings(type(settings).build(record["settings"])), recorded_settings(settings)
+    return [
+        f"{item.flag} was {'not set' if old[name] in (None, (), []) else shown(old[name])} "
+        f"and is now {shown(new[name])}"
+        for name, item in declarations(type(settings)).items()
+        if name in names and old[name] != new[name]
+    ]
+
+
+def check_settings(record: Record, settings: RunSettings, masker: object = None) -> None:
+    """Refuse settings that would make this another run."""
+    changes = _changes(record, settings, learning_settings(settings).keys() - set(LENGTHS))
+    if (was := record.get("masker")) != (now := name_of(masker)):
+        changes.append(f"the masker given to train() was {was or 'none'} and is now {now or 'none'}")
+    if changes:
+        raise MlxMlmError(
+            f"The run in {settings.output} had other settings: {'; '.join(changes)}. Go back to those, or {_WAY_OUT}"
+        )
+
+
+def check_model(record: Record, task: Task) -> None:
+    """A checkpoint has all the weights, so the base model may be gone; but it may not have become another.
+
+    A run from scratch goes on with the shape and the tokenizer in its checkpoint, and never makes them again.
+    """
+    settings = task.settings
+    was, now = record["settings"]["model"], recorded_settings(settings)["model"]
+    same_place = was == now or was == str(Path(now).absolute())
+    if same_place and not (now and Path(now).is_dir()):
+        return
+    if task.starting_model().fingerprint != record["fingerprints"].get("model"):
+        change = f"the model in {now} has changed" if same_place else f"--model was {was} and is now {now}"
+        raise MlxMlmError(f"The run in {settings.output} began from other weights: {change}. Go back, or {_WAY_OUT}")
+
+
+def check_companions(record: Record, settings: RunSettings, fingerprints: dict[str, str]) -> None:
+    """A teacher, say, is in no checkpoint, and is read again."""
+    for name, fingerprint in fingerprints.items():
+        if fingerprint != record["fingerprints"].get(name):
+            raise MlxMlmError(
+                f"The {name}, {getattr(settings, name)}, has changed since the run in {settings.output} began. "
+                f"Go back to the same one, or {_WAY_OUT}"
+            )
+
+
+def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
+    if fingerprint != record["fingerprints"].get("data"):
+        sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, getattr(settings, "terms", None)]))
+        cause = "; ".join(_changes(record, settings, BY_CONTENT - {"model"}))
+        raise MlxMlmError(
+            f"The data has changed since the run in {settings.output} began: "
+            f"{cause or f'{sources} no longer gives the same documents'}. Go back to the same text, or {_WAY_OUT}"
+        )
+
+
+def change_length(settings: RunSettings, state: State) -> None:
+    """Note the run's length; and if it has been extended or cut short, say so."""
+    if state.length not in (None, settings.length):
+        logger.info(
+            "The run's length was %s and is now %s. From here on, the learning rate follows the new schedule.",
+            *(state.length, settings.length),
+        )
+        state.stale, state.latest_progress = 0, state.progress
+    state.length = settings.length
+
+
+def find_checkpoint(folder: RunFolder, task: Task, record: Record | None) -> Checkpoint | None:
     """The checkpoint to go on from, or None if the run may start from the beginning in this folder."""
-    settings = method.settings
+    settings = task.settings
     if folder.is_empty() or (record and record.get(CLEARING)):
         return None
     if settings.overwrite:
@@ -56,21 +161,21 @@ def find_checkpoint(folder: RunFolder, method: Method, record: Record | None) ->
             f"give --model {folder.path} and another --output."
         )
     if checkpoint:
-        resuming.check_settings(record, settings, method.masker)
-        resuming.check_model(record, method)
+        check_settings(record, settings, task.masker)
+        check_model(record, task)
     return checkpoint
 
 
-def _resolved(method: Method, pretrained: Pretrained, cluster: Cluster) -> RunSettings:
-    settings = method.resolved(pretrained)
+def _resolved(task: Task, pretrained: Pretrained, cluster: Cluster) -> RunSettings:
+    settings = task.resolved(pretrained)
     # Every machine takes part in this, even one that was given a dtype.
-    default = default_dtype([model.config for model in (pretrained, *method.companions.values())], cluster)
-    method.settings = dataclasses.replace(
+    default = default_dtype([model.config for model in (pretrained, *task.companions.values())], cluster)
+    task.settings = dataclasses.replace(
         settings,
         max_seq_length=settings.row_length(pretrained.config.max_length),
         dtype=settings.dtype or default,
     )
-    return method.settings
+    return task.settings
 
 
 def prepare(
@@ -82,27 +187,25 @@ def prepare(
     masker: object = None,
 ) -> Run:
     """``record`` is that of the run to resume, if there is one; ``began`` is when the command did."""
-    method = method_for(settings, masker)
-    checkpoint = find_checkpoint(folder, method, record) if cluster.leads else None
+    task = task_for(settings, masker)
+    checkpoint = find_checkpoint(folder, task, record) if cluster.leads else None
     saved = cluster.share(dataclasses.asdict(checkpoint.state) if checkpoint else None)[0]
     state = State(**saved or {})
-    pretrained = (
-        load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(method.starting_model(), settings)
-    )
+    pretrained = load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(task.starting_model(), settings)
     kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
-    method.memo |= kept.get("method", {})
-    settings = _resolved(method, pretrained, cluster)
+    task.resume_state |= kept.get("method", {})
+    settings = _resolved(task, pretrained, cluster)
     assert settings.dtype
     if cluster.leads:
-        read = [*method.companions.values(), *([] if checkpoint else [pretrained])]
+        read = [*task.companions.values(), *([] if checkpoint else [pretrained])]
         _protect_inputs(folder, settings, [path for model in read for path in model.files])
-    companions = {name: model.fingerprint for name, model in method.companions.items()}
+    companions = {name: model.fingerprint for name, model in task.companions.items()}
     if checkpoint and record:
-        resuming.check_companions(record, settings, companions)
+        check_companions(record, settings, companions)
 
-    corpus = method.read(pretrained)
+    corpus = task.read(pretrained)
     if checkpoint and record:
-        resuming.check_data(record, settings, corpus.fingerprint)
+        check_data(record, settings, corpus.fingerprint)
         fingerprints = record["fingerprints"]
     else:
         fingerprints = {"data": corpus.fingerprint, "model": pretrained.fingerprint, **companions}
@@ -112,12 +215,12 @@ def prepare(
     if corpus.valid is None and (settings.patience or settings.keep_best):
         raise MlxMlmError("--patience and --keep-best need held-out text, and there is none. Give --valid-data.")
 
-    train_rows = method.rows(pretrained, corpus.train, training=True)
-    valid_rows = None if corpus.valid is None else method.rows(pretrained, corpus.valid, training=False)
+    train_rows = task.rows(pretrained, corpus.train, training=True)
+    valid_rows = None if corpus.valid is None else task.rows(pretrained, corpus.valid, training=False)
     batch_size = min(settings.batch_size, len(train_rows))
     compute_in(pretrained.model, getattr(mx, settings.dtype))
-    objective = method.objective(pretrained, corpus)
-    models = [objective.model, *(companion.model for companion in method.companions.values())]
+    objective = task.objective(pretrained, corpus)
+    models = [objective.model, *(companion.model for companion in task.companions.values())]
     precision = Precision(settings.dtype, models, state)
     plan = make_plan(
         settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
@@ -139,12 +242,12 @@ def prepare(
         trained_bytes=sum(value.nbytes for value in stepper.parameters().values()),
         began=began,
     )
-    resuming.change_length(settings, state)
+    change_length(settings, state)
     own = {
         "mlx_mlm": __version__,
         "command": settings.command,
-        "method": method.memo,
-        "settings": resuming.recorded_settings(settings),
+        "method": task.resume_state,
+        "settings": recorded_settings(settings),
         "fingerprints": fingerprints,
         "plan": [plan.micro_batch_size, plan.checkpointing],
     }
@@ -154,7 +257,7 @@ def prepare(
         folder=folder,
         record=kept | own | ({} if masker is None else {"masker": name_of(masker)}),
         pretrained=pretrained,
-        method=method,
+        task=task,
         corpus=corpus,
         train_rows=train_rows,
         valid_rows=valid_rows,
@@ -168,7 +271,7 @@ def prepare(
 
 
 def _check_alike(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:
-    flags = resuming.learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
+    flags = learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
     leader, *others = cluster.share(flags | fingerprints)
     for rank, other in enumerate(others, 1):
         if unlike := [f"--{name.replace('_', '-')}" for name in leader if other.get(name) != leader[name]]:
@@ -188,7 +291,7 @@ def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Seque
         if inside and (own_files or folder.path.resolve() == path.resolve()):
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")
     if settings.overwrite:
-        folder.check_strangers()
+        folder.refuse_conflicting_files()
 
 
 def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 from mlx_mlm.data.rows import RowSource
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.tasks.base import Data, Task
+from mlx_mlm.tasks.settings import RunSettings
+from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.methods.base import Data, Method
 from mlx_mlm.training.plan import Plan
 from mlx_mlm.training.run_folder import Record, RunFolder
-from mlx_mlm.training.settings.run import RunSettings
-from mlx_mlm.training.state import State
 from mlx_mlm.training.step import Stepper
 from mlx_mlm.training.timeline import Timeline
 
@@ -26,7 +26,7 @@ class Run:
     folder: RunFolder
     record: Record
     pretrained: Pretrained
-    method: Method
+    task: Task
     corpus: Data
     train_rows: RowSource
     valid_rows: RowSource | None

@@ -88,7 +88,7 @@ class RunFolder:
             if not ours.isdisjoint(map(_identity, (path, path.resolve(), *path.resolve().parents))):
                 raise MlxMlmError(f"This run reads {path}, and would replace it. Choose another --output.")
 
-    def check_strangers(self) -> None:
+    def refuse_conflicting_files(self) -> None:
         """Files that no run wrote are never removed, but a run cannot live beside all of them."""
         if (self.path / CARD).exists() and not (self.path / RECORD).exists():
             raise MlxMlmError(

@@ -1,24 +1,123 @@
-"""One optimizer step: gradients over micro-batches and machines, a check, and the update."""
+"""One optimizer step: its batches, its precision, its gradients over micro-batches and machines, and the update."""
 
 import itertools
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlx_mlm.objectives.base import Objective
-from mlx_mlm.objectives.joint import Joint
+from mlx_mlm.data.rows import PADDING, RowSource
+from mlx_mlm.models.config import Ability, EncoderConfig
+from mlx_mlm.models.layers import compute_in
+from mlx_mlm.objectives.base import Batch, Draw, Joint, Objective
 from mlx_mlm.ops import device
 from mlx_mlm.ops.adamw import global_norm
 from mlx_mlm.ops.dispatch import with_backward
-from mlx_mlm.training.batches import StepBatch
+from mlx_mlm.tasks.settings import RunSettings
+from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.optimizers import OPTIMIZERS, Arrays
-from mlx_mlm.training.precision import Precision
-from mlx_mlm.training.settings.run import RunSettings
-from mlx_mlm.training.state import State
+
+logger = logging.getLogger(__name__)
+
+_MOST_DRAWS = 500
+
+
+class Pace(NamedTuple):
+    """What a step's place in the run decides about its batch."""
+
+    rows: int
+    progress: float  # 0 at the first step, 1 at the last
+
+
+class StepBatch(NamedTuple):
+    """This machine's micro-batches, and totals over those of all machines. No ``counts``: nothing to predict."""
+
+    parts: list[Batch]
+    counts: dict[str, int]
+    tokens: int
+    rows: int
+
+
+def step_batches(
+    objective: Objective,
+    rows: RowSource,
+    *,
+    seed: int,
+    batch_size: int,
+    micro_batch_size: int,
+    start: int = 0,
+    stop: int | None = None,
+    rank: int = 0,
+    machines: int = 1,
+    paces: Iterator[Pace] | None = None,
+) -> Iterator[StepBatch]:
+    """Steps over the places ``start`` to ``stop`` of the shuffled epochs laid end to end.
+
+    Each takes ``batch_size`` rows, or as many as its pace says; the last takes what is left. Rows of padding fill a
+    short micro-batch, so that its shape is the usual one.
+    """
+    orders: dict[int, np.ndarray] = {}
+    paces = paces or itertools.repeat(Pace(batch_size, 0.0))
+    while stop is None or start < stop:
+        size, progress = next(paces)
+        count = size if stop is None else min(size, stop - start)
+        epochs, places = np.divmod(np.arange(start, start + count), len(rows))
+        orders = {e: orders[e] if e in orders else rows.order(seed, e) for e in map(int, np.unique(epochs))}
+        chosen = np.concatenate([order[places[epochs == epoch]] for epoch, order in orders.items()])
+        spare = max(-count % micro_batch_size, machines * micro_batch_size - count)
+        chosen = np.pad(chosen, (0, spare), constant_values=PADDING).reshape(-1, micro_batch_size)
+        epochs = np.pad(epochs, (0, spare)).reshape(-1, micro_batch_size, 1)
+        taken = [rows.take(indices) for indices in chosen]
+        # A few tokens at a low rate may get no target at all; then they are masked anew.
+        for attempt in range(_MOST_DRAWS):
+            draws = (Draw(seed + (attempt << 32), own, progress) for own in epochs)
+            parts = [objective.batch(part, draw) for part, draw in zip(taken, draws, strict=True)]
+            counts = sum((Counter(part.counts) for part in parts), Counter())
+            if counts:
+                break
+        yield StepBatch(parts[rank::machines], dict(counts), sum(part.tokens for part in parts), count)
+        start += count
+
+
+# The slowest machine sets the pace, so its default wins: a CPU's, then that of an M1 or M2.
+_SLOWEST_FIRST = ("float32", "float16", "bfloat16")
+
+
+def default_dtype(configs: Iterable[EncoderConfig], cluster: Cluster) -> str:
+    """For a run that computes with models of these ``configs``. It is the same on every machine."""
+    own = device.default_dtype(allow_float16=all(Ability.FITS_FLOAT16 in config.abilities for config in configs))
+    return min(cluster.share(own), key=_SLOWEST_FIRST.index)
+
+
+class Precision:
+    """``dtype`` is what the products of ``models`` are computed in now. The run began in ``first``."""
+
+    def __init__(self, first: str, models: Sequence[nn.Module], state: State) -> None:
+        self.models, self.state = models, state
+        self._set(first if state.bfloat16_from is None else "bfloat16")
+
+    def _set(self, dtype: str) -> None:
+        self.dtype = dtype
+        for model in self.models:
+            compute_in(model, getattr(mx, dtype))
+
+    def fall_back(self, what: str) -> None:
+        """Leave float16 for the rest of the run, because ``what`` is not finite in it."""
+        logger.warning(
+            "%s is not finite in float16, so it is computed again in bfloat16, which has the range of float32. "
+            "The run goes on in bfloat16.",
+            what,
+        )
+        self.state.bfloat16_from = self.state.step + 1
+        self._set("bfloat16")
+
 
 STEPS_BEFORE_DOUBLING = 200  # of the loss scale
 LARGEST_LOSS_SCALE = 2.0**24

@@ -1,37 +1,77 @@
-"""Continue a model's masked-language-model training on your own text."""
+"""``train`` and ``finetune``: from settings to a finished run."""
 
 import errno
 import os
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.failures import failures_explained
-from mlx_mlm.common.files import write_text
+from mlx_mlm.common.files import is_finder_file, write_text
 from mlx_mlm.common.macos import kept_awake
-from mlx_mlm.common.settings import declarations
-from mlx_mlm.data.corpus import check_sources
+from mlx_mlm.common.settings import Settings, declarations
 from mlx_mlm.data.readers.files import printable
+from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import PathLike
 from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
+from mlx_mlm.tasks import settings_of
+from mlx_mlm.tasks.settings import LENGTHS, RunSettings
+from mlx_mlm.tasks.train_settings import SIZES, TrainSettings
 from mlx_mlm.training.adapters import load_snapshot, save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.dry_run import estimate
-from mlx_mlm.training.gpu_rescue import rescued_from_gpu_failure
-from mlx_mlm.training.interrupts import deferred_stop
-from mlx_mlm.training.loop import Loop, resume_command
+from mlx_mlm.training.loop import Loop, deferred_stop, estimate, rescued_from_gpu_failure, resume_command
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
 from mlx_mlm.training.run import Run, TrainResult
 from mlx_mlm.training.run_folder import CARD, Record, RunFolder
-from mlx_mlm.training.settings import TrainSettings
-from mlx_mlm.training.settings.files import read_config_file
-from mlx_mlm.training.settings.run import RunSettings, overridden
 from mlx_mlm.training.timeline import now
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def recipes() -> dict[str, Any]:
+    """The file of each recipe, by name."""
+    files = resources.files("mlx_mlm.training").joinpath("recipes").iterdir()
+    found = (file for file in files if file.name.endswith(".toml") and not is_finder_file(file.name))
+    return dict(sorted((file.name.removesuffix(".toml"), file) for file in found))
+
+
+def read_config_file(path: str | os.PathLike[str], kind: type[Settings] = TrainSettings) -> dict[str, Any]:
+    """Settings from a TOML file, whose keys are the flags' names. Where there is no such file, a recipe's name."""
+    try:
+        file = Path(path).expanduser() if os.fspath(path).startswith("~/") else Path(path)
+        raw = (file if file.is_file() else recipes().get(os.fspath(path), file)).read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return kind.canonical(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+    except OSError as error:
+        raise MlxMlmError(
+            f"The config file {path} cannot be read: {error.strerror}. "
+            f"Give a TOML file, or a recipe: {', '.join(recipes())}."
+        ) from None
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise MlxMlmError(f"{path} is not TOML in UTF-8: {error}. Write lines such as `batch-size = 16`.") from None
+    except MlxMlmError as error:
+        raise MlxMlmError(f"{path}: {error}") from None
+
+
+def overridden(base: dict[str, Any], newer: dict[str, Any]) -> dict[str, Any]:
+    """Settings from two places, the ``newer`` winning. Its way of giving the run's length replaces the other's."""
+    if any(newer.get(name) is not None for name in LENGTHS):
+        base = {name: value for name, value in base.items() if name not in LENGTHS}
+    if newer.get("from_scratch") not in (None, *SIZES):  # A config.json names its own.
+        base = {name: value for name, value in base.items() if name != "architecture"}
+    return base | newer
+
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -155,7 +195,7 @@ def _carry_out(loop: Loop, stack: ExitStack) -> TrainResult:
         before=state.before,
         after=state.best if best else state.latest,
         stopped_early=state.progress < 1,
-        try_it=run.method.wording.command.replace("{}", shlex.quote(str(folder.path))),
+        try_it=run.task.wording.command.replace("{}", shlex.quote(str(folder.path))),
     )
     if run.cluster.leads:
         _write_result(run, result)
@@ -174,9 +214,25 @@ def _write_result(run: Run, result: TrainResult) -> None:
             )
         run.pretrained.model.update(load_snapshot(checkpoint.folder, run.settings).model.parameters())
         checkpoint.restore_extras(run.objective)
-    run.objective.settle()
+    run.objective.write_back_weights()
     save_result(run.pretrained, run.folder.path, run.settings)
-    run.method.save_beside(run.pretrained, run.objective, run.folder.path)
+    run.task.save_beside(run.pretrained, run.objective, run.folder.path)
     device.check_work()
     write_text(run.folder.path / CARD, model_card(run, result))
     run.folder.write_record(run.record | {"result": result.as_dict()})
+
+
+def finetune(
+    task: str,
+    data: PathLike | Sequence[PathLike] | None = None,
+    *,
+    config: PathLike | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    **options: Any,
+) -> TrainResult:
+    """Fine-tune an encoder on labelled ``data``. ``task`` is "classify", "ner", "embed" or "rerank".
+
+    The options are the flags of ``mlx-mlm finetune TASK``, with underscores. The rest is as for :func:`train`.
+    """
+    options = options if data is None else {"data": data, **options}
+    return train_since(now(), options, config, callback, kind=settings_of(task))

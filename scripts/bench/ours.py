@@ -13,11 +13,11 @@ from bench.switches import SWITCHES
 from mlx_mlm.models.layers import Linear
 from mlx_mlm.ops import device
 from mlx_mlm.ops.linear import linear
-from mlx_mlm.training.batches import step_batches
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.run_folder import RunFolder
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.step import step_batches
 
 
 def product_rate():

@@ -5,7 +5,7 @@ from bench import ours  # isort: skip (it imports mlx_mlm before MLX)
 import numpy as np
 
 from mlx_mlm.objectives.base import Draw
-from mlx_mlm.training.batches import step_batches
+from mlx_mlm.training.step import step_batches
 
 
 class Runner(ours.Runner):

@@ -11,8 +11,7 @@ import tokenizers
 from mlx.utils import tree_map
 
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.labelled.examples import Example, Examples
-from mlx_mlm.data.labelled.pieces import Piece
+from mlx_mlm.data.labelled.examples import Example, Examples, Piece
 from mlx_mlm.data.rows import Rows
 from mlx_mlm.models.bert import Bert
 from mlx_mlm.models.classifier import Classifier
@@ -21,14 +20,13 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.objectives.base import Batch, Draw, Objective
-from mlx_mlm.objectives.classification import OneLabel
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling
 from mlx_mlm.pretrained.tokenizer import Tokenizer
-from mlx_mlm.training.batches import StepBatch
+from mlx_mlm.tasks.classify.task import OneLabel
+from mlx_mlm.tasks.train_settings import TrainSettings
+from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.settings import TrainSettings
-from mlx_mlm.training.state import State
-from mlx_mlm.training.step import Stepper
+from mlx_mlm.training.step import StepBatch, Stepper
 
 from .graph import Arrays, given
 from .pretending import first_evaluation
@@ -98,7 +96,7 @@ def _stepper(objective: Objective) -> Stepper:
     """Older commits can be counted too, and their Stepper takes no precision."""
     arguments: list[Any] = [objective, TrainSettings(data=("unread.txt",), dtype="bfloat16"), Cluster()]
     if "precision" in inspect.signature(Stepper).parameters:
-        from mlx_mlm.training.precision import Precision
+        from mlx_mlm.training.step import Precision
 
         arguments.append(Precision("bfloat16", [objective.model], State()))
     return Stepper(*arguments)

@@ -14,8 +14,9 @@ import pytest
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK
 from mlx_mlm.data import corpus
-from mlx_mlm.data.corpus import check_sources, load_corpus, load_documents
+from mlx_mlm.data.corpus import load_corpus, load_documents
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.sources import check_sources
 from tests.data.helpers import sentences, texts_of, write
 
 AUTO = ReadOptions()

@@ -9,18 +9,18 @@ import pytest
 from pyarrow import parquet
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.data.labelled import classes
 from mlx_mlm.data.labelled.columns import listed
-from mlx_mlm.data.labelled.rankings import judged_passages
 from mlx_mlm.data.labelled.reading import read_held_out, read_splits
-from mlx_mlm.data.labelled.similarities import similar_texts
 from mlx_mlm.data.options import LabelledOptions, SimilarityOptions
+from mlx_mlm.tasks.classify import reading
+from mlx_mlm.tasks.embed.reading import similar_texts
+from mlx_mlm.tasks.rerank.reading import judged_passages
 
 A, B, C = "The café was closed today.", "Dogs bark, and cats do not.", "We saw it all before."
 CLEAN = [((A,), "bad"), ((B,), "good"), ((C,), "bad")]
 
 
-def reader(read=classes.labelled_texts, **options):
+def reader(read=reading.labelled_texts, **options):
     return functools.partial(read, options=LabelledOptions(**options))
 
 
@@ -50,34 +50,34 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
 
 def test_two_columns_of_prose_without_a_header_are_a_pair(tmp_path):
     found = items(tmp_path, "a.csv", f"{A};{C};4,5\n{C};{A};1,0\n{A};{A};2,0\n")
-    assert found[0].texts == (A, C) and classes.problem_of(found) == classes.REGRESSION
-    assert [classes.number_of(item) for item in found] == [4.5, 1, 2]
+    assert found[0].texts == (A, C) and reading.problem_of(found) == reading.REGRESSION
+    assert [reading.number_of(item) for item in found] == [4.5, 1, 2]
 
 
 @pytest.mark.parametrize("cell", ["a; b", "a|b", '"a, b"', "\"['a', 'b']\"", '"[""a"",""b"",""a""]"'])
 def test_a_cell_may_list_its_labels_in_many_ways(tmp_path, cell):
     found = items(tmp_path, "a.csv", f"text,labels\n{A},{cell}\n{C},\n")
-    assert [classes.names_of(item, classes.MULTIPLE) for item in found] == [["a", "b"], []]
+    assert [reading.names_of(item, reading.MULTIPLE) for item in found] == [["a", "b"], []]
 
 
 def test_a_label_typed_in_another_way_is_the_same_label(tmp_path, caplog):
     found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": x} for x in ("Good.", "good", "good", "a", "A")))
-    labels = classes.labels_of(found, classes.SINGLE)
+    labels = reading.labels_of(found, reading.SINGLE)
     assert labels == ("A", "a", "good") and 'The label "Good." is read as "good"' in caplog.text
-    assert [classes.Numbering(labels)(item, item.value) for item in found] == [2, 2, 2, 1, 0]
+    assert [reading.Numbering(labels)(item, item.value) for item in found] == [2, 2, 2, 1, 0]
 
 
 def test_codes_with_a_point_stay_apart_and_draw_a_doubt(tmp_path):
     found = items(tmp_path, "a.csv", "text,label\n" + f"{A},250.0\n{C},250.00\n{A},401.9\n" * 5)
-    assert classes.labels_of(found, classes.SINGLE) == ("250.0", "250.00", "401.9")
-    assert "If they are codes" in classes.doubt_about(found, classes.problem_of(found))
+    assert reading.labels_of(found, reading.SINGLE) == ("250.0", "250.00", "401.9")
+    assert "If they are codes" in reading.doubt_about(found, reading.problem_of(found))
     found = items(tmp_path, "b.csv", f"text,label\n{A},1.0\n{C},0.0\n{A},1\n")
-    assert classes.labels_of(found, classes.SINGLE) == ("0", "1")
+    assert reading.labels_of(found, reading.SINGLE) == ("0", "1")
 
 
 def test_whole_numbers_are_classes_in_their_own_order(tmp_path):
     found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": label} for label in (10, "2", 1.0, 2)))
-    assert classes.labels_of(found, classes.problem_of(found)) == ("1", "2", "10")
+    assert reading.labels_of(found, reading.problem_of(found)) == ("1", "2", "10")
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_whole_numbers_are_classes_in_their_own_order(tmp_path):
 )
 def test_a_mistake_is_named(tmp_path, content, options, message):
     with pytest.raises(MlxMlmError, match=message):
-        classes.labels_of(items(tmp_path, "a.csv", content, **options), classes.SINGLE)
+        reading.labels_of(items(tmp_path, "a.csv", content, **options), reading.SINGLE)
 
 
 def test_judged_pairs_and_listed_passages_read_alike(tmp_path):
@@ -152,8 +152,8 @@ def test_the_classes_of_a_hub_table_have_their_names_and_order_and_minus_one_is_
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     parquet.write_table(pyarrow.table({"text": [A, B, C], "label": [1, -1, 0]}, metadata=metadata), tmp_path / "a")
     found = read_held_out([str(tmp_path / "a")], reader())
-    assert [classes.names_of(item, classes.SINGLE) for item in found] == [["neg"], ["pos"]]
-    assert classes.labels_of(found, classes.SINGLE) == ("pos", "neg") and "unlabelled" in caplog.text
+    assert [reading.names_of(item, reading.SINGLE) for item in found] == [["neg"], ["pos"]]
+    assert reading.labels_of(found, reading.SINGLE) == ("pos", "neg") and "unlabelled" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_well_known_tables_need_no_flags(tmp_path, content, expected):
 def test_two_switches_are_told_from_two_classes_and_from_shares(tmp_path):
     def read(*values):
         found = items(tmp_path, "a.jsonl", as_json({"text": A, "labels": value} for value in values))
-        return [classes.names_of(item, classes.MULTIPLE) for item in found]
+        return [reading.names_of(item, reading.MULTIPLE) for item in found]
 
     assert read([0, 1], [1, 0], [1, 1], [0, 0]) == [["1"], ["0"], ["0", "1"], []]
     assert read([0, 1], [0]) == [["0", "1"], ["0"]]
@@ -193,5 +193,5 @@ def test_two_switches_are_told_from_two_classes_and_from_shares(tmp_path):
 )
 def test_labels_that_may_mean_something_else_are_questioned(tmp_path, labels, doubt):
     found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": label} for label in labels))
-    said = classes.doubt_about(found, classes.problem_of(found))
+    said = reading.doubt_about(found, reading.problem_of(found))
     assert doubt in said if doubt else said is None

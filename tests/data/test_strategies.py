@@ -11,9 +11,12 @@ import pytest
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.masking import MASKERS
+from mlx_mlm.data.masking.pmi import PmiMasker
+from mlx_mlm.data.masking.spans import NgramMasker, SpanMasker
+from mlx_mlm.data.masking.terms import TermMasker
+from mlx_mlm.data.masking.words import WordMasker
 from mlx_mlm.data.masking_options import STRATEGIES, MaskingOptions
 from mlx_mlm.data.packing import pack
-from mlx_mlm.masking import NgramMasker, PmiMasker, SpanMasker, TermMasker, WordMasker
 from tests.data.helpers import WORDS, documents_of, everything, make_tokenizer, pieces_of
 
 PHRASES = ["the cat", "cat sat on", "a zebra"]

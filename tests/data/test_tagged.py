@@ -9,14 +9,13 @@ import pytest
 from seqeval.metrics import f1_score, precision_score, recall_score
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.data.labelled.habits import Habits
 from mlx_mlm.data.labelled.reading import read_held_out
-from mlx_mlm.data.labelled.tagged import tagged_sentences
-from mlx_mlm.data.labelled.windows import Encoded, windows
-from mlx_mlm.data.labelled.words import Splitter
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.objectives.tagging import entity_measures
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
+from mlx_mlm.tasks.ner.reading import tagged_sentences
+from mlx_mlm.tasks.ner.task import entity_measures
+from mlx_mlm.tasks.ner.windows import Encoded, windows
+from mlx_mlm.tasks.ner.words import Splitter, TaggerPreprocessing
 
 WORDS = [["Zoë", "van", "Dam", "Paris", ",", '"', "#", "5"], ["#", "Rome", "Oslo", "O", "I"]]
 SPANS = [[(0, 3, "PER"), (3, 4, "LOC")], [(1, 2, "LOC"), (2, 3, "LOC")]]
@@ -211,5 +210,7 @@ def test_running_text_is_read_by_sentences_only_if_the_training_data_was():
     ]
     text = sentences[0] + "\r\n \r\n" + "\n".join(sentences[1:])
     single = [line.split() for line in ["We all went to St . Paul for a day .", *["It was a day ."] * 4]]
-    assert [text[words[0][0] : words[-1][1]] for words in Habits.learned(single, 64).cut(text)] == sentences
-    assert len(Habits.learned([words * 2 for words in single], 64).cut(text)) == 1
+    assert [
+        text[words[0][0] : words[-1][1]] for words in TaggerPreprocessing.learned(single, 64).cut(text)
+    ] == sentences
+    assert len(TaggerPreprocessing.learned([words * 2 for words in single], 64).cut(text)) == 1

@@ -15,14 +15,13 @@ from sklearn import metrics
 import mlx_mlm
 from mlx_mlm import MlxMlmError, predict
 from mlx_mlm.cli import main
-from mlx_mlm.data.labelled.examples import Example, Examples
-from mlx_mlm.data.labelled.pieces import PieceEncoder
+from mlx_mlm.data.labelled.examples import Example, Examples, PieceEncoder
 from mlx_mlm.objectives.base import Draw
-from mlx_mlm.objectives.classification import ManyLabels, OneLabel, Regression
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import SEQUENCE
 from mlx_mlm.pretrained.loading import load_for, named_parameters
 from mlx_mlm.pretrained.saving import save
+from mlx_mlm.tasks.classify.task import ManyLabels, OneLabel, Regression
 from tests.support.corpus import SCENES, lines, sentence
 from tests.support.objectives import (
     assert_machines_change_nothing,

@@ -10,15 +10,15 @@ from scipy.stats import spearmanr
 
 from mlx_mlm import MlxMlmError
 from mlx_mlm.inference.embedding.embed import embed
-from mlx_mlm.objectives.embedding import contrastive_loss
-from mlx_mlm.objectives.vectors import unit
+from mlx_mlm.objectives.pooling import unit
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER
-from mlx_mlm.training.batches import step_batches
+from mlx_mlm.tasks.embed import EmbedderSettings
+from mlx_mlm.tasks.embed.task import contrastive_loss
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.run_folder import RunFolder
-from mlx_mlm.training.settings.tasks.embed import EmbedderSettings
+from mlx_mlm.training.step import step_batches
 from tests.support import objectives
 from tests.support.checkpoints import read_json
 from tests.support.corpus import QUALITIES, SCENES, lines

@@ -15,17 +15,17 @@ from seqeval.metrics.sequence_labeling import get_entities
 import mlx_mlm
 from mlx_mlm import MlxMlmError, predict
 from mlx_mlm.cli import main
-from mlx_mlm.data.labelled.windows import encode_words
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.predicting.entities import _by_tokenizer, word_logits
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import TOKEN
 from mlx_mlm.pretrained.saving import save
+from mlx_mlm.tasks.ner import NerSettings
+from mlx_mlm.tasks.ner.prediction import _by_tokenizer, word_logits
+from mlx_mlm.tasks.ner.windows import encode_words
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.run_folder import RunFolder
-from mlx_mlm.training.settings.tasks.ner import NerSettings
 from tests.support.corpus import QUALITIES, SCENES
 from tests.support.objectives import (
     assert_machines_change_nothing,

@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score
 
 from mlx_mlm import MlxMlmError, predict
 from mlx_mlm.cli import main
-from mlx_mlm.objectives.measures import ranking
+from mlx_mlm.objectives.metrics import ranking
 from tests.support.corpus import lines, sentence
 from tests.support.runs import Job
 

@@ -16,7 +16,7 @@ from mlx_mlm.pretrained.config_files import read_config
 from mlx_mlm.pretrained.families.base import ENCODER, SEQUENCE, TOKEN
 from mlx_mlm.pretrained.loading import load, load_for
 from mlx_mlm.pretrained.saving import save
-from mlx_mlm.training.scratch import preset_config
+from mlx_mlm.tasks.scratch import preset_config
 from tests.support.checkpoints import IDS, copy, edit_json, our_logits, read_tensors, their_logits, write_tensors
 from tests.support.gradients import assert_same_logits_and_gradients
 from tests.support.tiny import make_tiny

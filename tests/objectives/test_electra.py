@@ -13,7 +13,7 @@ from mlx_mlm import MlxMlmError, fill_mask, predict
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.saving import save
-from mlx_mlm.training.batches import StepBatch
+from mlx_mlm.training.step import StepBatch
 from tests.support import objectives as shared
 from tests.support.runs import Job, assert_same_weights, weights
 from tests.support.steps import gradients, ready
@@ -47,9 +47,9 @@ def test_loss_metrics_and_gradients_equal_pytorch(job, tmp_path, other_generator
     assert mx.sigmoid(head.bias).item() == pytest.approx(0.15)
     head.bias -= np.median(objective.discriminate(batch.arrays.original)).item() + 1e-4  # so that some are flagged
     metrics, slopes = gradients(run, batch)
-    objective.settle()
+    objective.write_back_weights()
     save(run.pretrained, tmp_path / "start")
-    run.method.save_beside(run.pretrained, objective, tmp_path / "start")
+    run.task.save_beside(run.pretrained, objective, tmp_path / "start")
     judge = shared.in_transformers(tmp_path / "start", "ElectraForPreTraining")
     generator = shared.in_transformers(tmp_path / "start" / "generator")
     for name in TABLES.values():
@@ -131,7 +131,7 @@ def test_the_exported_discriminator_scores_as_it_did_with_its_differences(job, t
     run, rows, batch = ready(job, embedding_sharing="disentangled", packing="none")
     run.stepper(StepBatch([batch], batch.counts, batch.tokens, 4), 0.05, run.state)
     ours = run.objective.discriminate(batch.arrays.original._replace(noise=None))
-    run.objective.settle()
+    run.objective.write_back_weights()
     save(run.pretrained, tmp_path / "out")
     real = rows.documents >= 0
     theirs = shared.in_transformers(tmp_path / "out", "ElectraForPreTraining")(
@@ -171,7 +171,7 @@ def test_a_pair_goes_on_sharing_and_the_best_pair_is_kept(job, monkeypatch):
     pair = {"model": first, "generator": first / "generator", "schedule": "constant", "warmup": 0, "eval_every": 1}
     assert ready(job, **pair)[0].settings.embedding_sharing == "shared"
     short = job("short", steps=1, **pair).output
-    monkeypatch.setattr("mlx_mlm.objectives.base.Objective.badness", lambda *_: 0.0)  # The first stays the best.
+    monkeypatch.setattr("mlx_mlm.objectives.base.Objective.selection_loss", lambda *_: 0.0)  # The first stays the best.
     best = job("best", steps=2, keep_best=True, **pair).output
     assert_same_weights(best, short)
     assert_same_weights(best / "generator", short / "generator")
@@ -200,7 +200,7 @@ def test_a_deberta_pair_goes_on_disentangled_and_its_discriminator_is_no_tagger(
     first = job("first", model=tiny_of("deberta-v2"), valid_fraction=0).output
     run = ready(job, model=first, generator=first / "generator")[0]
     assert run.settings.embedding_sharing == "disentangled"
-    run.objective.settle()
+    run.objective.write_back_weights()
     table = weights(first)["deberta.embeddings.word_embeddings.weight"]
     np.testing.assert_allclose(run.pretrained.model.embeddings.tokens.weight, table, atol=1e-6)
     with pytest.raises(MlxMlmError, match=r"is no classifier.*or use `mlx-mlm embed`"):

@@ -5,10 +5,11 @@ import transformers
 from mlx.utils import tree_flatten
 
 from mlx_mlm import load
-from mlx_mlm.masking import Masked, TokenMasker
+from mlx_mlm.data.masking.masker import Masked
+from mlx_mlm.data.masking.tokens import TokenMasker
 from mlx_mlm.objectives.base import Draw
-from mlx_mlm.objectives.exlm import LEAP_COST, ExLM
 from mlx_mlm.pretrained.families.base import MASKED_LM
+from mlx_mlm.tasks.exlm import LEAP_COST, ExLM
 from tests.objectives.packed import DRAW, assert_same_gradients, gradients, packed_rows, spans_of
 from tests.support.alignments import over_all_paths
 

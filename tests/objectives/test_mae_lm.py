@@ -6,9 +6,10 @@ import torch
 import transformers
 
 from mlx_mlm import load
-from mlx_mlm.masking import Masked, TokenMasker
+from mlx_mlm.data.masking.masker import Masked
+from mlx_mlm.data.masking.tokens import TokenMasker
 from mlx_mlm.objectives.base import Draw
-from mlx_mlm.objectives.mae_lm import Decoder, MaeLM
+from mlx_mlm.tasks.mae_lm import Decoder, MaeLM
 from tests.objectives.packed import DRAW, packed_rows, spans_of
 
 

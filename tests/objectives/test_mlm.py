@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from mlx_mlm import MlxMlmError, load
+from mlx_mlm.data.masking.masker import Masked, Masker
+from mlx_mlm.data.masking.spans import SpanMasker
+from mlx_mlm.data.masking.words import WordMasker
 from mlx_mlm.data.packing import pack
-from mlx_mlm.masking import Masked, Masker, SpanMasker, WordMasker
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling
 from tests.data.helpers import documents_of, everything

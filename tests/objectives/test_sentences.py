@@ -4,10 +4,10 @@ import torch
 import transformers
 
 from mlx_mlm.data.segment_pairs import PairedRows
-from mlx_mlm.objectives.sentences import SentenceTask
 from mlx_mlm.pretrained.families.base import SENTENCES
 from mlx_mlm.pretrained.loading import load_for
 from mlx_mlm.pretrained.saving import save
+from mlx_mlm.tasks.sentences import SentencePrediction
 from tests.objectives.packed import DRAW, assert_same_gradients, gradients, spans_of, tokenized
 from tests.support.corpus import lines
 
@@ -22,7 +22,7 @@ def test_loss_and_gradients_are_those_of_transformers_with_the_checkpoints_head(
     transformers.AutoTokenizer.from_pretrained(tiny_of(family)).save_pretrained(tmp_path)
     pretrained = load_for(tmp_path, SENTENCES, dropout=0.0)
     tokenizer = pretrained.tokenizer
-    objective = SentenceTask(pretrained.model, tokenizer, task)
+    objective = SentencePrediction(pretrained.model, tokenizer, task)
     texts = [line for line in lines(60) if 1 < line.count(".") < 4]
     rows = PairedRows(tokenized(tokenizer, texts), tokenizer, 96, task, share=True).take(np.array([0, -1, 1]))
     batch, pairs = objective.batch(rows, DRAW), rows.drawn(DRAW.seed, DRAW.epochs)

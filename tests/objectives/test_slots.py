@@ -10,7 +10,7 @@ from mlx_mlm.data.packing import pack
 from mlx_mlm.data.rows import Rows
 from mlx_mlm.data.tokenizer_sources import load_tokenizer
 from mlx_mlm.objectives.base import Draw
-from mlx_mlm.objectives.slots import static_inputs
+from mlx_mlm.objectives.mlm import static_inputs
 from tests.data.helpers import documents_of
 from tests.support.corpus import lines
 from tests.support.runs import Job

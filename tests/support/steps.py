@@ -5,11 +5,11 @@ import time
 import numpy as np
 
 from mlx_mlm.objectives.base import Draw
-from mlx_mlm.training.batches import StepBatch
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.run_folder import RunFolder
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.step import StepBatch
 
 
 def ready(job, **options):

@@ -19,8 +19,8 @@ from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.masked_loss import Targets
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.loading import load
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.adapters import adapted, save_result, save_snapshot
-from mlx_mlm.training.settings import TrainSettings
 from mlx_mlm.training.step import Stepper
 from tests.support.checkpoints import IDS, copy, our_logits, read_json, read_tensors, their_logits, write_tensors
 from tests.support.runs import Job, assert_same_weights, checkpoints, column, weights

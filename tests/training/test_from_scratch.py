@@ -8,11 +8,9 @@ from click.testing import CliRunner
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
-from mlx_mlm.training import scratch
-from mlx_mlm.training.settings import TrainSettings
-from mlx_mlm.training.settings.files import read_config_file, recipes
-from mlx_mlm.training.settings.objectives import ENCODERS
-from mlx_mlm.training.settings.presets import ARCHITECTURES
+from mlx_mlm.tasks import scratch
+from mlx_mlm.tasks.train_settings import ARCHITECTURES, ENCODERS, TrainSettings
+from mlx_mlm.training.train import read_config_file, recipes
 from tests.support.checkpoints import read_json
 from tests.support.runs import Job, assert_same_weights, column, weights
 

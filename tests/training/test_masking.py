@@ -7,7 +7,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from mlx_mlm import MlxMlmError, train
-from mlx_mlm.masking import Masker, TermMasker, TokenMasker, WordMasker
+from mlx_mlm.data.masking.masker import Masker
+from mlx_mlm.data.masking.terms import TermMasker
+from mlx_mlm.data.masking.tokens import TokenMasker
+from mlx_mlm.data.masking.words import WordMasker
 
 
 class Stop(Exception):

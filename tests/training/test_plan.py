@@ -14,10 +14,9 @@ from mlx_mlm.models.config import ModernBertConfig
 from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.objectives.base import Pass
 from mlx_mlm.ops import device, dispatch
-from mlx_mlm.training import footprint
-from mlx_mlm.training.footprint import Footprint
-from mlx_mlm.training.plan import choose
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.tasks.train_settings import TrainSettings
+from mlx_mlm.training import plan as planning
+from mlx_mlm.training.plan import Footprint, choose
 
 GB = 2**30
 WEIGHTS = 4 * 149_655_232
@@ -119,7 +118,7 @@ def test_a_suggested_limit_is_accepted_and_is_not_much_too_high(gpu, limit, size
 @pytest.mark.parametrize(("rows", "modelled"), [(1, 1.12), (2, 1.49), (4, 1.98), (8, 2.95), (16, 4.68)])
 def test_a_gpu_has_room_for_the_buffers_of_queued_work(monkeypatch, rows, modelled):
     """``modelled`` is the most GB that a step's own arrays take in a simulation of Metal's command buffers."""
-    monkeypatch.setattr(footprint, "logit_bytes", lambda rows, size, *_: 4 * rows * size)  # as with Metal's kernel
+    monkeypatch.setattr(planning, "logit_bytes", lambda rows, size, *_: 4 * rows * size)  # as with Metal's kernel
     parts = ON_GPU.parts(rows, checkpointing=False, accumulating=False)
     step = sum(parts.values()) - ON_GPU.program - 3 * WEIGHTS
     assert modelled <= step / GB < modelled + 1

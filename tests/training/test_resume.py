@@ -9,8 +9,8 @@ import pytest
 
 import mlx_mlm
 from mlx_mlm import MlxMlmError
-from mlx_mlm.training import interrupts, resuming
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.tasks.train_settings import TrainSettings
+from mlx_mlm.training import loop, preparing
 from tests.support.checkpoints import copy, edit_json
 from tests.support.corpus import lines
 from tests.support.runs import Job, assert_same_weights, checkpoints, column, contents, history
@@ -73,8 +73,8 @@ def test_a_signal_saves_the_step_and_says_how_to_go_on(job, tmp_path, caplog, nu
 
 def test_a_signal_is_answered_while_the_main_thread_is_still_busy(monkeypatch):
     said = threading.Event()
-    monkeypatch.setattr(interrupts, "say", lambda message: "Stopping after this step" in message and said.set())
-    with interrupts.deferred_stop() as request:
+    monkeypatch.setattr(loop, "say", lambda message: "Stopping after this step" in message and said.set())
+    with loop.deferred_stop() as request:
         # Sent to another thread, it does not wake this one, which stands for one that is inside MLX.
         sender = threading.Timer(0.05, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM))
         sender.start()
@@ -84,12 +84,12 @@ def test_a_signal_is_answered_while_the_main_thread_is_still_busy(monkeypatch):
 
 
 def test_a_second_ctrl_c_stops_at_once_but_an_echo_of_the_first_does_not(monkeypatch):
-    monkeypatch.setattr(interrupts, "ECHO_SECONDS", 1000)
-    with interrupts.deferred_stop() as request:
+    monkeypatch.setattr(loop, "ECHO_SECONDS", 1000)
+    with loop.deferred_stop() as request:
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         assert request.signal == signal.SIGINT
-        monkeypatch.setattr(interrupts, "ECHO_SECONDS", 0)
+        monkeypatch.setattr(loop, "ECHO_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
             time.sleep(5)
@@ -134,10 +134,10 @@ def test_changed_settings_are_named_and_nothing_is_touched(job):
 
 def test_a_run_remembers_that_it_had_its_own_masker():
     settings = TrainSettings(data=("text",))
-    record = {"settings": resuming.recorded_settings(settings), "masker": resuming.name_of(lines)}
-    resuming.check_settings(record, settings, lines)
+    record = {"settings": preparing.recorded_settings(settings), "masker": preparing.name_of(lines)}
+    preparing.check_settings(record, settings, lines)
     with pytest.raises(MlxMlmError, match="was lines and is now none"):
-        resuming.check_settings(record, settings)
+        preparing.check_settings(record, settings)
 
 
 def test_changed_data_is_named_but_moved_data_is_fine(job, corpus, tmp_path):

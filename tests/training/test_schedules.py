@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_mlm.training.schedules import SCHEDULES
-from mlx_mlm.training.settings import TrainSettings
-from mlx_mlm.training.state import State
-from mlx_mlm.training.timeline import Timeline
+from mlx_mlm.tasks.train_settings import TrainSettings
+from mlx_mlm.training.checkpoints import State
+from mlx_mlm.training.timeline import SCHEDULES, Timeline
 
 
 def walk(state=None, rows=1000, **options):

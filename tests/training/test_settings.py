@@ -3,9 +3,9 @@ import pytest
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.common.settings import declarations
-from mlx_mlm.training.methods.masked_lm import MaskedLMMethod
+from mlx_mlm.tasks.mlm import MaskedLMTask
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.optimizers import OPTIMIZERS
-from mlx_mlm.training.settings import TrainSettings
 from tests.support.checkpoints import read_json
 
 
@@ -36,7 +36,7 @@ from tests.support.checkpoints import read_json
 )
 def test_a_mistake_is_named_before_anything_is_fetched_or_written(corpus, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(MaskedLMMethod, "starting_model", lambda _: pytest.fail("The model was looked for."))
+    monkeypatch.setattr(MaskedLMTask, "starting_model", lambda _: pytest.fail("The model was looked for."))
     with pytest.raises(MlxMlmError, match=message):
         mlx_mlm.train(**{"data": corpus} | options)
     assert not list(tmp_path.iterdir())

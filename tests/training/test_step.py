@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.training.batches import step_batches
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.run_folder import RunFolder
-from mlx_mlm.training.settings import TrainSettings
+from mlx_mlm.training.step import step_batches
 from tests.support.corpus import lines
 from tests.support.tiny import make_tiny
 

@@ -11,15 +11,14 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_prose
-from mlx_mlm.data.labelled.pieces import Row
-from mlx_mlm.data.labelled.prompts import PromptedEncoder
+from mlx_mlm.data.labelled.examples import PromptedEncoder, Row
 from mlx_mlm.data.readers.fields import Key
 from mlx_mlm.data.readers.files import listing, printable
 from mlx_mlm.inference.embedding.files import output_path, vector_file
 from mlx_mlm.inference.embedding.settings import EmbedSettings
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.predicting.inputs import chunks, file_texts, given_texts, rows_of
-from mlx_mlm.objectives.vectors import Vectors, slots_for
+from mlx_mlm.inference.inputs import chunks, file_texts, given_texts, rows_of
+from mlx_mlm.objectives.pooling import Vectors, slots_for
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
-from mlx_mlm.inference.predicting.settings import InputSettings
+from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.pretrained.settings import POOLINGS, Recipe
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -136,3 +136,9 @@ def checked(key: str, value: Any, kind: Any) -> Any:
 def rate(source: Mapping[str, Any], key: str, default: float) -> float:
     """The dropout rate under ``key``, where null means the default."""
     return default if source.get(key) is None else checked(key, source[key], float)
+
+
+def gives_one_score(keys: Keys) -> bool:
+    """Whether a config.json is that of a classifier with one output that is not declared to be a regression."""
+    count = len(named) if isinstance(named := keys.get("id2label"), dict) else keys.get("num_labels")
+    return count == 1 and keys.get("problem_type") != "regression"

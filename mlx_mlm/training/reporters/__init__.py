@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 
 from mlx_mlm.common.failures import is_gpu_failure
+from mlx_mlm.tasks.settings import RunSettings
 from mlx_mlm.training.reporters.console import Console
 from mlx_mlm.training.reporters.report import Report
 from mlx_mlm.training.reporters.trackers import TRACKERS
 from mlx_mlm.training.run import Reporter, Run, TrainResult
 from mlx_mlm.training.run_folder import REPORT, Record
-from mlx_mlm.training.settings.run import RunSettings
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ UNKNOWN_SHARE_TO_WARN = 0.05
 def describe(run: Run) -> None:
     """What is about to be trained, on what."""
     train, valid, rows, settings = run.corpus.train, run.corpus.valid, run.train_rows, run.settings
-    unknown, wording = train.unknown / train.tokens, run.method.wording
+    unknown, wording = train.unknown / train.tokens, run.task.wording
     packed = f"; {len(rows):,} rows of {rows.length:,}, {rows.fill:.1%} full" if wording.row == "row" else ""
     logger.info(
         f"Training text: {len(train):,} {wording.text}s, {train.tokens:,} tokens, {unknown:.2%} unknown{packed}."
@@ -40,7 +40,7 @@ def describe(run: Run) -> None:
     machines = f" and {run.cluster.size - 1} more" if run.cluster.size > 1 else ""
     logger.info(
         f"{settings.origin}: {length} of {counted(run.batch_size, wording.row)}, "
-        f"{run.plan.micro_batch_size} at a time, {run.method.describe()}, "
+        f"{run.plan.micro_batch_size} at a time, {run.task.describe()}, "
         f"in {run.stepper.precision.dtype} on {device.describe()}{machines}."
     )
 

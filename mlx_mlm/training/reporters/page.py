@@ -84,9 +84,7 @@ def _notes(view: View) -> str:
         command = f"mlx-mlm {view.run.settings.command} --output FOLDER --resume"
         notes.append(f"This run did not finish. <code>{command}</code> continues it.")
     if result and result.result_step != result.steps:
-        notes.append(
-            f"The saved model is that of step {result.result_step:,}, which had {view.run.method.wording.best}."
-        )
+        notes.append(f"The saved model is that of step {result.result_step:,}, which had {view.run.task.wording.best}.")
     if result and result.before and result.after and result.after["loss"] > result.before["loss"]:
         notes.append("The held-out loss rose. Try a lower learning rate, fewer steps or more text.")
     if view.run.valid_rows is None:
@@ -103,7 +101,9 @@ def _tile(title: str, figure: str, remark: str) -> str:
 def _score(run: Run) -> str:
     """The held-out metric that is shown beside the loss."""
     known = run.state.before or {}
-    return next((name for name in (*run.objective.chiefs, *known) if name in known and is_share(name)), "accuracy")
+    return next(
+        (name for name in (*run.objective.selection_metrics, *known) if name in known and is_share(name)), "accuracy"
+    )
 
 
 def _tiles(view: View) -> str:
@@ -124,7 +124,7 @@ def _tiles(view: View) -> str:
         tiles.append(_tile(title, f"<span>{old:{form}} →</span> {after[name]:{form}}", remark))
     if not tiles and (losses := view.history.series["loss"].points(_smoothing(view))):
         tiles.append(_tile("Training loss", f"{losses[-1][1]:.3f}", "mean of the latest steps"))
-    passes = f"{state.rows / len(run.train_rows):,.2f} passes over {len(run.corpus.train):,} {run.method.wording.text}s"
+    passes = f"{state.rows / len(run.train_rows):,.2f} passes over {len(run.corpus.train):,} {run.task.wording.text}s"
     tiles.append(_tile("Tokens trained on", f"{state.tokens:,}", passes))
     if state.seconds:
         pace = f"{state.tokens / state.seconds:,.0f} tokens/s, {format_size(view.history.peak_memory)} at most"

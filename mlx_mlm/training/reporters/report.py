@@ -33,7 +33,7 @@ class Report(Reporter):
     def _take_examples(self, view: View) -> None:
         run, wanted = view.run, view.run.settings.report_examples
         # Only now is the starting model at hand, so its fills are kept for whoever resumes.
-        if run.state.step == 0 and run.method.fills_masks and isinstance(run.corpus.valid, Documents) and wanted:
+        if run.state.step == 0 and run.task.fills_masks and isinstance(run.corpus.valid, Documents) and wanted:
             examples = choose_examples(run.corpus.valid, run.pretrained.tokenizer, wanted, run.train_rows.length)
             run.record["examples"] = {"sentences": examples, "before": fill_examples(examples, run.pretrained)}
             run.folder.write_record(run.record)
@@ -62,7 +62,7 @@ class Report(Reporter):
 
     def _fill(self, view: View, step: int) -> None:
         if step and view.examples:
-            view.run.objective.settle()
+            view.run.objective.write_back_weights()
             view.after, view.after_step = fill_examples(view.examples, view.run.pretrained), step
 
     def _write(self, view: View, began: float) -> None:

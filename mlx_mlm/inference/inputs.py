@@ -1,0 +1,87 @@
+"""The texts that a model is run over, given directly or streamed from files, and the rows that they are packed into."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.labelled.columns import Table
+from mlx_mlm.data.labelled.examples import Piece, Row
+from mlx_mlm.data.labelled.reading import each_in
+from mlx_mlm.data.readers.fields import Key
+from mlx_mlm.data.readers.files import File, Notes
+from mlx_mlm.data.readers.limits import RECORD_CHARACTERS
+from mlx_mlm.data.sources import check_sources, held_out_files, open_source
+from mlx_mlm.inference.forward import SHORTEST_ROW
+from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.inference.masked_text import check_text
+from mlx_mlm.ops import device
+from mlx_mlm.ops.compiling import compiles, rounded
+
+T = TypeVar("T")
+Texts = tuple[str, ...]  # one text, or a pair
+CHUNK = 2048  # inputs that are held at once
+
+
+def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
+    """Checks what can be checked without a model. None: the texts are those of ``settings.data``."""
+    if isinstance(texts, os.PathLike):
+        raise MlxMlmError(f"{texts} is a path, not a text. Pass it as data=...")
+    if (texts is None) == (not settings.data):
+        raise MlxMlmError("Give either texts or --data PATH.")
+    if texts is None:
+        check_sources(settings.data)
+        return None
+    given = [texts] if isinstance(texts, str | bytes) else texts
+    found = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in given]
+    for each in found:
+        if len(each) not in (1, 2):
+            raise MlxMlmError(f"An input is a text or a pair of texts, and one has {len(each)}.")
+        for text in each:
+            check_text(text, RECORD_CHARACTERS)
+    return found
+
+
+def file_texts(settings: InputSettings, columns: Callable[[Table], Sequence[Key]]) -> Iterator[Texts]:
+    """One for every record, even an empty one, so that results line up with the rows."""
+
+    def read(file: File, notes: Notes) -> Iterator[Texts]:
+        if table := Table(file, settings, notes, settings.text_field or "text", plain=True):
+            keys = columns(table)
+            yield from (tuple(table.text(line, record, key) for key in keys) for line, record in table)
+
+    return file_inputs(settings, read)
+
+
+def file_inputs(settings: InputSettings, read: Callable[[File, Notes], Iterable[T]]) -> Iterator[T]:
+    """What is ``read`` from each file of ``settings.data``. Of splits, the test split."""
+    for name in settings.data:
+        with open_source(name) as source:
+            yield from each_in(*held_out_files(source, ("test", "valid")), read, "is no text")
+
+
+def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
+
+
+def rows_of(pieces: Sequence[Piece], pad_id: int) -> Iterator[Row]:
+    """The pieces in order, as many to a row as keep the device busy."""
+    most, first, size = device.efficient_tokens(), 0, 0
+    for index, piece in enumerate(pieces):
+        if size and size + len(piece.ids) > most:
+            yield _row(pieces[first:index], pad_id, size)
+            first, size = index, 0
+        size += len(piece.ids)
+    if size:
+        yield _row(pieces[first:], pad_id, size)
+
+
+def _row(pieces: Sequence[Piece], pad_id: int, size: int) -> Row:
+    """Where passes are compiled, a row has one of a few lengths. Long rows, which are most of the work, waste least."""
+    if not compiles():
+        return Row.of(pieces, pad_id)
+    length = rounded(max(size, SHORTEST_ROW), 4 if 2 * size > device.efficient_tokens() else 2)
+    longest = rounded(max(2 * SHORTEST_ROW, *(len(piece.ids) for piece in pieces)), 1)
+    return Row.of(pieces, pad_id, length, longest)

@@ -1,1 +1,0 @@
-"""Putting a fine-tuned model to work."""

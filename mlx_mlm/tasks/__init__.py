@@ -1,0 +1,116 @@
+"""The table of tasks. A task supplies a run's head, data and loss; a fine-tuning task also predicts.
+
+``--help`` reads this file, so each task's code is imported only when the task is used.
+"""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import Settings, declarations, redeclared, setting
+from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.tasks import classify, embed, ner, rerank
+from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, TaskSpec
+from mlx_mlm.tasks.train_settings import TrainSettings
+
+if TYPE_CHECKING:
+    from mlx_mlm.tasks.base import Task
+
+
+def _mlm() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.mlm import MaskedLMTask
+
+    return MaskedLMTask
+
+
+def _electra() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.electra import ElectraTask
+
+    return ElectraTask
+
+
+def _mae_lm() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.mae_lm import MaeLMTask
+
+    return MaeLMTask
+
+
+def _exlm() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.exlm import ExLMTask
+
+    return ExLMTask
+
+
+def _spanbert() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.spanbert import SpanBertTask
+
+    return SpanBertTask
+
+
+def _span_corruption() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.span_corruption import SpanCorruptionTask
+
+    return SpanCorruptionTask
+
+
+def _sentences() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.sentences import SentencesTask
+
+    return SentencesTask
+
+
+def _distillation() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.distillation import DistillationTask
+
+    return DistillationTask
+
+
+TASKS = {
+    "mlm": TaskSpec(TrainSettings, _mlm),
+    "electra": TaskSpec(TrainSettings, _electra),
+    "mae-lm": TaskSpec(TrainSettings, _mae_lm),
+    "exlm": TaskSpec(TrainSettings, _exlm),
+    "spanbert": TaskSpec(TrainSettings, _spanbert),
+    "span-corruption": TaskSpec(TrainSettings, _span_corruption),
+    "sentences": TaskSpec(TrainSettings, _sentences),
+    "distillation": TaskSpec(TrainSettings, _distillation),
+    "classify": classify.TASK,
+    "ner": ner.TASK,
+    "embed": embed.TASK,
+    "rerank": rerank.TASK,
+}
+FINETUNING_TASKS = {name: spec for name, spec in TASKS.items() if issubclass(spec.settings, FinetuneSettings)}
+
+
+def settings_of(task: str) -> type[RunSettings]:
+    """The settings of ``finetune TASK``."""
+    if task not in FINETUNING_TASKS:
+        raise MlxMlmError(f"There is no task {task!r}. The tasks are {', '.join(FINETUNING_TASKS)}.")
+    return FINETUNING_TASKS[task].settings
+
+
+def task_for(settings: RunSettings, masker: object = None) -> "Task[Any]":
+    """The task of a run with these settings."""
+    return TASKS[settings.task_name].load()(settings, masker)
+
+
+def _predict_settings() -> type[InputSettings]:
+    """The settings of ``predict``: a subclass of every task's own."""
+    own = [spec.predict_settings for spec in TASKS.values() if spec.predict_settings]
+    bases = [base for base in dict.fromkeys(reversed(own)) if base is not InputSettings]
+    return dataclasses.make_dataclass("PredictSettings", [], bases=tuple(bases), frozen=True, kw_only=True)
+
+
+def _task_options() -> type[Settings]:
+    """What ``eval`` takes for a fine-tuned model: ``--task``, and every task's ``eval_settings``, unset by default."""
+    about = "Give this task's metrics, on labelled data. Default: what the model was fine-tuned for."
+    fields: dict[str, Any] = {"task": ("task", str | None, setting(None, about, choices=tuple(FINETUNING_TASKS)))}
+    for spec in TASKS.values():
+        for name in spec.eval_settings:
+            kind = declarations(spec.settings)[name].kind
+            fields.setdefault(name, (name, kind | None, redeclared(spec.settings, name, default=None)))
+    return dataclasses.make_dataclass("TaskOptions", fields.values(), bases=(Settings,), frozen=True, kw_only=True)
+
+
+PredictSettings = _predict_settings()
+TaskOptions = _task_options()

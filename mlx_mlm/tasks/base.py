@@ -1,0 +1,201 @@
+"""What the training loop asks of a task, and what all fine-tuning tasks share."""
+
+import abc
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
+from mlx_mlm.data.labelled.reading import Item, Items, read_splits
+from mlx_mlm.data.readers.files import File, Notes
+from mlx_mlm.data.rows import RowSource
+from mlx_mlm.inference.inputs import Texts
+from mlx_mlm.objectives.base import Objective
+from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
+from mlx_mlm.pretrained.tasks import labels_in
+from mlx_mlm.tasks import TASKS
+from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings
+
+logger = logging.getLogger(__name__)
+
+SHOWN = 200  # the most characters of a text that ``predict`` prints
+
+S = TypeVar("S", bound=RunSettings)
+
+
+class Split(Protocol):
+    """Tokenized documents or examples."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def unknown(self) -> int:
+        """How many of the tokens are the unknown token."""
+        ...
+
+
+class Data(Protocol):
+    @property
+    def train(self) -> Split: ...
+
+    @property
+    def valid(self) -> Split | None: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything in the data that changes what is learned, but not with paths or times."""
+        ...
+
+
+class Wording(NamedTuple):
+    """For the console, the model card and the report."""
+
+    name: str  # follows "trained by"
+    pipeline_tag: str  # of the Hub
+    python: tuple[str, ...]  # lines that use the result, which lies in "path/to/this/folder"
+    command: str  # a command to try the result with, where {} is its folder
+    library: str = "transformers"
+    text: str = "document"  # what the data is a list of
+    row: str = "row"  # what --batch-size counts
+    held_out: str = ""  # ends the sentence that says what was evaluated
+    best: str = "the lowest held-out loss"
+
+
+class Task(abc.ABC, Generic[S]):
+    """A run calls these in the order that they stand in, on every machine, and again when it resumes.
+
+    ``settings`` is replaced by what :meth:`resolved` returns. ``resume_state`` is kept in run.json, and is back before
+    :meth:`read` when a run resumes.
+    """
+
+    wording: Wording
+    fills_masks = False  # The result has a masked-LM head that the report can try on held-out sentences.
+
+    def __init__(self, settings: S, masker: object = None) -> None:
+        self.settings, self.masker = settings, masker
+        self.resume_state: dict[str, Any] = {}
+        # Other models that `resolved` has read, by the name of their setting. They must not change during a run.
+        self.companions: dict[str, Pretrained] = {}
+
+    @abc.abstractmethod
+    def starting_model(self) -> Pretrained:
+        """In float32, with the heads that are to be trained. A resumed run has its checkpoint's model instead."""
+
+    def resolved(self, pretrained: Pretrained) -> S:
+        """The settings, with the defaults that depend on the model filled in."""
+        return self.settings
+
+    @abc.abstractmethod
+    def read(self, pretrained: Pretrained) -> Data: ...
+
+    @abc.abstractmethod
+    def rows(self, pretrained: Pretrained, texts: Any, *, training: bool) -> RowSource:
+        """From the ``train`` or the ``valid`` of what :meth:`read` gave."""
+
+    @abc.abstractmethod
+    def objective(self, pretrained: Pretrained, data: Any) -> Objective:
+        """On resuming, its extras are then overwritten with those of the checkpoint."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """What the steps do, in a few words, such as "masking 15%"."""
+
+    def save_beside(self, pretrained: Pretrained, objective: Any, folder: Path) -> None:
+        """Write what belongs to the result beside the model: files of ``RESULT_FILES`` only."""
+
+
+def name_of(masker: object) -> str | None:
+    """All that a run can record of a user's own masker."""
+    return None if masker is None else getattr(masker, "__qualname__", type(masker).__qualname__)
+
+
+F = TypeVar("F", bound=FinetuneSettings)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result(abc.ABC):
+    """What ``predict`` returns for one input."""
+
+    @abc.abstractmethod
+    def lines(self) -> Iterator[str]:
+        """What the command prints."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """What ``--json`` prints: by default, the fields that are not None."""
+        return dataclasses.asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None})
+
+
+class Finetuning(Task[F]):
+    """The files are read before the model is, since they decide its labels; and only once."""
+
+    @property
+    def head(self) -> str:
+        return str(TASKS[self.settings.task_name].head)
+
+    @classmethod
+    def predict(cls, pretrained: Pretrained, given: list[Texts] | None, settings: Any) -> Iterator[Result]:
+        """A result for each of the ``given`` inputs; or with None, for each record of ``settings.data``.
+
+        Only a task with ``predict_settings`` is asked, and ``settings`` is an instance of those.
+        """
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def read_file(self, file: File, notes: Notes) -> Iterable[Item]: ...
+
+    @abc.abstractmethod
+    def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> Sequence[Example]: ...
+
+    def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
+        """A file of ``--valid-data``."""
+        return self.read_file(file, notes)
+
+    def group(self, item: Item) -> object:
+        """Items that agree in this are held out together, or not at all."""
+        return item.texts
+
+    @functools.cached_property
+    def items(self) -> Items:
+        settings = self.settings
+        return read_splits(
+            settings.data, settings.valid_data, settings.valid_fraction, self.read_file, self.group, self.read_held_out
+        )
+
+    def trained_model(self) -> Pretrained:
+        """To be evaluated as it is, in place of the starting model."""
+        return load_for(self.settings.model, self.head)
+
+    def load(self, labels: Sequence[str] | None = None) -> Pretrained:
+        """A model that was trained for this task on all these ``labels`` keeps its head, and the order of its own."""
+        settings, task = self.settings, self.head
+        config, keys = config_of(settings.model)
+        if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
+            own = labels_in(keys)
+            if set(labels) <= set(own) or len(labels) == len(own) == 1:
+                labels = own
+                logger.info("%s has these labels already, so its classifier is trained further.", settings.model)
+        return load_for(
+            settings.model, task, labels=labels, training=True, seed=settings.seed, dropout=settings.dropout
+        )
+
+    def read(self, pretrained: Pretrained) -> Labelled:
+        _, train, valid = self.items
+        held_out = self.examples(pretrained, valid, training=False) if valid else None  # the likelier to be refused
+        return Labelled(
+            Examples(self.examples(pretrained, train, training=True), pretrained.tokenizer),
+            Examples(held_out, pretrained.tokenizer) if held_out else None,
+            self.labels_of(pretrained),
+        )
+
+    def labels_of(self, pretrained: Pretrained) -> tuple[str, ...]:
+        return pretrained.labels if "classifier" in pretrained.model else ()
+
+    def rows(self, pretrained: Pretrained, texts: Examples, *, training: bool) -> RowSource:
+        return texts

@@ -1,0 +1,49 @@
+"""``finetune classify``: its settings and its line of ``TASKS``. ``--help`` reads this file, so it imports no MLX."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mlx_mlm.common.settings import redeclared, setting
+from mlx_mlm.data.options import LabelledOptions
+from mlx_mlm.pretrained.families.base import SEQUENCE, gives_one_score
+from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings, TaskSpec
+
+if TYPE_CHECKING:
+    from mlx_mlm.tasks.base import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifySettings(LabelledOptions, FinetuneSettings):
+    """Learn a label, several labels or a number for texts or pairs."""
+
+    command: ClassVar[str] = "finetune classify"
+
+    output: str = redeclared(FinetuneSettings, "output", default="weights/classifier")
+    split_by: str = redeclared(FinetuneSettings, "split_by", hidden=True)
+    problem: str | None = setting(
+        None,
+        "What a label is. Default: lists are multi-label, fractions regression, and all else single-label.",
+        choices=("single-label", "multi-label", "regression"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyPredictSettings(PairInputSettings):
+    pair: str | None = setting(None, "A classifier: the second text of each pair.", metavar="TEXT")
+
+
+def _load() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.classify.task import Classify
+
+    return Classify
+
+
+TASK = TaskSpec(
+    ClassifySettings,
+    _load,
+    noun="classifier",
+    head=SEQUENCE,
+    recognizes=lambda saved: not gives_one_score(saved.config_keys),
+    predict_settings=ClassifyPredictSettings,
+    eval_settings=("pair_field", "label_field"),
+)

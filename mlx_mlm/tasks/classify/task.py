@@ -1,0 +1,319 @@
+"""Training a classifier, and its predictions."""
+
+import abc
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import counted
+from mlx_mlm.data.labelled.columns import text_columns
+from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder, Row, Taken
+from mlx_mlm.data.labelled.reading import Item, Items
+from mlx_mlm.data.readers.files import File, Notes, printable
+from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.inference.inputs import Texts, chunks, file_texts, rows_of
+from mlx_mlm.models.layers import MaskedLM
+from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
+from mlx_mlm.objectives.metrics import correlations, f1
+from mlx_mlm.objectives.pooling import Pooled, noise_of, slots_for
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
+from mlx_mlm.tasks.classify import ClassifyPredictSettings, ClassifySettings, reading
+
+logger = logging.getLogger(__name__)
+
+
+class Arrays(NamedTuple):
+    pooled: Pooled
+    targets: mx.array  # (slots, outputs)
+    weights: mx.array  # (slots,): 0 for a spare one
+
+
+class Scoring(Objective):
+    """The classifier's scores of each example, against a row of targets. Evaluation sees all predictions at once."""
+
+    def __init__(self, model: MaskedLM, label_smoothing: float = 0.0) -> None:
+        super().__init__(model)
+        self.outputs, self.label_smoothing = len(model.classifier.out.bias), label_smoothing
+        self.weights = {"examples": 1.0}
+
+    @abc.abstractmethod
+    def losses(self, scores: mx.array, targets: mx.array, smoothing: float) -> mx.array:
+        """One for each slot."""
+
+    @abc.abstractmethod
+    def measure(self, predicted: list[Any], expected: list[Any]) -> dict[str, float]:
+        """From :meth:`prediction` and the target of every example."""
+
+    def target_row(self, target: Any, row: np.ndarray) -> None:
+        """Write an example's target into a row of zeros. By default it is a class, or a list of them."""
+        row[target] = 1
+
+    def prediction(self, scores: np.ndarray) -> Any:
+        return float(scores[0])
+
+    def batch(self, rows: Taken, draw: Draw | None) -> Batch:
+        model, count = self.encoder, len(rows.examples)
+        pooled = Pooled.of(model, rows.row, model.classifier.config.pooling, rows.size, noise_of(rows, draw))
+        targets = np.zeros((rows.size, self.outputs), np.float32)
+        for example, row in zip(rows.examples, targets, strict=False):
+            self.target_row(example.target, row)
+        arrays = Arrays(pooled, mx.array(targets), mx.array((np.arange(rows.size) < count).astype(np.float32)))
+        expected = [example.target for example in rows.examples]
+        return Batch(arrays if draw else (arrays, expected), {"examples": count}, rows.row.tokens)
+
+    def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
+        losses = self.losses(arrays.pooled.scores(self.encoder), arrays.targets, self.label_smoothing * training)
+        return {"examples": (losses * arrays.weights).sum()}
+
+    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
+        return {"loss": sums["examples"] / counts["examples"]}
+
+    def passes(self, arrays: Arrays) -> list[Pass]:
+        return [Pass.of(self.encoder, arrays.pooled.inputs)]
+
+    def _scores_and_losses(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
+        scores = arrays.pooled.scores(self.encoder)
+        return scores, self.losses(scores, arrays.targets, 0.0)
+
+    def tally(self, batches: Iterable[Batch]) -> list[tuple[float, Any, Any]]:
+        """Each example's loss, prediction and target."""
+        found: list[tuple[float, Any, Any]] = []
+        for batch in batches:
+            arrays, expected = batch.arrays
+            scores, losses = self.forward(self._scores_and_losses, arrays)
+            mx.eval(scores, losses)
+            found += zip(np.array(losses).tolist(), map(self.prediction, np.array(scores)), expected, strict=False)
+        return found
+
+    def evaluation(self, tallies: Sequence[Any]) -> dict[str, float]:
+        losses, predicted, expected = map(list, zip(*(each for tally in tallies for each in tally), strict=True))
+        return {"loss": float(np.mean(losses)), **self.measure(predicted, expected)}
+
+
+class OneLabel(Scoring):
+    """Cross-entropy. A target is a class."""
+
+    selection_metrics = ("accuracy",)
+
+    def losses(self, scores: mx.array, targets: mx.array, smoothing: float) -> mx.array:
+        targets = (1 - smoothing) * targets + smoothing / self.outputs
+        return mx.logsumexp(scores, axis=-1) - (scores * targets).sum(axis=-1)
+
+    def prediction(self, scores: np.ndarray) -> int:
+        return int(scores.argmax())
+
+    def measure(self, predicted: list[int], expected: list[int]) -> dict[str, float]:
+        return _class_measures([[each] for each in predicted], [[each] for each in expected], self.outputs)
+
+
+class ManyLabels(Scoring):
+    """Binary cross-entropy, as a mean over the classes. A target is a list of classes, and accuracy wants them all."""
+
+    selection_metrics = ("micro_f1",)
+
+    def losses(self, scores: mx.array, targets: mx.array, smoothing: float) -> mx.array:
+        targets = (1 - smoothing) * targets + smoothing / 2
+        return (mx.logaddexp(scores, 0) - scores * targets).mean(axis=-1)
+
+    def prediction(self, scores: np.ndarray) -> Any:
+        return np.flatnonzero(scores > 0).tolist()
+
+    def measure(self, predicted: list[Any], expected: list[Any]) -> dict[str, float]:
+        return _class_measures(predicted, expected, self.outputs)
+
+
+class Regression(Scoring):
+    """The squared error. A target is a number."""
+
+    selection_metrics = ("spearman",)
+
+    def target_row(self, target: float, row: np.ndarray) -> None:
+        row[0] = target
+
+    def losses(self, scores: mx.array, targets: mx.array, smoothing: float) -> mx.array:
+        return mx.square(scores - targets)[:, 0]
+
+    def measure(self, predicted: list[float], expected: list[float]) -> dict[str, float]:
+        return correlations(np.array(predicted), np.array(expected))
+
+
+def _class_measures(predicted: list[list[int]], expected: list[list[int]], classes: int) -> dict[str, float]:
+    pairs = [(set(ours), set(theirs)) for ours, theirs in zip(predicted, expected, strict=True)]
+
+    def counts(sets: Iterable[Iterable[int]]) -> np.ndarray:
+        return np.bincount(np.array([each for some in sets for each in some], int), minlength=classes)
+
+    scores = f1(counts(ours & theirs for ours, theirs in pairs), counts(predicted), counts(expected))
+    return {"accuracy": sum(ours == theirs for ours, theirs in pairs) / len(pairs), **scores}
+
+
+# Each problem's objective, and its name in config.json.
+_PROBLEMS: dict[str, tuple[type[Scoring], str]] = {
+    reading.SINGLE: (OneLabel, "single_label_classification"),
+    reading.MULTIPLE: (ManyLabels, "multi_label_classification"),
+    reading.REGRESSION: (Regression, "regression"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Result):
+    """The likeliest ``label`` and its probability; or from a regression, the number alone as ``score``.
+
+    A multi-label model adds ``labels``: all that are likelier than not. ``scores`` come with ``top_k``.
+    """
+
+    text: str
+    text_pair: str | None = None
+    label: str | None = None
+    score: float
+    labels: list[str] | None = None
+    scores: dict[str, float] | None = None
+
+    def lines(self) -> Iterator[str]:
+        text = " | ".join(printable(text, SHOWN) for text in (self.text, self.text_pair) if text is not None)
+        if self.labels is not None:
+            answer = printable(", ".join(self.labels)) or "(no label)"
+        else:
+            answer = f"{self.score:.4f}" if self.label is None else f"{printable(self.label)}\t{self.score:.4f}"
+        yield f"{answer}\t{text}"
+        for label, score in (self.scores or {}).items():
+            yield f"  {score:.4f}  {printable(label)}"
+
+
+class Classify(Finetuning[ClassifySettings]):
+    wording = Wording(
+        name="fine-tuning as a classifier",
+        pipeline_tag="text-classification",
+        python=(
+            "from transformers import pipeline",
+            "",
+            'classify = pipeline("text-classification", model="path/to/this/folder")',
+        ),
+        command="mlx-mlm predict --model {} 'A text to label.'",
+        text="example",
+        row="example",
+        best="the best held-out score",
+    )
+
+    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
+        return reading.labelled_texts(file, notes, self.settings)
+
+    @functools.cached_property
+    def problem(self) -> str:
+        return self.settings.problem or reading.problem_of(self.items.given)
+
+    def starting_model(self) -> Pretrained:
+        if self.problem == reading.REGRESSION and self.settings.label_smoothing:
+            raise MlxMlmError("--label-smoothing is for classes, and these labels are numbers. Leave it out.")
+        if not self.settings.problem and (doubt := reading.doubt_about(self.items.given, self.problem)):
+            logger.warning(doubt)
+        numbers = self.problem == reading.REGRESSION
+        pretrained = self.load(("score",) if numbers else reading.labels_of(self.items.given, self.problem))
+        pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
+        return pretrained
+
+    def trained_model(self) -> Pretrained:
+        pretrained = super().trained_model()
+        named = {name: problem for problem, (_, name) in _PROBLEMS.items()}
+        usual = reading.REGRESSION if len(pretrained.labels) == 1 else reading.SINGLE
+        self.problem = named.get(str(pretrained.config_keys.get("problem_type")), usual)
+        if self.problem != reading.REGRESSION:
+            items = list(reading.Numbering(pretrained.labels).named(self.items.valid, self.problem))
+            self.items = Items(items, [], items)
+        return pretrained
+
+    def resolved(self, pretrained: Pretrained) -> ClassifySettings:
+        self.numbering = reading.Numbering(pretrained.labels)
+        if len(self.items.given[0].texts) > 1:
+            self.wording = self.wording._replace(command="mlx-mlm predict --model {} 'One text.' --pair 'Another.'")
+        return dataclasses.replace(self.settings, problem=self.problem)
+
+    def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
+        assert self.settings.max_seq_length
+        first, encode = self.items.given[0], PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
+        if odd := next((item for item in items if len(item.texts) != len(first.texts)), None):
+            raise odd.error(
+                f"this row has {counted(len(odd.texts), 'text')}, and those of {first.file.name} have "
+                f"{len(first.texts)}. Give the files the same columns."
+            )
+        targets = [self._target(item) for item in items]
+        pieces = encode([item.texts for item in items])
+        encode.warn()
+        return [Example((piece,), target) for piece, target in zip(pieces, targets, strict=True)]
+
+    def _target(self, item: Item) -> Any:
+        if self.problem == reading.REGRESSION:
+            return reading.number_of(item)
+        found = sorted({self.numbering(item, name) for name in reading.names_of(item, self.problem)})
+        return found[0] if self.problem == reading.SINGLE else found
+
+    def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
+        return _PROBLEMS[self.problem][0](pretrained.model, self.settings.label_smoothing)
+
+    def describe(self) -> str:
+        if self.problem == reading.REGRESSION:
+            return "predicting a number"
+        return f"choosing {'one' if self.problem == reading.SINGLE else 'any'} of {len(self.numbering.labels):,} labels"
+
+    @classmethod
+    def predict(
+        cls, pretrained: Pretrained, given: list[Texts] | None, settings: ClassifyPredictSettings
+    ) -> Iterator[Prediction]:
+        inputs: Iterable[Texts] = given or ()
+        if given is None:
+            inputs = file_texts(settings, lambda table: text_columns(table, settings.text_field, settings.pair_field))
+        if settings.pair is not None:
+            inputs = ((single_text(texts, "--pair"), settings.pair) for texts in inputs)
+        labels, problem = pretrained.labels, pretrained.config_keys.get("problem_type")
+        for texts, logits in logits_of(pretrained, inputs, settings):
+            text, pair = texts[0], texts[1] if len(texts) > 1 else None
+            if problem == "regression":
+                scores = dict(zip(labels, logits.tolist(), strict=True)) if len(labels) > 1 else None
+                yield Prediction(text=text, text_pair=pair, score=float(logits[0]), scores=scores)
+                continue
+            several = problem == "multi_label_classification" or len(labels) == 1
+            shares = sigmoid(logits) if several else np.exp(logits - np.logaddexp.reduce(logits))
+            order = np.argsort(-logits, kind="stable")
+            yield Prediction(
+                text=text,
+                text_pair=pair,
+                label=labels[order[0]],
+                score=float(shares[order[0]]),
+                labels=[labels[index] for index in order if logits[index] > 0] if several else None,
+                scores={labels[i]: float(shares[i]) for i in order[: settings.top_k]} if settings.top_k else None,
+            )
+
+
+def logits_of(
+    pretrained: Pretrained, inputs: Iterable[Texts], settings: InputSettings
+) -> Iterator[tuple[Texts, np.ndarray]]:
+    forward, tokenizer = Forward(pretrained, settings.dtype), pretrained.tokenizer
+    encode = PieceEncoder(tokenizer, settings.length(pretrained.config.max_length))
+    for some in chunks(inputs):
+        found = (each for row in rows_of(encode(some), tokenizer.pad_id) for each in _row_logits(forward, row))
+        yield from zip(some, found, strict=True)
+    encode.warn()
+
+
+def _row_logits(forward: Forward, row: Row) -> np.ndarray:
+    pooled = Pooled.of(forward.model, row, forward.model.classifier.config.pooling, slots_for(row))
+    return forward.values(Pooled.scores, pooled)[: len(row.starts)].astype(np.float64)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def single_text(texts: Texts, flag: str) -> str:
+    if len(texts) > 1:
+        raise MlxMlmError(f"{flag} completes single texts, and these are pairs. Leave it out, or give --text-field.")
+    return texts[0]

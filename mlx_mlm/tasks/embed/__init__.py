@@ -1,0 +1,64 @@
+"""``finetune embed``: its settings and its line of ``TASKS``. ``--help`` reads this file, so it imports no MLX."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mlx_mlm.common.settings import redeclared, setting
+from mlx_mlm.data.options import SimilarityOptions
+from mlx_mlm.inference.embedding.settings import PoolingOptions
+from mlx_mlm.pretrained.families.base import ENCODER
+from mlx_mlm.tasks.settings import FinetuneSettings, SavedModel, TaskSpec
+
+if TYPE_CHECKING:
+    from mlx_mlm.tasks.base import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedderSettings(PoolingOptions, SimilarityOptions, FinetuneSettings):
+    """Learn vectors for texts: from pairs that belong together, from scored pairs, or from plain text."""
+
+    command: ClassVar[str] = "finetune embed"
+
+    output: str = redeclared(FinetuneSettings, "output", default="weights/embedder")
+    max_seq_length: int | None = redeclared(
+        FinetuneSettings,
+        "max_seq_length",
+        "Texts are cut to this many tokens, by the result too. Default: the model's own length, or else up to 512.",
+    )
+    batch_size: int = redeclared(
+        FinetuneSettings, "batch_size", "Examples in each step, which are each other's negatives.", default=32
+    )
+    label_smoothing: float = redeclared(
+        FinetuneSettings, "label_smoothing", "The share of each target spread over the negatives."
+    )
+    normalize: bool | None = redeclared(
+        PoolingOptions, "normalize", "The result's vectors have length 1. Default: as the model's have, or else yes."
+    )
+    query_prompt: str | None = redeclared(PoolingOptions, "prompt", "A prompt for anchors alone, kept as 'query'.")
+    document_prompt: str | None = redeclared(
+        PoolingOptions, "prompt", "A prompt for positives and negatives alone, kept as 'document'."
+    )
+    hard_negatives: int = setting(8, "The most hard negatives to use of each example.", minimum=0, maximum=1000)
+    temperature: float = setting(0.05, "The contrastive losses divide cosines by this.", minimum=1e-4)
+
+
+def _has_recipe(saved: SavedModel) -> bool:
+    from mlx_mlm.pretrained.sentence_files import SentenceFiles
+
+    return SentenceFiles(saved.name, saved.folder).recipe(saved.config.max_length) is not None
+
+
+def _load() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.embed.task import Embed
+
+    return Embed
+
+
+TASK = TaskSpec(
+    EmbedderSettings,
+    _load,
+    noun="embedder",
+    head=ENCODER,
+    recognizes=_has_recipe,
+    eval_settings=("pair_field", "label_field"),
+)

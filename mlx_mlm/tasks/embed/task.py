@@ -1,0 +1,318 @@
+"""Training an embedder: its vectors are close when their texts belong together."""
+
+import dataclasses
+import functools
+import logging
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import counted
+from mlx_mlm.data.labelled.examples import Example, Labelled, PromptedEncoder, Taken
+from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.readers.files import File, Notes
+from mlx_mlm.models.layers import Linear, MaskedLM, initialize
+from mlx_mlm.objectives.base import Batch, Draw, Joint, Objective, Pass
+from mlx_mlm.objectives.metrics import correlations, retrieval
+from mlx_mlm.objectives.pooling import Vectors, noise_of, slots_for, unit
+from mlx_mlm.ops.gather import gather
+from mlx_mlm.ops.linear import linear
+from mlx_mlm.pretrained.loading import Pretrained, config_of
+from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, replace_files
+from mlx_mlm.pretrained.settings import Recipe
+from mlx_mlm.tasks.base import Finetuning, Wording
+from mlx_mlm.tasks.embed import EmbedderSettings
+from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, shape_of, similar_texts
+
+logger = logging.getLogger(__name__)
+
+ABSENT = -1
+
+
+class Arrays(NamedTuple):
+    """An example's texts are its anchor, its positive and its hard negatives; or the two of a scored pair."""
+
+    vectors: Vectors
+    slots: mx.array  # (examples, texts): where each text's vector is
+    texts: mx.array  # (examples, texts): a number for each distinct text, or ABSENT
+    scores: mx.array  # (examples,)
+
+
+class Embedding(Objective):
+    """What is held out decides the metrics, whatever the training loss. An example has at most ``most`` texts."""
+
+    selection_metrics = ("spearman", "mrr")
+
+    def __init__(
+        self, model: MaskedLM, recipe: Recipe, most: int, temperature: float, projection: Linear | None = None
+    ) -> None:
+        super().__init__(model, projection)
+        self.recipe, self.most, self.temperature = recipe, most, temperature
+        self.weights = {"examples": 1.0}
+
+    def batch(self, rows: Taken, draw: Draw | None) -> Batch:
+        targets: list[Target] = [example.target for example in rows.examples]
+        skipped = np.array([count for target in targets for count in target.skipped], int)
+        counts = {"examples": len(targets)}
+        if draw is None:
+            # Without dropout, a text would find its twin for nothing.
+            fixed = Draw(0, np.zeros((rows.size, 1), int)) if targets[0].twins else None
+            vectors = Vectors.of(
+                self.encoder, rows.row, self.recipe, skipped, slots_for(rows.row), noise_of(rows, fixed)
+            )
+            return Batch((vectors, targets), counts, rows.row.tokens)
+        texts, scores = np.full((rows.size, self.most), ABSENT, np.int32), np.zeros(rows.size, np.float32)
+        for index, target in enumerate(targets):
+            texts[index, : len(target.texts)], scores[index] = target.texts, target.score or 0
+        slots = np.maximum(0, np.cumsum(texts != ABSENT) - 1).astype(np.int32).reshape(texts.shape)
+        vectors = Vectors.of(self.encoder, rows.row, self.recipe, skipped, texts.size, noise_of(rows, draw))
+        return Batch(Arrays(vectors, *map(mx.array, (slots, texts, scores))), counts, rows.row.tokens)
+
+    def directions(self, arrays: Arrays) -> mx.array:
+        """Vectors of length 1, (examples, texts, width)."""
+        vectors = arrays.vectors(self.encoder, self.recipe)
+        if self.extras is not None:
+            vectors = mx.tanh(self.extras(vectors).astype(mx.float32))
+        return gather(unit(vectors), arrays.slots.flatten()).reshape(*arrays.slots.shape, -1)
+
+    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
+        return {"loss": sums["examples"] / counts["examples"]}
+
+    def passes(self, arrays: Arrays) -> list[Pass]:
+        return [Pass.of(self.encoder, arrays.vectors.inputs)]
+
+    def _unit_vectors(self, vectors: Vectors) -> mx.array:
+        return unit(vectors(self.encoder, self.recipe))
+
+    def tally(self, batches: Iterable[Batch]) -> list[tuple[Target, Any]]:
+        """Each example's target; with a scored pair's cosine, or else its vectors in base64."""
+        found = []
+        for batch in batches:
+            vectors, targets = batch.arrays
+            ends = np.cumsum([len(target.texts) for target in targets])
+            own = np.split(np.array(self.forward(self._unit_vectors, vectors))[: ends[-1]], ends[:-1])
+            found += [
+                (target, b64encode(each.data).decode() if target.score is None else float(each[0] @ each[1]))
+                for target, each in zip(targets, own, strict=True)
+            ]
+        return found
+
+    def evaluation(self, tallies: Sequence[Any]) -> dict[str, float]:
+        targets = [Target(*target) for tally in tallies for target, _ in tally]
+        results = [result for tally in tallies for _, result in tally]
+        if targets[0].score is not None:
+            cosines, scores = np.array(results), np.array([target.score for target in targets])
+            return {"loss": float(np.mean((cosines - scores) ** 2)), **correlations(cosines, scores)}
+        vectors = np.frombuffer(b"".join(map(b64decode, results)), np.float32)
+        width = self.recipe.width(self.encoder.config.hidden_size)
+        return retrieval([target.texts for target in targets], vectors.reshape(-1, width), self.temperature)
+
+
+class Cosine(Embedding):
+    """The squared difference between a pair's cosine and its score."""
+
+    def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
+        vectors = self.directions(arrays)
+        errors = (vectors[:, 0] * vectors[:, 1]).sum(axis=-1) - arrays.scores
+        return {"examples": (mx.square(errors) * (arrays.texts[:, 0] != ABSENT)).sum()}
+
+
+class Contrastive(Embedding, Joint):
+    """Each anchor picks its positive from the positives and hard negatives of the whole step."""
+
+    label_smoothing = 0.0
+
+    def features(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
+        return self.directions(arrays), arrays.texts
+
+    def joint_sums(self, values: mx.array, labels: mx.array) -> dict[str, mx.array]:
+        return {"examples": contrastive_loss(values, labels, self.temperature, self.label_smoothing)}
+
+
+def contrastive_loss(vectors: mx.array, texts: mx.array, temperature: float, smoothing: float = 0.0) -> mx.array:
+    """The summed cross-entropy for unit ``vectors`` (examples, texts, width), numbered by ``texts``.
+
+    Neither a copy of an anchor, nor a text that the step pairs with that anchor, counts as its negative.
+    """
+    count, most, width = vectors.shape
+    anchors, candidates = texts[:, :1], texts[:, 1:].flatten()
+    own = mx.arange(count)[:, None] * (most - 1) == mx.arange(candidates.size)
+    paired = linear((anchors == anchors.T).astype(mx.float32), (candidates[:, None] == texts[:, 1]).astype(mx.float32))
+    allowed = own | ((paired == 0) & (candidates != anchors) & (candidates != ABSENT))
+    logits = linear(vectors[:, 0] / temperature, vectors[:, 1:].reshape(-1, width))
+    wanted = (1 - smoothing) * own + smoothing * allowed / allowed.sum(axis=1, keepdims=True)
+    losses = mx.logsumexp(mx.where(allowed, logits, -mx.inf), axis=1) - (logits * wanted).sum(axis=1)
+    return (losses * (anchors[:, 0] != ABSENT)).sum()
+
+
+SIMCSE_DROPOUT = 0.1  # the paper's
+_LOSSES = {SINGLE: "simcse", PAIR: "contrastive", SCORED: "cosine"}
+_DESCRIPTIONS = {
+    "simcse": "telling texts apart under dropout (SimCSE)",
+    "contrastive": "finding each anchor's positive",
+    "cosine": "fitting cosines to scores",
+}
+_ONLY_FOR = {"temperature": ("contrastive", "simcse")} | dict.fromkeys(
+    ("hard_negatives", "query_prompt", "document_prompt"), ("contrastive",)
+)
+_MATRICES = 8  # of every anchor against every candidate, that the contrastive loss and its gradient hold at once
+
+
+class Embed(Finetuning[EmbedderSettings]):
+    wording = Wording(
+        name="fine-tuning as an embedder",
+        pipeline_tag="sentence-similarity",
+        python=(
+            "from sentence_transformers import SentenceTransformer",
+            "",
+            'model = SentenceTransformer("path/to/this/folder")',
+        ),
+        command="mlx-mlm embed --model {} 'A text to embed.'",
+        library="sentence-transformers",
+        text="example",
+        row="example",
+        best="the best held-out score",
+    )
+
+    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
+        return similar_texts(file, notes, self.settings)
+
+    def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
+        return similar_texts(file, notes, self.settings, held_out=True)
+
+    def group(self, item: Item) -> object:
+        return item.texts if shape_of(item) == SCORED else item.texts[0]
+
+    @functools.cached_property
+    def loss(self) -> str:
+        settings, first = self.settings, self.items.given[0]
+        loss = settings.loss or _LOSSES[_shape(self.items.given)]
+        if loss == "cosine":
+            if _shape(self.items.given) != SCORED:
+                raise first.error("--loss cosine needs scores, and this row has none. Name them with --label-field.")
+            if len({item.value for item in self.items.given}) < 2:
+                raise MlxMlmError("Every pair has the same score. If all belong together, give --loss contrastive.")
+            if settings.label_smoothing:
+                raise MlxMlmError("--label-smoothing is for the contrastive losses, not for scores. Leave it out.")
+        if loss == "contrastive" and _shape(self.items.given) == SINGLE:
+            raise first.error("--loss contrastive needs pairs, and this is a single text. Leave it out.")
+        return loss
+
+    def starting_model(self) -> Pretrained:
+        settings, twins = self.settings, self.loss == "simcse"
+        config = config_of(settings.model)[0]
+        if twins and settings.dropout == 0:
+            raise MlxMlmError("SimCSE learns from dropout alone, which --dropout 0 turns off. Leave that out.")
+        for name, losses in _ONLY_FOR.items():
+            if self.loss not in losses and getattr(settings, name) != getattr(EmbedderSettings, name):
+                logger.warning("--%s plays no part in training with the loss %s.", name.replace("_", "-"), self.loss)
+        rates = [value for name, value in dataclasses.asdict(config).items() if "dropout" in name]
+        if twins and settings.dropout is None and not any(rates):
+            logger.info("%s has no dropout, which SimCSE needs, so it gets %g.", settings.model, SIMCSE_DROPOUT)
+            self.settings = dataclasses.replace(settings, dropout=SIMCSE_DROPOUT)
+        return self.load()
+
+    def resolved(self, pretrained: Pretrained) -> EmbedderSettings:
+        """A checkpoint has no recipe, so ``resume_state`` keeps it."""
+        if "recipe" not in self.resume_state:
+            self.resume_state["recipe"] = dataclasses.asdict(self._recipe(pretrained))
+        self.recipe = Recipe(**self.resume_state["recipe"])
+        return dataclasses.replace(self.settings, max_seq_length=self.recipe.max_seq_length)
+
+    def _recipe(self, pretrained: Pretrained) -> Recipe:
+        settings, limit = self.settings, pretrained.config.max_length
+        own = SentenceFiles(pretrained.name, pretrained.folder).recipe(limit) or Recipe(normalize=True)
+        given = {"default": settings.prompt, "query": settings.query_prompt, "document": settings.document_prompt}
+        # --prompt is for every text, so the model's own prompts for queries and documents give way to it.
+        prompts = own.prompts if settings.prompt is None else dict.fromkeys([*own.prompts, *given], settings.prompt)
+        return dataclasses.replace(
+            settings.applied_to(own),
+            max_seq_length=(None if settings.max_seq_length else own.max_seq_length) or settings.row_length(limit),
+            prompts=prompts | {name: text for name, text in given.items() if text is not None},
+            default_prompt_name=own.default_prompt_name if settings.prompt is None else "default",
+            similarity_fn_name="cosine",
+        )
+
+    def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
+        loss = self.loss if training else _LOSSES[_shape(items)]
+        groups, recipe = self._texts(items, loss), self.recipe
+        prompts = [recipe.prompt()] * 2
+        if loss == "contrastive":
+            prompts = [recipe.prompt("query"), recipe.prompt("document", "passage", "corpus")]
+        encode = PromptedEncoder(pretrained.tokenizer, recipe)
+        skipped = [encode.skipped(prompt) for prompt in prompts]
+        pieces = {}
+        for prompt in dict.fromkeys(prompts):
+            own = list({text: 0 for texts in groups for n, text in enumerate(texts) if prompts[n > 0] == prompt})
+            pieces[prompt] = dict(zip(own, encode(own, prompt), strict=True))
+        encode.warn()
+        scores = self._scores(items) if loss == "cosine" else [None] * len(groups)
+        numbers: dict[bytes, int] = {}
+        examples = []
+        for texts, score in zip(groups, scores, strict=True):
+            found = tuple(pieces[prompts[n > 0]][text] for n, text in enumerate(texts))
+            if loss == "simcse" and found[0].ids.tobytes() in numbers:
+                continue
+            named = [numbers.setdefault(piece.ids.tobytes(), len(numbers)) for piece in found]
+            target = Target(named, [skipped[n > 0] for n in range(len(texts))], score, loss == "simcse")
+            examples.append(Example(found, target))
+        return examples
+
+    def _texts(self, items: Sequence[Item], loss: str) -> list[tuple[str, ...]]:
+        """Those of each example, where the data may have been made for another loss."""
+        if loss == "simcse":
+            return [(text, text) for item in items for text in item.texts]
+        if loss == "contrastive" and shape_of(items[0]) == SCORED:
+            least = max(item.value for item in items) / 2
+            if not (items := [item for item in items if item.value > least]):
+                raise MlxMlmError("No pair has a score above 0, so none is a positive. Check --label-field.")
+            logger.info("The positives are the %s scored above %g.", counted(len(items), "pair"), least)
+        most = self.settings.hard_negatives
+        if more := sum(len(item.texts) - 2 > most for item in items):
+            logger.info("--hard-negatives %s leaves out some negatives of %s.", most, counted(more, "example"))
+        return [item.texts[: 2 + most] for item in items]
+
+    def _scores(self, items: Sequence[Item]) -> Sequence[float | None]:
+        """As shares of the largest, unless they could be cosines already."""
+        known = [item for item in self.items.given if item.value is not None] or items
+        scale = max(1.0, *(abs(item.value) for item in known))
+        return [item.value / scale for item in items]
+
+    def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
+        settings, recipe, config = self.settings, self.recipe, pretrained.config
+        most = max(len(example.pieces) for example in data.train.examples)
+        if self.loss == "cosine":
+            return Cosine(pretrained.model, recipe, most, settings.temperature)
+        count = min(settings.batch_size, len(data.train))
+        if count * (most - 1) < 2:
+            way = "Raise --batch-size" if len(data.train) > 1 else "Give more examples"
+            raise MlxMlmError(f"A step of one example has no negatives to learn from. {way}.")
+        projection = None
+        if self.loss == "simcse" and recipe.pooling == ["cls"]:
+            width = recipe.width(config.hidden_size)
+            projection = Linear(width, width, bias=True, std=config.initializer_range)
+            initialize(projection, settings.seed)
+        objective = Contrastive(pretrained.model, recipe, most, settings.temperature, projection)
+        objective.label_smoothing = settings.label_smoothing
+        objective.held["similarities"] = 4 * _MATRICES * count * count * (most - 1)
+        return objective
+
+    def describe(self) -> str:
+        return _DESCRIPTIONS[self.loss]
+
+    def save_beside(self, pretrained: Pretrained, objective: Objective, folder: Path) -> None:
+        replace_files(folder, recipe_files(self.recipe, pretrained.config.hidden_size))
+
+
+def _shape(items: Sequence[Item]) -> str:
+    shape = shape_of(first := items[0])
+    if odd := next((item for item in items if shape_of(item) != shape), None):
+        raise odd.error(
+            f"this is {shape_of(odd)}, and {first.file.name}, line {first.line}, is {shape}. Give them one shape."
+        )
+    return shape

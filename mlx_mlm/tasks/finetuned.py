@@ -1,0 +1,149 @@
+"""Using a fine-tuned model: ``predict`` and ``evaluate_task``."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import declarations
+from mlx_mlm.data.labelled.examples import Examples, Labelled
+from mlx_mlm.data.labelled.reading import Items, read_held_out
+from mlx_mlm.data.sources import check_sources
+from mlx_mlm.inference.evaluate import total_over
+from mlx_mlm.inference.forward import Forward, NotFiniteError
+from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.inference.inputs import given_texts
+from mlx_mlm.inference.masked_text import check_text
+from mlx_mlm.inference.settings import EvalSettings
+from mlx_mlm.ops import device
+from mlx_mlm.pretrained.config_files import CONFIG, read_config
+from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.hub import find_model
+from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
+from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
+from mlx_mlm.tasks.base import Finetuning, Result
+from mlx_mlm.tasks.settings import SavedModel, TaskSpec
+
+TaskEvalSettings: type[EvalSettings] = dataclasses.make_dataclass(
+    "TaskEvalSettings", [], bases=(TaskOptions, EvalSettings), frozen=True, kw_only=True
+)
+
+
+def predict(texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Any]:
+    """Run a fine-tuned model over ``texts``, each a text or a pair; or over the records of ``data``.
+
+    The options are the flags of ``mlx-mlm predict``, with underscores. ``model`` is a Hub id, a folder, or what
+    ``load_finetuned`` returned.
+    """
+    return list(stream_predictions(texts, **options))
+
+
+PathLike = str | os.PathLike[str]
+
+
+def stream_predictions(texts: Any = None, **options: Any) -> Iterator[Result]:
+    """As :func:`predict`, but results come as they are ready."""
+    settings, loaded = settings_and_model(PredictSettings, options)
+    given = given_texts(texts, settings)
+    flags = _task_flags(settings)
+    if not (loaded or settings.model):
+        raise MlxMlmError("Name a fine-tuned model with --model, such as the --output of `mlx-mlm finetune`.")
+    if not any(_takes(spec, flags) for spec in FINETUNING_TASKS.values()):
+        raise MlxMlmError(f"No task takes {' with '.join(flags)}. Keep only the flags that suit the model.")
+    pretrained = loaded or load_for(str(settings.model), None, mapped=True)
+    task = _predicting_task(pretrained, flags).load()
+    assert issubclass(task, Finetuning)
+    with device.working_memory():
+        yield from task.predict(pretrained, given, settings)
+
+
+def _task_flags(settings: InputSettings) -> list[str]:
+    """The flags that were given and that only some tasks take. Those that hold a text are checked."""
+    shared, flags = declarations(InputSettings), []
+    for name, item in declarations(type(settings)).items():
+        value = getattr(settings, name)
+        if name not in shared and value != item.default:
+            flags.append(item.flag)
+            if value and isinstance(value, str):
+                check_text(value)
+    return flags
+
+
+def _takes(spec: TaskSpec, flags: Iterable[str]) -> bool:
+    """Whether a task predicts, and has all these flags."""
+    if spec.predict_settings is None:
+        return False
+    return set(flags) <= {item.flag for item in declarations(spec.predict_settings).values()}
+
+
+def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
+    """The model's own task; or another with the same head, if only that one takes the ``flags``."""
+    predicting = [spec for spec in FINETUNING_TASKS.values() if spec.predict_settings]
+    same_head = [spec for spec in predicting if spec.head == pretrained.task]
+    saved = SavedModel(pretrained.name, pretrained.folder, pretrained.config, pretrained.config_keys)
+    own = next((spec for spec in same_head if spec.recognizes(saved)), None)
+    if own is None:
+        *nouns, last = (spec.noun for spec in predicting)
+        others = "`mlx-mlm fill-mask` or `mlx-mlm embed`" if "head" in pretrained.model else "`mlx-mlm embed`"
+        raise MlxMlmError(
+            f"{pretrained.name} is no {', '.join(nouns)} or {last}. "
+            f"Make it one with `mlx-mlm finetune`; or use {others}."
+        )
+    for spec in (own, *same_head):
+        if _takes(spec, flags):
+            return spec
+    unsuited = next(flag for flag in flags if not _takes(own, [flag]))
+    raise MlxMlmError(f"{pretrained.name} is a {own.noun}. Leave out {unsuited}, which is for other tasks.")
+
+
+def task_of(model: str) -> str | None:
+    """What a model was fine-tuned for, as far as its small files tell."""
+    folder = find_model(model, weights=False)
+    saved = SavedModel(model, folder, *read_config(folder / CONFIG))
+    head = FAMILIES[saved.config.model_type].task_named(saved.config_keys)
+    return next((name for name, spec in FINETUNING_TASKS.items() if spec.head == head and spec.recognizes(saved)), None)
+
+
+def evaluate_task(data: PathLike | Sequence[PathLike], **options: Any) -> dict[str, float]:
+    """The metrics of a fine-tuned model on labelled ``data``, computed as in its run, and the count of ``examples``.
+
+    The options are the flags of ``mlx-mlm eval``, with underscores. ``model`` is a Hub id or a folder.
+    """
+    given = TaskEvalSettings.build({"data": data, **options})
+    check_sources(given.data)
+    values = dataclasses.asdict(given)
+    task = values["task"] or task_of(given.model)
+    if task is None:
+        raise MlxMlmError(
+            f"{given.model} is not fine-tuned for a task. Give --task: one of {', '.join(FINETUNING_TASKS)}."
+        )
+    kind = settings_of(task)
+    own = ("task", "batch_size", "dtype")
+    chosen = {name: value for name, value in values.items() if value is not None and name not in own}
+    if odd := chosen.keys() - declarations(kind).keys():
+        raise MlxMlmError(f"--{odd.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
+    job = task_for(kind.build(chosen))
+    assert isinstance(job, Finetuning)
+    items = read_held_out(given.data, job.read_held_out)
+    job.items = Items(items, [], items)
+    pretrained = job.trained_model()
+    settings = job.resolved(pretrained)
+    job.settings = dataclasses.replace(settings, max_seq_length=settings.row_length(pretrained.config.max_length))
+    if not (found := job.examples(pretrained, job.items.valid, training=False)):
+        raise MlxMlmError(f"There is nothing to measure in {', '.join(given.data)}. Give other --data.")
+    examples = Examples(found, pretrained.tokenizer)
+    labelled = Labelled(examples, examples, job.labels_of(pretrained))
+    size = given.batch_size or max(1, round(device.efficient_tokens() / (examples.usual * examples.length)))
+    forward = Forward(pretrained, given.dtype)
+
+    def measure() -> dict[str, float]:
+        objective = job.objective(dataclasses.replace(pretrained, model=forward.model), labelled)
+        metrics = objective.evaluation([total_over(objective, examples, size)])
+        if not metrics or not math.isfinite(metrics["loss"]):
+            raise NotFiniteError(f"The loss of {pretrained.name} is not finite, so its weights are damaged.")
+        return metrics
+
+    with device.working_memory():
+        return forward.without_overflow(measure) | {"examples": len(items)}

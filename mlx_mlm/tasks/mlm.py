@@ -1,0 +1,150 @@
+"""Masked language modelling, and what every run on unlabelled text shares."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.corpus import Corpus, load_corpus
+from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.glossary import read_glossary
+from mlx_mlm.data.masking import Masker
+from mlx_mlm.data.masking.building import make_masker, shared_options
+from mlx_mlm.data.masking_options import MaskingOptions, default_rate, rate_ends
+from mlx_mlm.data.packing import pack
+from mlx_mlm.data.rows import RowSource
+from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.models.config import EncoderConfig
+from mlx_mlm.objectives.base import Objective
+from mlx_mlm.objectives.mlm import MaskedLanguageModelling
+from mlx_mlm.pretrained.families.base import MASKED_LM
+from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.tasks.base import Task, Wording, name_of
+from mlx_mlm.tasks.scratch import scratch_model
+from mlx_mlm.tasks.train_settings import ENCODERS, OBJECTIVES, TrainSettings
+
+_UNITS = {"word": "whole words", "span": "spans", "ngram": "n-grams", "pmi": "collocations", "terms": "terms and words"}
+
+
+class MaskedLMTask(Task[TrainSettings]):
+    fills_masks = True
+    wording = Wording(
+        name="masked language modelling",
+        pipeline_tag="fill-mask",
+        python=("from transformers import pipeline", "", 'fill = pipeline("fill-mask", model="path/to/this/folder")'),
+        command="mlx-mlm fill-mask --model {} 'A sentence with a [MASK] in it.'",
+        held_out=", with the same 15% masked",
+    )
+
+    def head_options(self, config: EncoderConfig) -> Mapping[str, Any]:
+        """The ``task``, and any ``labels``, that a model of this config is loaded for."""
+        return {"task": MASKED_LM}
+
+    def starting_model(self) -> Pretrained:
+        settings = self.settings
+        if settings.model is None:
+            return scratch_model(settings, self.head_options)
+        config = config_of(settings.model)[0]
+        settings.check_architecture(config.model_type)  # before the weights are fetched
+        options = {"training": True, "seed": settings.seed, "dropout": settings.dropout, **self.head_options(config)}
+        return load_for(settings.model, **options)
+
+    def resolved(self, pretrained: Pretrained) -> TrainSettings:
+        rate = self.settings.mask_rate or default_rate(pretrained.config.model_type)
+        return dataclasses.replace(self.settings, mask_rate=rate)
+
+    def read(self, pretrained: Pretrained) -> Corpus:
+        return read_corpus(self.settings, pretrained.tokenizer)
+
+    def rows(self, pretrained: Pretrained, texts: Documents, *, training: bool) -> RowSource:
+        assert self.settings.max_seq_length
+        # Held-out text is always packed as `eval` packs it, so that it gives the same figures.
+        packing = self.settings.packing if training else "documents"
+        return pack(texts, pretrained.tokenizer, self.settings.max_seq_length, packing)
+
+    def masking(self, tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
+        """The arguments of :class:`MaskedLanguageModelling` that follow its model and tokenizer.
+
+        The user's own masker is a :class:`Masker`, a subclass to make from the settings, or a function.
+        """
+        settings, masker = self.settings, self.masker
+        if masker is None:
+            masker = make_masker(settings, tokenizer, corpus.train, corpus.terms)
+        elif settings.masking != self._usual("masking"):
+            raise MlxMlmError(f"masker= and masking={settings.masking!r} each say how to mask. Keep one.")
+        elif isinstance(masker, type) and issubclass(masker, Masker):
+            try:
+                inspect.signature(masker).bind(tokenizer, **shared_options(settings))
+            except TypeError as error:
+                raise MlxMlmError(
+                    f"The settings cannot make a {masker.__name__} ({error}). Pass an instance."
+                ) from None
+            masker = masker(tokenizer, **shared_options(settings))
+        else:
+            self._check_ready_made(tokenizer)
+        return {"masker": masker, "rate": rate_ends(settings.mask_rate), "label_smoothing": settings.label_smoothing}
+
+    def _usual(self, name: str) -> Any:
+        rules = OBJECTIVES[self.settings.objective]
+        return {**rules.defaults, **rules.fixed}.get(name, getattr(MaskingOptions, name))
+
+    def _check_ready_made(self, tokenizer: Tokenizer) -> None:
+        for name, value in shared_options(self.settings).items():
+            if name != "rate" and value != self._usual(name):
+                raise MlxMlmError(f"{name}= has no effect on a masker that is made already. Give it to the masker.")
+        masker = self.masker
+        if isinstance(masker, Masker) and masker.tokenizer.backend.get_vocab() != tokenizer.backend.get_vocab():
+            raise MlxMlmError(
+                "The masker was made for another vocabulary than the model's. Make it from the same model."
+            )
+
+    def objective(self, pretrained: Pretrained, data: Corpus) -> Objective:
+        return MaskedLanguageModelling(
+            pretrained.model, pretrained.tokenizer, **self.masking(pretrained.tokenizer, data)
+        )
+
+    def describe(self) -> str:
+        settings = self.settings
+        if self.masker is not None:
+            return f"masking with {name_of(self.masker)}"
+        rates = " to ".join(f"{100 * rate:.3g}%" for rate in dict.fromkeys(rate_ends(settings.mask_rate)))
+        units = f" in {_UNITS[settings.masking]}" if settings.masking in _UNITS else ""
+        predicted = f" and predicting {100 * settings.predict_rate:.3g}%" if settings.predict_rate else ""
+        return f"masking {rates}{units}{predicted}"
+
+
+def read_corpus(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:
+    terms = read_glossary(settings.terms) if settings.terms else ()  # first, so that a mistake in it costs no wait
+    corpus = load_corpus(
+        settings.data,
+        tokenizer,
+        settings,
+        valid_sources=settings.valid_data,
+        valid_fraction=settings.valid_fraction,
+        weights=settings.data_weight,
+    )
+    return dataclasses.replace(corpus, terms=terms)
+
+
+def check_companion(settings: TrainSettings, role: str, pretrained: Pretrained) -> int:
+    """Refuse an unfit model in the setting ``role``, before its weights are fetched. Returns the rows' length."""
+    name = getattr(settings, role)
+    config = config_of(name)[0]
+    if config.model_type not in ENCODERS:
+        raise MlxMlmError(f"--{role} {name} is a {config.model_type}. Choose one of type {', '.join(ENCODERS)}.")
+    ours, theirs = (tokenizer.backend.get_vocab() for tokenizer in (pretrained.tokenizer, load_tokenizer(name)[0]))
+    if ours != theirs:
+        alike = sum(theirs.get(token) == index for token, index in ours.items())
+        raise MlxMlmError(
+            f"--{role} {name} has another vocabulary than {settings.origin}: {len(theirs):,} tokens against "
+            f"{len(ours):,}, and {alike:,} with the same id in both. Choose a {role} with the same tokenizer; or "
+            f"use --from-scratch with no --tokenizer, which takes the {role}'s."
+        )
+    if (settings.max_seq_length or 0) > config.max_length:
+        raise MlxMlmError(
+            f"--max-seq-length is {settings.max_seq_length}, but --{role} {name} reads at most "
+            f"{config.max_length} tokens. Lower it."
+        )
+    return min(settings.row_length(pretrained.config.max_length), config.max_length)

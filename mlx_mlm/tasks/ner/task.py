@@ -1,0 +1,219 @@
+"""Training a tagger: a tag for each word, learned at its first token. Long texts are read in windows."""
+
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import counted
+from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
+from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.readers.files import File, Notes, listing, printable
+from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.inference.inputs import Texts
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.models.layers import MaskedLM
+from mlx_mlm.objectives.base import Batch, Draw, Objective
+from mlx_mlm.objectives.pooling import noise_of, row_inputs
+from mlx_mlm.ops.layout import Selection
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.tasks.base import Finetuning, Wording
+from mlx_mlm.tasks.ner import NerSettings
+from mlx_mlm.tasks.ner.conll import OUTSIDE, spans_of, tags_of
+from mlx_mlm.tasks.ner.prediction import Tagged, find_entities, tag_scores
+from mlx_mlm.tasks.ner.reading import tagged_sentences
+from mlx_mlm.tasks.ner.windows import encode_words, windows, with_leading_space
+from mlx_mlm.tasks.ner.words import TaggerPreprocessing
+
+logger = logging.getLogger(__name__)
+
+
+class Target(NamedTuple):
+    """The words that one window answers for. ``start`` is the first one's number in its ``sentence``."""
+
+    sentence: int
+    start: int
+    places: list[int]
+    tags: list[int]
+
+
+class Arrays(NamedTuple):
+    inputs: Inputs
+    tags: mx.array  # for each token that is computed; -1 if it begins no word
+
+
+def entity_measures(predicted: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
+    """An entity is right if its type and both its ends are. As in seqeval, a share of nothing is 0."""
+    ours, theirs = set(spans_of(predicted)), set(spans_of(expected))
+    right = len(ours & theirs)
+    return {
+        "f1": 2 * right / max(1, len(ours) + len(theirs)),
+        "precision": right / max(1, len(ours)),
+        "recall": right / max(1, len(theirs)),
+    }
+
+
+class Tagging(Objective):
+    """Cross-entropy, as a mean over words. Evaluation puts each sentence together again from its windows.
+
+    The last layer computes only the first pieces of words, which are about ``share`` of all tokens.
+    """
+
+    selection_metrics = ("f1",)
+
+    def __init__(self, model: MaskedLM, labels: Sequence[str], share: float, label_smoothing: float = 0.0) -> None:
+        super().__init__(model)
+        self.labels, self.share, self.label_smoothing = labels, share, label_smoothing
+        self.weights = {"words": 1.0}
+
+    def batch(self, rows: Taken, draw: Draw | None) -> Batch:
+        targets = [example.target for example in rows.examples]
+        tags = np.full(rows.row.ids.size, -1, np.int32)
+        for start, target in zip(rows.row.starts, targets, strict=True):
+            tags[start:][target.places] = target.tags
+        inputs, firsts = row_inputs(self.encoder, rows.row, noise_of(rows, draw)), tags >= 0
+        # The slots depend on the row's length alone. The rare row with more words is computed whole.
+        words, slots = int(firsts.sum()), 8 * math.ceil((self.share * len(tags) + math.sqrt(len(tags))) / 8)
+        if words <= slots < len(tags):
+            inputs = inputs._replace(selection=Selection.of(firsts[None], slots, slots))
+            tags = np.pad(tags[firsts], (0, slots - words), constant_values=-1)
+        arrays = Arrays(inputs, mx.array(tags))
+        return Batch(arrays if draw else (arrays, targets), {"words": words}, rows.row.tokens)
+
+    def _loss(self, scores: mx.array, tags: mx.array, smoothing: float) -> mx.array:
+        count = len(self.labels)
+        wanted = (1 - smoothing) * (tags[:, None] == mx.arange(count)) + smoothing / count
+        return ((mx.logsumexp(scores, axis=-1) - (scores * wanted).sum(axis=-1)) * (tags >= 0)).sum()
+
+    def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
+        scores = tag_scores(arrays.inputs, self.encoder)
+        return {"words": self._loss(scores, arrays.tags, self.label_smoothing * training)}
+
+    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
+        return {"loss": sums["words"] / counts["words"]}
+
+    def _scores_and_loss(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
+        scores = tag_scores(arrays.inputs, self.encoder)
+        return scores, self._loss(scores, arrays.tags, 0.0)
+
+    def tally(self, batches: Iterable[Batch]) -> tuple[float, list[Any]]:
+        """The summed loss; and for each window its sentence and start, and the tags predicted and expected."""
+        total, found = 0.0, []
+        for batch in batches:
+            arrays, targets = batch.arrays
+            scores, loss = self.forward(self._scores_and_loss, arrays)
+            total += float(loss)
+            best = iter(np.array(scores)[np.array(arrays.tags) >= 0].argmax(axis=-1).tolist())
+            found += [(each.sentence, each.start, [next(best) for _ in each.tags], each.tags) for each in targets]
+        return total, found
+
+    def evaluation(self, tallies: Sequence[Any]) -> dict[str, float]:
+        predicted: list[str] = []
+        expected: list[str] = []
+        words = 0
+        for _, start, ours, theirs in sorted(tuple(window) for _, found in tallies for window in found):
+            between = [] if start else [OUTSIDE]  # No entity goes on into the next sentence.
+            predicted += [*between, *(self.labels[tag] for tag in ours)]
+            expected += [*between, *(self.labels[tag] for tag in theirs)]
+            words += len(theirs)
+        return {"loss": sum(total for total, _ in tallies) / words, **entity_measures(predicted, expected)}
+
+
+_SHORTEST_WINDOW = 64
+
+
+class Ner(Finetuning[NerSettings]):
+    """Each window of a long sentence is an example of its own, so that no batch outgrows the memory plan."""
+
+    wording = Wording(
+        name="fine-tuning as a tagger of named entities",
+        pipeline_tag="token-classification",
+        python=(
+            "from transformers import pipeline",
+            "",
+            'tag = pipeline("token-classification", model="path/to/this/folder", aggregation_strategy="first")',
+        ),
+        command="mlx-mlm predict --model {} 'A text to find entities in.'",
+        text="example",
+        row="example",
+        best="the best held-out F1",
+    )
+
+    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
+        settings = self.settings
+        names = re.findall(r"[^\s,\[\]'\"][^,\[\]'\"]*", settings.tag_names or "")  # A pasted list is read too.
+        return tagged_sentences(file, notes, settings, settings.label_field, [name.strip() for name in names])
+
+    def starting_model(self) -> Pretrained:
+        types = sorted({span.type for item in self.items.given for span in item.value})
+        if not types:
+            raise MlxMlmError("The training data has no entities. Check --label-field.")
+        pretrained = self.load((OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI")))
+        return _for_words(pretrained)
+
+    def trained_model(self) -> Pretrained:
+        return _for_words(super().trained_model())
+
+    def resolved(self, pretrained: Pretrained) -> NerSettings:
+        self.labels = {label: index for index, label in enumerate(pretrained.labels)}
+        self.types = [label[2:] for label in self.labels if label[:2] == "B-" and f"I{label[1:]}" in self.labels]
+        return self.settings
+
+    def read(self, pretrained: Pretrained) -> Labelled:
+        assert self.settings.max_seq_length
+        data = super().read(pretrained)
+        # A tagger does worse on longer text than it has seen.
+        longest = max(data.train.length, data.valid.length if data.valid else 0, _SHORTEST_WINDOW)
+        preprocessing = TaggerPreprocessing.learned(
+            [item.texts for item in self.items.given], min(longest, self.settings.max_seq_length)
+        )
+        pretrained.config_keys |= preprocessing.as_keys()
+        return data
+
+    def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
+        length, examples, long = self.settings.max_seq_length, [], 0
+        assert length
+        for number, text in enumerate(encode_words(pretrained.tokenizer, [item.texts for item in items])):
+            tags, parts = self._tags(items[number]), list(windows(pretrained.tokenizer, text, length))
+            long += len(parts) > 1
+            for piece, words, places in parts:
+                examples.append(Example((piece,), Target(number, words.start, places.tolist(), tags[words])))
+        if long:
+            texts = counted(long, "training text" if training else "held-out text")
+            made = counted(len(examples) - len(items) + long, "example")
+            logger.info("Read in overlapping windows of %s tokens: %s, as %s.", f"{length:,}", texts, made)
+        if not training and not any(item.value for item in items):
+            logger.warning("The held-out examples have no entities, so their F1 is 0. Give other --valid-data.")
+        return examples
+
+    def _tags(self, item: Item) -> list[int]:
+        if unseen := next((span for span in item.value if span.type not in self.types), None):
+            known = listing([printable(kind, 40) for kind in self.types], limit=20)
+            raise item.file.error(
+                unseen.line,
+                f'the type "{printable(unseen.type, 60)}" is not in the training data, whose types are {known}. '
+                "Mend the tag, or add training examples of it.",
+            )
+        return [self.labels[tag] for tag in tags_of(item.value, len(item.texts))]
+
+    def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
+        words = sum(len(example.target.tags) for example in data.train.examples)
+        share = words / sum(len(example.pieces[0].ids) for example in data.train.examples)
+        return Tagging(pretrained.model, data.labels, share, self.settings.label_smoothing)
+
+    def describe(self) -> str:
+        return f"finding {counted(len(self.types), 'type')} of entity"
+
+    @classmethod
+    def predict(cls, pretrained: Pretrained, given: list[Texts] | None, settings: InputSettings) -> Iterator[Tagged]:
+        return find_entities(pretrained, given, settings)
+
+
+def _for_words(pretrained: Pretrained) -> Pretrained:
+    pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
+    return pretrained

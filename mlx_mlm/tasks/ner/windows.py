@@ -1,0 +1,75 @@
+"""Words to tokens, and tokens to overlapping windows that a model can read."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.labelled.examples import Piece
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+_OVERLAP = 0.25  # of a window, at least
+
+
+class Encoded(NamedTuple):
+    """A text's tokens without the special ones, and the place of each word's first."""
+
+    ids: np.ndarray
+    firsts: np.ndarray
+
+
+class Window(NamedTuple):
+    """It answers for the ``words`` of its text that begin at ``places`` in the piece."""
+
+    piece: Piece
+    words: slice
+    places: np.ndarray
+
+
+def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
+    """A byte-level tokenizer that reads a word alone as it does after a space. Any other does so already."""
+
+    def spaced(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: key == "add_prefix_space" or spaced(value) for key, value in part.items()}
+        return list(map(spaced, part)) if isinstance(part, list) else part
+
+    if "ByteLevel" not in str(tokenizer.backend.pre_tokenizer):
+        return tokenizer
+    described = json.loads(tokenizer.backend.to_str())
+    described |= {stage: spaced(described[stage]) for stage in ("pre_tokenizer", "post_processor")}
+    return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(described)), tokenizer.special_tokens)
+
+
+def encode_words(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[Encoded]:
+    """Each word is tokenized alone. One that gives no token is the unknown token, so that it can still have a tag."""
+    distinct = list(dict.fromkeys(itertools.chain.from_iterable(texts)))
+    unknown = [tokenizer.mask_id if tokenizer.unk_id is None else tokenizer.unk_id]
+    encodings = tokenizer.backend.encode_batch_fast(distinct, add_special_tokens=False)
+    known = {word: encoding.ids or unknown for word, encoding in zip(distinct, encodings, strict=True)}
+    encoded = []
+    for words in texts:
+        pieces = [known[word] for word in words]
+        firsts = np.array([0, *itertools.accumulate(map(len, pieces))][:-1], np.int64)
+        encoded.append(Encoded(np.fromiter(itertools.chain.from_iterable(pieces), np.int32), firsts))
+    return encoded
+
+
+def windows(tokenizer: Tokenizer, text: Encoded, length: int) -> Iterator[Window]:
+    """Evenly spaced pieces of at most ``length`` tokens. A word belongs to the one whose middle is nearest."""
+    prefix, suffix = np.array(tokenizer.prefix, np.int32), np.array(tokenizer.suffix, np.int32)
+    if (room := length - len(prefix) - len(suffix)) < 1:
+        raise MlxMlmError(f"{length} tokens leave no room for a word. Raise --max-seq-length.")
+    beyond = max(0, len(text.ids) - room)
+    steps = math.ceil(beyond / (room - int(_OVERLAP * room)))
+    starts = [beyond * step // max(1, steps) for step in range(steps + 1)]
+    cuts = [0, *((one + room + other) // 2 for one, other in itertools.pairwise(starts)), len(text.ids)]
+    for start, (first, last) in zip(starts, itertools.pairwise(text.firsts.searchsorted(cuts)), strict=True):
+        if first < last:
+            piece = Piece(np.concatenate([prefix, text.ids[start : start + room], suffix]))
+            yield Window(piece, slice(int(first), int(last)), text.firsts[first:last] - start + len(prefix))

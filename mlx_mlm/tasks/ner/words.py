@@ -1,0 +1,229 @@
+"""Running text to words, cut as a tagger's training data was.
+
+A tagger has learned only what to say at the first piece of a word, and corpora disagree on what a word is: "U.S.",
+"X-linked" and "don't" are one in some, and up to four in others.
+"""
+
+import functools
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import TAGGER_KEY
+
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufe0e\ufe0f\ufeff]")
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")  # Each is a word.
+_ENCLITIC, _PROCLITIC = re.compile(r"(?i)n['’]t|['’][a-z]{1,2}"), re.compile(r"[^\W\d]{1,6}['’]")
+_INITIALS = re.compile(r"(a\.){2,}(?![a0])")
+_PLAIN = ("a", "0")
+_LONGEST_EXCEPTION, _MOST_EXCEPTIONS = 12, 500
+# A mark between two words had spaces around it more often than not, so few uses inside a word outweigh many there.
+_INSIDE_WEIGHT = 20
+
+
+class _Forms(dict[int, str]):
+    """For ``str.translate``: a letter becomes "a", a digit "0", and what cannot be seen a space. Marks remain."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if character.isspace() or category == "Cc" or _INVISIBLE.match(character):
+            self[code] = " "
+        elif (category[0] in "LM" or category == "Cf") and not _UNSPACED.match(character):
+            self[code] = "a"
+        else:
+            self[code] = "0" if category[0] == "N" else character
+        return self[code]
+
+
+_FORMS = _Forms()
+
+
+def is_blank(word: str) -> bool:
+    return not word.translate(_FORMS).strip()
+
+
+def tidied(word: str) -> str:
+    """With composed accents, as the text of a corpus has."""
+    return (word if word.isascii() else unicodedata.normalize("NFC", word)).strip()
+
+
+def _seam(form: str, at: int) -> str | None:
+    """What meets before ``at``: "a-a" or "0,0" for a mark within a word, "#a" and "a." at its ends, or two marks.
+
+    None between letters and digits.
+    """
+    left, right = form[at - 1], form[at]
+    if (left in _PLAIN) == (right in _PLAIN):
+        return None if left in _PLAIN else left + right
+    mark = at if left in _PLAIN else at - 1
+    before, after = form[mark - 1 : mark] if mark else "", form[mark + 1 : mark + 2]
+    if before in _PLAIN and after in _PLAIN:
+        return f"0{form[mark]}0" if before == after == "0" else f"a{form[mark]}a"
+    return f"a{right}" if left in _PLAIN else f"{left}a"
+
+
+class Splitter:
+    """Words end at spaces and at every mark, except at the seams of ``joins`` and within ``exceptions``."""
+
+    def __init__(self, joins: Iterable[str] = (), exceptions: Iterable[str] = ()) -> None:
+        self.joins, self.exceptions = frozenset(joins), frozenset(exceptions)
+        self._endings = tuple(filter(_ENCLITIC.fullmatch, sorted(self.exceptions, key=len, reverse=True)))
+        self._cached_ends = functools.lru_cache(1 << 16)(self._ends)
+
+    @classmethod
+    def learned(cls, sentences: Sequence[Sequence[str]]) -> "Splitter":
+        """The one that would cut the text of ``sentences`` most nearly as they are cut."""
+        counts = Counter(word for words in sentences for word in words)
+        forms = {word: word.translate(_FORMS) for word in counts}
+        marked = {word: form for word, form in forms.items() if form.strip("a0") and " " not in form}
+        together: Counter[str | None] = Counter()
+        for word, form in marked.items():
+            # At the ends a word counts once: however common "Mr." is, other full stops stay apart.
+            for seam in filter(None, {_seam(form, at) for at in range(1, len(form))}):
+                together[seam] += _INSIDE_WEIGHT * counts[word] if len(seam) == 3 else 1
+        apart: Counter[str | None] = Counter()
+        pairs: Counter[str] = Counter()
+        for words in sentences:
+            for at in (at for at in range(1, len(words)) if words[at - 1] in marked or words[at] in marked):
+                left, right = forms[words[at - 1]][-1], forms[words[at]]
+                pairs[words[at - 1] + words[at]] += 1
+                apart[_seam(left + right[0], 1)] += 1
+                if len(right) == 1 and at + 1 < len(words):
+                    between = _seam(left + right + forms[words[at + 1]][0], 1)
+                    apart[between] += len(between or "") == 3
+        joins = [
+            seam for seam, count in together.items() if seam and count > apart[seam] and not _UNSPACED.search(seam)
+        ]
+        # Exceptions are stored with the model, so numbers, which may be private, are never among them.
+        usual = [
+            word
+            for word, form in marked.items()
+            if len(word) <= _LONGEST_EXCEPTION and counts[word] > pairs[word]
+            if "0" not in form and not _UNSPACED.search(word)
+        ]
+        clitics = [word for word in usual if _ENCLITIC.fullmatch(word) or _PROCLITIC.fullmatch(word)]
+        by_rule = cls(joins, clitics)
+        broken = sorted((word for word in usual if len(by_rule._ends(word)) > 1), key=lambda w: (-counts[w], w))
+        return cls(joins, [*clitics, *broken][:_MOST_EXCEPTIONS])
+
+    def __call__(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where each word starts and ends."""
+        for found in re.finditer(r"[^ ]+", text.translate(_FORMS)):
+            first = start = found.start()
+            for end in self._cached_ends(text[first : found.end()]):
+                yield start, first + end
+                start = first + end
+
+    def _ends(self, run: str) -> list[int]:
+        """Those of the words in a ``run`` without spaces."""
+        form, ends, start = run.translate(_FORMS), [], 0
+        while start < len(run):
+            end = start + 1
+            while end < len(run) and ((seam := _seam(form, end)) is None or seam in self.joins):
+                end += 1
+            if "a.a" in self.joins and (initials := _INITIALS.match(form, start)):
+                end = max(end, initials.end())
+            if (elided := _PROCLITIC.match(run, start, end)) and elided[0] in self.exceptions:
+                end = elided.end()
+            end -= next((len(ending) for ending in self._endings if run.endswith(ending, start + 1, end)), 0)
+            longer = range(min(len(run), start + _LONGEST_EXCEPTION), end, -1) if self.exceptions else ()
+            start = next(
+                (at for at in longer if run[start:at] in self.exceptions and (at == len(run) or _seam(form, at))), end
+            )
+            ends.append(start)
+        return ends
+
+
+_STOP = re.compile(r"[.!?…।؟。！？]+")
+_CLOSERS = frozenset("\"'”’»)]」』")
+_FEWEST_WORDS = 4  # Less is more likely a name or a heading, and does no harm to the sentence beside it.
+_LONGEST_ABBREVIATION, _MOST_ABBREVIATIONS = 6, 200
+_RARELY = 0.25
+
+
+def _stops(words: Sequence[str], spaced: Sequence[bool] | None) -> Iterator[tuple[str, int]]:
+    """The word before each stop that may end a sentence, and where the next would begin."""
+    for at in (at for at in range(1, len(words)) if _STOP.fullmatch(words[at])):
+        start = at + 1
+        while start < len(words) and words[start] in _CLOSERS and not (spaced and spaced[start]):
+            start += 1
+        if start < len(words) and (not spaced or spaced[start] or words[at] in "。！？"):
+            first = words[start][0]
+            if (first.isalpha() and not first.islower()) or first in "\"'“‘«([「『":
+                yield words[at - 1], start
+
+
+def sentence_starts(
+    words: Sequence[str], abbreviations: Collection[str], spaced: Sequence[bool] | None = None
+) -> list[int]:
+    """``spaced`` tells which words have a space before them, where that is known."""
+    starts = [0]
+    for before, start in _stops(words, spaced):
+        initial = len(before) == 1 and before.isupper()
+        if min(start - starts[-1], len(words) - start) >= _FEWEST_WORDS and not initial and before not in abbreviations:
+            starts.append(start)
+    return starts
+
+
+def abbreviations_in(texts: Sequence[Sequence[str]]) -> list[str] | None:
+    """The words after which a stop mostly does not end one of ``texts``; None if these are not single sentences."""
+    if sum(len(sentence_starts(words, ())) > 1 for words in texts) > _RARELY * len(texts):
+        return None
+    inside = Counter(before for words in texts for before, _ in _stops(words, None))
+    last = Counter(words[-2] for words in texts if len(words) > 1)
+    found = [word for word in inside if word.isalpha() and len(word) <= _LONGEST_ABBREVIATION]
+    found = [word for word in found if inside[word] > last[word]]
+    return sorted(found, key=lambda word: (-inside[word], word))[:_MOST_ABBREVIATIONS]
+
+
+Bounds = list[tuple[int, int]]  # of each word, in characters
+
+_MOST_TEXTS = 50_000  # to learn from
+
+
+class TaggerPreprocessing(NamedTuple):
+    splitter: Splitter
+    abbreviations: frozenset[str] | None  # None: it was trained on texts of several sentences
+    window: int  # in tokens
+
+    @classmethod
+    def learned(cls, texts: Sequence[Sequence[str]], window: int) -> "TaggerPreprocessing":
+        """From the words of each text."""
+        texts = texts[:: len(texts) // _MOST_TEXTS + 1]
+        found = abbreviations_in(texts)
+        return cls(Splitter.learned(texts), None if found is None else frozenset(found), window)
+
+    def cut(self, text: str) -> list[Bounds]:
+        """The words of each part of ``text`` that is to be read by itself."""
+        words = list(self.splitter(text))
+        if self.abbreviations is None:
+            return [words]
+        gaps = ["", *(text[one[1] : other[0]] for one, other in itertools.pairwise(words))]
+        starts = sentence_starts([text[a:b] for a, b in words], self.abbreviations, list(map(bool, gaps)))
+        paragraphs = (at for at, gap in enumerate(gaps) if gap.count("\n") > 1)
+        return [words[a:b] for a, b in itertools.pairwise(sorted({*starts, *paragraphs, len(words)}))]
+
+    def as_keys(self) -> dict[str, Any]:
+        own = {"joins": sorted(self.splitter.joins), "exceptions": sorted(self.splitter.exceptions)}
+        abbreviations = None if self.abbreviations is None else sorted(self.abbreviations)
+        return {TAGGER_KEY: own | {"abbreviations": abbreviations, "window": self.window}}
+
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, Any], name: str) -> "TaggerPreprocessing | None":
+        """None for a model that was fine-tuned elsewhere."""
+        match keys.get(TAGGER_KEY):
+            case None:
+                return None
+            case {
+                "joins": list(joins),
+                "exceptions": list(exceptions),
+                "abbreviations": list() | None as short,
+                "window": int(window),
+            } if window > 0 and all(isinstance(each, str) for each in (*joins, *exceptions, *(short or ()))):
+                return cls(Splitter(joins, exceptions), None if short is None else frozenset(short), window)
+        raise MlxMlmError(f'"{TAGGER_KEY}" is damaged in the config.json of {name}. Get it again, or remove that key.')

@@ -1,0 +1,149 @@
+"""Training a reranker (a cross-encoder), and sorting passages with it."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder
+from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.readers.files import File, Notes, printable
+from mlx_mlm.inference.inputs import Texts, file_texts
+from mlx_mlm.objectives.base import Objective
+from mlx_mlm.objectives.metrics import ranking
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
+from mlx_mlm.tasks.classify.task import ManyLabels, logits_of, sigmoid, single_text
+from mlx_mlm.tasks.rerank import RerankPredictSettings, RerankSettings
+from mlx_mlm.tasks.rerank.reading import judged_passages, passage_columns
+
+logger = logging.getLogger(__name__)
+
+
+class Reranking(ManyLabels):
+    """Binary cross-entropy. A target is a query's number and the passage's relevance, from 0 to 1."""
+
+    selection_metrics = ("map",)
+
+    def target_row(self, target: tuple[int, float], row: np.ndarray) -> None:
+        row[0] = target[1]
+
+    def prediction(self, scores: np.ndarray) -> float:
+        return float(scores[0])
+
+    def measure(self, predicted: list[Any], expected: list[Any]) -> dict[str, float]:
+        queries, relevance = np.array(expected).T
+        return ranking(queries, np.array(predicted), relevance > 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passage(Result):
+    """``rank`` counts from 1 within a query, and ``index`` from 0 through the inputs."""
+
+    query: str
+    text: str
+    rank: int
+    index: int
+    score: float
+    logit: float
+
+    def lines(self) -> Iterator[str]:
+        if self.rank == 1:
+            yield printable(self.query, SHOWN)
+        yield f"{self.rank:4}. {self.score:8.4f}  {printable(self.text, SHOWN)}"
+
+
+class Rerank(Finetuning[RerankSettings]):
+    wording = Wording(
+        name="fine-tuning as a reranker",
+        pipeline_tag="text-ranking",
+        python=("from sentence_transformers import CrossEncoder", "", 'model = CrossEncoder("path/to/this/folder")'),
+        command="mlx-mlm predict --model {} --query 'A question?' 'One passage.' 'Another passage.'",
+        library="sentence-transformers",
+        text="pair",
+        row="pair",
+        best="the best held-out MAP",
+    )
+
+    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
+        return judged_passages(file, notes, self.settings)
+
+    def group(self, item: Item) -> object:
+        return item.texts[0]
+
+    def starting_model(self) -> Pretrained:
+        if len({item.value for item in self.items.given}) < 2:
+            raise MlxMlmError(
+                "Every training pair is equally relevant, and a reranker needs bad passages too. "
+                "Add some, or use `mlx-mlm finetune embed`, which finds its own."
+            )
+        pretrained = self.load(("relevance",))
+        pretrained.config_keys.pop("problem_type", None)
+        return pretrained
+
+    def trained_model(self) -> Pretrained:
+        pretrained = super().trained_model()
+        if len(pretrained.labels) > 1:
+            raise MlxMlmError(f"A reranker gives one score, and {pretrained.name} has several. Give --task classify.")
+        return pretrained
+
+    def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
+        assert self.settings.max_seq_length
+        kinds: dict[str, set[bool]] = {}
+        for item in items:
+            kinds.setdefault(item.texts[0], set()).add(item.value > 0)
+        if not training and not any(len(own) > 1 for own in kinds.values()):
+            logger.warning("No held-out query has both a relevant and an irrelevant passage, so none can be ranked.")
+            return []
+        numbers, top = {query: number for number, query in enumerate(kinds)}, max(1, *(item.value for item in items))
+        encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
+        pieces = encode([item.texts for item in items])
+        encode.warn()
+        return [
+            Example((piece,), (numbers[item.texts[0]], item.value / top))
+            for piece, item in zip(pieces, items, strict=True)
+        ]
+
+    def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
+        return Reranking(pretrained.model, self.settings.label_smoothing)
+
+    def describe(self) -> str:
+        return "scoring passages"
+
+    @classmethod
+    def predict(
+        cls, pretrained: Pretrained, given: list[Texts] | None, settings: RerankPredictSettings
+    ) -> Iterator[Passage]:
+        """Each query's passages, the best first. The queries keep the order in which they first come."""
+        query = settings.query
+        if len(pretrained.labels) > 1:
+            raise MlxMlmError(
+                f"--query needs a model that gives one score, and {pretrained.name} has {len(pretrained.labels)} "
+                "labels. To classify pairs, give --pair; to make a reranker, use `mlx-mlm finetune rerank`."
+            )
+        inputs: Iterable[Texts] = given or ()
+        if given is None:
+            fields = (settings.text_field, settings.pair_field)
+            inputs = file_texts(settings, lambda table: passage_columns(table, *fields, with_query=query is None))
+        pairs = list(inputs) if query is None else [(query, single_text(texts, "--query")) for texts in inputs]
+        if any(len(texts) < 2 for texts in pairs):
+            raise MlxMlmError(f"{pretrained.name} scores passages for a query. Give one with --query TEXT.")
+        groups: dict[str, list[tuple[float, int, str]]] = {}
+        for index, (texts, logits) in enumerate(logits_of(pretrained, pairs, settings)):
+            groups.setdefault(texts[0], []).append((-float(logits[0]), index, texts[1]))
+        raw = _gives_logits(pretrained)
+        for asked, found in groups.items():
+            for place, (negated, index, text) in enumerate(sorted(found)[: settings.top_k], 1):
+                score = -negated if raw else float(sigmoid(np.array(-negated)))
+                yield Passage(query=asked, text=text, rank=place, index=index, score=score, logit=-negated)
+
+
+def _gives_logits(pretrained: Pretrained) -> bool:
+    """sentence-transformers applies a sigmoid unless config.json names another function, which is only read here."""
+    keys = pretrained.config_keys
+    newer = keys.get("sentence_transformers")
+    named = newer.get("activation_fn") if isinstance(newer, dict) else keys.get("sbert_ce_default_activation_function")
+    return keys.get("problem_type") == "regression" or str(named).endswith(".Identity")

@@ -1,0 +1,320 @@
+"""The settings that every run has. ``--help`` reads this file, so it imports nothing heavy."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
+from mlx_mlm.common.units import parse_duration, parse_size
+from mlx_mlm.data.options import PairOptions
+from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.inference.settings import CorpusSettings
+from mlx_mlm.models.config import EncoderConfig
+from mlx_mlm.pretrained.families.base import Family, Head, Keys
+
+if TYPE_CHECKING:
+    from mlx_mlm.tasks.base import Task
+
+DEFAULT_TARGETS = ("attention", "mlp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice(CorpusSettings):
+    model: str | None = setting(
+        None, f"A Hub id or a folder. Default: {DEFAULT_MODEL}.", aliases=("model_name_or_path",), metavar="MODEL"
+    )
+
+    @property
+    def origin(self) -> str:
+        """The starting point, in words."""
+        return str(self.model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSettings(Settings):
+    """By default, all of them."""
+
+    lora_rank: int | None = setting(
+        None,
+        "Train LoRA adapters of this rank, such as 8, and freeze the rest. "
+        "The default --learning-rate is low for them: try 5e-4.",
+        aliases=("lora_r",),
+        minimum=1,
+    )
+    lora_alpha: float | None = setting(
+        None, "The adapters are scaled by this over the rank. Default: twice the rank.", above=0, maximum=10**6
+    )
+    lora_targets: tuple[str, ...] = setting(
+        (),
+        "Where adapters go: attention, mlp, head, or one kind of layer, such as mlp_in. Repeat it, or use commas. "
+        f"Default: {','.join(DEFAULT_TARGETS)}.",
+        metavar="PART",
+    )
+    quantize: int | None = setting(None, "Hold the model under the adapters in this many bits.", choices=(4, 8))
+    freeze_embeddings: bool = setting(False, "Do not train the embeddings, nor an output layer that is tied to them.")
+    freeze_layers: int | None = setting(
+        None, "Neither train nor adapt this many of the lowest layers, nor the embeddings below them.", minimum=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        targets = {part.strip() for given in self.lora_targets for part in given.split(",")}
+        object.__setattr__(self, "lora_targets", tuple(sorted(targets)))
+        for name in ("lora_alpha", "lora_targets", "quantize"):
+            if getattr(self, name) and not self.lora_rank:
+                raise MlxMlmError(f"--{name.replace('_', '-')} is for LoRA. Add --lora-rank 8, or leave it out.")
+
+
+def _size(text: str) -> str:
+    parse_size(text)
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings(Settings):
+    max_memory: str | None = setting(
+        None,
+        "The most memory to use, such as 6GB. Default: the machine's, less room for the desktop.",
+        parse=_size,
+        metavar="SIZE",
+    )
+    micro_batch_size: int | None = setting(
+        None, "Rows computed at once. It changes speed and memory, not the result. Default: what fits.", minimum=1
+    )
+    grad_checkpoint: bool | None = setting(
+        None,
+        "Compute each layer again in the backward pass, to save memory. Default: only if nothing else fits.",
+        aliases=("gradient_checkpointing",),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    log_every: int = setting(
+        10, "Steps between progress lines, when not on a terminal.", aliases=("logging_steps",), minimum=1
+    )
+    report_to: tuple[str, ...] = setting(
+        (),
+        "Send the metrics to this tracker too. Repeat it for both; none turns a resumed run's off.",
+        choices=("tensorboard", "wandb", "none"),
+    )
+    report_examples: int = setting(
+        6, "Held-out sentences to quote in report.html and run.json; 0: none.", minimum=0, maximum=50
+    )
+
+
+DEFAULT_EPOCHS = 3
+DEFAULT_OUTPUT = "weights/adapted"
+LENGTHS = ("steps", "epochs", "time")  # the ways to say how long a run is
+WEIGHT_DECAYS = {"adamw": 0.01, "stable-adamw": 1e-5}  # each optimizer, with its default
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def _duration(text: str) -> str:
+    parse_duration(text)
+    return text
+
+
+def _interval(text: str) -> str:
+    return text if text.isdecimal() else _duration(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, abc.ABC):
+    command: ClassVar[str]  # what follows ``mlx-mlm``
+
+    output: str = setting(DEFAULT_OUTPUT, "The folder to write.", aliases=("output_dir",), metavar="DIR")
+    valid_data: tuple[str, ...] = setting(
+        (), "Text to evaluate on, in place of a split.", aliases=("validation_file",), metavar="PATH"
+    )
+    valid_fraction: float | None = setting(
+        None, "The share of the text to hold out; 0: none. Default: 5%, up to 50,000 tokens.", minimum=0, below=1
+    )
+
+    steps: int | None = setting(
+        None, "Train for this many optimizer steps.", aliases=("max_steps", "iters"), minimum=1, maximum=10**9
+    )
+    epochs: float | None = setting(
+        None,
+        f"Or for this many passes. Default: {DEFAULT_EPOCHS}.",
+        aliases=("num_train_epochs",),
+        above=0,
+        maximum=10**6,
+    )
+    time: str | None = setting(None, "Or finish within this time, such as 45m.", parse=_duration, metavar="DURATION")
+
+    batch_size: int = setting(16, "Rows in each optimizer step, over all machines.", minimum=1)
+    batch_ramp: float = setting(
+        0.0, "The share of the run over which steps grow evenly to --batch-size rows.", minimum=0, maximum=1
+    )
+    label_smoothing: float = setting(
+        0.0,
+        "The share of each target spread over the vocabulary.",
+        aliases=("label_smoothing_factor",),
+        minimum=0,
+        below=1,
+    )
+
+    learning_rate: float = setting(5e-5, "The peak learning rate.", minimum=0)
+    schedule: str = setting(
+        "linear",
+        "How it falls. wsd: warm-up, stable, then a linear decay; wsd-sqrt: the same with a 1-sqrt decay.",
+        aliases=("lr_scheduler_type",),
+        choices=("linear", "cosine", "wsd", "wsd-sqrt", "constant"),
+    )
+    warmup: float = setting(
+        0.05, "A share of the run, or from 1 up a number of steps.", aliases=("warmup_steps", "warmup_ratio"), minimum=0
+    )
+    decay: float = setting(0.2, "The share of the run over which wsd and wsd-sqrt decay.", above=0, maximum=1)
+    optimizer: str = setting("adamw", "The optimizer.", choices=tuple(WEIGHT_DECAYS))
+    weight_decay: float | None = setting(
+        None, "Decoupled decay, of all but norms and biases. Default: 0.01; for stable-adamw, 1e-5.", minimum=0
+    )
+    adam_beta1: float = setting(0.9, "The decay of the gradient's mean.", minimum=0, below=1)
+    adam_beta2: float = setting(0.999, "The decay of its square's mean.", minimum=0, below=1)
+    adam_epsilon: float = setting(1e-8, "Added to the update's denominator.", above=0)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this length; 0: never.", minimum=0)
+    dropout: float | None = setting(None, "Replace all of the model's dropout rates.", minimum=0, below=1)
+    dtype: str | None = setting(
+        None,
+        "The precision of products; the weights stay float32. Default: float16 on an M1 or M2, bfloat16 on other "
+        "GPUs, float32 on a CPU. If float16 overflows, the run goes on in bfloat16.",
+        choices=tuple(_DTYPES.values()),
+        parse=lambda name: _DTYPES.get(name, name),
+    )
+    seed: int = setting(0, "Decides data order, masks and dropout.", minimum=0, below=2**32)
+
+    eval_every: int | None = setting(
+        None,
+        "Steps between evaluations; 0: only before and after. Default: up to ten, costing about a tenth of the time.",
+        aliases=("eval_steps",),
+        minimum=0,
+    )
+    save_every: str = setting(
+        "10m",
+        "Steps, or a duration, between checkpoints; 0: only at the end.",
+        aliases=("save_steps",),
+        parse=_interval,
+        metavar="STEPS|DURATION",
+    )
+    keep_checkpoints: int = setting(
+        2, "How many of the latest checkpoints to keep, beside the best.", aliases=("save_total_limit",), minimum=1
+    )
+    patience: int | None = setting(None, "Stop after this many evaluations in a row without a new best.", minimum=1)
+    keep_best: bool = setting(
+        False, "Make the best evaluated checkpoint the result, not the last.", aliases=("load_best_model_at_end",)
+    )
+    resume: bool = setting(False, "Continue the run in --output, or start it if there is none.")
+    overwrite: bool = setting(False, "Replace the run in --output.", aliases=("overwrite_output_dir",))
+    dry_run: bool = setting(False, "Time a few steps and print the plan. Nothing is written to --output.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weight_decay is None:
+            object.__setattr__(self, "weight_decay", WEIGHT_DECAYS[self.optimizer])
+        lengths = [f"--{name}" for name in LENGTHS if getattr(self, name) is not None]
+        unevaluated = self.valid_fraction == 0 and (self.patience or self.keep_best)
+        problems = [
+            (len(lengths) > 1, f"{' and '.join(lengths)} each say how long to train. Keep one."),
+            (self.resume and self.overwrite, "--resume keeps the run, and --overwrite replaces it. Choose one."),
+            (self.valid_fraction and self.valid_data, "Give --valid-data or --valid-fraction, not both."),
+            (unevaluated, "--patience and --keep-best need evaluation, which --valid-fraction 0 turns off."),
+            (self.patience and self.eval_every == 0, "--patience needs evaluations, which --eval-every 0 turns off."),
+            (not self.output.strip(), "--output is empty. Name a folder."),
+        ]
+        for broken, message in problems:
+            if broken:
+                raise MlxMlmError(message)
+
+    @property
+    @abc.abstractmethod
+    def task_name(self) -> str:
+        """The key in ``TASKS`` of the task that these settings are for."""
+
+    @property
+    def length(self) -> str:
+        """How long the run is, as a flag."""
+        if self.steps or self.time:
+            return f"--steps {self.steps}" if self.steps else f"--time {self.time}"
+        return f"--epochs {self.epochs or DEFAULT_EPOCHS:g}"
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(RunSettings):
+    """A subclass's docstring is the help of its command."""
+
+    command: ClassVar[str]  # "finetune TASK"
+
+    model: str = redeclared(RunSettings, "model", "A Hub id or a folder.", default=DEFAULT_MODEL)
+    data: tuple[str, ...] = redeclared(
+        RunSettings, "data", "A file, folder or glob of examples, or - for standard input. Repeat it for more."
+    )
+    max_seq_length: int | None = redeclared(
+        RunSettings, "max_seq_length", "Longer texts are cut to this many tokens. Default: 512, or the model's limit."
+    )
+    valid_data: tuple[str, ...] = redeclared(RunSettings, "valid_data", "Examples to evaluate on, in place of a split.")
+    valid_fraction: float | None = redeclared(
+        RunSettings, "valid_fraction", "The share of the examples to hold out; 0: none. Default: 10%, up to 5,000."
+    )
+    batch_size: int = redeclared(RunSettings, "batch_size", "Examples in each optimizer step, over all machines.")
+    micro_batch_size: int | None = redeclared(
+        RunSettings, "micro_batch_size", "Examples computed at once. It changes speed and memory, not the result."
+    )
+    label_smoothing: float = redeclared(
+        RunSettings, "label_smoothing", "The share of each target spread over all labels."
+    )
+    seed: int = redeclared(RunSettings, "seed", "Decides data order, dropout and the new head.")
+    report_examples: int = redeclared(RunSettings, "report_examples", hidden=True)
+    lora_targets: tuple[str, ...] = redeclared(
+        RunSettings,
+        "lora_targets",
+        "Where adapters go: attention, mlp, or one kind of layer, such as mlp_in. Repeat it, or use commas. "
+        "Default: attention,mlp. The task's head is trained whole.",
+    )
+    freeze_embeddings: bool = redeclared(RunSettings, "freeze_embeddings", "Do not train the embeddings.")
+
+    @property
+    def task_name(self) -> str:
+        return self.command.rpartition(" ")[2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairInputSettings(PairOptions, InputSettings):
+    """The flags of ``predict`` that classifiers and rerankers share."""
+
+    top_k: int | None = setting(
+        None, "A classifier: give this many labels' scores. A reranker: keep this many texts a query.", minimum=1
+    )
+
+
+class SavedModel(NamedTuple):
+    """What is known of a checkpoint before its weights are read."""
+
+    name: str
+    folder: Path
+    config: EncoderConfig
+    config_keys: Keys
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """One line of ``TASKS``: all that must be known about a task before MLX is imported."""
+
+    settings: type[RunSettings]
+    load: Callable[[], type["Task[Any]"]]  # imports the task's code
+
+    # The rest is for fine-tuning tasks.
+    noun: str = ""  # what the trained model is called, such as "classifier"
+    head: str | None = None  # the name of its head
+    # For a head that the families do not define: its layers and tensor names in a family, or None if it has none there.
+    define_head: Callable[[Family], Head | None] | None = None
+    recognizes: Callable[[SavedModel], bool] = lambda saved: True  # whether a checkpoint with that head is this task's
+    predict_settings: type[InputSettings] | None = None  # its flags for ``predict``; None if it does not predict
+    eval_settings: tuple[str, ...] = ()  # the names of its own ``settings`` that ``eval`` also takes

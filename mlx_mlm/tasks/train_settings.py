@@ -1,0 +1,354 @@
+"""The settings of ``train``. ``--help`` reads this file, so it imports nothing heavy."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import DEFAULT_MODEL, setting
+from mlx_mlm.data.masking_options import STRATEGIES, MaskingOptions
+from mlx_mlm.data.options import PACKINGS
+from mlx_mlm.tasks.settings import ModelChoice, RunSettings
+from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY
+
+DEFAULT_ARCHITECTURE = "modernbert"
+# Each architecture, with the kind of tokenizer that is trained for it.
+ARCHITECTURES = {
+    "modernbert": "bpe",
+    "bert": "wordpiece",
+    "distilbert": "wordpiece",
+    "roberta": "bpe",
+    "xlm-roberta": "unigram",
+    "camembert": "unigram",
+    "albert": "unigram",
+    "electra": "wordpiece",
+    "deberta-v2": "unigram",
+    "t5": "unigram",
+}
+HEAD_WIDTH = 64
+
+
+class Preset(NamedTuple):
+    width: int
+    layers: int
+    inner: int  # of the MLP
+    vocab_size: int
+    learning_rate: float
+    row_length: int = 512
+    initializer_range: float = 0.02
+    window: int = 128  # of ModernBERT's local layers
+
+
+# base and large have the published shapes. A narrow model needs larger first weights to pass its signal on.
+_MODERN = {
+    "tiny": Preset(128, 4, 192, 4096, 3e-3, row_length=128, initializer_range=0.05, window=32),
+    "small": Preset(384, 7, 576, 16_384, 1e-3, row_length=128, initializer_range=0.03),
+    "base": Preset(768, 22, 1152, 50_368, 5e-4),
+    "large": Preset(1024, 28, 2624, 50_368, 3e-4),
+}
+# The post-norm encoders diverge at rates that suit a pre-norm one.
+_POST_NORM = {
+    "tiny": Preset(128, 2, 512, 4096, 1e-3, row_length=128, initializer_range=0.05),
+    "small": Preset(384, 6, 1536, 16_384, 5e-4, row_length=128, initializer_range=0.03),
+    "base": Preset(768, 12, 3072, 30_522, 1e-4),
+    "large": Preset(1024, 24, 4096, 30_522, 1e-4),
+}
+# The layers are those of the encoder, and as many again for the decoder.
+_T5 = {
+    "tiny": Preset(128, 2, 256, 4096, 3e-3, row_length=128),
+    "small": Preset(384, 4, 768, 16_384, 1e-3, row_length=128),
+    "base": Preset(768, 12, 2048, 32_100, 5e-4),
+    "large": Preset(1024, 24, 2816, 32_100, 3e-4),
+}
+SIZES = tuple(_MODERN)
+CONFIG_FILE_RATE = 5e-4
+
+
+def preset(size: str, architecture: str) -> Preset:
+    return {"modernbert": _MODERN, "t5": _T5}.get(architecture, _POST_NORM)[size]
+
+
+def training_defaults(size: str, architecture: str) -> dict[str, Any]:
+    """The settings whose ordinary defaults suit adapting a model, and would leave a new one hardly trained."""
+    shared = {"schedule": "wsd", "adam_beta2": 0.98, "adam_epsilon": 1e-6}
+    if size not in SIZES:
+        return shared | {"learning_rate": CONFIG_FILE_RATE}
+    chosen = preset(size, architecture)
+    return shared | {"learning_rate": chosen.learning_rate, "max_seq_length": chosen.row_length}
+
+
+def _size_or_file(text: str) -> str:
+    """A file's path is made absolute here: a size must stay one even beside a folder of its name."""
+    if text in SIZES:
+        return text
+    if not text.lower().endswith(".json"):
+        raise ValueError(f"it must be one of {', '.join(SIZES)}, or the path of a config.json")
+    return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartSettings(ModelChoice):
+    """Once made, it has exactly one of ``model`` and ``from_scratch``."""
+
+    from_scratch: str | None = setting(
+        None,
+        "Or start from random weights, in a size or as a config.json describes. This sets other defaults for "
+        "--learning-rate, --schedule, --max-seq-length and Adam.",
+        parse=_size_or_file,
+        metavar="|".join([*SIZES, "config.json"]),
+    )
+    architecture: str | None = setting(
+        None,
+        f"That of a size from scratch. Default: {DEFAULT_ARCHITECTURE}, or the objective's own.",
+        choices=tuple(ARCHITECTURES),
+    )
+    tokenizer: str | None = setting(
+        None,
+        "The tokenizer of a model from scratch: a folder or a Hub id. Default: train one on --data.",
+        aliases=("tokenizer_name",),
+        metavar="MODEL",
+    )
+    vocab_size: int | None = setting(
+        None,
+        "The most tokens of the tokenizer that is trained. Default: by size.",
+        minimum=MIN_VOCABULARY,
+        maximum=MAX_VOCABULARY,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        scratch = self.from_scratch
+        for name in ("architecture", "tokenizer", "vocab_size"):
+            if not scratch and getattr(self, name) is not None:
+                raise MlxMlmError(
+                    f"--{name.replace('_', '-')} is for --from-scratch: a trained model brings its own. "
+                    "Leave it out, or add --from-scratch tiny."
+                )
+        problems = [
+            (
+                scratch and self.model is not None,
+                f"--from-scratch starts from random weights, and --model from those of {self.model}. Keep one. "
+                "To use only a model's vocabulary, name it with --tokenizer.",
+            ),
+            (
+                self.architecture and scratch not in SIZES,
+                f"{scratch} names its own architecture, in model_type. Leave out --architecture.",
+            ),
+            (
+                self.vocab_size and self.tokenizer is not None,
+                "--vocab-size is for training a tokenizer, and --tokenizer gives one. Keep one.",
+            ),
+        ]
+        for broken, message in problems:
+            if broken:
+                raise MlxMlmError(message)
+        if not scratch and self.model is None:
+            object.__setattr__(self, "model", DEFAULT_MODEL)
+        if scratch in SIZES and not self.architecture:
+            object.__setattr__(self, "architecture", DEFAULT_ARCHITECTURE)
+
+    @property
+    def origin(self) -> str:
+        if not self.from_scratch:
+            return super().origin
+        if self.architecture:
+            return f"a new {self.from_scratch} {self.architecture}"
+        return f"a new model of {Path(self.from_scratch).name}"
+
+
+ENCODERS = tuple(name for name in ARCHITECTURES if name != "t5")
+_ONLY_MASKS = {"mask_share": 1.0, "random_share": 0.0}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What an objective goes with. The first architecture is that of a model from scratch, unless one is named."""
+
+    architectures: tuple[str, ...] = ENCODERS
+    maskings: tuple[str, ...] = STRATEGIES
+    own: tuple[str, ...] = ()  # settings that mean nothing to any other objective
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that can have no other value
+
+
+OBJECTIVES = {
+    "mlm": Rules(own=("predict_rate", "sentence_task", "teacher")),
+    "electra": Rules(
+        architectures=("electra", *(name for name in ENCODERS if name != "electra")),
+        own=("generator", "generator_size", "embedding_sharing", "discriminator_weight"),
+        defaults={"mask_rate": 0.15, "mask_share": 0.85, "random_share": 0.0},
+    ),
+    "mae-lm": Rules(own=("decoder_layers",), defaults={"mask_rate": 0.15}, fixed=_ONLY_MASKS),
+    "exlm": Rules(
+        architectures=("modernbert",),
+        own=("mask_states",),
+        defaults={"mask_rate": 0.15},
+        fixed=_ONLY_MASKS | {"label_smoothing": 0.0},
+    ),
+    "spanbert": Rules(
+        maskings=("span", "word", "ngram", "pmi", "terms"), defaults={"masking": "span", "mask_rate": 0.15}
+    ),
+    "span-corruption": Rules(
+        architectures=("t5",),
+        maskings=("span",),
+        own=("mean_span_length",),
+        defaults={"masking": "span", "mask_rate": 0.15},
+        fixed=_ONLY_MASKS,
+    ),
+}
+_DISTILLING = ("teacher_weight", "temperature", "hidden_weight", "student_layers")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _layer_list(text: str) -> str:
+    parts = [part.strip() for part in text.strip("()[] ").rstrip(",").split(",")]
+    if not all(part.isdecimal() for part in parts):
+        raise ValueError("it must be a number of layers, such as 6, or a list of them from 0, such as 0,2,4")
+    return ",".join(str(int(part)) for part in parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveSettings(MaskingOptions):
+    objective: str = setting(
+        "mlm", "The training signal. Some set other defaults for masking.", choices=tuple(OBJECTIVES)
+    )
+    sentence_task: str | None = setting(
+        None, "Add next-sentence or sentence-order prediction to mlm.", choices=("nsp", "sop")
+    )
+    generator: str | None = setting(
+        None, "electra: a masked LM with the same vocabulary. Default: a new one.", metavar="MODEL"
+    )
+    generator_size: float | None = setting(
+        None, "electra: a new generator's width, as a share of the model's.", above=0, maximum=1
+    )
+    embedding_sharing: str | None = setting(
+        None,
+        "electra: one table of embeddings for both models; one that only the generator trains, plus a difference; "
+        "or two. Default: by the models, and never overwriting a trained table.",
+        choices=("shared", "disentangled", "none"),
+    )
+    discriminator_weight: float | None = setting(None, "electra: the weight of its own loss. Default: 50.", above=0)
+    decoder_layers: int | None = setting(
+        None, "mae-lm: the decoder's depth. Default: a third of the encoder's, up to 4.", minimum=1, maximum=24
+    )
+    mask_states: int | None = setting(None, "exlm: the copies of each mask. Default: 4.", minimum=1, maximum=16)
+    mean_span_length: float | None = setting(None, "span-corruption: in tokens. Default: 3.", minimum=1, maximum=100)
+    teacher: str | None = setting(None, "Distil this masked LM, which has the same vocabulary.", metavar="MODEL")
+    teacher_weight: float | None = setting(
+        None, "The share of the loss that follows the teacher, not the text. Default: 0.7.", minimum=0, maximum=1
+    )
+    temperature: float | None = setting(None, "Softens both distributions. Default: 2.", minimum=0.1, maximum=100)
+    hidden_weight: float | None = setting(
+        None, "The weight of matching the teacher's hidden states. Default: 0.", minimum=0
+    )
+    student_layers: str | None = setting(
+        None,
+        "In place of --model, start from this many of the teacher's layers, or from those listed, such as 0,2,4.",
+        parse=_layer_list,
+        metavar="N|I,J,...",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rules, chosen = OBJECTIVES[self.objective], f"--objective {self.objective}"
+        for objective, others in OBJECTIVES.items():
+            for name in others.own if objective != self.objective else ():
+                if getattr(self, name) is not None:
+                    raise MlxMlmError(f"{_flag(name)} is for --objective {objective}, not {self.objective}.")
+        for name in () if self.teacher else _DISTILLING:
+            if getattr(self, name) is not None:
+                raise MlxMlmError(f"{_flag(name)} is for distillation. Name a --teacher, or leave it out.")
+        for name, value in rules.fixed.items():
+            if getattr(self, name) != value:
+                raise MlxMlmError(f"With {chosen}, {_flag(name)} can only be {value:g}. Leave it out.")
+        if self.masking not in rules.maskings:
+            able = [name for name, other in OBJECTIVES.items() if self.masking in other.maskings]
+            raise MlxMlmError(
+                f"{chosen} cannot use --masking {self.masking}. It takes --masking {', '.join(rules.maskings)}; "
+                f"and that masking suits --objective {', '.join(able)}."
+            )
+        if self.sentence_task and self.teacher:
+            raise MlxMlmError("--sentence-task and --teacher cannot be combined. Keep one.")
+
+    def check_architecture(self, model_type: str) -> None:
+        suited = OBJECTIVES[self.objective].architectures
+        if model_type not in suited:
+            able = [name for name, rules in OBJECTIVES.items() if model_type in rules.architectures]
+            raise MlxMlmError(
+                f"--objective {self.objective} cannot train a model of type {model_type}. For {model_type}, choose "
+                f"--objective {', '.join(able)}; or for {self.objective}, a model of type {', '.join(suited)}."
+            )
+
+
+S = TypeVar("S", bound="TrainSettings")
+
+
+def _same_model(*names: object) -> bool:
+    """A resumed run has recorded a folder's whole path, and the command may give it as before."""
+    return len({os.path.realpath(os.path.expanduser(str(name))) for name in names}) == 1  # noqa: PTH111
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
+    """Every setting of ``train``."""
+
+    command: ClassVar[str] = "train"
+
+    data_weight: tuple[float, ...] = setting((), "Each --data's share of the training tokens, in order.", above=0)
+    packing: str = setting(
+        "documents",
+        "documents: share rows but attend only to themselves. concat: attend across. none: one to a row.",
+        choices=PACKINGS,
+    )
+
+    def __post_init__(self) -> None:
+        if self.student_layers and self.teacher:
+            if self.from_scratch or not _same_model(self.model or self.teacher, self.teacher):
+                other = "--from-scratch" if self.from_scratch else "--model"
+                raise MlxMlmError(f"--student-layers and {other} each say what the student starts from. Keep one.")
+            object.__setattr__(self, "model", self.teacher)
+        if self.from_scratch and self.tokenizer is None and (source := self.teacher or self.generator):
+            if self.vocab_size:
+                raise MlxMlmError(f"The vocabulary must be that of {source}. Leave out --vocab-size.")
+            object.__setattr__(self, "tokenizer", source)
+        super().__post_init__()
+        if self.generator and self.generator_size:
+            raise MlxMlmError("--generator-size is for a new generator, and --generator gives one. Keep one.")
+        if self.sentence_task and self.packing == "concat":
+            raise MlxMlmError(
+                "--sentence-task cannot use --packing concat, since a pair must attend only to itself. "
+                "It takes --packing documents, none."
+            )
+        if len(self.data_weight) not in (0, len(self.data)):
+            raise MlxMlmError(
+                f"Give a --data-weight for each --data, or none: got {len(self.data_weight)} for {len(self.data)}."
+            )
+        if self.from_scratch and (self.lora_rank or self.freeze_layers or self.freeze_embeddings):
+            raise MlxMlmError(
+                "--lora-rank and the --freeze flags would freeze the random weights of --from-scratch. Leave them out."
+            )
+        if self.architecture:
+            self.check_architecture(self.architecture)
+
+    @classmethod
+    def build(cls: type[S], values: Mapping[str, Any]) -> S:
+        """Settings from keyword arguments or a config file. An objective, and a run from scratch, have own defaults."""
+        given = cls.canonical(values)
+        rules = OBJECTIVES.get(str(given.get("objective")), OBJECTIVES["mlm"])
+        defaults = {**rules.defaults, **rules.fixed}
+        if size := given.get("from_scratch"):
+            architecture = str(given.get("architecture") or rules.architectures[0])
+            defaults |= training_defaults(str(size), architecture)
+            defaults |= {"architecture": architecture} if size in SIZES else {}
+        return cls(**given | {name: value for name, value in defaults.items() if given.get(name) is None})
+
+    @property
+    def task_name(self) -> str:
+        if self.sentence_task or self.teacher:
+            return "sentences" if self.sentence_task else "distillation"
+        return self.objective
