@@ -2,8 +2,8 @@
 
 from mlx_mlm.data.hashing import mix, uniform
 from mlx_mlm.data.masking import Masked, Masker, NgramMasker, PmiMasker, SpanMasker, TermMasker, TokenMasker, WordMasker
-from mlx_mlm.data.masking.collocations import Collocation, find_collocations
-from mlx_mlm.data.rows import Rows
+from mlx_mlm.data.masking.phrases import Collocation, find_collocations
+from mlx_mlm.data.packing import Rows
 
 __all__ = [
     "Collocation",

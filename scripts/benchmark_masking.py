@@ -22,10 +22,10 @@ import numpy as np
 import mlx_mlm
 from mlx_mlm.data.corpus import load_corpus
 from mlx_mlm.data.masking import MASKERS, PmiMasker, TermMasker
-from mlx_mlm.data.masking.collocations import find_collocations
+from mlx_mlm.data.masking.phrases import find_collocations
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.packing import pack
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.tokenizing import load_tokenizer
 
 ROWS, LENGTH, BATCHES = 32, 128, 8
 

@@ -19,8 +19,7 @@ import mlx_mlm
 from mlx_mlm.common.files import write_text
 from mlx_mlm.data.corpus import load_corpus
 from mlx_mlm.data.masking import MASKERS
-from mlx_mlm.data.masking_options import STRATEGIES
-from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.options import STRATEGIES, ReadOptions
 from mlx_mlm.data.packing import pack
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, MaskedLanguageModelling

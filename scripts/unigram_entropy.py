@@ -10,7 +10,7 @@ import json
 
 import numpy as np
 
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.tasks.mlm import read_corpus
 from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.run_folder import RunFolder

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from mlx_mlm.cli.options import given_or_piped, json_option, settings_options
-from mlx_mlm.data.readers.files import printable
+from mlx_mlm.data.files import printable
 from mlx_mlm.inference.embedding.settings import EmbedSettings
 
 SHOWN = 4  # numbers of a vector

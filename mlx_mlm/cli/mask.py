@@ -13,8 +13,7 @@ import click
 from mlx_mlm.cli.options import json_option, settings_options
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
-from mlx_mlm.data.masking_options import MaskingOptions, default_rate
-from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.options import MaskingOptions, ReadOptions, default_rate
 
 if TYPE_CHECKING:
     from mlx_mlm.data.masking import Masker
@@ -66,8 +65,8 @@ def _typed(argument: str) -> str:
 
 
 def _standard_input(settings: MaskSettings) -> list[str]:
-    from mlx_mlm.data.readers import read_texts
-    from mlx_mlm.data.readers.files import Notes
+    from mlx_mlm.data.files import Notes
+    from mlx_mlm.data.records import read_texts
     from mlx_mlm.data.sources import STDIN, open_source
 
     lines, size = [], 0
@@ -85,8 +84,8 @@ def _standard_input(settings: MaskSettings) -> list[str]:
 def _masker(settings: MaskSettings, lines: list[str]) -> "Masker":
     from mlx_mlm.data.corpus import load_corpus
     from mlx_mlm.data.glossary import read_glossary
-    from mlx_mlm.data.masking.building import make_masker
-    from mlx_mlm.data.tokenizer_sources import load_tokenizer
+    from mlx_mlm.data.masking.strategies import make_masker
+    from mlx_mlm.data.tokenizing import load_tokenizer
     from mlx_mlm.models.config import Ability
     from mlx_mlm.pretrained.families import FAMILIES, require
 
@@ -128,7 +127,7 @@ def _fate(old: int, new: int, mask: int) -> str:
 
 def _shown(text: str) -> str:
     """All of it, spelled so that neither a text nor a vocabulary can drive the terminal."""
-    from mlx_mlm.data.readers.files import printable
+    from mlx_mlm.data.files import printable
 
     return printable(text, len(text))
 

@@ -10,7 +10,7 @@ import click
 from mlx_mlm.cli.options import given_or_piped, json_option, present_fields, settings_options
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.readers.files import printable
+from mlx_mlm.data.files import printable
 from mlx_mlm.inference.settings import ScoreSettings
 
 if TYPE_CHECKING:

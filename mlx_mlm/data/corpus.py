@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.documents import Documents, join
+from mlx_mlm.data.documents import Documents, among, hold_out, join, resize
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source, say_splits
-from mlx_mlm.data.splitting import among, hold_out, resize
 from mlx_mlm.data.store import tokenized
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 

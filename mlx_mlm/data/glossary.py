@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.readers import json_values, tables
-from mlx_mlm.data.readers.decoding import lines, text_blocks
-from mlx_mlm.data.readers.fields import field, simplified
-from mlx_mlm.data.readers.files import File, Notes, Record, printable
+from mlx_mlm.data import formats, tables
+from mlx_mlm.data.fields import field, simplified
+from mlx_mlm.data.files import File, Notes, Record, lines, printable, text_blocks
 
 MAX_TERMS, MAX_CHARACTERS = 1_000_000, 200
 _COLUMN = "term"
@@ -51,8 +50,8 @@ def _records(file: File, notes: Notes) -> Iterator[Record]:
     blocks = text_blocks(file, None, notes, lambda _: None)
     head = next(blocks, "")
     blocks = itertools.chain([head], blocks)
-    if file.suffix in json_values.SUFFIXES:
-        return json_values.read_json(file, blocks, notes)
+    if file.suffix in formats.JSON_SUFFIXES:
+        return formats.read_json(file, blocks, notes)
     table = file.suffix in tables.SUFFIXES
     top = head.strip().split("\n", _TITLE_LINES)[: _TITLE_LINES if table else 1]
     if any(simplified(cell.strip(' "')) == _COLUMN for line in top for cell in re.split("[,;\t|]", line)):

@@ -13,11 +13,11 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data import formats, tables
+from mlx_mlm.data.fields import field, simplified
+from mlx_mlm.data.files import File, Notes, Record, check_expansion, listing, printable, text_blocks
 from mlx_mlm.data.labelled.reading import each_in
-from mlx_mlm.data.readers import cleaned, columnar, json_values, limits, tables
-from mlx_mlm.data.readers.decoding import text_blocks
-from mlx_mlm.data.readers.fields import field, simplified
-from mlx_mlm.data.readers.files import File, Notes, Record, listing, printable
+from mlx_mlm.data.records import cleaned
 from mlx_mlm.data.sources import check_sources, open_source
 
 # The column of the text that should win, and the other. They may stand in either order, among any others, and have a
@@ -38,7 +38,7 @@ _SAMPLE_LINES = 30
 _LABEL = re.compile(r"(?ai)[a-z][\w-]*|(sentence|text|column) \w+|\w+ (sentence|text)")
 _NOUN = re.compile(r"^(sentence|sent|sen|text) | (sentence|sent|sen|text)$")
 _FENCE = re.compile(r"\s*```\w*\s*")
-_ZIPPED = (*json_values.SUFFIXES, *tables.SUFFIXES)
+_ZIPPED = (*formats.JSON_SUFFIXES, *tables.SUFFIXES)
 
 
 class MinimalPair(NamedTuple):
@@ -73,7 +73,7 @@ def _unzipped(file: File, stack: ExitStack) -> list[File]:
     folder, files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mlx-mlm-"))), list[File]()
     try:
         with file.open() as handle, zipfile.ZipFile(handle) as archive:
-            limits.check_expansion(file, file.stat().st_size, sum(member.file_size for member in archive.infolist()))
+            check_expansion(file, file.stat().st_size, sum(member.file_size for member in archive.infolist()))
             for name in sorted(archive.namelist()):
                 path = PurePosixPath(name)
                 if path.suffix.lower() in _ZIPPED and not path.name.startswith("."):
@@ -86,14 +86,14 @@ def _unzipped(file: File, stack: ExitStack) -> list[File]:
 
 
 def _records(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]:
-    if columnar.is_columnar(file):
-        return columnar.read_columnar(file, lambda _: None)
+    if formats.is_columnar(file):
+        return formats.read_columnar(file, lambda _: None)
     blocks = text_blocks(file, encoding, notes, lambda _: None)
     if not (head := next(blocks, "")):
         return iter(())
     blocks = itertools.chain([head], blocks)
-    if file.suffix in json_values.SUFFIXES or json_values.looks_like_json(head):
-        return json_values.read_json(file, blocks, notes)
+    if file.suffix in formats.JSON_SUFFIXES or formats.looks_like_json(head):
+        return formats.read_json(file, blocks, notes)
     sample = [line[:10_000] for line in head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
     for line in sample:
         if names := _known_columns(cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", line)):

@@ -1,8 +1,10 @@
-"""The data layer's settings. ``--help`` reads this file, so it imports nothing heavy."""
+"""The settings of reading and masking. ``--help`` reads this file, so it imports nothing heavy."""
 
 import io
+import math
 from dataclasses import dataclass
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
 
 PACKINGS = ("documents", "concat", "none")
@@ -79,3 +81,110 @@ class SimilarityOptions(LabelledOptions):
         "Default: contrastive for pairs, cosine for scored pairs, and simcse for single texts.",
         choices=("contrastive", "cosine", "simcse"),
     )
+
+
+STRATEGIES = ("token", "word", "span", "ngram", "pmi", "terms")
+MAX_COPIES = 8
+TERM_BOOST = 3.0
+
+
+def default_rate(model_type: str) -> float:
+    """The rate at which a family was pre-trained."""
+    return 0.3 if model_type == "modernbert" else 0.15
+
+
+def rate_ends(rate: object) -> tuple[float, float]:
+    """The first and the last rate of 0.15, "15%", "0.3:0.15" or (0.3, 0.15). Anything else is a ValueError."""
+    text = str(rate).strip()
+    parts = text[1:-1].split(",") if text[:1] + text[-1:] in ("()", "[]") else text.split(":")
+    try:
+        rates = [float(part.strip().removesuffix("%")) / (100 if "%" in part else 1) for part in parts]
+    except ValueError:
+        rates = []
+    if len(rates) not in (1, 2) or not all(0 <= one <= 1 for one in rates):
+        raise ValueError("it must be a share between 0 and 1, such as 0.15, or a first and a last, such as 0.3:0.15")
+    return rates[0], rates[-1]
+
+
+def copies_needed(rates: tuple[float, float], predict_rate: float | None) -> int:
+    """How many copies of a row, with disjoint masks, it takes to predict ``predict_rate`` of its tokens."""
+    if predict_rate is None or 0 < predict_rate <= min(rates):
+        return 1
+    if not (0 < predict_rate <= 1 and min(rates) > 0):
+        raise MlxMlmError(
+            f"--predict-rate must be more than 0 and at most 1, not {predict_rate}, with a mask rate too."
+        )
+    if rates[0] != rates[1]:
+        raise MlxMlmError(f"With a schedule of mask rates, --predict-rate must be at most the lower one, {min(rates)}.")
+    copies = math.ceil(predict_rate / rates[0] - 1e-9)
+    if copies > (most := min(MAX_COPIES, int(1 / rates[0] + 1e-9))):
+        raise MlxMlmError(
+            f"--predict-rate {predict_rate} needs {copies} copies of each row with disjoint masks of {rates[0]}, and "
+            f"there can be {most}. It must be at most {most * rates[0]:g}."
+        )
+    return copies
+
+
+def _rate(text: str) -> str:
+    first, last = rate_ends(text)
+    if min(first, last) == 0:
+        raise ValueError("it must be more than 0")
+    return str(first) if first == last else f"{first}:{last}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskingOptions(Settings):
+    masking: str = setting(
+        "token",
+        "What is masked together: tokens, whole words, spans of up to 10 words, up to 3 words, "
+        "collocations found in the data, or the terms of a glossary.",
+        choices=STRATEGIES,
+    )
+    # A float, unless it is a schedule.
+    mask_rate: str | float | None = setting(
+        None,
+        "The share of tokens to mask, or a schedule such as 0.3:0.15. Default: 0.3 for ModernBERT, otherwise 0.15.",
+        aliases=("mlm_probability",),
+        parse=_rate,
+        metavar="RATE[:RATE]",
+    )
+    predict_rate: float | None = setting(
+        None,
+        "The share of tokens to predict. Above --mask-rate, rows are copied with disjoint masks. Default: the same.",
+        above=0,
+        maximum=1,
+    )
+    mask_share: float = setting(
+        0.8,
+        "The share of masked tokens that become the mask token.",
+        aliases=("mask_replace_prob",),
+        minimum=0,
+        maximum=1,
+    )
+    random_share: float = setting(
+        0.1, "The share that become a random token.", aliases=("random_replace_prob",), minimum=0, maximum=1
+    )
+    static_masks: int | None = setting(
+        None, "Cycle through this many fixed masks of each document. Default: new ones in every epoch.", minimum=1
+    )
+    terms: str | None = setting(None, "The glossary of --masking terms: a term on each line.", metavar="FILE")
+    term_boost: float = setting(TERM_BOOST, "How many times as often as other words a term is masked.", minimum=1)
+    pmi_size: int | None = setting(
+        None, "The most collocations for --masking pmi. Default: one for every 200 words of data.", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.mask_rate, str) and ":" not in self.mask_rate:
+            object.__setattr__(self, "mask_rate", float(self.mask_rate))
+        if self.mask_rate:
+            copies_needed(rate_ends(self.mask_rate), self.predict_rate)
+        problems = [
+            (self.mask_share + self.random_share > 1 + 1e-9, "--mask-share and --random-share add up to more than 1."),
+            (self.masking == "terms" and not self.terms, "--masking terms needs a glossary. Name one with --terms."),
+            (self.terms and self.masking != "terms", "--terms is for --masking terms. Add that, or leave it out."),
+            (self.pmi_size and self.masking != "pmi", "--pmi-size is for --masking pmi. Add that, or leave it out."),
+        ]
+        for broken, message in problems:
+            if broken:
+                raise MlxMlmError(message)

@@ -1,16 +1,59 @@
-"""Documents into rows of one length. Rows are planned once and assembled from the token store on demand."""
+"""Packs documents into rows of one length. Rows are planned once, and built from the token store on demand."""
 
 import abc
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.bins import fill_bins
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.options import PACKINGS
-from mlx_mlm.data.rows import PADDING, Rows
 from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of tokens. Every array is (rows, length)."""
+
+    ids: np.ndarray
+    """int32."""
+    documents: np.ndarray
+    """int32. A run of equal numbers is one piece, which attends only to itself; -1 is padding."""
+    keys: np.ndarray
+    """uint64. A well-mixed identity of each token in the corpus, the same in whichever batch it comes."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class RowSource(Protocol):
+    """What training draws its batches from: packed rows of text, or labelled examples."""
+
+    length: int  # of a row, in tokens
+    fill: float  # the share that is not padding
+    usual: float  # the tokens that are computed for an average row, as a share of those for the heaviest
+
+    def __len__(self) -> int: ...
+
+    def order(self, seed: int, epoch: int) -> np.ndarray:
+        """A permutation of the rows."""
+        ...
+
+    def heaviest(self, count: int) -> np.ndarray:
+        """The indices of ``count`` rows that need as much memory as any."""
+        ...
+
+    def take(self, indices: np.ndarray) -> Any:
+        """The rows at ``indices``, as the objective wants them. Index -1 gives a row of padding."""
+        ...
 
 
 class PackedRows(abc.ABC):
@@ -156,3 +199,67 @@ def pack(documents: Documents, tokenizer: Tokenizer, length: int, packing: str) 
     if packing == "concat":
         return _Stream(documents, tokenizer, length)
     return _Pieces(documents, tokenizer, length, share=packing == "documents")
+
+
+_SAMPLE = 4096
+_PAIRS_TRIED = 256
+
+
+def fill_bins(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """Put items of ``sizes`` (items,) into bins.
+
+    Returns ``items`` (items,) and ``bounds`` (bins + 1,): bin ``b`` holds ``items[bounds[b]:bounds[b + 1]]``.
+    """
+    # NumPy sorts 16-bit integers in linear time.
+    sizes = sizes.astype(np.min_scalar_type(capacity))
+    # Neighbours in a corpus resemble each other, so shuffle. RandomState's stream is the same in every NumPy.
+    shuffled = np.arange(len(sizes), dtype=np.min_scalar_type(-len(sizes)))
+    np.random.RandomState(0).shuffle(shuffled)
+    sizes = sizes[shuffled]
+    plan = list(_plan(np.bincount(sizes).tolist(), capacity, sizes[:_SAMPLE].tolist()))
+    slots = np.concatenate([np.tile(np.array(pattern, sizes.dtype), repeats) for pattern, repeats in plan])
+    by_size = shuffled[np.argsort(sizes, kind="stable")]
+    items = np.empty_like(shuffled)
+    items[np.argsort(slots, kind="stable")] = by_size
+    per_bin = np.repeat([len(pattern) for pattern, _ in plan], [repeats for _, repeats in plan])
+    return items, np.concatenate([[0], np.cumsum(per_bin)])
+
+
+def _plan(counts: list[int], capacity: int, sample: list[int]) -> Iterator[tuple[list[int], int]]:
+    """Yield the sizes in a bin and how many bins are like it, until ``counts`` (items of each size) are spent."""
+    live = [size for size, count in enumerate(counts) if count]
+    draws = itertools.cycle(sample)
+
+    def spend(size: int, number: int) -> None:
+        counts[size] -= number
+        if number and not counts[size]:
+            del live[bisect.bisect_left(live, size)]
+
+    while live:
+        pattern: list[int] = []
+        space = capacity
+        while live and live[0] <= space:
+            size = live[-1]
+            if space < 2 * size:
+                size = _best_fit(live, counts, space) if pattern else size
+            elif pattern and counts[drawn := next(draws)]:
+                # Any item fits and leaves room to close the bin well, so a mixture of sizes costs nothing.
+                size = drawn
+            pattern.append(size)
+            spend(size, 1)
+            space -= size
+        needed = Counter(pattern)
+        further = min(counts[size] // number for size, number in needed.items())
+        for size, number in needed.items():
+            spend(size, number * further)
+        yield pattern, 1 + further
+
+
+def _best_fit(live: list[int], counts: list[int], space: int) -> int:
+    """The largest size that fills ``space`` exactly, alone or with one more item; else the largest that fits."""
+    fitting = bisect.bisect_right(live, space)
+    for size in reversed(live[max(0, fitting - _PAIRS_TRIED) : fitting]):
+        rest = space - size
+        if rest == 0 or (rest < len(counts) and counts[rest] > (rest == size)):
+            return size
+    return live[fitting - 1]

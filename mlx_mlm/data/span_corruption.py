@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.packing import PADDING, Rows
 
 RATE, MEAN_SPAN = 0.15, 3.0
 _SPANS = 0x7370616E  # keeps these draws apart from dropout's

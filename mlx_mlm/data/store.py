@@ -18,10 +18,10 @@ from mlx_mlm.common.files import PARTIAL, cache_folder, locked, sync, write_text
 from mlx_mlm.common.macos import download
 from mlx_mlm.common.progress import progress
 from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.readers import read_texts
-from mlx_mlm.data.readers.files import File, Notes
+from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.tokenizing import tokenize
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 

@@ -17,8 +17,7 @@ from mlx_mlm.common.progress import progress
 from mlx_mlm.data.corpus import load_documents
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.masking import TokenMasker
-from mlx_mlm.data.packing import PackedRows, pack
-from mlx_mlm.data.rows import RowSource
+from mlx_mlm.data.packing import PackedRows, RowSource, pack
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.inference.settings import EvalSettings

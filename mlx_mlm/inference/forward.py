@@ -11,7 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.bins import fill_bins
+from mlx_mlm.data.packing import fill_bins
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, MatrixModule
 from mlx_mlm.ops import device

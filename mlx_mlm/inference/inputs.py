@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.fields import Key
+from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes
 from mlx_mlm.data.labelled.columns import Table
 from mlx_mlm.data.labelled.examples import Piece, Row
 from mlx_mlm.data.labelled.reading import each_in
-from mlx_mlm.data.readers.fields import Key
-from mlx_mlm.data.readers.files import File, Notes
-from mlx_mlm.data.readers.limits import RECORD_CHARACTERS
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.forward import SHORTEST_ROW
 from mlx_mlm.inference.input_settings import InputSettings

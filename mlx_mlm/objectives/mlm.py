@@ -9,9 +9,9 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_mlm.data.masking import Masked, Masker, TokenMasker
-from mlx_mlm.data.masking.checked import CheckedMasker
 from mlx_mlm.data.masking.lexicon import ordinary_ids
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.masking.masker import CheckedMasker
+from mlx_mlm.data.packing import PADDING, Rows
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective

@@ -7,8 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.packing import PackedRows
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.packing import PADDING, PackedRows, Rows
 from mlx_mlm.data.span_corruption import MEAN_SPAN, RATE, Tokens, corrupt, corrupted_lengths
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import T5, Pairs

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
 from mlx_mlm.data.labelled.reading import Item, Items, read_splits
-from mlx_mlm.data.readers.files import File, Notes
-from mlx_mlm.data.rows import RowSource
+from mlx_mlm.data.packing import RowSource
 from mlx_mlm.inference.inputs import Texts
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.pretrained.families import FAMILIES

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Corpus
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.packing import PADDING, Rows
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, initialize, selected
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass

@@ -16,8 +16,8 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.corpus import Corpus
-from mlx_mlm.data.masking_options import rate_ends
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.options import rate_ends
+from mlx_mlm.data.packing import PADDING, Rows
 from mlx_mlm.models.config import BertConfig, EncoderConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Embedding, MaskedLM

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.data.masking import Masked, TokenMasker
 from mlx_mlm.data.masking.sampling import changes
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.packing import PADDING, Rows
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, initialize

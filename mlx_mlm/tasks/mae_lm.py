@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.data.masking import TokenMasker
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.packing import PADDING, Rows
 from mlx_mlm.models.config import ModernBertConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, MatrixModule

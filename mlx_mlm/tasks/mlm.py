@@ -10,11 +10,10 @@ from mlx_mlm.data.corpus import Corpus, load_corpus
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.glossary import read_glossary
 from mlx_mlm.data.masking import Masker
-from mlx_mlm.data.masking.building import make_masker, shared_options
-from mlx_mlm.data.masking_options import MaskingOptions, default_rate, rate_ends
-from mlx_mlm.data.packing import pack
-from mlx_mlm.data.rows import RowSource
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.masking.strategies import make_masker, shared_options
+from mlx_mlm.data.options import MaskingOptions, default_rate, rate_ends
+from mlx_mlm.data.packing import RowSource, pack
+from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.sources import STDIN
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.inference.settings import DEFAULT_LENGTH
 from mlx_mlm.models.config import Ability, BertConfig, EncoderConfig, ModernBertConfig
 from mlx_mlm.pretrained.config_files import read_config

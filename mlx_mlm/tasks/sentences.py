@@ -10,7 +10,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.data.documents import Documents
-from mlx_mlm.data.rows import PADDING
+from mlx_mlm.data.packing import PADDING
 from mlx_mlm.data.segment_pairs import PairedRows, Undrawn
 from mlx_mlm.models.classifier import Classifier
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig

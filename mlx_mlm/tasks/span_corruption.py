@@ -3,9 +3,8 @@
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.data.documents import Documents
-from mlx_mlm.data.masking_options import rate_ends
-from mlx_mlm.data.packing import PackedRows
-from mlx_mlm.data.rows import RowSource
+from mlx_mlm.data.options import rate_ends
+from mlx_mlm.data.packing import PackedRows, RowSource
 from mlx_mlm.data.span_corruption import MEAN_SPAN, noise_counts
 from mlx_mlm.models.t5 import T5
 from mlx_mlm.objectives.base import Objective

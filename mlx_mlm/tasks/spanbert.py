@@ -9,7 +9,7 @@ import numpy as np
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.data.masking import SpanMasker
 from mlx_mlm.data.masking.sampling import changes
-from mlx_mlm.data.rows import PADDING, Rows
+from mlx_mlm.data.packing import PADDING, Rows
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, initialize
 from mlx_mlm.objectives.base import Batch, Draw, Pass

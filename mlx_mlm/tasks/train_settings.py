@@ -8,8 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
-from mlx_mlm.data.masking_options import STRATEGIES, MaskingOptions
-from mlx_mlm.data.options import PACKINGS
+from mlx_mlm.data.options import PACKINGS, STRATEGIES, MaskingOptions
 from mlx_mlm.tasks.settings import ModelChoice, RunSettings
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY
 

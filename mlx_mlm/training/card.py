@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.settings import declarations
-from mlx_mlm.data.masking_options import MaskingOptions
+from mlx_mlm.data.options import MaskingOptions
 from mlx_mlm.training.preparing import FREE
 from mlx_mlm.training.run import Run, TrainResult
 

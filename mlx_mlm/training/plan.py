@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted, format_size, parse_size
-from mlx_mlm.data.rows import RowSource
+from mlx_mlm.data.packing import RowSource
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Draw, Joint, Objective, Pass
 from mlx_mlm.ops import device

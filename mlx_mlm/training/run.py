@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlx_mlm.data.rows import RowSource
+from mlx_mlm.data.packing import RowSource
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import Data, Task

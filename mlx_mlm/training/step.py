@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlx_mlm.data.rows import PADDING, RowSource
+from mlx_mlm.data.packing import PADDING, RowSource
 from mlx_mlm.models.config import Ability, EncoderConfig
 from mlx_mlm.models.layers import compute_in
 from mlx_mlm.objectives.base import Batch, Draw, Joint, Objective

@@ -15,7 +15,7 @@ from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.files import is_finder_file, write_text
 from mlx_mlm.common.macos import kept_awake
 from mlx_mlm.common.settings import Settings, declarations
-from mlx_mlm.data.readers.files import printable
+from mlx_mlm.data.files import printable
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import PathLike
 from mlx_mlm.ops import device

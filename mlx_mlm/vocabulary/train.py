@@ -18,9 +18,9 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK, write_text
 from mlx_mlm.common.progress import progress
+from mlx_mlm.data.files import Notes
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.readers import read_texts
-from mlx_mlm.data.readers.files import Notes
+from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import check_sources, open_source
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families import FAMILIES

@@ -12,7 +12,7 @@ from mlx.utils import tree_map
 
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.labelled.examples import Example, Examples, Piece
-from mlx_mlm.data.rows import Rows
+from mlx_mlm.data.packing import Rows
 from mlx_mlm.models.bert import Bert
 from mlx_mlm.models.classifier import Classifier
 from mlx_mlm.models.config import BertConfig, ClassifierConfig, ModernBertConfig

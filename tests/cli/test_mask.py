@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from mlx_mlm.cli import main
-from mlx_mlm.data.masking.spans import SpanMasker
+from mlx_mlm.data.masking.strategies import SpanMasker
 
 TEXT = "The cat unhappily sat, ok."
 ALL_MASKED = ("--mask-rate", 1, "--mask-share", 1, "--random-share", 0)

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.data.masking.spans import SpanMasker
-from mlx_mlm.data.masking.tokens import TokenMasker
-from mlx_mlm.data.masking.words import WordMasker
+from mlx_mlm.data.masking.strategies import SpanMasker, TokenMasker, WordMasker
 from tests.support.corpus import lines
 
 TEXTS = lines(8)

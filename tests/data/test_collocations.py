@@ -6,8 +6,8 @@ import random
 import pytest
 
 from mlx_mlm.data.masking import collocations
-from mlx_mlm.data.masking.collocations import find_collocations
-from mlx_mlm.data.masking.pmi import PmiMasker
+from mlx_mlm.data.masking.phrases import find_collocations
+from mlx_mlm.data.masking.strategies import PmiMasker
 from tests.data.helpers import WORDS, documents_of, make_tokenizer
 
 PLANTED = ["zebra quilt", "big fox jumps up high"]

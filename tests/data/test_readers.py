@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.readers import decoding, limits, read_texts
-from mlx_mlm.data.readers.files import File, Notes
+from mlx_mlm.data.records import decoding, limits, read_texts
 from tests.data.helpers import seeded, sentences
 
 TEXTS = ["Le café est chaud, dit-il; c’est vrai.", 'She said "no more" and left.', "Señor Müller paid €5 for it."]

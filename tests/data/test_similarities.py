@@ -3,8 +3,8 @@ import json
 import pytest
 
 from mlx_mlm import MlxMlmError
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.options import SimilarityOptions
-from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.tasks.embed.reading import similar_texts
 
 A, B, C, D = "A plane takes off.", "A jet is leaving now.", "A man plays a flute.", "Someone makes some music."

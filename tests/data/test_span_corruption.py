@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.rows import Rows
+from mlx_mlm.data.packing import Rows
 from mlx_mlm.data.span_corruption import corrupt
 from tests.support.t5 import documents_of
 

@@ -11,11 +11,8 @@ import pytest
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.masking import MASKERS
-from mlx_mlm.data.masking.pmi import PmiMasker
-from mlx_mlm.data.masking.spans import NgramMasker, SpanMasker
-from mlx_mlm.data.masking.terms import TermMasker
-from mlx_mlm.data.masking.words import WordMasker
-from mlx_mlm.data.masking_options import STRATEGIES, MaskingOptions
+from mlx_mlm.data.masking.strategies import NgramMasker, PmiMasker, SpanMasker, TermMasker, WordMasker
+from mlx_mlm.data.options import STRATEGIES, MaskingOptions
 from mlx_mlm.data.packing import pack
 from tests.data.helpers import WORDS, documents_of, everything, make_tokenizer, pieces_of
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tokenizers import models, pre_tokenizers
 
 from mlx_mlm.data.masking.lexicon import lexicon_of
-from mlx_mlm.data.masking.words import WordMasker
+from mlx_mlm.data.masking.strategies import WordMasker
 from mlx_mlm.data.packing import pack
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from tests.data.helpers import documents_of, everything, make_tokenizer, pieces_of, seeded
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mlx_mlm
-from mlx_mlm.data.rows import Rows
+from mlx_mlm.data.packing import Rows
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling
 from mlx_mlm.ops import compiling, dispatch

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 import mlx_mlm
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.rows import Rows
+from mlx_mlm.data.packing import Rows
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import Writer, buckets
 from mlx_mlm.objectives.base import Draw

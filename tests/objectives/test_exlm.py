@@ -6,7 +6,7 @@ from mlx.utils import tree_flatten
 
 from mlx_mlm import load
 from mlx_mlm.data.masking.masker import Masked
-from mlx_mlm.data.masking.tokens import TokenMasker
+from mlx_mlm.data.masking.strategies import TokenMasker
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.families.base import MASKED_LM
 from mlx_mlm.tasks.exlm import LEAP_COST, ExLM

@@ -7,7 +7,7 @@ import transformers
 
 from mlx_mlm import load
 from mlx_mlm.data.masking.masker import Masked
-from mlx_mlm.data.masking.tokens import TokenMasker
+from mlx_mlm.data.masking.strategies import TokenMasker
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.tasks.mae_lm import Decoder, MaeLM
 from tests.objectives.packed import DRAW, packed_rows, spans_of

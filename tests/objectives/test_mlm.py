@@ -3,8 +3,7 @@ import pytest
 
 from mlx_mlm import MlxMlmError, load
 from mlx_mlm.data.masking.masker import Masked, Masker
-from mlx_mlm.data.masking.spans import SpanMasker
-from mlx_mlm.data.masking.words import WordMasker
+from mlx_mlm.data.masking.strategies import SpanMasker, WordMasker
 from mlx_mlm.data.packing import pack
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling

@@ -5,10 +5,9 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_mlm.data.masking import MASKERS, Masked, TokenMasker
-from mlx_mlm.data.masking_options import STRATEGIES
-from mlx_mlm.data.packing import pack
-from mlx_mlm.data.rows import Rows
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.options import STRATEGIES
+from mlx_mlm.data.packing import Rows, pack
+from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.objectives.mlm import static_inputs
 from tests.data.helpers import documents_of

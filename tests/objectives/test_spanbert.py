@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mlx_mlm import load
 from mlx_mlm.data.masking.masker import Masked
-from mlx_mlm.data.masking.spans import SpanMasker
+from mlx_mlm.data.masking.strategies import SpanMasker
 from mlx_mlm.pretrained.families.base import MASKED_LM
 from mlx_mlm.tasks.spanbert import SpanBert
 from tests.objectives.packed import DRAW, assert_same_gradients, gradients, packed_rows, spans_of

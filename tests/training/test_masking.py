@@ -8,9 +8,7 @@ from safetensors.numpy import load_file
 
 from mlx_mlm import MlxMlmError, train
 from mlx_mlm.data.masking.masker import Masker
-from mlx_mlm.data.masking.terms import TermMasker
-from mlx_mlm.data.masking.tokens import TokenMasker
-from mlx_mlm.data.masking.words import WordMasker
+from mlx_mlm.data.masking.strategies import TermMasker, TokenMasker, WordMasker
 
 
 class Stop(Exception):

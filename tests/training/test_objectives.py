@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
-from mlx_mlm.data.masking.spans import SpanMasker
+from mlx_mlm.data.masking.strategies import SpanMasker
 from mlx_mlm.data.segment_pairs import PairedRows
 from mlx_mlm.objectives.mlm import EVALUATION_SEED
 from tests.objectives.packed import tokenized

@@ -12,7 +12,7 @@ import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
 from mlx_mlm.data.masking.lexicon import lexicon_of
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.vocabulary.extend import extend_tokenizer, whole_words
 from tests.support.checkpoints import read_json
 from tests.support.corpus import lines

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.tokenizer_sources import load_tokenizer
+from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.vocabulary.settings import KINDS
 from mlx_mlm.vocabulary.train import read_sample, train_tokenizer
 from tests.support.checkpoints import copy

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.fields import PROSE, SAMPLE, Key, cell_text, field, leaves, named_column, simplified
+from mlx_mlm.data.files import File, Notes, Record, listing, printable
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.readers import cleaned, read_records
-from mlx_mlm.data.readers.fields import PROSE, SAMPLE, Key, cell_text, field, leaves, named_column, simplified
-from mlx_mlm.data.readers.files import File, Notes, Record, listing, printable
+from mlx_mlm.data.records import cleaned, read_records
 
 # What data sets usually call their columns, the likeliest first.
 TEXT = ("text", "sentence", "sentence1", "text1", "text a", "premise", "question1", "question", "query", "anchor")

@@ -15,7 +15,7 @@ from tokenizers import normalizers
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.rows import PADDING
+from mlx_mlm.data.packing import PADDING
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 

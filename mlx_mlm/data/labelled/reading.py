@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.readers.files import File, Notes, NotText, printable
+from mlx_mlm.data.files import File, Notes, NotText, printable
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, say_splits
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,7 @@
 """Masking strategies. A new one is a subclass of :class:`Masker`, a line in ``MASKERS`` and a name in STRATEGIES."""
 
 from mlx_mlm.data.masking.masker import Masked, Masker
-from mlx_mlm.data.masking.pmi import PmiMasker
-from mlx_mlm.data.masking.spans import NgramMasker, SpanMasker
-from mlx_mlm.data.masking.terms import TermMasker
-from mlx_mlm.data.masking.tokens import TokenMasker
-from mlx_mlm.data.masking.words import WordMasker
+from mlx_mlm.data.masking.strategies import NgramMasker, PmiMasker, SpanMasker, TermMasker, TokenMasker, WordMasker
 
 MASKERS: dict[str, type[Masker]] = {
     "token": TokenMasker,

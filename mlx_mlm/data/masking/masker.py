@@ -1,7 +1,10 @@
-"""What every masking strategy shares: which tokens may be chosen, and what becomes of the chosen."""
+"""What every masking strategy shares: which tokens may be chosen, and what replaces the chosen ones."""
 
 import abc
+import array
+import inspect
 import secrets
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +12,12 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.hashing import mix, uniform
-from mlx_mlm.data.masking.examples import rows_of_examples
 from mlx_mlm.data.masking.lexicon import ordinary_ids
 from mlx_mlm.data.masking.sampling import FATE, REPLACEMENT, SUBSET, changes, choose_tokens
-from mlx_mlm.data.masking_options import copies_needed, rate_ends
-from mlx_mlm.data.rows import PADDING, Rows
-from mlx_mlm.data.tokenizer_sources import TokenizerLike, as_tokenizer
+from mlx_mlm.data.options import copies_needed, rate_ends
+from mlx_mlm.data.packing import PADDING, Rows
+from mlx_mlm.data.tokenizing import TokenizerLike, as_tokenizer
+from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 IGNORED = -100  # the label that PyTorch's cross-entropy passes over
 
@@ -145,3 +148,104 @@ class Masker(abc.ABC):
         random = self._ordinary[mix(REPLACEMENT, noise) % np.uint64(len(self._ordinary))]
         unmasked = np.where(fate < self.mask_share + self.random_share, random, ids)
         return np.where(fate < self.mask_share, self.tokenizer.mask_id, unmasked)
+
+
+_WANTED = "Give a list of texts, of sequences of token ids, or of mappings with input_ids."
+
+
+def rows_of_examples(examples: Any, tokenizer: Tokenizer, size: int) -> Rows:
+    """One padded row for each example, whose ids are below ``size``. Its keys depend on its own tokens alone."""
+    ids = _padded(examples, tokenizer)
+    if ids.min() < 0 or ids.max() >= size:
+        wrong = ids.min() if ids.min() < 0 else ids.max()
+        raise MlxMlmError(f"The examples have the id {wrong}, and this tokenizer's ids go from 0 to {size - 1}.")
+    real = ids != tokenizer.pad_id
+    places = np.cumsum(real, axis=1)
+    identities = mix(places << 32 | ids).sum(axis=1, keepdims=True, where=real)
+    return Rows(ids.astype(np.int32), real.astype(np.int32) + PADDING, mix(identities + places.astype(np.uint64)))
+
+
+def _padded(examples: Any, tokenizer: Tokenizer) -> np.ndarray:
+    examples = _ids_of(examples)
+    if getattr(examples, "ndim", 0) == 2:
+        return _integers(examples, 2).astype(np.int64)
+    items: list[Any] = [examples] if isinstance(examples, str) else [_ids_of(example) for example in examples]
+    if texts := [item for item in items if isinstance(item, str)]:
+        encoded = iter(tokenizer.backend.encode_batch_fast(texts))
+        items = [next(encoded).ids if isinstance(item, str) else item for item in items]
+    if not items:
+        raise MlxMlmError(f"There are no examples to mask. {_WANTED}")
+    # The standard library reads a list of integers several times as fast as NumPy does.
+    flat, sizes = array.array("q"), []
+    for item in items:
+        before = len(flat)
+        try:
+            flat.fromlist(item)
+        except (TypeError, OverflowError):
+            flat.frombytes(_integers(item, 1).astype(np.int64).tobytes())
+        sizes.append(len(flat) - before)
+    ids = np.full((len(sizes), max(1, *sizes)), tokenizer.pad_id, np.int64)
+    ids[np.arange(ids.shape[1]) < np.array(sizes)[:, None]] = flat
+    return ids
+
+
+def _ids_of(example: Any) -> Any:
+    if not isinstance(example, Mapping):
+        return example
+    if "input_ids" not in example:
+        raise MlxMlmError(f"An example has the keys {', '.join(map(repr, example))}. {_WANTED}")
+    return example["input_ids"]
+
+
+def _integers(values: Any, dimensions: int) -> np.ndarray:
+    found = np.asarray(values)
+    if found.ndim != dimensions or found.dtype.kind not in "iu" or not found.size:
+        raise MlxMlmError(f"An example is {found.dtype} of shape {found.shape}. {_WANTED}")
+    return found
+
+
+class CheckedMasker:
+    """Calls ``masker(rows, seed, epochs)``, with ``progress`` too if it has a parameter of that name."""
+
+    def __init__(self, masker: Any, vocabulary_size: int) -> None:
+        self._name = getattr(masker, "__name__", type(masker).__name__)
+        try:
+            signature = inspect.signature(masker)
+            self._wants_progress = "progress" in signature.parameters
+            signature.bind(None, 0, 0, **self._extra(0.0))
+        except (TypeError, ValueError):
+            raise MlxMlmError(
+                f"masker must be a Masker, or a function of (rows, seed, epochs), and {masker!r:.80} is neither. "
+                "To name a strategy, use masking=."
+            ) from None
+        self._masker: Callable[..., Any] = masker
+        self._size = vocabulary_size
+
+    def _extra(self, progress: float) -> dict[str, float]:
+        return {"progress": progress} if self._wants_progress else {}
+
+    def __call__(self, rows: Rows, seed: int, epochs: np.ndarray, progress: float = 0.0) -> Masked:
+        # Copies, since the labels are read from ``rows`` afterwards, and masking in place is a natural thing to write.
+        own = Rows(rows.ids.copy(), rows.documents.copy(), rows.keys.copy())
+        result = self._masker(own, seed, epochs.copy(), **self._extra(progress))
+        pair = (result.ids, result.targets) if isinstance(result, Masked) else result
+        if not (isinstance(pair, tuple) and len(pair) == 2):
+            raise self._error(f"a {type(result).__name__}", "Return Masked(ids, targets)")
+        ids, targets = map(np.asarray, pair)
+        count, length = rows.ids.shape
+        if ids.shape != targets.shape or ids.shape[1:] != (length,) or not len(ids) or len(ids) % count:
+            raise self._error(
+                f"ids of shape {ids.shape} and targets of shape {targets.shape}",
+                f"Give both the shape of the rows, {rows.ids.shape}, or of several copies of them",
+            )
+        if ids.dtype.kind not in "iu" or targets.dtype != bool:
+            raise self._error(f"{ids.dtype} ids and {targets.dtype} targets", "Make them integers and booleans")
+        if ids.min() < 0 or ids.max() >= self._size:
+            wrong = ids.min() if ids.min() < 0 else ids.max()
+            raise self._error(f"the id {wrong}", f"This tokenizer's ids go from 0 to {self._size - 1}")
+        if (targets.reshape(-1, count, length) & (rows.documents == PADDING)).any():
+            raise self._error("targets on padding", "Leave out the places where rows.documents is -1")
+        return Masked(ids.astype(np.int32), targets)
+
+    def _error(self, what: str, advice: str) -> MlxMlmError:
+        return MlxMlmError(f"The masker {self._name} returned {what}. {advice}.")

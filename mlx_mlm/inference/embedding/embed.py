@@ -10,10 +10,10 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
+from mlx_mlm.data.fields import Key
+from mlx_mlm.data.files import listing, printable
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_prose
 from mlx_mlm.data.labelled.examples import PromptedEncoder, Row
-from mlx_mlm.data.readers.fields import Key
-from mlx_mlm.data.readers.files import listing, printable
 from mlx_mlm.inference.embedding.files import output_path, vector_file
 from mlx_mlm.inference.embedding.settings import EmbedSettings
 from mlx_mlm.inference.forward import Forward

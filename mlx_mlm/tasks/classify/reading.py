@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.fields import field
+from mlx_mlm.data.files import File, Notes, listing, printable
+from mlx_mlm.data.formats import class_names
 from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, listed, text_columns
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import LabelledOptions
-from mlx_mlm.data.readers.columnar import class_names
-from mlx_mlm.data.readers.fields import field
-from mlx_mlm.data.readers.files import File, Notes, listing, printable
 
 logger = logging.getLogger(__name__)
 

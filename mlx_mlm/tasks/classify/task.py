@@ -13,10 +13,10 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import text_columns
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder, Row, Taken
 from mlx_mlm.data.labelled.reading import Item, Items
-from mlx_mlm.data.readers.files import File, Notes, printable
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.inference.inputs import Texts, chunks, file_texts, rows_of

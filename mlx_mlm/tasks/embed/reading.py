@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.fields import Key, field, named_column, simplified
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import LABEL, TEXT, Table, has_words, is_prose
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import SimilarityOptions
-from mlx_mlm.data.readers.fields import Key, field, named_column, simplified
-from mlx_mlm.data.readers.files import File, Notes, printable
 from mlx_mlm.tasks.classify.reading import as_number, number_of
 from mlx_mlm.tasks.rerank.reading import PASSAGE, POSITIVE, QUERY, RELEVANCE_WORDS
 

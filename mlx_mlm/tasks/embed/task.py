@@ -13,9 +13,9 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled.examples import Example, Labelled, PromptedEncoder, Taken
 from mlx_mlm.data.labelled.reading import Item
-from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.models.layers import Linear, MaskedLM, initialize
 from mlx_mlm.objectives.base import Batch, Draw, Joint, Objective, Pass
 from mlx_mlm.objectives.metrics import correlations, retrieval

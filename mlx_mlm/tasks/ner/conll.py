@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.readers.fields import named_column, simplified
-from mlx_mlm.data.readers.files import File, Notes, NotText, printable
+from mlx_mlm.data.fields import named_column, simplified
+from mlx_mlm.data.files import File, Notes, NotText, printable
 
 OUTSIDE = "O"
 LONGEST_TYPE = 200

@@ -12,9 +12,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.fields import cell_text, field
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, listed, text_columns
-from mlx_mlm.data.readers.fields import cell_text, field
-from mlx_mlm.data.readers.files import File, Notes, printable
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.inference.inputs import Texts, chunks, file_inputs, rows_of

@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mlx_mlm.data.fields import Key, cell_text, field
+from mlx_mlm.data.files import File, Notes, lines, printable, text_blocks
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, listed
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.readers import columnar, json_values
-from mlx_mlm.data.readers.decoding import lines, text_blocks
-from mlx_mlm.data.readers.fields import Key, cell_text, field
-from mlx_mlm.data.readers.files import File, Notes, printable
+from mlx_mlm.data.records import columnar, json_values
 from mlx_mlm.tasks.ner import conll
 from mlx_mlm.tasks.ner.conll import LONGEST_TYPE, Span, checked_tag, spans_of
 from mlx_mlm.tasks.ner.words import Splitter, is_blank, tidied

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from mlx_mlm.data.fields import Key, field
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled.columns import LABEL, PAIR, TEXT, Table, has_words, is_prose
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import LabelledOptions
-from mlx_mlm.data.readers.fields import Key, field
-from mlx_mlm.data.readers.files import File, Notes
 from mlx_mlm.tasks.classify.reading import number_of
 
 QUERY = ("query", "question", "qtext", "anchor", "sentence1", "text1", "text a")

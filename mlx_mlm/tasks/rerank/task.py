@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder
 from mlx_mlm.data.labelled.reading import Item
-from mlx_mlm.data.readers.files import File, Notes, printable
 from mlx_mlm.inference.inputs import Texts, file_texts
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.metrics import ranking

@@ -1,19 +1,159 @@
-"""report.html: one page with no scripts and no links. It travels with the model, so it names no folders."""
+"""report.html: one page with no scripts and no links. It is shared with the model, so it names no folders."""
 
+import math
 import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib import resources
+from typing import NamedTuple
 
 from mlx_mlm.common.units import format_duration, format_size, in_percent, is_share
-from mlx_mlm.data.readers.files import printable
+from mlx_mlm.data.files import printable
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.training.card import shareable_settings
-from mlx_mlm.training.reporters.charts import Line, chart, compact
-from mlx_mlm.training.reporters.examples import Example, Fills
-from mlx_mlm.training.reporters.history import History
+from mlx_mlm.training.reporters.report import Example, Fills
 from mlx_mlm.training.run import Run, TrainResult
+from mlx_mlm.training.run_folder import Record
+
+MOST_POINTS = 400
+
+Point = tuple[float, float]  # a step and a value
+
+
+@dataclass(slots=True)
+class _Bucket:
+    count: int = 0
+    steps: float = 0.0
+    total: float = 0.0
+    weight: float = 0.0
+
+    def absorb(self, other: "_Bucket") -> "_Bucket":
+        self.count += other.count
+        self.steps += other.steps
+        self.total += other.total
+        self.weight += other.weight
+        return self
+
+
+class Series:
+    """Weighted means of ``width`` values in a row. The width doubles whenever there would be too many."""
+
+    def __init__(self) -> None:
+        self.buckets: list[_Bucket] = []
+        self.width = 1
+
+    def add(self, step: int, value: float, weight: float = 1.0) -> None:
+        buckets = self.buckets
+        if len(buckets) == MOST_POINTS and buckets[-1].count == self.width:
+            buckets[:] = [left.absorb(right) for left, right in zip(buckets[::2], buckets[1::2], strict=True)]
+            self.width *= 2
+        if not buckets or buckets[-1].count == self.width:
+            buckets.append(_Bucket())
+        buckets[-1].absorb(_Bucket(1, step, value * weight, weight))
+
+    def points(self, smoothing: int = 0) -> list[Point]:
+        """Each point is the mean of its bucket and up to ``smoothing`` on either side."""
+        points = []
+        for index, bucket in enumerate(self.buckets):
+            near = self.buckets[max(0, index - smoothing) : index + smoothing + 1]
+            points.append((bucket.steps / bucket.count, sum(b.total for b in near) / sum(b.weight for b in near)))
+        return points
+
+
+class History:
+    """``series`` has the columns of metrics.jsonl by name, and ``speed`` in tokens a second."""
+
+    def __init__(self) -> None:
+        self.series: defaultdict[str, Series] = defaultdict(Series)
+        self.skipped = 0
+        self.peak_memory = 0
+        self._tokens, self._seconds = 0, 0.0
+
+    def add(self, entry: Record) -> None:
+        step = entry["step"]
+        self.skipped += bool(entry.get("skipped"))
+        self.peak_memory = max(self.peak_memory, entry.get("peak_memory", 0))
+        for name, value in entry.items():
+            drawn = name in ("loss", "learning_rate", "peak_memory") or name.startswith("eval_")
+            if drawn and isinstance(value, int | float) and math.isfinite(value):
+                self.series[name].add(step, value)
+        if (seconds := entry.get("seconds", 0) - self._seconds) > 0:
+            self.series["speed"].add(step, (entry["tokens"] - self._tokens) / seconds, seconds)
+            self._tokens, self._seconds = entry["tokens"], entry["seconds"]
+
+
+MOST_DOTS = 30
+_LEFT, _RIGHT, _TOP, _BOTTOM = 42, 10, 10, 22
+
+
+class Line(NamedTuple):
+    points: Sequence[Point]
+    style: str  # a class of the style sheet
+    dots: bool = False
+    area: bool = False
+
+
+def ticks(low: float, high: float, most: int, smallest: float = 0.0) -> list[float]:
+    """Round numbers, evenly spaced and at least ``smallest`` apart, from ``low`` or below to ``high`` or above."""
+    span = max(high - low, abs(high) / 100) or 1.0
+    power = 10.0 ** math.floor(math.log10(span / most))
+    stride = max(smallest, next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * most >= span))
+    first = math.floor(low / stride + 1e-9)
+    return [number * stride for number in range(first, max(first + 1, math.ceil(high / stride - 1e-9)) + 1)]
+
+
+def compact(value: float) -> str:
+    """A number short enough for an axis."""
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.1e}".replace(".0e", "e").replace("e-0", "e-") if 0 < abs(value) < 0.01 else f"{value:.4g}"
+
+
+def chart(
+    title: str,
+    lines: Sequence[Line],
+    last_step: float,
+    size: tuple[int, int],
+    label: Callable[[float], str] = compact,
+) -> str:
+    """Steps run from 0 to ``last_step``. A chart with an area starts at zero, since the area would mislead if not."""
+    lines = [line for line in lines if line.points]
+    if not lines:
+        return '<p class="empty">Nothing measured yet.</p>'
+    (width, height), values = size, [value for line in lines for _, value in line.points]
+    levels = ticks(0 if any(line.area for line in lines) else min(values), max(values), max(3, height // 32))
+    last_step = max(1, last_step)
+
+    def x(step: float) -> str:
+        return f"{_LEFT + step / last_step * (width - _LEFT - _RIGHT):.1f}"
+
+    def y(value: float) -> str:
+        return f"{_TOP + (levels[-1] - value) / (levels[-1] - levels[0]) * (height - _TOP - _BOTTOM):.1f}"
+
+    parts = [f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}, by step">']
+    for level in levels:
+        parts.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{width - _RIGHT}"/>')
+        parts.append(f'<text x="{_LEFT - 8}" y="{y(level)}" dy="4" text-anchor="end">{label(level)}</text>')
+    for step in ticks(0, last_step, width // 70, smallest=1):
+        if step <= last_step:
+            parts.append(f'<text x="{x(step)}" y="{height - 4}" text-anchor="middle">{compact(step)}</text>')
+    for points, style, dots, area in lines:
+        path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
+        parts.append(f'<g class="{style}">')
+        if area:
+            parts.append(f'<polygon points="{x(points[0][0])},{y(0)} {path} {x(points[-1][0])},{y(0)}"/>')
+        parts.append(f'<polyline points="{path}"/>')
+        if len(points) <= (MOST_DOTS if dots else 1):
+            for step, value in points:
+                tip = f"<title>Step {step:,.0f}: {label(value)}</title>"
+                parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3.5">{tip}</circle>')
+        parts.append("</g>")
+    return "".join(parts) + "</svg>"
+
 
 RELOAD_SECONDS = 15
 _WIDE, _TALL, _SMALL = (660, 220), (305, 220), (305, 105)

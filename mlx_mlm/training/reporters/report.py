@@ -1,13 +1,23 @@
-"""Keeps report.html up to date."""
+"""Keeps report.html up to date, and chooses the held-out sentences that it shows."""
 
+import collections
+import itertools
 import logging
 import time
+from collections.abc import Iterator
+from typing import TypedDict
+
+import mlx.core as mx
+import numpy as np
 
 from mlx_mlm.common.files import write_text
 from mlx_mlm.data.documents import Documents
-from mlx_mlm.training.reporters.examples import choose_examples, fill_examples
-from mlx_mlm.training.reporters.history import History
-from mlx_mlm.training.reporters.page import View, page
+from mlx_mlm.data.hashing import mix
+from mlx_mlm.inference.compare import Words
+from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.training.reporters.page import History, View, page
 from mlx_mlm.training.run import Reporter, Run, TrainResult
 from mlx_mlm.training.run_folder import REPORT, Record
 
@@ -72,3 +82,96 @@ class Report(Reporter):
             logger.warning("%s could not be brought up to date: %s.", REPORT, error.strerror or error)
         now = time.monotonic()
         self.due = now + max(SECONDS_BETWEEN_WRITES, (now - began) / SHARE_OF_TIME)
+
+
+MOST_DOCUMENTS, MOST_TOKENS = 300, 300  # how much is searched: documents, and tokens of each
+SHORTEST, LONGEST = 8, 36  # tokens of a good sentence
+CONTEXT = 5  # tokens that a masked word should have on either side
+GUESSES = 3
+
+
+class Example(TypedDict):
+    """A sentence without special tokens, in which ``ids[place]`` is a whole word."""
+
+    ids: list[int]
+    place: int
+
+
+class Fills(TypedDict):
+    """The likeliest ids, their probabilities, and the probability of the right one."""
+
+    ids: list[int]
+    scores: list[float]
+    right: float
+
+
+def choose_examples(documents: Documents, tokenizer: Tokenizer, count: int, row_length: int) -> list[Example]:
+    """Sentences for the words most typical of the text. No model has a say, so they flatter none."""
+    room = min(LONGEST, row_length - len(tokenizer.prefix) - len(tokenizer.suffix))
+    words = Words(tokenizer)
+    spread: collections.Counter[int] = collections.Counter()
+    found: dict[int, list[Example]] = collections.defaultdict(list)
+    whole: set[tuple[int, ...]] = set()
+    for index in np.argsort(mix(documents.hashes))[:MOST_DOCUMENTS]:
+        ids = documents.gather(documents.starts[index] + np.arange(min(documents.lengths[index], MOST_TOKENS))).tolist()
+        seen = set()
+        for start, end in _sentences(ids, tokenizer):
+            sentence = ids[start : min(end, start + room)]
+            if SHORTEST <= end - start <= room:
+                whole.add(tuple(sentence))
+            for place, token in enumerate(sentence):
+                near = ids[max(0, start + place - 1) : start + place + 2]
+                alone = not any(words.joined(*pair) for pair in itertools.pairwise(near))
+                if alone and token not in seen and words.around([token], 0):
+                    seen.add(token)
+                    found[token].append(Example(ids=sentence, place=place))
+        spread.update(seen)
+
+    def typical(token: int) -> tuple[bool, int]:
+        # Vocabularies list tokens roughly from common to rare, so the product is like a ratio of frequencies.
+        return len(tokenizer.backend.decode([token]).strip()) > 3, (spread[token] - 1) * token
+
+    def readable(example: Example) -> tuple[bool, bool, int]:
+        """A whole sentence that does not give the word away, with context on both sides of it."""
+        ids, place = example["ids"], example["place"]
+        return tuple(ids) in whole, ids.count(ids[place]) == 1, min(CONTEXT, place, len(ids) - 1 - place)
+
+    chosen: dict[str, Example] = {}  # by the start of the word, so that a plural does not follow its singular
+    for token in sorted(found, key=typical, reverse=True):
+        if len(chosen) == count:
+            break
+        if unused := [new for new in found[token] if all(new["ids"] != old["ids"] for old in chosen.values())]:
+            chosen.setdefault(tokenizer.backend.decode([token]).strip().lower()[:5], max(unused, key=readable))
+    return list(chosen.values())
+
+
+def _sentences(ids: list[int], tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
+    start = 0
+    for end, token in enumerate(ids, 1):
+        if end == len(ids) or tokenizer.backend.decode([token]).rstrip().endswith(tuple(".?!。？！")):
+            yield start, end
+            start = end
+
+
+def fill_examples(examples: list[Example], pretrained: Pretrained) -> list[Fills]:
+    if not examples:
+        return []
+    tokenizer = pretrained.tokenizer
+    rows = [[*tokenizer.prefix, *example["ids"], *tokenizer.suffix] for example in examples]
+    shape = (len(rows), max(map(len, rows)))
+    ids, documents, selected = np.full(shape, tokenizer.pad_id), np.full(shape, -1), np.zeros(shape, bool)
+    for index, (row, example) in enumerate(zip(rows, examples, strict=True)):
+        ids[index, : len(row)], documents[index, : len(row)] = row, 0
+        selected[index, len(tokenizer.prefix) + example["place"]] = True
+    computed = pretrained.model.logits(Inputs.of(np.where(selected, tokenizer.mask_id, ids), documents, selected))
+    mx.eval(computed)  # An error cannot be caught while NumPy is reading the array.
+    logits = np.array(computed)
+    if not np.isfinite(logits).all():
+        return []
+    scores = np.exp(logits - logits.max(axis=1, keepdims=True))
+    scores /= scores.sum(axis=1, keepdims=True)
+    best = np.argsort(-scores[:, : tokenizer.size], axis=1)[:, :GUESSES]
+    return [
+        Fills(ids=top.tolist(), scores=row[top].tolist(), right=float(row[right]))
+        for row, top, right in zip(scores, best, ids[selected], strict=True)
+    ]

@@ -8,8 +8,7 @@ import pytest
 
 from mlx_mlm import load
 from mlx_mlm.training.reporters import Report, report
-from mlx_mlm.training.reporters.charts import Line, chart
-from mlx_mlm.training.reporters.history import MOST_POINTS, History
+from mlx_mlm.training.reporters.page import MOST_POINTS, History, Line, chart
 from mlx_mlm.training.step import Outcome, Stepper
 
 

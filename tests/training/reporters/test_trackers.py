@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.training.reporters.trackers import TensorBoard
+from mlx_mlm.training.reporters import TensorBoard
 
 
 def entries(folder):

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and people save them. The ``csv`` module parses; this finds delimiter and header."""
+"""The reader of CSV and TSV files, as spreadsheets and people save them."""
 
 import csv
 import itertools
@@ -7,10 +7,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from mlx_mlm.data.readers import limits
-from mlx_mlm.data.readers.decoding import lines
-from mlx_mlm.data.readers.fields import simplified
-from mlx_mlm.data.readers.files import File, Notes, Record
+from mlx_mlm.data.fields import simplified
+from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, too_long
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 
@@ -43,7 +41,7 @@ def looks_like_table(head: str, wanted: str) -> bool:
 
 def read_table(file: File, blocks: Iterable[str], wanted: str, notes: Notes) -> Iterator[Record]:
     """Rows as dicts. Without a header, columns are called 1, 2, ... ``wanted`` helps to find the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
     source = lines(file, blocks)
     sample = list(itertools.islice(source, _SAMPLE_LINES))
     delimiters = "\t" + _DELIMITERS if file.suffix in (".tsv", ".tab") else _DELIMITERS
@@ -103,7 +101,7 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
             literal = delimiter == "\t" and len(taken) > 1 < width and all(t.count("\t") == width - 1 for t in taken)
         except csv.Error as error:
             if "field limit" in str(error):
-                raise limits.too_long(file, number) from None
+                raise too_long(file, number) from None
             balanced = first.count('"') % 2 == 0
             padded = _padded(first, delimiter) if balanced else None
             literal = padded is None

@@ -1,4 +1,4 @@
-"""Which field of a record is its text."""
+"""Finds a column in a record, and chooses the column that holds the text."""
 
 import itertools
 import re
@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.readers import limits
-from mlx_mlm.data.readers.files import File, Notes, NotText, Record, listing, printable
+from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, NotText, Record, listing, printable, too_long
 
 SAMPLE = 200
 # Three words, or a stretch of a script that is written without spaces.
@@ -49,8 +48,8 @@ def cell_text(file: File, line: int, value: Any, notes: Notes) -> str:
         raise file.error(line, f"found {kind} where text should be. Mend it, or choose another --text-field.")
     # Tables written by pandas have NaN where a cell was empty.
     text = "" if value is None or value != value else str(value)
-    if len(text) > limits.RECORD_CHARACTERS:
-        raise limits.too_long(file, line)
+    if len(text) > RECORD_CHARACTERS:
+        raise too_long(file, line)
     if not text.isascii() and _HALF_CHARACTER.search(text):
         notes.add("replaced half of a character (a lone surrogate) with U+FFFD", line=line)
         text = _HALF_CHARACTER.sub("\ufffd", text)
