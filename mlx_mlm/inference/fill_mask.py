@@ -12,7 +12,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.beam_search import Beam, Row, normalized, search_words, shifted
-from mlx_mlm.inference.forward import Forward, features, packed
+from mlx_mlm.inference.forward import Forward, features, in_numpy, packed
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch
@@ -189,7 +189,7 @@ class _BatchLogits:
         if self.features.dtype != self.forward.model.dtype:
             self.features = self.forward(features, self.inputs)
         logits = linear(self.features[self.slots[first : first + LOGIT_ROWS]], *self.forward.vocabulary)
-        return shifted(np.array(logits.astype(mx.float32)), self.forward.pretrained.name)
+        return shifted(in_numpy(logits), self.forward.pretrained.name)
 
 
 def _log_probabilities(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:

@@ -22,6 +22,7 @@ from mlx_mlm.pretrained.loading import Pretrained
 
 T = TypeVar("T")
 LENGTHS_TRIED = 12
+FULL = 0.98  # Rows that are as full as this end the search for a better length.
 SHORTEST_ROW = 32  # of those that are rounded
 
 
@@ -29,9 +30,16 @@ class NotFiniteError(MlxMlmError):
     """A model gave NaN or an infinite value."""
 
 
+def in_numpy(values: mx.array) -> np.ndarray:
+    """As float32. They are computed first, since a GPU's error cannot be caught while NumPy is reading an array."""
+    values = values.astype(mx.float32)
+    mx.eval(values)
+    return np.array(values)
+
+
 def finite(values: mx.array, name: str, what: str = "values") -> np.ndarray:
     """The outputs of the model ``name``, in NumPy."""
-    found = np.array(values.astype(mx.float32))
+    found = in_numpy(values)
     if not np.isfinite(found).all():
         raise NotFiniteError(f"{name} gives NaN or infinite {what}, so its weights are damaged.")
     return found
@@ -161,8 +169,15 @@ def _rounded_length(length: int) -> int:
 
 
 def _tightest(sizes: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-    """The row length that needs the least padding, and its bins."""
-    packings = [(length, *fill_bins(sizes, length)) for length in _lengths(int(sizes.max()))]
+    """The row length that needs the least padding, or the first that needs almost none; and its bins."""
+    total, packings = int(sizes.sum()), []
+    if total <= BLOCK:
+        return total, np.arange(len(sizes)), np.array([0, len(sizes)])
+    for length in _lengths(int(sizes.max())):
+        items, bounds = fill_bins(sizes, length)
+        packings.append((length, items, bounds))
+        if total >= FULL * length * (len(bounds) - 1):
+            break
     return min(packings, key=lambda packing: packing[0] * (len(packing[2]) - 1))
 
 

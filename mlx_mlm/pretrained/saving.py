@@ -102,7 +102,9 @@ def write_tensors(
             written = array.astype(kinds[name])
             if written.dtype != array.dtype and mx.any(mx.isinf(written)) and not mx.any(mx.isinf(array)):
                 raise MlxMlmError(f"{name} holds values too large for 16 bits. Choose --dtype bfloat16 or float32.")
-            file.write(np.ascontiguousarray(written.view(mx.uint8)).data)
+            data = written.view(mx.uint8)
+            mx.eval(data)  # A GPU's error cannot be caught while NumPy is reading an array.
+            file.write(np.ascontiguousarray(data).data)
 
 
 def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
