@@ -15,6 +15,7 @@ from mlx_mlm.ops.compiling import compiles, rounded
 from mlx_mlm.ops.layout import BLOCK, Selection
 
 LENGTHS_TRIED = 12
+FULL = 0.98  # Rows that are as full as this end the search for a better length.
 SHORTEST_ROW = 32  # of those that are rounded
 
 
@@ -74,8 +75,15 @@ def _rounded_length(length: int) -> int:
 
 
 def _tightest(sizes: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-    """The row length that needs the least padding, and its bins."""
-    packings = [(length, *fill_bins(sizes, length)) for length in _lengths(int(sizes.max()))]
+    """The row length that needs the least padding, or the first that needs next to none; and its bins."""
+    total, packings = int(sizes.sum()), []
+    if total <= BLOCK:
+        return total, np.arange(len(sizes)), np.array([0, len(sizes)])
+    for length in _lengths(int(sizes.max())):
+        items, bounds = fill_bins(sizes, length)
+        packings.append((length, items, bounds))
+        if total >= FULL * length * (len(bounds) - 1):
+            break
     return min(packings, key=lambda packing: packing[0] * (len(packing[2]) - 1))
 
 
