@@ -15,7 +15,7 @@ from mlx_mlm.inference.compare_interval import Change, change_over_documents
 from mlx_mlm.inference.compare_words import REACH, WordChange, Words, WordTally
 from mlx_mlm.inference.evaluate import Evaluation, PathLike, evaluation_batches, objective_for, row_groups, summarize
 from mlx_mlm.inference.evaluation_settings import CompareSettings
-from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.forward import Forward, in_numpy
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops import device
@@ -121,7 +121,7 @@ def _compare_on(documents: Documents, pair: list[Pretrained], length: int, setti
         scores = np.empty((count, 2, 2))
         for which, forward in enumerate(forwards):
             losses, best = forward(_target_scores, (inputs, targets))
-            scores[:, which] = np.stack([np.array(losses), np.array(best == targets.ids)], axis=1)[:count]
+            scores[:, which] = np.stack([in_numpy(losses), in_numpy(best == targets.ids)], axis=1)[:count]
         places = numbered.take(indices).ids.ravel()[np.array(inputs.selection.index)[:count]]
         owners = np.searchsorted(firsts, places, side="right") - 1
         np.add.at(sums, groups[owners], scores)

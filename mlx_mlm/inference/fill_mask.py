@@ -15,7 +15,7 @@ from mlx_mlm.inference.fill_mask_beams import Beam, Row, normalized, shifted
 from mlx_mlm.inference.fill_mask_gaps import LOGIT_ROWS, GapSearch
 from mlx_mlm.inference.fill_mask_search import search_words
 from mlx_mlm.inference.fill_mask_settings import FillMaskSettings
-from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.forward import Forward, in_numpy
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.inference.packing import features, packed
 from mlx_mlm.models.inputs import Inputs
@@ -191,7 +191,7 @@ class _BatchLogits:
         if self.features.dtype != self.forward.model.dtype:
             self.features = self.forward(features, self.inputs)
         logits = linear(self.features[self.slots[first : first + LOGIT_ROWS]], *self.forward.vocabulary)
-        return shifted(np.array(logits.astype(mx.float32)), self.forward.pretrained.name)
+        return shifted(in_numpy(logits), self.forward.pretrained.name)
 
 
 def _log_probabilities(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:

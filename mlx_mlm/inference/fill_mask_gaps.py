@@ -12,7 +12,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.fill_mask_beams import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
 from mlx_mlm.inference.fill_mask_settings import GAP_PIECES, FillMaskSettings
-from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.forward import Forward, in_numpy
 from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
 from mlx_mlm.inference.packing import packed
 from mlx_mlm.models.inputs import Inputs
@@ -99,8 +99,8 @@ class GapSearch:
         """For each beam, the log-probability of every id to come next."""
         features = writer.features([self._written(beam) for beam in beams])
         for first in range(0, len(beams), LOGIT_ROWS):
-            logits = linear(features[first : first + LOGIT_ROWS], *self.forward.vocabulary).astype(mx.float32)
-            yield from normalized(shifted(np.array(logits), self.forward.pretrained.name))
+            logits = linear(features[first : first + LOGIT_ROWS], *self.forward.vocabulary)
+            yield from normalized(shifted(in_numpy(logits), self.forward.pretrained.name))
 
     def _next(self, pieces: tuple[int, ...], targets: list[Word]) -> np.ndarray:
         """The ids that may follow ``pieces`` in a gap."""

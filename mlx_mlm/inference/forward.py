@@ -21,9 +21,16 @@ class NotFiniteError(MlxMlmError):
     """A model gave NaN or an infinite value."""
 
 
+def in_numpy(values: mx.array) -> np.ndarray:
+    """As float32. They are computed first, since a GPU's error cannot be caught while NumPy is reading an array."""
+    values = values.astype(mx.float32)
+    mx.eval(values)
+    return np.array(values)
+
+
 def finite(values: mx.array, name: str, what: str = "values") -> np.ndarray:
     """The outputs of the model ``name``, in NumPy."""
-    found = np.array(values.astype(mx.float32))
+    found = in_numpy(values)
     if not np.isfinite(found).all():
         raise NotFiniteError(f"{name} gives NaN or infinite {what}, so its weights are damaged.")
     return found

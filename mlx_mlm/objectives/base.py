@@ -116,7 +116,9 @@ class Objective(abc.ABC):
 
     def forward(self, method: Callable[[Any], T], arrays: Any) -> T:
         """``method(arrays)`` for an evaluation, compiled where that pays. ``method`` is one of this objective's."""
-        return self.traces.run((type(self), method.__name__), self.model, method, arrays)
+        result = self.traces.run((type(self), method.__name__), self.model, method, arrays)
+        mx.eval(result)  # A GPU's error cannot be caught while NumPy is reading an array.
+        return result
 
     def _held_out_sums(self, arrays: Any) -> dict[str, mx.array]:
         return self.sums(arrays, training=False)
@@ -127,7 +129,6 @@ class Objective(abc.ABC):
         counts: Counter[str] = Counter()
         for batch in batches:
             own = self.forward(self._held_out_sums, batch.arrays)
-            mx.eval(own)
             sums = {name: sums.get(name, 0.0) + float(value) for name, value in own.items()}
             counts.update(batch.counts)
         return sums, dict(counts)

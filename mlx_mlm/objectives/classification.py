@@ -73,7 +73,6 @@ class Scoring(Objective):
         for batch in batches:
             arrays, expected = batch.arrays
             scores, losses = self.forward(self._scores_and_losses, arrays)
-            mx.eval(scores, losses)
             found += zip(np.array(losses).tolist(), map(self.prediction, np.array(scores)), expected, strict=False)
         return found
 
