@@ -59,7 +59,11 @@ def path(request):
 @pytest.fixture(scope="session", autouse=True)
 def _unfused():
     """On Linux, graphs are traced but not fused, except in tests that are marked ``fused``."""
-    with fusing(False):
+    from mlx_mlm.ops import dispatch
+
+    with fusing(False), pytest.MonkeyPatch.context() as patch:
+        if dispatch.pretend_gpu:  # For the processes that tests start. This one has read the variable already.
+            patch.setenv("MLX_DISABLE_COMPILE", "1")
         yield
 
 
@@ -88,3 +92,11 @@ def exact_shapes(monkeypatch):
     from mlx_mlm.ops import compiling
 
     monkeypatch.setattr(compiling, "on_gpu", lambda: False)
+
+
+@pytest.fixture
+def in_float32(monkeypatch):
+    """Runs in this process train in float32 on a GPU too. For a test whose tolerances leave no room for 16 bits."""
+    from mlx_mlm.ops import device
+
+    monkeypatch.setattr(device, "default_dtype", lambda **_: "float32")

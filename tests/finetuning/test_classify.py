@@ -152,6 +152,7 @@ def test_lists_are_several_labels(tiny_modernbert, tmp_path):
     assert found == [np.array(names)[row].tolist() for row in predicted]
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_fractions_are_a_regression(tiny_modernbert, tmp_path):
     result, texts, expected, logits = trained(tiny_modernbert, tmp_path, amount_of, steps=30)
     ours = [each.score for each in predict(texts, model=result.output)]

@@ -147,6 +147,7 @@ def test_simcse_sees_two_dropouts_of_a_text_even_where_the_model_has_none(job, f
         np.testing.assert_allclose(split[name], gradient, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_training_learns_to_retrieve_and_reports_what_sentence_transformers_would_find(job):
     result = job(steps=60, batch_size=12, dropout=0.0)
     objectives.assert_beats(result, "accuracy", 0.5)
@@ -167,6 +168,7 @@ def test_training_learns_to_retrieve_and_reports_what_sentence_transformers_woul
 
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("loss", ["simcse", "contrastive", None])
+@pytest.mark.usefixtures("in_float32")
 def test_scored_pairs_can_train_with_any_loss_and_are_judged_by_spearman(job, files, loss):
     result = job(data=files["scored"], valid_data=files["scored"], loss=loss)
     rows = [json.loads(line) for line in files["scored"].read_text().splitlines()]
@@ -193,6 +195,7 @@ def test_simcse_resumes_exactly_with_its_projection_and_dropout(job, files, tiny
 
 
 @pytest.mark.usefixtures("uncompiled")
+@pytest.mark.usefixtures("in_float32")
 def test_a_continued_embedder_keeps_its_recipe_through_lora_and_resuming(job, tiny_bert, tmp_path):
     prompts = {"query": "is it ", "document": "it is "}
     base = make_embedder(tiny_bert, tmp_path / "base", ["mean", "cls"], include_prompt=False, length=9, prompts=prompts)

@@ -91,6 +91,7 @@ def their_inputs(folder, words):
 
 
 @pytest.mark.parametrize(("family", "selects"), [*((family, True) for family in TINY), ("bert", False)])
+@pytest.mark.usefixtures("in_float32")
 def test_a_step_and_its_export_give_the_loss_gradients_and_logits_of_transformers(
     job, tiny_of, family, selects, tmp_path
 ):

@@ -51,6 +51,7 @@ def test_a_loaded_model_scores_as_its_folder_does(tiny_bert, text):
     assert evaluate(text, model_name_or_path=load(tiny_bert, training=True, dropout=0.5)) == expected
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_training_reports_the_same_figures_for_its_validation_file(tiny_bert, corpus, text, tmp_path):
     options = {"steps": 3, "learning_rate": 1e-2, "mask_rate": 0.4, "packing": "concat", "label_smoothing": 0.1}
     result = train(corpus, model=tiny_bert, valid_data=text, output=tmp_path, max_seq_length=32, seed=3, **options)

@@ -31,6 +31,7 @@ def job(tiny_bert, teacher, corpus, tmp_path):
 
 
 @pytest.mark.parametrize(("hidden_weight", "swapped"), [(0.0, False), (1.5, False), (1.5, True)])
+@pytest.mark.usefixtures("in_float32")
 def test_loss_metrics_and_gradients_equal_pytorch(job, tiny_bert, teacher, hidden_weight, swapped):
     folders = (teacher, tiny_bert) if swapped else (tiny_bert, teacher)
     options = {"hidden_weight": hidden_weight, "temperature": 3, "teacher_weight": 0.6, "label_smoothing": 0.1}

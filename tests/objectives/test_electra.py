@@ -40,6 +40,7 @@ def other_generator(tmp_path_factory):
 
 
 @pytest.mark.parametrize("sharing", ["shared", "disentangled", "none"])
+@pytest.mark.usefixtures("in_float32")
 def test_loss_metrics_and_gradients_equal_pytorch(job, tmp_path, other_generator, sharing):
     given = {} if sharing == "shared" else {"generator": other_generator}
     run, rows, batch = ready(job, embedding_sharing=sharing, packing="none", dropout=0.0, **given)
@@ -127,6 +128,7 @@ def test_the_generator_reads_masks_or_the_original_and_samples_change_with_the_e
     assert not mx.any(arrays.masked.noise == arrays.original.noise)
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_the_exported_discriminator_scores_as_it_did_with_its_differences(job, tmp_path):
     run, rows, batch = ready(job, embedding_sharing="disentangled", packing="none")
     run.stepper(StepBatch([batch], batch.counts, batch.tokens, 4), 0.05, run.state)
@@ -220,6 +222,7 @@ def test_a_trained_generator_keeps_its_embeddings(job, other_generator):
         assert np.array_equal(run.objective.generator.embeddings.tokens.weight, table)
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_the_plan_counts_both_models(job):
     run = ready(job, embedding_sharing="none")[0]
     models = run.pretrained.model, run.objective.generator

@@ -42,6 +42,7 @@ def job(tiny_bert, tmp_path_factory):
     (root / "train.txt").write_text("\n".join([line for line in lines() if len(line) < 50][:31]))
     (root / "valid.txt").write_text("\n".join([line for line in lines() if len(line) > 80][:9]))
     options = {"steps": None, "epochs": 1, "batch_size": 5, "packing": "none", "max_seq_length": 40, "eval_every": 3}
+    options |= {"dtype": "float32"}  # In 16 bits, the rounding depends on how a step is split.
     # A gradient that is zero but for rounding, as a key bias's is, must not be scaled up to a whole step.
     return Job(tiny_bert, root / "train.txt", root, valid_data=root / "valid.txt", adam_epsilon=1e-4, **options)
 
@@ -128,7 +129,8 @@ def sums(self, arrays, *, training, real=Objective.sums):
     return {name: value * factor for name, value in real(self, arrays, training=training).items()}
 Objective.sums = sums
 """
-    leader, follower = ring(job, "chips", {"prelude": chip("Apple M4")}, {"prelude": chip("Apple M1") + overflow})
+    ranks = [{"prelude": prelude, "dtype": None} for prelude in (chip("Apple M4"), chip("Apple M1") + overflow)]
+    leader, follower = ring(job, "chips", *ranks)
     assert (leader[0], follower[0]) == (0, 0), (leader, follower)
     assert "in float16 on Apple M4" in leader[2] and "The loss of step 1 is not finite in float16" in leader[2]
     assert not column(job.root / "chips", "skipped")

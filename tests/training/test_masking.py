@@ -67,6 +67,7 @@ def test_a_changed_glossary_stops_a_resume_but_one_saved_again_does_not(run, tmp
     assert len(losses(run("run", resume=True, **options))) == 6
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_the_micro_batch_size_does_not_change_the_losses(run):
     options = {"masking": "ngram", "mask_rate": 0.1, "predict_rate": 0.2, "steps": 3}
     assert losses(run("1", micro_batch_size=1, **options)) == pytest.approx(losses(run("4", **options)), rel=1e-4)

@@ -139,6 +139,7 @@ def test_mae_lm_resumes_with_an_untied_matrix_and_narrow_embeddings(text, tmp_pa
     assert_loads_in_transformers(assert_resumes_exactly(job).output, "AutoModel")
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_exlm_reports_what_its_export_scores(job_of, tmp_path):
     held = tmp_path / "held.txt"
     held.write_text("\n".join(lines(10, seed=1)))

@@ -33,6 +33,7 @@ def test_a_run_learns_and_transformers_loads_the_result(job, tiny_of, corpus, fa
     assert json.loads((result.output / "run.json").read_text())["result"]["after"] == result.after
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_held_out_figures_are_those_of_eval(job, tiny_bert, tmp_path):
     valid = tmp_path / "valid.txt"
     valid.write_text("".join(f"The cat sat on the mat for {hours} hours.\n" for hours in range(30)))
@@ -53,6 +54,7 @@ def test_an_epoch_sees_each_token_once_and_its_short_last_step_is_saved(job, tmp
     assert (result.before, result.after, result.stopped_early) == (None, None, False)
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_the_ramp_does_not_depend_on_the_micro_batch_size(job):
     whole, split = (job(str(size), batch_size=6, batch_ramp=0.5, micro_batch_size=size).output for size in (6, 2))
     assert column(whole, "rows") == column(split, "rows") == [2, 4, 6, 6, 6, 6]
@@ -94,6 +96,7 @@ def test_a_row_of_unknown_words_is_passed_over_but_a_corpus_of_them_is_refused(j
 
 
 @pytest.mark.parametrize(("fraction", "named"), [(0, "loss was not finite from step 1 to step 3"), (0.1, "at step 0")])
+@pytest.mark.usefixtures("in_float32")
 def test_damaged_weights_stop_the_run(job, tiny_bert, tmp_path, fraction, named):
     model = copy(tiny_bert, tmp_path / "model")
     tensors = read_tensors(model)
