@@ -34,13 +34,16 @@ def test_eval_tells_the_task_and_repeats_the_figures_of_the_run(tiny_of, tmp_pat
     for name in ("train", "valid"):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(record(rng)) + "\n" for _ in range(20)))
     job = Job(tiny_of("roberta"), tmp_path / "train.jsonl", tmp_path, task, valid_data=tmp_path / "valid.jsonl")
-    # A real GPU's rounding in 16 bits depends on the shape of a batch, and could change a ranking.
     dtype = "bfloat16" if dispatch.pretend_gpu else "float32"
     result = job(steps=2, max_seq_length=None, dtype=dtype)
     flags = ["eval", "--model", str(result.output), "--data", str(tmp_path / "valid.jsonl"), "--json"]
     flags += ["--dtype", dtype]
     expected = result.after | {"examples": 40 if task == "rerank" else 20}
-    assert json.loads(CliRunner().invoke(main, flags).stdout) == pytest.approx(expected, abs=1e-4)
+    found = json.loads(CliRunner().invoke(main, flags).stdout)
+    if dtype == "float32":
+        assert found == pytest.approx(expected, abs=1e-4)
+    else:  # Rounding can change a ranking.
+        assert (found.keys(), found["loss"]) == (expected.keys(), pytest.approx(expected["loss"], rel=1e-2))
 
 
 def test_a_masked_lm_has_no_task(tiny_bert, corpus):
