@@ -16,12 +16,12 @@ from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK
-from mlx_mlm.data import hub
 from mlx_mlm.data.files import File, listing, printable, require
 
 log = logging.getLogger(__name__)
 
 STDIN = "-"
+HUB_PREFIX = "hf:"
 _SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
     ("valid", "validation", "val", "dev", "devel"), "valid"
 )
@@ -51,8 +51,8 @@ def check_sources(sources: Sequence[str]) -> None:
                 raise MlxMlmError("--data - reads standard input, and nothing is piped in. Pipe text, or name a file.")
         elif os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
             continue
-        elif name.startswith(hub.PREFIX):
-            hub.check(name)
+        elif name.startswith(HUB_PREFIX):
+            _check_hub_name(name)
         elif next(_matches(path), None) is None:
             raise MlxMlmError(_not_found(name, Path(path)))
 
@@ -77,8 +77,8 @@ def open_source(name: str) -> Iterator[Source]:
             except OSError as error:
                 raise MlxMlmError(f"Cannot copy {name} to {copy.name}: {error}. Name a file instead.") from None
             yield Source(name, [File(Path(copy.name), "standard input" if name == STDIN else printable(name))], {})
-    elif name.startswith(hub.PREFIX):
-        parts = hub.download(name)
+    elif name.startswith(HUB_PREFIX):
+        parts = _download_splits(name)
         splits = {_SPLITS[split]: files for split, files in parts.items() if split in _SPLITS}
         yield Source(name, [file for files in parts.values() for file in files], splits)
     else:
@@ -115,7 +115,7 @@ def _not_found(name: str, path: Path) -> str:
     if close:
         hint = f"Did you mean {printable(str(path.with_name(close[0])))}?"
     elif re.fullmatch(r"\w[\w.-]*/[\w-]+", name):
-        hint = f"For a data set on the Hugging Face Hub, write {hub.PREFIX}{name}."
+        hint = f"For a data set on the Hugging Face Hub, write {HUB_PREFIX}{name}."
     return f"There is no file or folder {printable(name)}. {hint}"
 
 
@@ -137,7 +137,7 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
             elif (real := path.resolve()) not in seen:
                 seen.add(real)
                 if path.is_dir():
-                    waiting += reversed(hub.saved_files(path) or sorted(path.iterdir()))
+                    waiting += reversed(_saved_files(path) or sorted(path.iterdir()))
                 else:
                     found.append(path)
         except OSError as error:
@@ -172,20 +172,17 @@ def _splits(files: Sequence[File], folder: Path) -> dict[str, list[File]]:
     return exact if len(exact) > 1 else {}
 
 
-PREFIX = "hf:"
-
-
-def check(name: str) -> None:
-    if not name.removeprefix(PREFIX).partition(":")[0]:
-        raise MlxMlmError(f"{name} names no data set. Write {PREFIX}OWNER/NAME or {PREFIX}OWNER/NAME:CONFIG.")
+def _check_hub_name(name: str) -> None:
+    if not name.removeprefix(HUB_PREFIX).partition(":")[0]:
+        raise MlxMlmError(f"{name} names no data set. Write {HUB_PREFIX}OWNER/NAME or {HUB_PREFIX}OWNER/NAME:CONFIG.")
     require("datasets", name)
 
 
-def download(name: str) -> dict[str, list[File]]:
+def _download_splits(name: str) -> dict[str, list[File]]:
     """The files of each split of ``hf:NAME`` or ``hf:NAME:CONFIG``."""
     import datasets
 
-    repository, _, config = name.removeprefix(PREFIX).partition(":")
+    repository, _, config = name.removeprefix(HUB_PREFIX).partition(":")
     # Releases before 4 would offer to run a data set's own script.
     no_scripts = {"trust_remote_code": False} if int(datasets.__version__.partition(".")[0]) < 4 else {}
     try:
@@ -193,7 +190,7 @@ def download(name: str) -> dict[str, list[File]]:
     except Exception as error:  # The library's failures share no narrower class.
         raise MlxMlmError(
             f"Cannot load the data set {name}: {printable(' '.join(str(error).split()), 600)} "
-            f"Check the name and the network; a configuration is chosen with {PREFIX}{repository}:CONFIG."
+            f"Check the name and the network; a configuration is chosen with {HUB_PREFIX}{repository}:CONFIG."
         ) from error
     return {
         str(split): [File(Path(entry["filename"]), f"{name} ({split})") for entry in part.cache_files]
@@ -201,7 +198,7 @@ def download(name: str) -> dict[str, list[File]]:
     }
 
 
-def saved_files(folder: Path) -> list[Path]:
+def _saved_files(folder: Path) -> list[Path]:
     """What holds the data in a folder that ``save_to_disk`` wrote; nothing for any other folder."""
     try:
         if (folder / "dataset_dict.json").is_file():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from mlx_mlm.data.masking import collocations
+from mlx_mlm.data.masking import phrases
 from mlx_mlm.data.masking.phrases import find_collocations
 from mlx_mlm.data.masking.strategies import PmiMasker
 from tests.data.helpers import WORDS, documents_of, make_tokenizer
@@ -71,14 +71,14 @@ def test_a_large_corpus_is_sampled_whatever_the_order_and_copies_of_its_document
     tokenizer = make_tokenizer("wordpiece")
     lists = [tokenizer.backend.encode(line, add_special_tokens=False).ids for line in corpus()]
     whole = find_collocations(tokenizer, documents_of(lists), size=100)
-    monkeypatch.setattr(collocations, "SAMPLE_TOKENS", sum(map(len, lists)) // 2)
+    monkeypatch.setattr(phrases, "SAMPLE_TOKENS", sum(map(len, lists)) // 2)
     sampled = find_collocations(tokenizer, documents_of(lists), size=100)
     assert sampled == find_collocations(tokenizer, documents_of(lists[::-1] + lists[:50]), size=100)
     assert sampled[0].occurrences == pytest.approx(whole[0].occurrences / 2, rel=0.3)
 
 
 def test_endless_texts_are_read_only_up_to_the_limit(tokenizer, monkeypatch):
-    monkeypatch.setattr(collocations, "SAMPLE_TOKENS", 1000)
+    monkeypatch.setattr(phrases, "SAMPLE_TOKENS", 1000)
     found = find_collocations(tokenizer, (f"cat sat {number}" for number in itertools.count()))
     assert 100 < found[0].occurrences < 500
 

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data import fields, files, formats, records
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.records import decoding, limits, read_texts
+from mlx_mlm.data.records import read_texts
 from tests.data.helpers import seeded, sentences
 
 TEXTS = ["Le café est chaud, dit-il; c’est vrai.", 'She said "no more" and left.', "Señor Müller paid €5 for it."]
@@ -90,7 +91,7 @@ def awkward(letters):
 @seeded
 @given(texts=awkward("ab ,;|\t\"'\\{}[]é漢😀\n\u2028\u2029\x85\x0b\x0c"), block=st.integers(40, 90))
 def test_records_lose_and_invent_nothing_wherever_blocks_end(read, monkeypatch, texts, block):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    monkeypatch.setattr(files, "BLOCK_BYTES", block)
     for name in FORMATS.keys() - {"a.txt", "a.md"}:
         for way in ("crlf", "utf-16"):
             assert read(name, SAVED[way](FORMATS[name](texts))) == texts, name
@@ -99,7 +100,7 @@ def test_records_lose_and_invent_nothing_wherever_blocks_end(read, monkeypatch, 
 @seeded
 @given(texts=awkward('ab ,\t"é漢😀\u2028\u2029\x85\x0b\x0c\x1c'), block=st.integers(4, 40))
 def test_only_real_line_ends_split_text(read, monkeypatch, texts, block):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    monkeypatch.setattr(files, "BLOCK_BYTES", block)
     for way in ("clean", "crlf", "cr", "utf-16"):
         assert read("a.txt", SAVED[way]("\n".join(texts)), split_by="line") == texts
 
@@ -167,7 +168,7 @@ def test_skipped_rows_are_counted_with_their_lines(read, caplog):
 
 
 def test_windows_1252_is_recognised_late_in_a_file(read, monkeypatch, caplog):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 16)
     assert read("a.txt", b"plain\n" * 10 + b"caf\xe9") == ["plain"] * 10 + ["café"]
     assert "Windows-1252" in caplog.text
 
@@ -211,15 +212,16 @@ def test_bad_input_is_refused_with_place_and_cause(read, name, content, message)
 
 @pytest.mark.parametrize("name", ["a.txt", "a.md", "a.jsonl", "a.json", "a.csv"])
 def test_the_record_limit_is_on_one_record_not_on_the_file(read, monkeypatch, name):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 64)
-    monkeypatch.setattr(limits, "RECORD_CHARACTERS", 500)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
+    for module in (fields, files, formats, records):
+        monkeypatch.setattr(module, "RECORD_CHARACTERS", 500)
     assert len(read(name, FORMATS[name](["x" * 400] * 9))) == 9
     with pytest.raises(MlxMlmError, match="limit of 500 characters"):
         read(name, FORMATS[name](["x" * 900]))
 
 
 def test_a_file_that_expands_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(limits, "EXPANSION_EXEMPT_BYTES", 1000)
+    monkeypatch.setattr(files, "EXPANSION_EXEMPT_BYTES", 1000)
     assert len(read("a.gz", gzip.compress("\n".join(sentences(500)).encode()))) == 500
     with pytest.raises(MlxMlmError, match="more than 200 times"):
         read("a.gz", gzip.compress(b"cat\n" * 500_000))

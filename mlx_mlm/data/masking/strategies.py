@@ -14,7 +14,6 @@ from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.files import listing, printable
 from mlx_mlm.data.glossary import read_glossary
 from mlx_mlm.data.hashing import mix, uniform
-from mlx_mlm.data.masking import MASKERS, Masker, PmiMasker, TermMasker
 from mlx_mlm.data.masking.lexicon import Lexicon, Words, lexicon_of
 from mlx_mlm.data.masking.masker import Masker
 from mlx_mlm.data.masking.phrases import (
@@ -32,6 +31,8 @@ from mlx_mlm.data.options import TERM_BOOST, MaskingOptions
 from mlx_mlm.data.packing import Rows
 from mlx_mlm.data.tokenizing import TokenizerLike
 from mlx_mlm.pretrained.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class TokenMasker(Masker):
@@ -191,7 +192,14 @@ class TermMasker(WordMasker):
         return choose_units(words, goes_on, 2 * words.pieces + is_term, noise, rates)
 
 
-log = logging.getLogger(__name__)
+MASKERS: dict[str, type[Masker]] = {
+    "token": TokenMasker,
+    "word": WordMasker,
+    "span": SpanMasker,
+    "ngram": NgramMasker,
+    "pmi": PmiMasker,
+    "terms": TermMasker,
+}
 
 
 def shared_options(settings: MaskingOptions) -> dict[str, Any]:

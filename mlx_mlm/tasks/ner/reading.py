@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mlx_mlm.data import formats
 from mlx_mlm.data.fields import Key, cell_text, field
 from mlx_mlm.data.files import File, Notes, lines, printable, text_blocks
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, listed
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.records import columnar, json_values
 from mlx_mlm.tasks.ner import conll
 from mlx_mlm.tasks.ner.conll import LONGEST_TYPE, Span, checked_tag, spans_of
 from mlx_mlm.tasks.ner.words import Splitter, is_blank, tidied
@@ -28,12 +28,12 @@ _PARTS = (
 
 def text_lines(file: File, options: ReadOptions, notes: Notes) -> tuple[list[str], Iterator[str]] | None:
     """A file's first lines, and then all of them; or None if it holds records: Parquet, JSON, or a table of lists."""
-    if columnar.is_columnar(file) or file.suffix in json_values.SUFFIXES:
+    if formats.is_columnar(file) or file.suffix in formats.JSON_SUFFIXES:
         return None
     head = next(text_blocks(file, options.encoding, Notes(), lambda _: None), "")
     sample = head.split("\n", conll.SAMPLE_LINES)[: conll.SAMPLE_LINES]
     lists = sum("[" in line and "]" in line for line in sample) >= max(1, sum(map(bool, sample)) / 2)
-    if json_values.looks_like_json(head) or lists:
+    if formats.looks_like_json(head) or lists:
         return None
     return sample, lines(file, text_blocks(file, options.encoding, notes, lambda _: None))
 
@@ -93,7 +93,7 @@ def _records(
     by_spans = isinstance(marks[0], dict | list | tuple) if marks else not table.columns[label]
     text = table.named("text", "--text-field", options.text_field, TEXT if by_spans else (*conll.WORDS, *TEXT))
     text = text or table.only("text", "--text-field", table.free(has_words))
-    names = names or columnar.class_names(file, label)
+    names = names or formats.class_names(file, label)
     splitter = Splitter()
     for line, record in table:
         if by_spans:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib import resources
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from mlx_mlm.common.units import format_duration, format_size, in_percent, is_share
 from mlx_mlm.data.files import printable
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.training.card import shareable_settings
-from mlx_mlm.training.reporters.report import Example, Fills
 from mlx_mlm.training.run import Run, TrainResult
 from mlx_mlm.training.run_folder import Record
 
@@ -157,6 +156,21 @@ def chart(
 
 RELOAD_SECONDS = 15
 _WIDE, _TALL, _SMALL = (660, 220), (305, 220), (305, 105)
+
+
+class Example(TypedDict):
+    """A sentence without special tokens, in which ``ids[place]`` is a whole word."""
+
+    ids: list[int]
+    place: int
+
+
+class Fills(TypedDict):
+    """The likeliest ids, their probabilities, and the probability of the right one."""
+
+    ids: list[int]
+    scores: list[float]
+    right: float
 
 
 @dataclass

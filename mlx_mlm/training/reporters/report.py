@@ -5,7 +5,6 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
-from typing import TypedDict
 
 import mlx.core as mx
 import numpy as np
@@ -17,7 +16,7 @@ from mlx_mlm.inference.compare import Words
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import Tokenizer
-from mlx_mlm.training.reporters.page import History, View, page
+from mlx_mlm.training.reporters.page import Example, Fills, History, View, page
 from mlx_mlm.training.run import Reporter, Run, TrainResult
 from mlx_mlm.training.run_folder import REPORT, Record
 
@@ -88,21 +87,6 @@ MOST_DOCUMENTS, MOST_TOKENS = 300, 300  # how much is searched: documents, and t
 SHORTEST, LONGEST = 8, 36  # tokens of a good sentence
 CONTEXT = 5  # tokens that a masked word should have on either side
 GUESSES = 3
-
-
-class Example(TypedDict):
-    """A sentence without special tokens, in which ``ids[place]`` is a whole word."""
-
-    ids: list[int]
-    place: int
-
-
-class Fills(TypedDict):
-    """The likeliest ids, their probabilities, and the probability of the right one."""
-
-    ids: list[int]
-    scores: list[float]
-    right: float
 
 
 def choose_examples(documents: Documents, tokenizer: Tokenizer, count: int, row_length: int) -> list[Example]:
