@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from mlx_mlm.cli.options import json_option, settings_options
-from mlx_mlm.cli.train import carry_out
+import mlx_mlm
+from mlx_mlm.cli.options import GroupedCommand, json_option, settings_options, typed
+from mlx_mlm.cli.train import run_and_print
 from mlx_mlm.tasks import FINETUNING_TASKS, settings_of
 
 
@@ -17,12 +18,14 @@ def command() -> None:
 def _add(task: str) -> None:
     kind = settings_of(task)
 
-    @command.command(task, help=kind.__doc__)
+    @command.command(task, help=kind.__doc__, cls=GroupedCommand, settings=kind)
     @settings_options(kind)
     @click.option("--config", metavar="FILE.toml", help="Read settings from a file. Flags override it.")
     @json_option
     def run(config: str | None, as_json: bool, **options: Any) -> None:
-        carry_out(kind, options, config, as_json=as_json, metrics_first=True)
+        run_and_print(
+            lambda: mlx_mlm.finetune(task, config=config, **typed(options)), as_json=as_json, metrics_first=True
+        )
 
 
 for _task in FINETUNING_TASKS:

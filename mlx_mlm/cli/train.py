@@ -2,14 +2,16 @@
 
 import json
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlx_mlm.cli.options import json_option, settings_options, typed
+import mlx_mlm
+from mlx_mlm.cli.options import GroupedCommand, json_option, settings_options, typed
 from mlx_mlm.common.units import counted, format_duration, format_metric, format_size
-from mlx_mlm.tasks.settings import RunSettings
 from mlx_mlm.tasks.train_settings import TrainSettings
+from mlx_mlm.training import command_start
 
 if TYPE_CHECKING:
     from mlx_mlm.training.run import Estimate, TrainResult
@@ -40,18 +42,17 @@ def print_result(result: "TrainResult") -> None:
     click.echo(f"  {result.try_it}")
 
 
-def carry_out(
-    kind: type[RunSettings], options: dict[str, Any], config: str | None, *, as_json: bool, metrics_first: bool = False
-) -> None:
-    """Any run. With ``metrics_first``, its JSON begins with the result's held-out metrics."""
-    began = time.monotonic()  # Importing MLX is part of a time budget too.
-    from mlx_mlm.training.cluster import Cluster
-    from mlx_mlm.training.train import train_since
-
+def run_and_print(run: Callable[[], "TrainResult"], *, as_json: bool, metrics_first: bool = False) -> None:
+    """With ``metrics_first``, the JSON begins with the result's held-out metrics."""
+    token = command_start.set(time.monotonic())  # Importing MLX counts towards --time too.
     try:
-        result = train_since(began, typed(options), config, kind=kind)
+        result = run()
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    finally:
+        command_start.reset(token)
+    from mlx_mlm.training.cluster import Cluster
+
     if not Cluster().leads:
         return
     if as_json:
@@ -62,10 +63,10 @@ def carry_out(
         print_result(result)
 
 
-@click.command("train")
+@click.command("train", cls=GroupedCommand, settings=TrainSettings)
 @settings_options(TrainSettings)
 @click.option("--config", metavar="FILE.toml|RECIPE", help="Read settings from a file or a recipe. Flags override it.")
 @json_option
 def command(config: str | None, as_json: bool, **options: Any) -> None:
     """Adapt a model to your text, and write a folder that transformers loads."""
-    carry_out(TrainSettings, options, config, as_json=as_json)
+    run_and_print(lambda: mlx_mlm.train(config=config, **typed(options)), as_json=as_json)

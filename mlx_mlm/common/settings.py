@@ -124,14 +124,14 @@ def _group_of(settings: type, field: dataclasses.Field[Any]) -> str:
     owner = next(
         base for base in reversed(settings.__mro__) if field.name in vars(base).get("__dataclass_fields__", ())
     )
-    return field.metadata.get("group") or vars(owner).get("group", OTHER_GROUP)
+    return field.metadata.get("group") or getattr(owner, "group", OTHER_GROUP)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A group of declared settings, checked when it is made."""
 
-    group: ClassVar[str] = OTHER_GROUP  # the heading in --help of the settings that this very class adds
+    group: ClassVar[str] = OTHER_GROUP  # the heading in --help of the settings that this class adds
     main: ClassVar[tuple[str, ...]] = ()  # the settings that most people need, which --help shows first
 
     def __post_init__(self) -> None:

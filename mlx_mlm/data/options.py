@@ -22,6 +22,8 @@ def _known_encoding(name: str) -> str:
 class ReadOptions(Settings):
     """How files become documents."""
 
+    group = "Data"
+
     split_by: str = setting(
         "auto",
         "What a document is in plain text. auto: a paragraph in Markdown and hard-wrapped text, otherwise a line.",
@@ -43,6 +45,8 @@ class ReadOptions(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PairOptions(Settings):
+    group = "Data"
+
     pair_field: str | None = setting(
         None, "The column of a pair's second text. Default: text_pair, sentence2 or the like.", metavar="NAME"
     )
@@ -80,6 +84,7 @@ class SimilarityOptions(LabelledOptions):
         None,
         "Default: contrastive for pairs, cosine for scored pairs, and simcse for single texts.",
         choices=("contrastive", "cosine", "simcse"),
+        group="Task",
     )
 
 
@@ -134,6 +139,8 @@ def _rate(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class MaskingOptions(Settings):
+    group = "Masking"
+
     masking: str = setting(
         "token",
         "What is masked together: tokens, whole words, spans of up to 10 words, up to 3 words, "
@@ -167,7 +174,9 @@ class MaskingOptions(Settings):
     static_masks: int | None = setting(
         None, "Cycle through this many fixed masks of each document. Default: new ones in every epoch.", minimum=1
     )
-    terms: str | None = setting(None, "The glossary of --masking terms: a term on each line.", metavar="FILE")
+    terms: str | None = setting(
+        None, "The glossary of --masking terms: a term on each line.", metavar="FILE", path=True
+    )
     term_boost: float = setting(TERM_BOOST, "How many times as often as other words a term is masked.", minimum=1)
     pmi_size: int | None = setting(
         None, "The most collocations for --masking pmi. Default: one for every 200 words of data.", minimum=1

@@ -39,6 +39,7 @@ class CorpusSettings(ReadOptions):
         "A file, folder or glob of text, or - for standard input. Repeat it for more.",
         aliases=("train_file",),
         metavar="PATH",
+        path=True,
     )
     max_seq_length: int | None = setting(
         None,

@@ -114,6 +114,12 @@ class Objective(abc.ABC):
         """What a training batch runs through. By default ``arrays[0]`` is what the encoder reads, and that is all."""
         return [Pass.of(self.encoder, arrays[0])]
 
+    def set_checkpointing(self, enabled: bool) -> None:
+        """Whether the backward pass computes each layer again, to save memory."""
+        for part in self.model.modules():
+            if isinstance(part, MaskedLM):
+                part.checkpointing = enabled
+
     def forward(self, method: Callable[[Any], T], arrays: Any) -> T:
         """``method(arrays)`` for an evaluation, compiled where that pays. ``method`` is one of this objective's."""
         result = self.traces.run((type(self), method.__name__), self.model, method, arrays)

@@ -90,6 +90,6 @@ def config_json(config: EncoderConfig, source: Mapping[str, Any], dtype: str, ta
     for name, value in dataclasses.asdict(config).items():
         if name not in family.fixed:
             keys[family.keys.get(name, name)] = value
-    keys |= {"architectures": [family.heads[task].architecture], "dtype": dtype, "torch_dtype": dtype}
+    keys |= {"architectures": [family.head(task).architecture], "dtype": dtype, "torch_dtype": dtype}
     family.write(config, keys)
     return keys

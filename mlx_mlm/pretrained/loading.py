@@ -134,7 +134,7 @@ def load_for(
     matching = Matching(listing, family, config_keys, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
     config = dataclasses.replace(config, tie_word_embeddings=matching.tied)
     stored_task = family.task_named(config_keys)
-    if stored_task is None or not family.heads[stored_task].classifier:
+    if stored_task is None or not family.head(stored_task).classifier:
         stored_task = MASKED_LM if matching.has_head() else ENCODER
     task = task or (MASKED_LM if stored_task == SENTENCES else stored_task)
     same_classes = task in (stored_task, SENTENCES)

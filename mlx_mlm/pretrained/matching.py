@@ -181,15 +181,16 @@ class Matching:
             return name
         # A part carries over to another task where transformers has one name for both.
         module, leaf = name.rsplit(".", 1)
-        theirs, stored = self.family.heads[task].names[module], self.family.heads[stored_task].names
+        theirs, stored = self.family.head(task).names[module], self.family.head(stored_task).names
         return next((f"{ours}.{leaf}" for ours in stored if stored[ours] == theirs), f"new.{name}")
 
-    def _spare(self, task: str) -> tuple[str, ...]:
+    def _spare(self, task: str, stored_task: str) -> tuple[str, ...]:
         """How the names of other tasks' tensors begin."""
         if self.mlx_layout:
-            return ("classifier.",) if self.family.heads[task].predicts_tokens else ("classifier.", "head.")
-        others = {name for head in self.family.heads.values() for name in head.names.values()}
-        return (*_OTHER_TASKS, *others - set(self.family.heads[task].names.values()))
+            return ("classifier.",) if self.family.head(task).predicts_tokens else ("classifier.", "head.")
+        heads = (*self.family.heads.values(), self.family.head(stored_task))
+        others = {name for head in heads for name in head.names.values()}
+        return (*_OTHER_TASKS, *others - set(self.family.head(task).names.values()))
 
     def parameters(
         self, shapes: Mapping[str, tuple[int, ...]], task: str, stored_task: str, *, same_classes: bool
@@ -208,7 +209,7 @@ class Matching:
             absent = theirs not in self.tensors and not (same_classes and task == stored_task)
             if ours.startswith("classifier.") and (absent or (ours.startswith("classifier.out.") and not same_classes)):
                 expected.remove(theirs)
-        spare = self._spare(task)
+        spare = self._spare(task, stored_task)
         problems = []
         if missing := expected - self.tensors.keys():
             problems.append(f"it lacks {_some(missing)}")

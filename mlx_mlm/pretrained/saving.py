@@ -129,7 +129,7 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(task),
-        "auto_mapping": {"base_model_class": family.heads[task].architecture, "parent_library": "transformers"},
+        "auto_mapping": {"base_model_class": family.head(task).architecture, "parent_library": "transformers"},
         "base_model_name_or_path": base or str((folder / BASE).resolve()),
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,

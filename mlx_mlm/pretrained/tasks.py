@@ -47,10 +47,10 @@ def with_labels(keys: Keys, labels: Sequence[str]) -> dict[str, Any]:
 def build(config: EncoderConfig, task: str, keys: Keys, dropout: float | None = None) -> MaskedLM:
     """A model of zeros. ``keys`` are those of its config.json, and ``dropout`` replaces every rate."""
     family = FAMILIES[config.model_type]
-    if task not in family.heads:
-        able = ", ".join(name for name, other in FAMILIES.items() if task in other.heads)
+    if not family.has_head(task):
+        able = ", ".join(name for name, other in FAMILIES.items() if other.has_head(task))
         raise MlxMlmError(f"A {config.model_type} model cannot be used for {task}. Choose one of type {able}.")
-    head = family.heads[task]
+    head = family.head(task)
     model = family.model(with_dropout(config, dropout))
     if not head.predicts_tokens:
         del model["head"]

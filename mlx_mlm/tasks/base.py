@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
 from mlx_mlm.data.labelled.reading import Item, Items, read_splits
@@ -65,7 +66,9 @@ class Wording(NamedTuple):
     text: str = "document"  # what the data is a list of
     row: str = "row"  # what --batch-size counts
     held_out: str = ""  # ends the sentence that says what was evaluated
-    best: str = "the lowest held-out loss"
+    best: str = "the lowest held-out loss"  # what makes a checkpoint the best
+    no_targets: str = "No step had a token to predict. Give more text, or raise --mask-rate."
+    no_evaluation: str = "The held-out text is too short for any of it to be masked, so there is no evaluation."
 
 
 class Task(abc.ABC, Generic[S]):
@@ -92,8 +95,22 @@ class Task(abc.ABC, Generic[S]):
         """The settings, with the defaults that depend on the model filled in."""
         return self.settings
 
+    def resolve_settings(self, pretrained: Pretrained) -> S:
+        """Replace ``settings`` by the :meth:`resolved` ones, with the row length that suits the model."""
+        settings = self.resolved(pretrained)
+        self.settings = dataclasses.replace(settings, max_seq_length=settings.row_length(pretrained.config.max_length))
+        return self.settings
+
     @abc.abstractmethod
-    def read(self, pretrained: Pretrained) -> Data: ...
+    def read(self, pretrained: Pretrained) -> Data:
+        """The training data and the held-out data."""
+
+    def check_data(self, data: Data) -> None:
+        """Refuse data that the model cannot learn from. A task whose data is not text replaces this."""
+        if data.train.unknown == data.train.tokens:
+            raise MlxMlmError(
+                f"No word of this text is in the vocabulary of {self.settings.origin}. Choose another --model."
+            )
 
     @abc.abstractmethod
     def rows(self, pretrained: Pretrained, texts: Any, *, training: bool) -> RowSource:

@@ -129,8 +129,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Any) -> dict[s
     items = read_held_out(given.data, job.read_held_out)
     job.items = Items(items, [], items)
     pretrained = job.trained_model()
-    settings = job.resolved(pretrained)
-    job.settings = dataclasses.replace(settings, max_seq_length=settings.row_length(pretrained.config.max_length))
+    job.resolve_settings(pretrained)
     if not (found := job.examples(pretrained, job.items.valid, training=False)):
         raise MlxMlmError(f"There is nothing to measure in {', '.join(given.data)}. Give other --data.")
     examples = Examples(found, pretrained.tokenizer)

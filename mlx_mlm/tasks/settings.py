@@ -25,7 +25,11 @@ DEFAULT_TARGETS = ("attention", "mlp")
 @dataclass(frozen=True, kw_only=True)
 class ModelChoice(CorpusSettings):
     model: str | None = setting(
-        None, f"A Hub id or a folder. Default: {DEFAULT_MODEL}.", aliases=("model_name_or_path",), metavar="MODEL"
+        None,
+        f"A Hub id or a folder. Default: {DEFAULT_MODEL}.",
+        aliases=("model_name_or_path",),
+        metavar="MODEL",
+        path=True,
     )
 
     @property
@@ -36,7 +40,9 @@ class ModelChoice(CorpusSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterSettings(Settings):
-    """By default, all of them."""
+    """Which parameters are trained. By default, all of them."""
+
+    group = "LoRA and freezing"
 
     lora_rank: int | None = setting(
         None,
@@ -76,6 +82,10 @@ def _size(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings(Settings):
+    """How a run is fitted to the machine. None of these changes what is learned."""
+
+    group = "Memory"
+
     max_memory: str | None = setting(
         None,
         "The most memory to use, such as 6GB. Default: the machine's, less room for the desktop.",
@@ -94,6 +104,8 @@ class MemorySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ReportSettings(Settings):
+    group = "Reports"
+
     log_every: int = setting(
         10, "Steps between progress lines, when not on a terminal.", aliases=("logging_steps",), minimum=1
     )
@@ -111,6 +123,7 @@ DEFAULT_EPOCHS = 3
 DEFAULT_OUTPUT = "weights/adapted"
 LENGTHS = ("steps", "epochs", "time")  # the ways to say how long a run is
 WEIGHT_DECAYS = {"adamw": 0.01, "stable-adamw": 1e-5}  # each optimizer, with its default
+_CHECKPOINTS = "Evaluation and checkpoints"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -125,31 +138,58 @@ def _interval(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, abc.ABC):
+    group = "Optimizer"
+
     command: ClassVar[str]  # what follows ``mlx-mlm``
 
-    output: str = setting(DEFAULT_OUTPUT, "The folder to write.", aliases=("output_dir",), metavar="DIR")
+    output: str = setting(DEFAULT_OUTPUT, "The folder to write.", aliases=("output_dir",), metavar="DIR", path=True)
     valid_data: tuple[str, ...] = setting(
-        (), "Text to evaluate on, in place of a split.", aliases=("validation_file",), metavar="PATH"
+        (),
+        "Text to evaluate on, in place of a split.",
+        aliases=("validation_file",),
+        metavar="PATH",
+        path=True,
+        group="Data",
     )
     valid_fraction: float | None = setting(
-        None, "The share of the text to hold out; 0: none. Default: 5%, up to 50,000 tokens.", minimum=0, below=1
+        None,
+        "The share of the text to hold out; 0: none. Default: 5%, up to 50,000 tokens.",
+        minimum=0,
+        below=1,
+        group="Data",
     )
 
     steps: int | None = setting(
-        None, "Train for this many optimizer steps.", aliases=("max_steps", "iters"), minimum=1, maximum=10**9
+        None,
+        "Train for this many optimizer steps, in place of --epochs.",
+        aliases=("max_steps", "iters"),
+        minimum=1,
+        maximum=10**9,
+        group="Steps",
     )
     epochs: float | None = setting(
         None,
-        f"Or for this many passes. Default: {DEFAULT_EPOCHS}.",
+        f"Train for this many passes over the data. Default: {DEFAULT_EPOCHS}.",
         aliases=("num_train_epochs",),
         above=0,
         maximum=10**6,
+        group="Steps",
     )
-    time: str | None = setting(None, "Or finish within this time, such as 45m.", parse=_duration, metavar="DURATION")
+    time: str | None = setting(
+        None,
+        "Finish within this time, such as 45m, in place of --epochs.",
+        parse=_duration,
+        metavar="DURATION",
+        group="Steps",
+    )
 
-    batch_size: int = setting(16, "Rows in each optimizer step, over all machines.", minimum=1)
+    batch_size: int = setting(16, "Rows in each optimizer step, over all machines.", minimum=1, group="Steps")
     batch_ramp: float = setting(
-        0.0, "The share of the run over which steps grow evenly to --batch-size rows.", minimum=0, maximum=1
+        0.0,
+        "The share of the run over which steps grow evenly to --batch-size rows.",
+        minimum=0,
+        maximum=1,
+        group="Steps",
     )
     label_smoothing: float = setting(
         0.0,
@@ -157,17 +197,22 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         aliases=("label_smoothing_factor",),
         minimum=0,
         below=1,
+        group="Steps",
     )
 
     learning_rate: float = setting(5e-5, "The peak learning rate.", minimum=0)
     schedule: str = setting(
         "linear",
-        "How it falls. wsd: warm-up, stable, then a linear decay; wsd-sqrt: the same with a 1-sqrt decay.",
+        "How the learning rate falls. wsd: warm-up, stable, then a linear decay; "
+        "wsd-sqrt: the same with a 1-sqrt decay.",
         aliases=("lr_scheduler_type",),
         choices=("linear", "cosine", "wsd", "wsd-sqrt", "constant"),
     )
     warmup: float = setting(
-        0.05, "A share of the run, or from 1 up a number of steps.", aliases=("warmup_steps", "warmup_ratio"), minimum=0
+        0.05,
+        "The length of the warm-up: a share of the run, or if 1 or more, a number of steps.",
+        aliases=("warmup_steps", "warmup_ratio"),
+        minimum=0,
     )
     decay: float = setting(0.2, "The share of the run over which wsd and wsd-sqrt decay.", above=0, maximum=1)
     optimizer: str = setting("adamw", "The optimizer.", choices=tuple(WEIGHT_DECAYS))
@@ -175,24 +220,28 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         None, "Decoupled decay, of all but norms and biases. Default: 0.01; for stable-adamw, 1e-5.", minimum=0
     )
     adam_beta1: float = setting(0.9, "The decay of the gradient's mean.", minimum=0, below=1)
-    adam_beta2: float = setting(0.999, "The decay of its square's mean.", minimum=0, below=1)
+    adam_beta2: float = setting(0.999, "The decay of the squared gradient's mean.", minimum=0, below=1)
     adam_epsilon: float = setting(1e-8, "Added to the update's denominator.", above=0)
-    max_grad_norm: float = setting(1.0, "Clip the gradient to this length; 0: never.", minimum=0)
-    dropout: float | None = setting(None, "Replace all of the model's dropout rates.", minimum=0, below=1)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0: never.", minimum=0)
+    dropout: float | None = setting(
+        None, "Replace all of the model's dropout rates.", minimum=0, below=1, group="Steps"
+    )
     dtype: str | None = setting(
         None,
         "The precision of products; the weights stay float32. Default: float16 on an M1 or M2, bfloat16 on other "
         "GPUs, float32 on a CPU. If float16 overflows, the run goes on in bfloat16.",
         choices=tuple(_DTYPES.values()),
         parse=lambda name: _DTYPES.get(name, name),
+        group="Steps",
     )
-    seed: int = setting(0, "Decides data order, masks and dropout.", minimum=0, below=2**32)
+    seed: int = setting(0, "Decides data order, masks and dropout.", minimum=0, below=2**32, group="Steps")
 
     eval_every: int | None = setting(
         None,
         "Steps between evaluations; 0: only before and after. Default: up to ten, costing about a tenth of the time.",
         aliases=("eval_steps",),
         minimum=0,
+        group=_CHECKPOINTS,
     )
     save_every: str = setting(
         "10m",
@@ -200,17 +249,31 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         aliases=("save_steps",),
         parse=_interval,
         metavar="STEPS|DURATION",
+        group=_CHECKPOINTS,
     )
     keep_checkpoints: int = setting(
-        2, "How many of the latest checkpoints to keep, beside the best.", aliases=("save_total_limit",), minimum=1
+        2,
+        "How many of the latest checkpoints to keep, beside the best.",
+        aliases=("save_total_limit",),
+        minimum=1,
+        group=_CHECKPOINTS,
     )
-    patience: int | None = setting(None, "Stop after this many evaluations in a row without a new best.", minimum=1)
+    patience: int | None = setting(
+        None, "Stop after this many evaluations in a row without a new best.", minimum=1, group=_CHECKPOINTS
+    )
     keep_best: bool = setting(
-        False, "Make the best evaluated checkpoint the result, not the last.", aliases=("load_best_model_at_end",)
+        False,
+        "Make the best evaluated checkpoint the result, not the last.",
+        aliases=("load_best_model_at_end",),
+        group=_CHECKPOINTS,
     )
-    resume: bool = setting(False, "Continue the run in --output, or start it if there is none.")
-    overwrite: bool = setting(False, "Replace the run in --output.", aliases=("overwrite_output_dir",))
-    dry_run: bool = setting(False, "Time a few steps and print the plan. Nothing is written to --output.")
+    resume: bool = setting(False, "Continue the run in --output, or start it if there is none.", group=_CHECKPOINTS)
+    overwrite: bool = setting(
+        False, "Replace the run in --output.", aliases=("overwrite_output_dir",), group=_CHECKPOINTS
+    )
+    dry_run: bool = setting(
+        False, "Time a few steps and print the plan. Nothing is written to --output.", group=_CHECKPOINTS
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -249,6 +312,9 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(RunSettings):
     """A subclass's docstring is the help of its command."""
+
+    group = "Task"
+    main = ("data", "valid_data", "model", "output", "epochs", "learning_rate")
 
     command: ClassVar[str]  # "finetune TASK"
 

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
 from mlx_mlm.data.options import PACKINGS, STRATEGIES, MaskingOptions
+from mlx_mlm.models.config import Ability
+from mlx_mlm.pretrained.families import model_types_with
 from mlx_mlm.tasks.settings import ModelChoice, RunSettings
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY
 
@@ -91,16 +93,18 @@ def _size_or_file(text: str) -> str:
 class StartSettings(ModelChoice):
     """Once made, it has exactly one of ``model`` and ``from_scratch``."""
 
+    group = "Training from scratch"
+
     from_scratch: str | None = setting(
         None,
-        "Or start from random weights, in a size or as a config.json describes. This sets other defaults for "
-        "--learning-rate, --schedule, --max-seq-length and Adam.",
+        "In place of --model, start from random weights, in a size or as a config.json describes. "
+        "This sets other defaults for --learning-rate, --schedule, --max-seq-length and Adam.",
         parse=_size_or_file,
         metavar="|".join([*SIZES, "config.json"]),
     )
     architecture: str | None = setting(
         None,
-        f"That of a size from scratch. Default: {DEFAULT_ARCHITECTURE}, or the objective's own.",
+        f"The architecture of a model from scratch. Default: {DEFAULT_ARCHITECTURE}, or the objective's own.",
         choices=tuple(ARCHITECTURES),
     )
     tokenizer: str | None = setting(
@@ -108,6 +112,7 @@ class StartSettings(ModelChoice):
         "The tokenizer of a model from scratch: a folder or a Hub id. Default: train one on --data.",
         aliases=("tokenizer_name",),
         metavar="MODEL",
+        path=True,
     )
     vocab_size: int | None = setting(
         None,
@@ -157,7 +162,7 @@ class StartSettings(ModelChoice):
         return f"a new model of {Path(self.from_scratch).name}"
 
 
-ENCODERS = tuple(name for name in ARCHITECTURES if name != "t5")
+ENCODERS = tuple(name for name in ARCHITECTURES if name in model_types_with(Ability.SCORES_MASKS))
 _ONLY_MASKS = {"mask_share": 1.0, "random_share": 0.0}
 
 
@@ -190,7 +195,7 @@ OBJECTIVES = {
         maskings=("span", "word", "ngram", "pmi", "terms"), defaults={"masking": "span", "mask_rate": 0.15}
     ),
     "span-corruption": Rules(
-        architectures=("t5",),
+        architectures=model_types_with(Ability.FILLS_SPANS),
         maskings=("span",),
         own=("mean_span_length",),
         defaults={"masking": "span", "mask_rate": 0.15},
@@ -213,14 +218,16 @@ def _layer_list(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings(MaskingOptions):
+    group = "Objective"
+
     objective: str = setting(
-        "mlm", "The training signal. Some set other defaults for masking.", choices=tuple(OBJECTIVES)
+        "mlm", "What the model learns to do. Some objectives set other defaults for masking.", choices=tuple(OBJECTIVES)
     )
     sentence_task: str | None = setting(
         None, "Add next-sentence or sentence-order prediction to mlm.", choices=("nsp", "sop")
     )
     generator: str | None = setting(
-        None, "electra: a masked LM with the same vocabulary. Default: a new one.", metavar="MODEL"
+        None, "electra: a masked LM with the same vocabulary. Default: a new one.", metavar="MODEL", path=True
     )
     generator_size: float | None = setting(
         None, "electra: a new generator's width, as a share of the model's.", above=0, maximum=1
@@ -237,19 +244,28 @@ class ObjectiveSettings(MaskingOptions):
     )
     mask_states: int | None = setting(None, "exlm: the copies of each mask. Default: 4.", minimum=1, maximum=16)
     mean_span_length: float | None = setting(None, "span-corruption: in tokens. Default: 3.", minimum=1, maximum=100)
-    teacher: str | None = setting(None, "Distil this masked LM, which has the same vocabulary.", metavar="MODEL")
-    teacher_weight: float | None = setting(
-        None, "The share of the loss that follows the teacher, not the text. Default: 0.7.", minimum=0, maximum=1
+    teacher: str | None = setting(
+        None, "Distil this masked LM, which has the same vocabulary.", metavar="MODEL", path=True, group="Distillation"
     )
-    temperature: float | None = setting(None, "Softens both distributions. Default: 2.", minimum=0.1, maximum=100)
+    teacher_weight: float | None = setting(
+        None,
+        "The share of the loss that follows the teacher, not the text. Default: 0.7.",
+        minimum=0,
+        maximum=1,
+        group="Distillation",
+    )
+    temperature: float | None = setting(
+        None, "Softens both distributions. Default: 2.", minimum=0.1, maximum=100, group="Distillation"
+    )
     hidden_weight: float | None = setting(
-        None, "The weight of matching the teacher's hidden states. Default: 0.", minimum=0
+        None, "The weight of matching the teacher's hidden states. Default: 0.", minimum=0, group="Distillation"
     )
     student_layers: str | None = setting(
         None,
         "In place of --model, start from this many of the teacher's layers, or from those listed, such as 0,2,4.",
         parse=_layer_list,
         metavar="N|I,J,...",
+        group="Distillation",
     )
 
     def __post_init__(self) -> None:
@@ -295,6 +311,9 @@ def _same_model(*names: object) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
     """Every setting of ``train``."""
+
+    group = "Data"
+    main = ("data", "model", "output", "epochs", "time", "resume")
 
     command: ClassVar[str] = "train"
 

@@ -1,1 +1,6 @@
-"""Settings, the training loop, optimizers, schedules and the run folder."""
+"""The training loop, its optimizers and schedules, and the run folder."""
+
+from contextvars import ContextVar
+
+# The ``time.monotonic`` at which a command began. ``--time`` counts from it, or without one from the call to ``train``.
+command_start: ContextVar[float | None] = ContextVar("command_start", default=None)

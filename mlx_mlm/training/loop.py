@@ -153,7 +153,7 @@ class Loop:
                     self.step(batches)
                     self.between_steps(request)
             if not state.updates:
-                raise MlxMlmError("No step had a token to predict. Give more text, or raise --mask-rate.")
+                raise MlxMlmError(run.task.wording.no_targets)
             if state.latest_step != state.step:
                 self.evaluate()
             self.save()
@@ -220,7 +220,7 @@ class Loop:
         device.check_work()
         metrics = run.objective.evaluation(cluster.share(own))
         if metrics is None:
-            logger.warning("The held-out text is too short for any of it to be masked, so there is no evaluation.")
+            logger.warning(run.task.wording.no_evaluation)
             run.valid_rows = None
             return
         if not math.isfinite(metrics["loss"]):

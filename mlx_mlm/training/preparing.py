@@ -15,8 +15,7 @@ from mlx_mlm import __version__
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.models.layers import MaskedLM, compute_in
-from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.models.layers import compute_in
 from mlx_mlm.tasks import task_for
 from mlx_mlm.tasks.base import Task, name_of
 from mlx_mlm.tasks.settings import LENGTHS, MemorySettings, ReportSettings, RunSettings
@@ -42,7 +41,6 @@ FREE = {
 }
 # These are judged by the content that they lead to, so that files may move.
 BY_CONTENT = {"model", "data", "valid_data", *declarations(ReadOptions)}
-_PLACES = ("PATH", "FILE", "DIR", "MODEL")  # the metavars of settings that may name something on the disk
 _WAY_OUT = "to start again, use --overwrite in place of --resume, or another --output."
 
 
@@ -57,7 +55,7 @@ def recorded_settings(settings: RunSettings) -> dict[str, Any]:
     """The settings for run.json, with paths that mean the same from any working folder."""
     values = {name: value for name, value in settings.as_dict().items() if name not in UNRECORDED}
     for name, item in declarations(type(settings)).items():
-        if item.kind is str and any(word in (item.metavar or "") for word in _PLACES) and values[name] is not None:
+        if item.path and values[name] is not None:
             values[name] = [*map(_anchored, values[name])] if item.repeated else _anchored(values[name])
     return values
 
@@ -166,18 +164,6 @@ def find_checkpoint(folder: RunFolder, task: Task, record: Record | None) -> Che
     return checkpoint
 
 
-def _resolved(task: Task, pretrained: Pretrained, cluster: Cluster) -> RunSettings:
-    settings = task.resolved(pretrained)
-    # Every machine takes part in this, even one that was given a dtype.
-    default = default_dtype([model.config for model in (pretrained, *task.companions.values())], cluster)
-    task.settings = dataclasses.replace(
-        settings,
-        max_seq_length=settings.row_length(pretrained.config.max_length),
-        dtype=settings.dtype or default,
-    )
-    return task.settings
-
-
 def prepare(
     settings: RunSettings,
     cluster: Cluster,
@@ -194,8 +180,11 @@ def prepare(
     pretrained = load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(task.starting_model(), settings)
     kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
     task.resume_state |= kept.get("method", {})
-    settings = _resolved(task, pretrained, cluster)
-    assert settings.dtype
+    settings = task.resolve_settings(pretrained)
+    # Every machine takes part in this, even one that was given a dtype.
+    default = default_dtype([model.config for model in (pretrained, *task.companions.values())], cluster)
+    dtype = settings.dtype or default
+    settings = task.settings = dataclasses.replace(settings, dtype=dtype)
     if cluster.leads:
         read = [*task.companions.values(), *([] if checkpoint else [pretrained])]
         _protect_inputs(folder, settings, [path for model in read for path in model.files])
@@ -210,26 +199,23 @@ def prepare(
     else:
         fingerprints = {"data": corpus.fingerprint, "model": pretrained.fingerprint, **companions}
     _check_alike(cluster, settings, fingerprints)
-    if corpus.train.unknown == corpus.train.tokens:
-        raise MlxMlmError(f"No word of this text is in the vocabulary of {settings.origin}. Choose another --model.")
+    task.check_data(corpus)
     if corpus.valid is None and (settings.patience or settings.keep_best):
-        raise MlxMlmError("--patience and --keep-best need held-out text, and there is none. Give --valid-data.")
+        raise MlxMlmError("--patience and --keep-best need held-out data, and there is none. Give --valid-data.")
 
     train_rows = task.rows(pretrained, corpus.train, training=True)
     valid_rows = None if corpus.valid is None else task.rows(pretrained, corpus.valid, training=False)
     batch_size = min(settings.batch_size, len(train_rows))
-    compute_in(pretrained.model, getattr(mx, settings.dtype))
+    compute_in(pretrained.model, getattr(mx, dtype))
     objective = task.objective(pretrained, corpus)
     models = [objective.model, *(companion.model for companion in task.companions.values())]
-    precision = Precision(settings.dtype, models, state)
+    precision = Precision(dtype, models, state)
     plan = make_plan(
         settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
     )
     # Every machine must cut a step's rows alike.
     plan = plan._replace(micro_batch_size=min(cluster.share(plan.micro_batch_size)))
-    for part in objective.model.modules():
-        if isinstance(part, MaskedLM):
-            part.checkpointing = plan.checkpointing
+    objective.set_checkpointing(plan.checkpointing)
     stepper = Stepper(objective, settings, cluster, precision)
     if saved:
         _restore(stepper, checkpoint, cluster)

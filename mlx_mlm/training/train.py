@@ -23,6 +23,7 @@ from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.tasks import settings_of
 from mlx_mlm.tasks.settings import LENGTHS, RunSettings
 from mlx_mlm.tasks.train_settings import SIZES, TrainSettings
+from mlx_mlm.training import command_start
 from mlx_mlm.training.adapters import load_snapshot, save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
@@ -90,18 +91,33 @@ def train(
     They override those of the TOML file ``config``, and with ``resume`` both override the run's own.
     ``callback`` is given each line of metrics.jsonl as it is written. ``masker`` replaces ``--masking``.
     """
-    return train_since(now(), options if data is None else {"data": data, **options}, config, callback, masker)
+    return _run(TrainSettings, options if data is None else {"data": data, **options}, config, callback, masker)
 
 
-def train_since(
-    began: float,
-    options: dict[str, Any],
-    config: str | os.PathLike[str] | None = None,
+def finetune(
+    task: str,
+    data: PathLike | Sequence[PathLike] | None = None,
+    *,
+    config: PathLike | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
-    masker: object = None,
-    kind: type[RunSettings] = TrainSettings,
+    **options: Any,
 ) -> TrainResult:
-    """Any run, given the ``kind`` of its settings. ``--time`` counts from ``began``, a ``time.monotonic``."""
+    """Fine-tune an encoder on labelled ``data``. ``task`` is one of ``mlx-mlm finetune``, such as "classify" or "ner".
+
+    The options are the flags of ``mlx-mlm finetune TASK``, with underscores. The rest is as for :func:`train`.
+    """
+    return _run(settings_of(task), options if data is None else {"data": data, **options}, config, callback)
+
+
+def _run(
+    kind: type[RunSettings],
+    options: dict[str, Any],
+    config: PathLike | None,
+    callback: Callable[[dict[str, Any]], object] | None,
+    masker: object = None,
+) -> TrainResult:
+    """Any run. ``kind`` is the class of its settings."""
+    began = command_start.get() or now()
     cluster = Cluster()
     with kept_awake(), cluster.together(), failures_explained(), device.working_memory(), ExitStack() as stack:
         given = kind.canonical(options)
@@ -111,7 +127,7 @@ def train_since(
                 f"--config {config} trains from scratch, at rates that would ruin a trained model. "
                 "Leave out --model, or adapt it with --config dapt."
             )
-        settings, folder, record = _settle(kind, overridden(filed, given), cluster)
+        settings, folder, record = _resolve_settings(kind, overridden(filed, given), cluster)
         check_sources([*settings.data, *settings.valid_data])
         if settings.dry_run:
             return TrainResult(
@@ -127,7 +143,7 @@ def train_since(
         loop = Loop(run, reporters)
         try:
             with rescued_from_gpu_failure(loop):
-                return _carry_out(loop, stack)
+                return _train_and_save(loop, stack)
         except OSError as error:
             if error.errno not in _DISK_ERRORS and not str(error.filename).startswith(str(folder.path)):
                 raise
@@ -139,7 +155,7 @@ def train_since(
             ) from error
 
 
-def _settle(
+def _resolve_settings(
     kind: type[RunSettings], given: dict[str, Any], cluster: Cluster
 ) -> tuple[RunSettings, RunFolder, Record | None]:
     """The settings, over those of the run to resume if there is one. Nothing is downloaded or written."""
@@ -167,7 +183,7 @@ def _settle(
     return settings, folder, record
 
 
-def _carry_out(loop: Loop, stack: ExitStack) -> TrainResult:
+def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
     run, reporters = loop.run, loop.reporters
     folder, state = run.folder, run.state
     if run.cluster.leads:
@@ -220,19 +236,3 @@ def _write_result(run: Run, result: TrainResult) -> None:
     device.check_work()
     write_text(run.folder.path / CARD, model_card(run, result))
     run.folder.write_record(run.record | {"result": result.as_dict()})
-
-
-def finetune(
-    task: str,
-    data: PathLike | Sequence[PathLike] | None = None,
-    *,
-    config: PathLike | None = None,
-    callback: Callable[[dict[str, Any]], object] | None = None,
-    **options: Any,
-) -> TrainResult:
-    """Fine-tune an encoder on labelled ``data``. ``task`` is "classify", "ner", "embed" or "rerank".
-
-    The options are the flags of ``mlx-mlm finetune TASK``, with underscores. The rest is as for :func:`train`.
-    """
-    options = options if data is None else {"data": data, **options}
-    return train_since(now(), options, config, callback, kind=settings_of(task))

@@ -26,6 +26,8 @@ def prompt_text(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingOptions(Settings):
+    group = "Task"
+
     pooling: str | None = setting(
         None, "How states become a vector. Default: the model's own way, or else mean.", choices=tuple(POOLINGS)
     )

@@ -1,5 +1,6 @@
 """The description of a family, and checks on the values of a config.json. It imports no MLX."""
 
+import functools
 import json
 import math
 import re
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 Keys = Mapping[str, Any]  # those of a config.json
 
-# The tasks: what may sit on top of an encoder.
+# The names of the heads that families define, because their layers differ from one family to the next.
 MASKED_LM = "masked-lm"
 SENTENCES = "masked-lm with sentences"  # and a classifier of two classes, as BERT and ALBERT were pre-trained
 SEQUENCE = "sequence classification"
@@ -46,7 +47,7 @@ class Family:
     config: type[EncoderConfig]
     prefix: str  # of the encoder's tensors; checkpoints of an encoder alone leave it out
     encoder: Mapping[str, str]  # our module -> theirs, with {} for a layer's number
-    heads: Mapping[str, Head]  # by task
+    heads: Mapping[str, Head]  # by name; tasks may define more, see task_heads
     bias_alias: str | None = None  # a second name for the output bias
     unused: tuple[str, ...] = ()  # beginnings of the names of tensors that no task reads
     # From config.json's keys and the stored names: beginnings of names, and what replaces each, or None for "unread".
@@ -68,11 +69,25 @@ class Family:
     def architecture(self) -> str:
         return self.heads[MASKED_LM].architecture
 
+    @functools.cached_property
+    def task_heads(self) -> dict[str, Head]:
+        """The heads that tasks define for this family. Loading needs them to recognise those tasks' checkpoints."""
+        from mlx_mlm.tasks import TASKS  # the only import from a higher layer
+
+        found = {spec.head: spec.define_head(self) for spec in TASKS.values() if spec.define_head}
+        return {name: head for name, head in found.items() if name and head}
+
+    def has_head(self, name: str) -> bool:
+        return name in self.heads or name in self.task_heads
+
+    def head(self, name: str) -> Head:
+        return self.heads.get(name) or self.task_heads[name]
+
     def hf_name(self, name: str, task: str = MASKED_LM) -> str:
         """What transformers calls one of our parameters."""
         module, leaf = name.rsplit(".", 1)
         if name.startswith(("head.", "classifier.")):
-            names = self.heads[task].names
+            names = self.head(task).names
             return names.get(name) or f"{names[module]}.{leaf}"
         theirs = self.encoder[re.sub(r"\d+", "{}", module)].format(*re.findall(r"\d+", module))
         return f"{'' if task == ENCODER else self.prefix}{theirs}.{leaf}"
@@ -81,7 +96,12 @@ class Family:
         """The task that a config.json declares, if it is one of ours."""
         named = source.get("architectures")
         kind = named[0] if isinstance(named, list) and named else None
-        return next((task for task, head in self.heads.items() if head.architecture == kind), None)
+        for task, head in self.heads.items():
+            if head.architecture == kind:
+                return task
+        if kind is None:
+            return None
+        return next((task for task, head in self.task_heads.items() if head.architecture == kind), None)
 
 
 BRACKETS = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk", "mask")}
