@@ -11,7 +11,7 @@ from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
     from mlx_mlm.inference.compare import Comparison, compare
-    from mlx_mlm.inference.embedding.embed import embed
+    from mlx_mlm.inference.embed import embed
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
     from mlx_mlm.inference.score import PairScores, score, score_pairs
@@ -66,7 +66,7 @@ __all__ = [
 
 _HOMES = {
     "inference.compare": ("compare", "Comparison"),
-    "inference.embedding.embed": ("embed",),
+    "inference.embed": ("embed",),
     "inference.evaluate": ("evaluate", "Evaluation"),
     "inference.fill_mask": ("fill_mask", "Fill", "FilledText"),
     "tasks.classify.task": ("Prediction",),

@@ -1,6 +1,5 @@
-"""The command line. Each command is one file that parses, calls and prints; none imports MLX until it runs."""
+"""The command line. A command parses its flags, calls a public function and prints. None imports MLX until it runs."""
 
-import importlib
 import logging
 import sys
 from typing import Any
@@ -13,22 +12,36 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.macos import kept_awake
 
-# Command name -> the module in this package whose ``command`` runs it.
-COMMANDS = {
-    "demo": "demo",
-    "train": "train",
-    "eval": "evaluate",
-    "compare": "compare",
-    "fill-mask": "fill_mask",
-    "score": "score",
-    "finetune": "finetune",
-    "predict": "predict",
-    "embed": "embed",
-    "mask": "mask",
-    "convert": "convert",
-    "tokenizer": "tokenizer",
-    "doctor": "doctor",
-}
+COMMANDS = (
+    *("demo", "train", "eval", "compare", "fill-mask", "score", "finetune"),
+    *("predict", "embed", "mask", "convert", "tokenizer", "doctor"),
+)
+
+
+def _command(name: str) -> click.Command | None:
+    """Import only the file that defines this command, so that it starts quickly."""
+    match name:
+        case "fill-mask" | "score" | "embed":
+            from mlx_mlm.cli.inference import embed, fill_mask, score
+
+            return {"fill-mask": fill_mask, "score": score, "embed": embed}[name]
+        case "eval" | "compare":
+            from mlx_mlm.cli.evaluation import compare, evaluate
+
+            return {"eval": evaluate, "compare": compare}[name]
+        case "convert" | "tokenizer" | "doctor":
+            from mlx_mlm.cli.tools import convert, doctor, tokenizer
+
+            return {"convert": convert, "tokenizer": tokenizer, "doctor": doctor}[name]
+        case "mask":
+            from mlx_mlm.cli.mask import mask
+
+            return mask
+        case "demo" | "train" | "finetune" | "predict":
+            from mlx_mlm.cli import demo, finetune, predict, train
+
+            return {"demo": demo, "train": train, "finetune": finetune, "predict": predict}[name].command
+    return None
 
 
 class _StandardError(logging.Handler):
@@ -43,9 +56,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        return importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}").command
+        return _command(cmd_name)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

@@ -37,7 +37,7 @@ class MaskSettings(ReadOptions, MaskingOptions):
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
 @settings_options(MaskSettings)
 @json_option
-def command(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def mask(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Show what a masking strategy does to a text.
 
     With no TEXT, or with -, each line of standard input is a text.

@@ -13,8 +13,8 @@ from mlx_mlm.data.labelled.examples import Piece, Row
 from mlx_mlm.data.labelled.reading import each_in
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.forward import SHORTEST_ROW
-from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.inference.masked_text import check_text
+from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.ops import device
 from mlx_mlm.ops.compiling import compiles, rounded
 

@@ -1,10 +1,13 @@
 """The settings of the inference commands. ``--help`` imports this file: keep it light."""
 
+import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, setting
+from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.pretrained.settings import POOLINGS, Recipe
 
 DEFAULT_LENGTH = 512
 MAX_BEAMS = 1024
@@ -12,6 +15,7 @@ MAX_PIECES = 64  # of one fill
 GAP_PIECES = 20  # the default for T5
 METHODS = ("pll", "pll-word-l2r", "aul", "aula", "crows")
 PSEUDO_LIKELIHOODS = METHODS[:2]  # the methods that have a pseudo-perplexity
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,3 +160,63 @@ class ScoreSettings(DtypeSettings, ReadOptions):
             )
         if self.text_field and given == ["--pairs"]:
             raise MlxMlmError("--text-field is for --data. In a file of pairs, name the columns good and bad.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings(DtypeSettings, ReadOptions):
+    """What every job that runs a fine-tuned model over texts is told."""
+
+    model: str | None = setting(None, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+    data: tuple[str, ...] = redeclared(CorpusSettings, "data", aliases=())
+    max_seq_length: int | None = setting(None, "The most tokens read at once. Default: the model's limit.", minimum=4)
+
+    def length(self, limit: int) -> int:
+        return length_within(self.max_seq_length, limit)
+
+
+def _vector_file(name: str) -> str:
+    if Path(name).suffix.lower() not in (".npy", ".jsonl", ".ndjson"):
+        raise ValueError("the name must end in .npy or .jsonl")
+    return name
+
+
+def prompt_text(text: str) -> str:
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("it is not valid UTF-8")
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingOptions(Settings):
+    group = "Task"
+
+    pooling: str | None = setting(
+        None, "How states become a vector. Default: the model's own way, or else mean.", choices=tuple(POOLINGS)
+    )
+    normalize: bool | None = setting(None, "Scale each vector to length 1. Default: as the model does, or else not.")
+    prompt: str | None = setting(
+        None, "Put this before each text, such as 'query: '. Default: the model's.", parse=prompt_text, metavar="TEXT"
+    )
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        """With the pooling and the normalisation that these flags ask for."""
+        return dataclasses.replace(
+            recipe,
+            pooling=[self.pooling] if self.pooling else recipe.pooling,
+            normalize=recipe.normalize if self.normalize is None else self.normalize,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(PoolingOptions, InputSettings):
+    model: str = redeclared(InputSettings, "model", default=DEFAULT_EMBEDDER)
+    max_seq_length: int | None = redeclared(
+        InputSettings, "max_seq_length", "Longer texts are cut to this many tokens. Default: the model's own length."
+    )
+    prompt_name: str | None = setting(None, "Or use the model's prompt of this name, such as query.", metavar="NAME")
+    output: str | None = setting(None, "Write the vectors to this .npy or .jsonl.", parse=_vector_file, metavar="FILE")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt is not None and self.prompt_name is not None:
+            raise MlxMlmError("--prompt and --prompt-name each give the prompt. Keep one.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, declarations, redeclared, setting
-from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.tasks import classify, embed, ner, rerank
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, TaskSpec
 from mlx_mlm.tasks.train_settings import TrainSettings

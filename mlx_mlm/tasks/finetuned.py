@@ -13,10 +13,9 @@ from mlx_mlm.data.labelled.reading import Items, read_held_out
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.inference.forward import Forward, NotFiniteError
-from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.inference.inputs import given_texts
 from mlx_mlm.inference.masked_text import check_text
-from mlx_mlm.inference.settings import EvalSettings
+from mlx_mlm.inference.settings import EvalSettings, InputSettings
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES

@@ -11,8 +11,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
 from mlx_mlm.common.units import parse_duration, parse_size
 from mlx_mlm.data.options import PairOptions
-from mlx_mlm.inference.input_settings import InputSettings
-from mlx_mlm.inference.settings import CorpusSettings
+from mlx_mlm.inference.settings import CorpusSettings, InputSettings
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.pretrained.families.base import Family, Head, Keys
 

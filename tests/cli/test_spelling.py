@@ -4,7 +4,8 @@ import shlex
 import pytest
 from click.testing import CliRunner
 
-from mlx_mlm.cli import fill_mask, main, train
+from mlx_mlm.cli import main, train
+from mlx_mlm.cli.inference import fill_mask
 from mlx_mlm.cli.spelling import respelled
 
 
@@ -24,7 +25,7 @@ def test_flags_are_understood_as_they_were_meant(typed, meant):
 
 def test_texts_are_never_taken_for_values():
     words = ["--target", "cat", "A [MASK].", "--json", "true", "--", "--top_k [MASK]"]
-    assert respelled(fill_mask.command, words) == words
+    assert respelled(fill_mask, words) == words
 
 
 def test_a_flag_of_run_mlm_with_no_twin_gets_advice():

@@ -9,7 +9,7 @@ import transformers
 from scipy.stats import spearmanr
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.inference.embedding.embed import embed
+from mlx_mlm.inference.embed import embed
 from mlx_mlm.objectives.pooling import unit
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from mlx_mlm import MlxMlmError, convert
 from mlx_mlm.cli import main
-from mlx_mlm.inference.embedding.embed import embed
+from mlx_mlm.inference.embed import embed
 from mlx_mlm.pretrained.settings import POOLINGS
 from tests.support.checkpoints import copy, edit_json
 from tests.support.corpus import lines

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlx_mlm.inference.embedding.embed import embed
+from mlx_mlm.inference.embed import embed
 from tests.support.corpus import lines
 
 TEXTS = [*lines(6), "It", "The Cat sat in PARIS."]

@@ -18,8 +18,8 @@ from mlx_mlm.data.labelled.columns import text_columns
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder, Row, Taken
 from mlx_mlm.data.labelled.reading import Item, Items
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.inference.inputs import Texts, chunks, file_texts, rows_of
+from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.metrics import correlations, f1

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import SimilarityOptions
-from mlx_mlm.inference.embedding.settings import PoolingOptions
+from mlx_mlm.inference.settings import PoolingOptions
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.tasks.settings import FinetuneSettings, SavedModel, TaskSpec
 

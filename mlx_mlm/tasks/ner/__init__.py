@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import LabelledOptions, ReadOptions
-from mlx_mlm.inference.input_settings import InputSettings
+from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.pretrained.families.base import TOKEN, gives_one_score
 from mlx_mlm.tasks.settings import FinetuneSettings, TaskSpec
 

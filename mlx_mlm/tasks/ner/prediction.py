@@ -16,8 +16,8 @@ from mlx_mlm.data.fields import cell_text, field
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, listed, text_columns
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.inference.inputs import Texts, chunks, file_inputs, rows_of
+from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.pooling import row_inputs

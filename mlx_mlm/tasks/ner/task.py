@@ -14,8 +14,8 @@ from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
-from mlx_mlm.inference.input_settings import InputSettings
 from mlx_mlm.inference.inputs import Texts
+from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective

@@ -1,23 +1,27 @@
-"""``embed``: a vector for each text."""
+"""``embed``: a vector for each text. A file of vectors is written as they come, and appears when it is complete."""
 
 import dataclasses
+import glob
+import json
 import logging
-from collections.abc import Generator, Iterable
-from contextlib import ExitStack
-from typing import Any
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import replacing
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import listing, printable
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_prose
 from mlx_mlm.data.labelled.examples import PromptedEncoder, Row
-from mlx_mlm.inference.embedding.files import output_path, vector_file
-from mlx_mlm.inference.embedding.settings import EmbedSettings
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import chunks, file_texts, given_texts, rows_of
+from mlx_mlm.inference.settings import EmbedSettings
 from mlx_mlm.objectives.pooling import Vectors, slots_for
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import ENCODER
@@ -26,6 +30,7 @@ from mlx_mlm.pretrained.sentence_files import SentenceFiles
 from mlx_mlm.pretrained.settings import Recipe
 
 log = logging.getLogger(__name__)
+Write = Callable[[Sequence[str], np.ndarray], None]
 
 
 def embed(texts: str | Iterable[str] | None = None, **options: Any) -> np.ndarray:
@@ -97,3 +102,42 @@ def _prompt(pretrained: Pretrained, recipe: Recipe, settings: EmbedSettings) -> 
         has = f"Its prompts are {known}" if recipe.prompts else "It has none"
         raise MlxMlmError(f'{pretrained.name} has no prompt "{printable(name, 40)}". {has}. Give one with --prompt.')
     return recipe.prompts[name]
+
+
+def json_lines(texts: Sequence[str], vectors: np.ndarray) -> Iterator[str]:
+    """Nine digits give back every float32."""
+    numbers = ", ".join(["%.9g"] * vectors.shape[1])
+    for text, vector in zip(texts, vectors, strict=True):
+        yield f'{{"text": {json.dumps(text)}, "embedding": [{numbers % tuple(vector.tolist())}]}}'
+
+
+def output_path(name: str, sources: Sequence[str]) -> Path:
+    """Refuses a file that cannot be written, or that is among the ``sources`` of the texts."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if path.is_dir():
+        raise MlxMlmError(f"{name} is a folder. --output names a file.")
+    for source in map(os.path.expanduser, sources if path.exists() else ()):
+        for place in map(Path, [source, *glob.iglob(source, recursive=True)]):  # noqa: PTH207
+            inside = path.suffix.lower() != ".npy" and path.resolve().is_relative_to(place.resolve())
+            if inside or (os.path.exists(place) and path.samefile(place)):  # noqa: PTH110 (for a name too long)
+                raise MlxMlmError(f"{name} is part of the data in {source}. Choose another --output.")
+    return path.resolve()
+
+
+@contextmanager
+def vector_file(path: Path, width: int, *, as_npy: bool) -> Iterator[Write]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        if not as_npy:
+            yield lambda texts, vectors: file.writelines(f"{line}\n".encode() for line in json_lines(texts, vectors))
+            return
+        start = _write_header(file, 0, width)
+        yield lambda _, vectors: file.writelines([vectors.astype("<f4").tobytes()])
+        _write_header(file, (file.tell() - start) // (4 * width), width)
+
+
+def _write_header(file: BinaryIO, rows: int, width: int) -> int:
+    """Its length, which NumPy pads so that the number of rows can grow."""
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+    return file.tell()

@@ -1,0 +1,203 @@
+"""``mlx-mlm fill-mask``, ``score`` and ``embed``."""
+
+import json
+import sys
+import unicodedata
+from collections.abc import Iterable
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import mlx_mlm
+from mlx_mlm.cli.options import given_or_piped, json_option, present_fields, print_json, settings_options
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import counted
+from mlx_mlm.data.files import printable
+from mlx_mlm.inference.settings import EmbedSettings, FillMaskSettings, ScoreSettings
+from mlx_mlm.pretrained.text_files import decode, split_lines
+
+if TYPE_CHECKING:
+    from mlx_mlm.inference.fill_mask import Fill, FilledText
+    from mlx_mlm.inference.score import PairScores
+    from mlx_mlm.inference.scorer import ScoredText
+
+MAX_INPUT = 64 * 2**20
+BAR = 30  # columns for a probability of 1
+SHOWN = 4  # numbers of a vector
+
+
+@click.command("fill-mask")
+@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@settings_options(FillMaskSettings)
+@json_option
+def fill_mask(texts: tuple[str, ...], target: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Predict the words behind [MASK] or <mask>.
+
+    With no TEXT, or with -, each line of standard input is a text.
+    """
+    texts, target = tuple(map(_as_utf8, texts)), tuple(map(_as_utf8, target))
+    FillMaskSettings(target=target, **options)
+    lines = [line for text in texts or ["-"] for line in (_standard_input(bool(texts)) if text == "-" else [text])]
+    for number, result in enumerate(mlx_mlm.fill_mask(lines, targets=target, **options)):
+        if as_json:
+            print_json(result)
+        else:
+            click.echo("\n" * (number > 0) + _fills_table(result, bars=sys.stdout.isatty()))
+
+
+def _as_utf8(argument: str) -> str:
+    """In an ASCII locale, Python hands over the bytes of other letters undecoded."""
+    return argument.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
+def _standard_input(asked_for: bool) -> list[str]:
+    example = 'Give one, as in: mlx-mlm fill-mask "Paris is the [MASK] of France."'
+    if sys.stdin is None or (sys.stdin.isatty() and not asked_for):
+        raise MlxMlmError(f"There is no text to fill. {example}")
+    data = sys.stdin.buffer.read(MAX_INPUT + 1)
+    if len(data) > MAX_INPUT:
+        raise MlxMlmError(f"Standard input is over {MAX_INPUT >> 20} MB. Pass it in parts.")
+    text = unicodedata.normalize("NFC", decode(data, "Standard input"))
+    # Files that were joined with cat have a byte-order mark each.
+    lines = [stripped for line in split_lines(text) if (stripped := line.lstrip("\ufeff").strip())]
+    if not lines:
+        raise MlxMlmError(f"Standard input holds no text. {example}")
+    return lines
+
+
+def _shown(text: str) -> str:
+    """Control characters are spelled out, so that neither a text nor a vocabulary can drive the terminal."""
+    return "".join(repr(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
+
+
+def _width(text: str) -> int:
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def _fills_table(result: "FilledText", *, bars: bool) -> str:
+    """click drops the styles when the output is no terminal."""
+    lines = [click.style(_shown(result.text), bold=True)]
+    # Masks that were filled together have the same sentences, and get a column each.
+    if len({tuple(fill.sequence for fill in fills) for fills in result.masks}) == 1:
+        return "\n".join(lines + _fill_rows(result.masks, bars))
+    for number, fills in enumerate(result.masks, 1):
+        lines += [f"mask {number}", *_fill_rows([fills], bars)]
+    return "\n".join(lines)
+
+
+def _fill_rows(masks: list[list["Fill"]], bars: bool) -> list[str]:
+    columns, lines = [], []
+    for fills in masks:
+        tokens = [_shown(fill.token) if fill.token.strip() else repr(fill.token) for fill in fills]
+        widest = max(map(_width, tokens), default=0)
+        columns.append([token + " " * (widest - _width(token)) for token in tokens])
+    for fill, *cells in zip(masks[0], *columns, strict=True):
+        score = f"{fill.score:.4f}" if fill.score >= 1e-4 else f"{fill.score:.0e}"
+        line = f"  {' | '.join(cells)}  {score:>6}"
+        if bars:
+            whole, eighths = divmod(round(fill.score * BAR * 8), 8)
+            line += "  " + click.style("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), fg="cyan")
+        lines.append(line)
+    return lines
+
+
+@click.command("score")
+@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@settings_options(ScoreSettings)
+@click.option("--per-pair", is_flag=True, help="With --pairs, give each pair's scores too.")
+@click.option("--summary", is_flag=True, help="Give only the totals, with the pseudo-perplexity of all the texts.")
+@json_option
+def score(texts: tuple[str, ...], per_pair: bool, summary: bool, as_json: bool, **options: Any) -> None:
+    """Score how likely texts are, or how often the first text of a minimal pair wins.
+
+    With no TEXT, --data or --pairs, or with -, each line of standard input is a text.
+    """
+    given = given_or_piped(texts, options, "pairs" if options["pairs"] else "data")
+    settings = ScoreSettings(**options)
+    settings.check_input(texts=bool(given), pairs=False)
+    if per_pair and not settings.pairs:
+        raise MlxMlmError("--per-pair needs --pairs FILE.")
+    if summary and (per_pair or settings.per_token):
+        raise MlxMlmError(f"--summary leaves out what --per-{'pair' if per_pair else 'token'} asks for. Keep one.")
+
+    if settings.pairs:
+        from mlx_mlm.inference.score import score_pairs
+
+        _print_pairs(score_pairs(**options), each=per_pair or settings.per_token, as_json=as_json)
+    else:
+        from mlx_mlm.inference.score import stream_scores
+
+        _print_texts(stream_scores(given, **options), summary=summary, as_json=as_json)
+
+
+def _score_lines(result: "ScoredText") -> str:
+    lines = [f"{result.score:10.3f}  {printable(result.text, len(result.text))}"]
+    lines += [f"{token.score:14.3f}  {printable(token.token)}" for token in result.token_scores or ()]
+    return "\n".join(lines)
+
+
+def _print_texts(results: Iterable["ScoredText"], *, summary: bool, as_json: bool) -> None:
+    from mlx_mlm.inference.score import Totals
+
+    totals = Totals()
+    # Results come while the progress bar is up, so each takes the bar's line, and the bar is drawn again below.
+    erase = "\r\x1b[2K" * (sys.stdout.isatty() and sys.stderr.isatty())
+    for result in results:
+        totals.add(result)
+        if not summary:
+            click.echo(erase + (json.dumps(present_fields(result)) if as_json else _score_lines(result)))
+    perplexity, mean = totals.pseudo_perplexity, totals.score / totals.texts
+    if not as_json:
+        figure = f"Mean score {mean:.3f}" if perplexity is None else f"Pseudo-perplexity {perplexity:.2f}"
+        click.echo(f"{figure} over {counted(totals.tokens, 'token')} in {counted(totals.texts, 'text')}")
+    elif summary:
+        fields = {"texts": totals.texts, "tokens": totals.tokens, "mean_score": mean}
+        click.echo(json.dumps(fields | ({} if perplexity is None else {"pseudo_perplexity": perplexity})))
+
+
+def _print_pairs(scores: "PairScores", *, each: bool, as_json: bool) -> None:
+    def counts(part: "PairScores") -> dict[str, Any]:
+        return {"accuracy": part.accuracy, "pairs": part.pairs, "ties": part.ties}
+
+    if as_json:
+        fields = counts(scores)
+        if scores.groups:
+            fields["groups"] = {name: counts(group) for name, group in scores.groups.items()}
+        if each:
+            fields["results"] = [present_fields(pair) for pair in scores.results]
+        click.echo(json.dumps(fields))
+        return
+    for pair in scores.results if each else ():
+        click.echo(f"{_score_lines(pair.first)}\n{_score_lines(pair.second)}\n")
+    click.echo("Accuracy    Pairs   Ties")
+    named = list(scores.groups.items())
+    if len(named) != 1 or named[0][1].pairs != scores.pairs:
+        named.append(("all", scores))
+    for name, part in named:
+        click.echo(f"{part.accuracy:8.2%} {part.pairs:8,} {part.ties:6,}  {printable(name)}")
+
+
+@click.command("embed")
+@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@settings_options(EmbedSettings)
+@json_option
+def embed(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Turn texts into vectors, as sentence-transformers would.
+
+    With no TEXT or --data, or with -, each line of standard input is a text. With neither --output nor --json, only
+    the start of each vector is shown.
+    """
+    given = given_or_piped(texts, options)
+    settings = EmbedSettings(**options)
+    from mlx_mlm.inference.embed import json_lines, stream_vectors
+
+    with closing(stream_vectors(given, **options)) as stream:
+        for some, vectors in stream:
+            if as_json:
+                for line in json_lines(some, vectors):
+                    click.echo(line)
+            elif not settings.output:
+                for text, vector in zip(some, vectors, strict=True):
+                    start = " ".join(f"{number:7.4f}" for number in vector[:SHOWN])
+                    click.echo(f"[{start} ... {len(vector):,} in all]\t{printable(text)}")

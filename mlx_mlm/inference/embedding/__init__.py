@@ -1,1 +1,0 @@
-"""Turning texts into vectors."""
