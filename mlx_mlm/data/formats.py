@@ -21,6 +21,8 @@ from mlx_mlm.data.files import (
 )
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_BATCH_ROWS = 256
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 _OPENS_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _OPENS_STRINGS = re.compile(r'\s*\[\s*"([^"\\\n]|\\.){0,10000}"\s*(,\s*"|\]\s*\Z)')
@@ -37,10 +39,11 @@ def looks_like_json(head: str) -> bool:
     return mostly or bool(_OPENS_OBJECT.match(head) or _OPENS_STRINGS.match(head))
 
 
-def read_json(file: File, blocks: Iterable[str], notes: Notes) -> Iterator[Record]:
+def read_json(file: File, blocks: Iterable[str], notes: Notes, *, json_lines: bool) -> Iterator[Record]:
+    """The values of a JSON file. In ``json_lines``, a single object is a record, and never a container of records."""
     values = _values(file, iter(blocks), notes)
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and isinstance(first[0][1], dict) and file.suffix not in (".jsonl", ".ndjson"):
+    if len(first) == 1 and isinstance(first[0][1], dict) and not json_lines:
         line, only = first[0]
         return ((line, record) for record in _unwrapped(only))
     return itertools.chain(first, values)
@@ -126,10 +129,6 @@ def _too_deep(file: File, line: int) -> Exception:
     return file.error(line, f"this record is nested deeper than the limit of {NESTING} levels. Flatten it.")
 
 
-_BATCH_ROWS = 256
-_PARQUET, _ARROW_FILE = b"PAR1\x15", b"ARROW1\0\0"
-
-
 def is_columnar(file: File) -> bool:
     return file.suffix in (".parquet", ".arrow") or _magic(file).startswith((_PARQUET, _ARROW_FILE))
 
@@ -182,7 +181,7 @@ def _batches(file: File) -> Iterator[tuple[Any, float]]:
             reader = pyarrow.ipc.open_file(source)
             for index in range(reader.num_record_batches):
                 yield reader.get_batch(index), 1 / reader.num_record_batches
-        elif file.suffix == ".arrow":
+        elif file.suffix == ".arrow" or magic.startswith(_ARROW_STREAM):
             for batch in pyarrow.ipc.open_stream(source):
                 yield batch, batch.nbytes / stored
         else:

@@ -1,7 +1,6 @@
 """A user's list of terms."""
 
 import html
-import itertools
 import os
 import re
 import unicodedata
@@ -11,11 +10,12 @@ from pathlib import Path
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import formats, tables
 from mlx_mlm.data.fields import field, simplified
-from mlx_mlm.data.files import File, Notes, Record, lines, printable, text_blocks
+from mlx_mlm.data.files import File, Notes, Record, printable
+from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.records import records
 
 MAX_TERMS, MAX_CHARACTERS = 1_000_000, 200
 _COLUMN = "term"
-_TITLE_LINES = 30
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)]) ")
 _NO_TERM = re.compile(r'#+(\s.*)?|```\w*|"?sep=.?"?')  # a comment or heading, a code fence, Excel's note
 _MARKUP = re.compile(r"[\u00ad\u200b\u2060`]|\x1b\[[0-9;]*m|\*\*|</?(?:b|i|em|strong)>")
@@ -47,32 +47,25 @@ def read_glossary(path: str | os.PathLike[str]) -> tuple[str, ...]:
 
 
 def _records(file: File, notes: Notes) -> Iterator[Record]:
-    blocks = text_blocks(file, None, notes, lambda _: None)
-    head = next(blocks, "")
-    blocks = itertools.chain([head], blocks)
-    if file.suffix in formats.JSON_SUFFIXES:
-        return formats.read_json(file, blocks, notes)
-    table = file.suffix in tables.SUFFIXES
-    top = head.strip().split("\n", _TITLE_LINES)[: _TITLE_LINES if table else 1]
-    if any(simplified(cell.strip(' "')) == _COLUMN for line in top for cell in re.split("[,;\t|]", line)):
-        return tables.read_table(file, blocks, _COLUMN, notes)
-    return _listed(file, lines(file, blocks), table=table)
+    for number, record in records(file, ReadOptions(split_by="line"), notes, column=_COLUMN, expect="lines"):
+        if isinstance(record, str) and file.suffix not in formats.JSON_SUFFIXES:
+            record = _term_of_line(file, number, record)
+        yield number, record
 
 
-def _listed(file: File, source: Iterator[str], *, table: bool) -> Iterator[Record]:
-    """A term on each line. Without a header there is no telling which of several columns holds them."""
-    for number, line in enumerate(source, 1):
-        line = html.unescape(line).strip().rstrip(",;").strip()
-        if _NO_TERM.fullmatch(line):
-            continue
-        term = _BULLET.sub("", line.replace("\xa0", " ")).strip()
-        if quoted := re.fullmatch(r'"((?:[^"]|"")*)"', term):
-            term = quoted[1].replace('""', '"')
-        elif term.startswith('"') and term.count('"') % 2:
-            raise file.error(number, "a quote does not close on this line. Keep each term on one line.")
-        elif re.search("[,;\t|]" if table else "\t", term):
-            raise file.error(
-                number,
-                f'this line has several columns. Add a header that calls one "{_COLUMN}", or keep only that one.',
-            )
-        yield number, term
+def _term_of_line(file: File, number: int, line: str) -> str:
+    """The term on a line of a plain list, or "". Several columns are refused: only a header could say which to read."""
+    line = html.unescape(line).strip().rstrip(",;").strip()
+    if _NO_TERM.fullmatch(line):
+        return ""
+    term = _BULLET.sub("", line.replace("\xa0", " ")).strip()
+    if quoted := re.fullmatch(r'"((?:[^"]|"")*)"', term):
+        term = quoted[1].replace('""', '"')
+    elif term.startswith('"') and term.count('"') % 2:
+        raise file.error(number, "a quote does not close on this line. Keep each term on one line.")
+    elif re.search("[,;\t|]" if file.suffix in tables.SUFFIXES else "\t", term):
+        raise file.error(
+            number,
+            f'this line has several columns. Add a header that calls one "{_COLUMN}", or keep only that one.',
+        )
+    return term

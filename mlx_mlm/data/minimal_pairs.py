@@ -1,6 +1,5 @@
 """Files of minimal pairs: BLiMP's and CrowS-Pairs' as they are published, and plain ones of two columns."""
 
-import csv
 import itertools
 import re
 import shutil
@@ -10,14 +9,15 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import formats, tables
 from mlx_mlm.data.fields import field, simplified
-from mlx_mlm.data.files import File, Notes, Record, check_expansion, listing, printable, text_blocks
+from mlx_mlm.data.files import File, Notes, Record, check_expansion, listing, printable
 from mlx_mlm.data.labelled.reading import each_in
-from mlx_mlm.data.records import cleaned
+from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.records import cleaned, records
 from mlx_mlm.data.sources import check_sources, open_source
 
 # The column of the text that should win, and the other. They may stand in either order, among any others, and have a
@@ -33,8 +33,6 @@ COLUMNS = {
 }
 GROUPS = ("uid", "bias type", "paradigm", "group")
 
-_DELIMITERS = "\t;|,"
-_SAMPLE_LINES = 30
 _LABEL = re.compile(r"(?ai)[a-z][\w-]*|(sentence|text|column) \w+|\w+ (sentence|text)")
 _NOUN = re.compile(r"^(sentence|sent|sen|text) | (sentence|sent|sen|text)$")
 _FENCE = re.compile(r"\s*```\w*\s*")
@@ -51,11 +49,11 @@ class MinimalPair(NamedTuple):
     antistereo: bool | None = None
 
 
-def read_pairs(sources: Sequence[str], encoding: str | None = None) -> list[MinimalPair]:
+def read_pairs(sources: Sequence[str], options: ReadOptions | None = None) -> list[MinimalPair]:
     """The pairs of files, folders, globs and zip archives."""
 
     def read(file: File, notes: Notes) -> Iterator[MinimalPair]:
-        return _pairs(file, _records(file, encoding, notes), notes)
+        return _pairs(file, _records(file, options or ReadOptions(), notes), notes)
 
     check_sources(sources)
     pairs: list[MinimalPair] = []
@@ -85,20 +83,39 @@ def _unzipped(file: File, stack: ExitStack) -> list[File]:
     return files
 
 
-def _records(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]:
-    if formats.is_columnar(file):
-        return formats.read_columnar(file, lambda _: None)
-    blocks = text_blocks(file, encoding, notes, lambda _: None)
-    if not (head := next(blocks, "")):
-        return iter(())
-    blocks = itertools.chain([head], blocks)
-    if file.suffix in formats.JSON_SUFFIXES or formats.looks_like_json(head):
-        return formats.read_json(file, blocks, notes)
-    sample = [line[:10_000] for line in head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
-    for line in sample:
-        if names := _known_columns(cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", line)):
-            return _unfenced(tables.read_table(file, blocks, names[0], notes))
-    return _two_columns(file, sample, blocks, notes)
+def _records(file: File, options: ReadOptions, notes: Notes) -> Iterator[Record]:
+    """A short pair looks much like a header, so a first row with unknown names is judged here, by the second row."""
+    found = (
+        each for each in records(file, options, notes, column=_known_columns, expect="rows") if not _is_fence(each)
+    )
+    top = list(itertools.islice(found, 2))
+    if not (top and isinstance(top[0][1], dict) and "1" in top[0][1]) or _known_columns(top[0][1]):
+        return itertools.chain(top, found)
+    labels = [len(cells := _cells(row)) == 2 and all(map(_LABEL.fullmatch, cells)) for _, row in top]
+    if options.header is None and labels == [True, False]:
+        notes.add("read the first row as a header, and the first column as the text that should win")
+        del top[0]
+    return ((line, _two_columns(file, line, row)) for line, row in itertools.chain(top, found))
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return [text for cell in row.values() if (text := str(cell).strip())]
+
+
+def _is_fence(record: Record) -> bool:
+    """Whether it is one of the lines that surround a table copied from Markdown."""
+    _, row = record
+    return isinstance(row, dict) and len(cells := _cells(row)) == 1 and bool(_FENCE.fullmatch(cells[0]))
+
+
+def _two_columns(file: File, line: int, row: dict[str, Any]) -> dict[str, Any]:
+    if len(_cells(row)) > 2:
+        raise file.error(
+            line,
+            "this row has more than two columns. Quote any text that holds a comma, name another --delimiter, "
+            "or give the file a header that names two of its columns good and bad, or sent_more and sent_less.",
+        )
+    return {"first": row.get("1"), "second": row.get("2")}
 
 
 def _known_columns(names: Iterable[str]) -> tuple[str, str] | None:
@@ -107,46 +124,9 @@ def _known_columns(names: Iterable[str]) -> tuple[str, str] | None:
     return next(((present[a], present[b]) for a, b in COLUMNS.items() if a in present and b in present), None)
 
 
-def _unfenced(rows: Iterable[Record]) -> Iterator[Record]:
-    """Without the lines that surround a table copied from Markdown."""
-    return ((line, row) for line, row in rows if not _FENCE.fullmatch("".join(row.values())))
-
-
-class _UnderHeader(File):
-    """A file read under two lines that are not its own."""
-
-    def error(self, line: int, cause: str) -> MlxMlmError:
-        return super().error(line - 2, cause)
-
-
-def _two_columns(file: File, sample: list[str], blocks: Iterator[str], notes: Notes) -> Iterator[Record]:
-    """A short pair looks much like a header, so the table reader is given one, and the first row is judged here."""
-
-    def rows_of_two(delimiter: str) -> int:
-        rows = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
-        return sum(sum(bool(cell.strip()) for cell in row) == 2 for row in rows)
-
-    tabbed = sum("\t" in line.strip() for line in sample) > sum(bool(line.strip()) for line in sample) / 2
-    delimiter = "\t" if tabbed else max(_DELIMITERS, key=rows_of_two)
-    if not rows_of_two(delimiter) and any(mark in line.strip() for line in sample for mark in _DELIMITERS):
-        raise MlxMlmError(
-            f"{file.name} does not have two columns. Quote any text that holds a comma, "
-            "or give the file a header that names two of its columns good and bad, or sent_more and sent_less."
-        )
-    header = f"sep={delimiter}\nfirst{delimiter}second\n"
-    table = tables.read_table(_UnderHeader(file.path, file.name), itertools.chain([header], blocks), "first", Notes())
-    rows = ((line - 2, row) for line, row in _unfenced(table) if not re.fullmatch("(?i)sep=.?", row["first"]))
-    top = list(itertools.islice(rows, 2))
-    labels = [len(row) == 2 and all(_LABEL.fullmatch(cell.strip()) for cell in row.values()) for _, row in top]
-    if labels == [True, False]:
-        notes.add("read the first row as a header, and the first column as the text that should win")
-        del top[0]
-    return itertools.chain(top, rows)
-
-
-def _pairs(file: File, records: Iterable[Record], notes: Notes) -> Iterator[MinimalPair]:
+def _pairs(file: File, found: Iterable[Record], notes: Notes) -> Iterator[MinimalPair]:
     names: Sequence[str] = ()
-    for line, record in records:
+    for line, record in found:
         if isinstance(record, list) and len(record) == 2:
             record = {"first": record[0], "second": record[1]}
         if not isinstance(record, dict):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
 
+FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow")
 PACKINGS = ("documents", "concat", "none")
 
 
@@ -16,6 +17,13 @@ def _known_encoding(name: str) -> str:
     except LookupError:
         raise ValueError("it names no text encoding. Common ones are utf-8, utf-16, cp1252 and mac-roman") from None
     return name
+
+
+def _delimiter(text: str) -> str:
+    delimiter = {"tab": "\t", "\\t": "\t"}.get(text, text)
+    if delimiter != "none" and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
+        raise ValueError("it must be one character other than a quote, or tab, or none")
+    return delimiter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,23 @@ class ReadOptions(Settings):
         parse=_known_encoding,
         metavar="NAME",
     )
+    format: str | None = setting(
+        None, "The format of the files. Default: from each file's suffix and first lines.", choices=FORMATS
+    )
+    delimiter: str | None = setting(
+        None,
+        "What separates a table's columns: one character, tab, or none for a single column. Default: detected.",
+        parse=_delimiter,
+        metavar="CHARACTER",
+    )
+    header: bool | None = setting(
+        None, "Whether a table's first row holds the names of its columns. Default: detected."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format not in (None, "csv", "tsv") and (self.delimiter or self.header is not None):
+            raise MlxMlmError(f"--delimiter and --header are for tables, not --format {self.format}. Leave them out.")
 
 
 @dataclass(frozen=True, kw_only=True)

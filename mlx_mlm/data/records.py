@@ -4,14 +4,85 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from mlx_mlm.data import formats, tables
 from mlx_mlm.data.fields import field_texts
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, NotText, Record, lines, text_blocks, too_long
 from mlx_mlm.data.options import ReadOptions
 
+_MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
+_MARKUP = (".html", ".htm", ".xhtml", ".xml", ".tex")
+_WRAP_WIDTHS = range(30, 133)
+_ENDS_SENTENCE = re.compile(r"""[.!?…。！？]["'”’»)\]]*$""")
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+Expect = Literal["documents", "lines", "table", "rows"]
+
+
+def records(
+    source: File,
+    options: ReadOptions,
+    notes: Notes | None = None,
+    *,
+    column: tables.Column = "text",
+    expect: Expect = "documents",
+) -> Iterator[Record]:
+    """The rows, JSON values or documents of a file, each with its line. Documents are numbered from 1 instead.
+
+    A row of a table that has ``column`` in it is the header. ``expect`` says how to read a text file that has no such
+    header and is not JSON, unless ``options`` say so:
+
+    - "documents": as a table if its suffix is that of one, otherwise as plain text.
+    - "lines": as plain text, whatever its suffix.
+    - "table": as a table, whose first row is the header if it looks like one.
+    - "rows": as a table with no header. Its columns are called 1, 2, ...
+    """
+    kind, found = _open(source, options, notes or Notes(), column, expect, lambda _: None)
+    if kind == "text":
+        return ((number, text) for number, text in enumerate(found, 1) if text.strip())
+    return found
+
+
+def _open(
+    file: File,
+    options: ReadOptions,
+    notes: Notes,
+    column: tables.Column,
+    expect: Expect,
+    advance: Callable[[float], None],
+) -> tuple[str, Iterator[Any]]:
+    """The file's format, and its records; or for plain text, its documents."""
+    if options.format in ("parquet", "arrow") or (options.format is None and formats.is_columnar(file)):
+        return "parquet", formats.read_columnar(file, advance)
+    blocks = text_blocks(file, options.encoding, notes, advance)
+    head = next(blocks, "")
+    if not head:
+        return "text", iter(())
+    blocks = itertools.chain([head], blocks)
+    kind = options.format or _text_format(file, head, options, column, expect)
+    if kind == "text":
+        return kind, _plain_documents(file, head, blocks, options.split_by, notes)
+    if kind in ("json", "jsonl"):
+        return kind, formats.read_json(file, blocks, notes, json_lines=kind == "jsonl")
+    return kind, tables.read_table(file, blocks, options, notes, column, guess_header=expect != "rows")
+
+
+def _text_format(file: File, head: str, options: ReadOptions, column: tables.Column, expect: Expect) -> str:
+    """The format of a text file that starts with ``head``."""
+    if file.suffix in (".jsonl", ".ndjson"):
+        return "jsonl"
+    if file.suffix == ".json" or formats.looks_like_json(head):
+        return "json"
+    if options.delimiter or options.header is not None or expect in ("table", "rows"):
+        return "csv"
+    if expect == "lines":
+        is_table = tables.has_header(file, head, column)
+    else:
+        is_table = file.suffix in tables.SUFFIXES or (
+            options.split_by == "auto" and tables.looks_like_table(head, column)
+        )
+    return "csv" if is_table else "text"
 
 
 def read_texts(
@@ -55,51 +126,20 @@ def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
             yield text
 
 
-def read_records(file: File, options: ReadOptions, notes: Notes, header: str, *, tabular: bool) -> Iterator[Record]:
-    """Rows and JSON values. Any other file is a table if ``tabular``, and otherwise documents, numbered from 1."""
-    found, plain = _read(file, options, notes, lambda _: None, header, tabular)
-    return ((line, text) for line, text in enumerate(found, 1) if text.strip()) if plain else found
-
-
 def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
-    found, plain = _read(file, options, notes, advance, options.text_field or "text", False)
-    return found if plain else field_texts(file, found, options.text_field, notes)
+    kind, found = _open(file, options, notes, options.text_field or "text", "documents", advance)
+    return found if kind == "text" else field_texts(file, found, options.text_field, notes)
 
 
-def _read(
-    file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None], header: str, tabular: bool
-) -> tuple[Iterator[Any], bool]:
-    """Records or plain documents, and whether they are the latter. ``header`` is a name that a table may have."""
-    if formats.is_columnar(file):
-        return formats.read_columnar(file, advance), False
-    blocks = text_blocks(file, options.encoding, notes, advance)
-    head = next(blocks, "")
-    blocks = itertools.chain([head], blocks)
-    if not head:
-        return iter(()), True
-    if file.suffix in formats.JSON_SUFFIXES or formats.looks_like_json(head):
-        return formats.read_json(file, blocks, notes), False
-    tabular = tabular or (options.split_by == "auto" and tables.looks_like_table(head, header))
-    if tabular or file.suffix in tables.SUFFIXES:
-        return tables.read_table(file, blocks, header, notes), False
-    return read_text(file, head, blocks, options.split_by, notes), True
-
-
-_MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
-_MARKUP = (".html", ".htm", ".xhtml", ".xml", ".tex")
-_WRAP_WIDTHS = range(30, 133)
-_ENDS_SENTENCE = re.compile(r"""[.!?…。！？]["'”’»)\]]*$""")
-
-
-def read_text(file: File, head: str, blocks: Iterable[str], split_by: str, notes: Notes) -> Iterator[str]:
+def _plain_documents(file: File, head: str, blocks: Iterable[str], split_by: str, notes: Notes) -> Iterator[str]:
     """``head`` is the start of ``blocks``, from which the automatic choice is made."""
     if file.suffix in _MARKUP:
         notes.add("read as plain text, markup included")
     if split_by == "auto":
         markdown = file.suffix in _MARKDOWN
         split_by = "paragraph" if markdown or is_hard_wrapped(head) else "line"
-        kind = "Markdown" if markdown else "hard-wrapped text" if split_by == "paragraph" else "text"
-        notes.add(f"read as {kind}, a document per {split_by} (--split-by overrides)")
+        name = "Markdown" if markdown else "hard-wrapped text" if split_by == "paragraph" else "text"
+        notes.add(f"read as {name}, a document per {split_by} (--split-by overrides)")
     if split_by == "line":
         return lines(file, blocks)
     if split_by == "file":

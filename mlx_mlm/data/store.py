@@ -26,7 +26,7 @@ from mlx_mlm.data.tokenizing import tokenize
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 # Part of every store's name. Raise it when the layout changes, or the documents that a file is read as.
-VERSION = 1
+VERSION = 2
 # One entry for each document.
 _INDEX = np.dtype([("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("unknown", "<i4")])
 # File systems keep time this coarsely, so a younger file could change again and keep its times.
@@ -40,7 +40,14 @@ def tokenized(files: Sequence[File], name: str, tokenizer: Tokenizer, options: R
     try:
         root.mkdir(parents=True, exist_ok=True)
         stamps = _stamps(files)
-        reading = [options.split_by, options.text_field, options.encoding]
+        reading = [
+            options.split_by,
+            options.text_field,
+            options.encoding,
+            options.format,
+            options.delimiter,
+            options.header,
+        ]
         roles = [sorted(tokenizer.special_ids), tokenizer.unk_id]
         kinds = [(file.suffix, file.optional) for file in files]
         content = _content(files, stamps, root)

@@ -1,14 +1,16 @@
-"""The reader of CSV and TSV files, as spreadsheets and people save them."""
+"""Reads CSV and TSV as spreadsheets and people save them. CleverCSV finds the delimiter, and ``csv`` parses."""
 
 import csv
 import itertools
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import simplified
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, too_long
+from mlx_mlm.data.options import ReadOptions
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 
@@ -16,8 +18,12 @@ _DELIMITERS = ",;\t|"
 # The delimiter of a table with one column, in which a comma is text.
 _NO_DELIMITER = "\x1f"
 _SAMPLE_LINES, _TITLE_ROWS = 300, 30
+_DETECTION_LINES, _DETECTION_CHARACTERS = 60, 200_000
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
+_SEPARATOR_LINE = re.compile(r'(?i)"?sep=([^"])"?[,;\t]*')  # Excel's way to declare the delimiter
 
+# The name of a column that the caller looks for, or a function that says whether some cells are the header.
+Column = str | Callable[[list[str]], object]
 Row = tuple[int, list[str]]
 
 
@@ -25,29 +31,45 @@ Row = tuple[int, list[str]]
 class _Layout:
     delimiter: str
     names: list[str]
-    header_line: int
-    """0 if there is no header."""
-    named: bool
-    """Whether the header has the column that is wanted."""
-    regularity: float
+    header_line: int  # 0 if there is no header
+    regularity: float  # the share of rows that have a cell for each name
 
 
-def looks_like_table(head: str, wanted: str) -> bool:
-    """For a table under another name, or on standard input: its first line has to name the wanted column."""
+def looks_like_table(head: str, column: Column) -> bool:
+    """For a table with another suffix, or on standard input: its first line must be a header that has ``column``."""
     cells = re.split(f"[{_DELIMITERS}]", head.lstrip().partition("\n")[0][:10_000])
-    named = simplified(wanted) in (simplified(cell.strip(' "')) for cell in cells)
-    return len(cells) > 1 and named and not cells[1].startswith(" ") and _looks_like_names(cells)
+    return len(cells) > 1 and _names(cells, column) and not cells[1].startswith(" ") and _looks_like_names(cells)
 
 
-def read_table(file: File, blocks: Iterable[str], wanted: str, notes: Notes) -> Iterator[Record]:
-    """Rows as dicts. Without a header, columns are called 1, 2, ... ``wanted`` helps to find the header."""
+def has_header(file: File, head: str, column: Column) -> bool:
+    """Whether the first line has ``column``. In a file with a table's suffix, a title may come before it."""
+    count = _TITLE_ROWS if file.suffix in SUFFIXES else 1
+    top = head.strip().split("\n", count)[:count]
+    return any(_names(re.split(f"[{_DELIMITERS}]", line), column) for line in top)
+
+
+def _names(cells: list[str], column: Column) -> bool:
+    """Whether ``cells`` name the column that the caller looks for."""
+    cells = [cell.strip(' "') for cell in cells]
+    if callable(column):
+        return bool(column(cells))
+    return not column.isdecimal() and simplified(column) in map(simplified, cells)
+
+
+def read_table(
+    file: File, blocks: Iterable[str], options: ReadOptions, notes: Notes, column: Column, *, guess_header: bool
+) -> Iterator[Record]:
+    """Rows as dicts. Without a header, columns are called 1, 2, ..."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
     source = lines(file, blocks)
     sample = list(itertools.islice(source, _SAMPLE_LINES))
-    delimiters = "\t" + _DELIMITERS if file.suffix in (".tsv", ".tab") else _DELIMITERS
-    if sample and (declared := re.fullmatch(r'(?i)"?sep=(.)"?[,;\t]*', sample[0])) and declared[1] != '"':
-        delimiters, sample[0] = declared[1], ""
-    layout = _find_layout(sample, delimiters, wanted)
+    delimiter = _NO_DELIMITER if options.delimiter == "none" else options.delimiter
+    if options.format == "tsv":
+        delimiter = delimiter or "\t"
+    if sample and (declared := _SEPARATOR_LINE.fullmatch(sample[0])):
+        delimiter = delimiter or declared[1]
+        sample[0] = ""
+    layout = _layout(file, sample, delimiter, options.header, column, guess_header)
     names = _unique(layout.names)
     width = len(names)
     for line, cells in _rows(file, itertools.chain(sample, source), layout):
@@ -61,7 +83,7 @@ def read_table(file: File, blocks: Iterable[str], wanted: str, notes: Notes) -> 
             raise file.error(
                 line,
                 f"this row has {len(cells)} cells where the table has {width}. "
-                f"Put double quotes around text that holds {layout.delimiter!r}.",
+                f"Put double quotes around text that holds {layout.delimiter!r}, or name another --delimiter.",
             )
         else:
             yield line, dict(zip(names, cells, strict=False))
@@ -131,24 +153,65 @@ def _padded(line: str, delimiter: str) -> list[str] | None:
         return None
 
 
-def _find_layout(sample: list[str], delimiters: str, wanted: str) -> _Layout:
-    single = _layout(sample, _NO_DELIMITER, wanted)
-    layouts = [_layout(sample, delimiter, wanted) for delimiter in delimiters]
-    tables = [
-        layout
-        for layout in layouts
-        if len(layout.names) > 1 and (layout.named or layout.regularity >= (0.3 if layout.header_line else 0.9))
-    ]
-    # Where semicolons are as regular as commas, the commas are decimal.
-    best = max(
-        tables,
-        key=lambda t: (t.named, bool(t.header_line), t.regularity, -t.header_line, t.delimiter == ";" and not t.named),
-        default=single,
-    )
-    return single if single.named and not best.named else best
+def _layout(
+    file: File, sample: list[str], delimiter: str | None, header: bool | None, column: Column, guess_header: bool
+) -> _Layout:
+    """``delimiter`` and ``header`` are what the user or the file has declared, if anything."""
+    rows = {each: _sample_rows(sample, each) for each in delimiter or _DELIMITERS + _NO_DELIMITER}
+    # A row that names the column is the header, and shows which delimiters are possible.
+    named = {
+        each: _layout_from(found, each, index)
+        for each, found in rows.items()
+        if header is not False and (index := _named_header(found, column)) is not None
+    }
+    tables = {each: layout for each, layout in named.items() if len(layout.names) > 1}
+    if len(tables) > 1:
+        return tables.get(_detect_delimiter(file, sample, "".join(tables))) or next(iter(tables.values()))
+    if tables:
+        return next(iter(tables.values()))
+    if named:
+        return named.get(_NO_DELIMITER) or next(iter(named.values()))
+
+    def layout_with(each: str) -> _Layout:
+        if header is None and guess_header:
+            return _layout_from(rows[each], each, _likely_header(rows[each]))
+        return _layout_from(rows[each], each, 0 if header else None)
+
+    layout = layout_with(delimiter or _detect_delimiter(file, sample, _DELIMITERS))
+    # Commas in a single column of prose also give cells, but not the same number in each row.
+    is_prose = len(layout.names) == 1 or layout.regularity < (0.3 if layout.header_line else 0.9)
+    return layout_with(_NO_DELIMITER) if is_prose and guess_header and not delimiter else layout
 
 
-def _layout(sample: list[str], delimiter: str, wanted: str) -> _Layout:
+def _detect_delimiter(file: File, sample: list[str], candidates: str) -> str:
+    filled = [line for line in sample if line.strip()][:_DETECTION_LINES]
+    text = "\n".join(filled)[:_DETECTION_CHARACTERS]
+    present = [each for each in candidates if each in text]
+    if len(present) < 2:
+        return present[0] if present else _NO_DELIMITER
+    # Prose has commas but no tabs.
+    if "\t" in present and file.suffix != ".csv" and sum("\t" in line.strip() for line in filled) > len(filled) / 2:
+        return "\t"
+
+    import clevercsv
+
+    dialect = clevercsv.Detector().detect(text, delimiters=present)
+    if dialect is None or (dialect.delimiter == "," and _is_regular(filled, ",") and _is_regular(filled, ";")):
+        raise MlxMlmError(
+            f"{file.name} could have its columns separated by {' or '.join(map(repr, present))}, or have only one. "
+            "Name the character with --delimiter, or give --delimiter none."
+        )
+    return dialect.delimiter or _NO_DELIMITER
+
+
+def _is_regular(sample: list[str], delimiter: str) -> bool:
+    """Whether ``delimiter`` gives every row the same number of cells, and more than one."""
+    widths = {len(cells) for _, cells in _sample_rows(sample, delimiter)}
+    return len(widths) == 1 and widths != {1}
+
+
+def _sample_rows(sample: list[str], delimiter: str) -> list[Row]:
+    """The rows that are not blank, with their cells trimmed."""
     reader = csv.reader((line + "\n" for line in sample), delimiter=delimiter, skipinitialspace=True)
     rows: list[Row] = []
     line = 1
@@ -156,32 +219,48 @@ def _layout(sample: list[str], delimiter: str, wanted: str) -> _Layout:
         if "".join(cells).strip():
             rows.append((line, [cell.strip() for cell in cells]))
         line = reader.line_num + 1
+    return rows
+
+
+def _layout_from(rows: list[Row], delimiter: str, header: int | None) -> _Layout:
+    """``header`` is an index into ``rows``, or None if there is no header."""
     if not rows:
-        return _Layout(delimiter, ["1"], 0, False, 0.0)
+        return _Layout(delimiter, [""], 0, 0.0)
+    widths = Counter(len(cells) for _, cells in rows[header:])
+    if header is None:
+        line, names = 0, [""] * max(widths, key=lambda width: (width > 1 and widths[width] >= widths[1], widths[width]))
+    else:
+        line, names = rows[header]
+    return _Layout(delimiter, names, line, widths[len(names)] / widths.total())
 
-    def is_header(index: int) -> bool:
-        cells = rows[index][1]
-        below = [other for _, other in rows[index + 1 :] if other != cells]
-        recurs = any(a and a == b for other in below for a, b in zip(cells, other, strict=False))
-        return _looks_like_names(cells) and not recurs
 
-    def layout(index: int, *, header: bool, named: bool = False) -> _Layout:
-        line, cells = rows[index]
-        regularity = sum(len(other) == len(cells) for _, other in rows[index:]) / len(rows[index:])
-        names = cells if header else [""] * len(cells)
-        return _Layout(delimiter, names, line if header else 0, named, regularity)
+def _named_header(rows: list[Row], column: Column) -> int | None:
+    """The index of the row that names ``column``, if one near the top does."""
+    naming = [index for index, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if _names(cells, column)]
+    naming = [index for index in naming if index == 0 or _could_be_header(rows, index)]
+    return max(naming, key=lambda index: _filled(rows[index][1]), default=None)
 
-    top = range(min(len(rows), _TITLE_ROWS))
-    naming = [i for i in top if simplified(wanted) in map(simplified, rows[i][1]) and not wanted.isdecimal()]
-    if naming := [i for i in naming if i == 0 or is_header(i)]:
-        return layout(max(naming, key=lambda i: _filled(rows[i][1])), header=True, named=True)
+
+def _likely_header(rows: list[Row]) -> int | None:
+    """The index of the row that looks like a header, if one does."""
+    if not rows:
+        return None
     # A title is narrower than the table under it.
     usual = max(Counter(_filled(cells) for _, cells in rows).items(), key=lambda pair: pair[::-1])[0]
-    first = next((i for i in top if _filled(rows[i][1]) + (not rows[i][1][0]) >= usual), 0)
+    top = enumerate(rows[:_TITLE_ROWS])
+    first = next((index for index, (_, cells) in top if _filled(cells) + (not cells[0]) >= usual), 0)
     prose = first > 0 and (first == len(rows) - 1 or rows[first][1][-1].endswith((".", "!")))
-    if is_header(first) and not prose:
-        return layout(first, header=True)
-    return layout(0, header=_filled(rows[0][1]) > 1 and is_header(0))
+    if _could_be_header(rows, first) and not prose:
+        return first
+    return 0 if _filled(rows[0][1]) > 1 and _could_be_header(rows, 0) else None
+
+
+def _could_be_header(rows: list[Row], index: int) -> bool:
+    """Whether the row's cells look like names, and none of them comes again in its column."""
+    cells = rows[index][1]
+    below = [other for _, other in rows[index + 1 :] if other != cells]
+    recurs = any(a and a == b for other in below for a, b in zip(cells, other, strict=False))
+    return _looks_like_names(cells) and not recurs
 
 
 def _filled(cells: list[str]) -> int:

@@ -162,7 +162,7 @@ def score_pairs(pairs: PathLike | Sequence[PathLike] | Iterable[tuple[str, str]]
     in_files = all(isinstance(item, str | os.PathLike) for item in items)
     settings, loaded = settings_and_model(ScoreSettings, {**options, "pairs": items if in_files else ()})
     settings.check_input(texts=False, pairs=True)
-    given = read_pairs(settings.pairs, settings.encoding) if in_files else _given(items)
+    given = read_pairs(settings.pairs, settings) if in_files else _given(items)
     for pair in given:
         try:
             check_text(pair.first)

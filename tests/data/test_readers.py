@@ -161,6 +161,30 @@ def test_the_text_field_is_a_name_a_path_or_a_number(read):
     assert read("a.jsonl", '{"text": "a", "b": {"c": "d"}}', text_field="b.c") == ["d"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        ("a.csv", "id,text\n1,cat\n", {"format": "text"}, ["id,text", "1,cat"]),
+        ("a.json", "{a\n", {"format": "text"}, ["{a"]),
+        ("a.txt", "id,body\n1,cat\n", {"format": "csv"}, ["cat"]),
+        ("a.txt", '"cat"\n"dog"\n', {"format": "jsonl"}, ["cat", "dog"]),
+        ("a.csv", "1\ta, b\n2\tc, d\n", {"format": "tsv"}, ["a, b", "c, d"]),
+        ("a.txt", "id^text\n1^a,b\n", {"delimiter": "^"}, ["a,b"]),
+        ("a.csv", "It is, I think.\nIt was, I know.\n", {"delimiter": "none"}, ["It is, I think.", "It was, I know."]),
+        ("a.csv", "text\nkettle\n", {"header": False}, ["text", "kettle"]),
+        ("a.csv", "What did you think of it?\nfine\n", {"header": True}, ["fine"]),
+    ],
+)
+def test_flags_override_what_would_be_detected(read, name, content, options, expected):
+    assert read(name, content, **options) == expected
+
+
+@pytest.mark.parametrize("options", [{"delimiter": "::"}, {"delimiter": '"'}, {"format": "json", "header": True}])
+def test_table_flags_that_cannot_work_are_refused(options):
+    with pytest.raises(MlxMlmError, match="--delimiter"):
+        ReadOptions(**options)
+
+
 def test_skipped_rows_are_counted_with_their_lines(read, caplog):
     assert read("a.csv", 'Title\nid,text\n1,"a\nb"\n2,\n3\n') == ["a\nb"]
     assert "above the header: 1 (line 1)" in caplog.text
@@ -199,6 +223,7 @@ def test_another_encoding_is_not_guessed_at_and_the_option_settles_it(read, text
         ("a.jsonl", '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}", "limit of 100 levels"),
         ("a.json", "[" * 200_000, "limit of 100 levels"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: this row has 3 cells"),
+        ("a.csv", "one, two, three;four\nfive, six, seven;eight\n", "separated by ',' or ';'.* --delimiter"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quoted cell"),
         ("a.csv", "id,title,body\n1,on a mat,the cat sat on it\n", "are id, title, body. .* --text-field body"),
         ("a.jsonl", '{"\\u001b[2J": "a b c", "b": "a b c"}', r"are \\x1b\[2J, b"),

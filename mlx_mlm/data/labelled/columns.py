@@ -12,7 +12,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import PROSE, SAMPLE, Key, cell_text, field, leaves, named_column, simplified
 from mlx_mlm.data.files import File, Notes, Record, listing, printable
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.records import cleaned, read_records
+from mlx_mlm.data.records import cleaned, records
 
 # What data sets usually call their columns, the likeliest first.
 TEXT = ("text", "sentence", "sentence1", "text1", "text a", "premise", "question1", "question", "query", "anchor")
@@ -36,9 +36,10 @@ class Table:
     def __init__(self, file: File, options: ReadOptions, notes: Notes, header: str, *, plain: bool = False) -> None:
         self.file, self.notes = file, notes
         self._has_columns = False  # of its own, which plain text has not
-        records = map(self._as_object, read_records(file, options, notes, header, tabular=not plain))
-        self._sample = list(itertools.islice(records, SAMPLE))
-        self._rest = records
+        found = records(file, options, notes, column=header, expect="documents" if plain else "table")
+        objects = map(self._as_object, found)
+        self._sample = list(itertools.islice(objects, SAMPLE))
+        self._rest = objects
         self.columns: dict[Key, list[Any]] = {}  # the sample's values that are not empty
         for _, record in self._sample:
             for key, value in leaves(record):

@@ -68,7 +68,7 @@ def similar_texts(file: File, notes: Notes, options: SimilarityOptions, *, held_
 
 def _hides_table(file: File, options: SimilarityOptions, header: str) -> bool:
     """Whether what would be read as plain text is a table under another name, or on standard input."""
-    if options.split_by != "auto":
+    if options.split_by != "auto" or options.format:
         return False
     by_line = SimilarityOptions(split_by="line", encoding=options.encoding)
     sample = Table(file, by_line, Notes(), header, plain=True).columns

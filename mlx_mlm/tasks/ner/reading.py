@@ -28,12 +28,14 @@ _PARTS = (
 
 def text_lines(file: File, options: ReadOptions, notes: Notes) -> tuple[list[str], Iterator[str]] | None:
     """A file's first lines, and then all of them; or None if it holds records: Parquet, JSON, or a table of lists."""
-    if formats.is_columnar(file) or file.suffix in formats.JSON_SUFFIXES:
+    if options.format not in (None, "text") or options.delimiter or options.header is not None:
+        return None
+    if options.format is None and (formats.is_columnar(file) or file.suffix in formats.JSON_SUFFIXES):
         return None
     head = next(text_blocks(file, options.encoding, Notes(), lambda _: None), "")
     sample = head.split("\n", conll.SAMPLE_LINES)[: conll.SAMPLE_LINES]
     lists = sum("[" in line and "]" in line for line in sample) >= max(1, sum(map(bool, sample)) / 2)
-    if formats.looks_like_json(head) or lists:
+    if options.format is None and (formats.looks_like_json(head) or lists):
         return None
     return sample, lines(file, text_blocks(file, options.encoding, notes, lambda _: None))
 
