@@ -53,7 +53,7 @@ def run_and_print(run: Callable[[], "TrainResult"], *, as_json: bool, metrics_fi
         command_start.reset(token)
     from mlx_mlm.training.cluster import Cluster
 
-    if not Cluster().leads:
+    if not Cluster().is_rank_zero:
         return
     if as_json:
         click.echo(json.dumps((result.after if metrics_first and result.after else {}) | result.as_dict()))

@@ -39,7 +39,7 @@ class RowSource(Protocol):
 
     length: int  # of a row, in tokens
     fill: float  # the share that is not padding
-    usual: float  # the tokens that are computed for an average row, as a share of those for the heaviest
+    mean_to_peak_tokens: float  # the tokens that are computed for an average row, as a share of those for the heaviest
 
     def __len__(self) -> int: ...
 
@@ -59,7 +59,7 @@ class RowSource(Protocol):
 class PackedRows(abc.ABC):
     """Every token of a corpus, once. ``length`` is the row length in use; ``fill`` the share that is not padding."""
 
-    usual = 1.0
+    mean_to_peak_tokens = 1.0
 
     def __init__(self, tokenizer: Tokenizer, limit: int, used: np.ndarray) -> None:
         """``used`` (rows,) counts the tokens in each row."""

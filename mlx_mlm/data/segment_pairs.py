@@ -39,7 +39,7 @@ class Undrawn(NamedTuple):
 class PairedRows:
     """``task`` is "nsp" or "sop". A piece of one sentence stays single; ``pairs`` of the ``pieces`` do not."""
 
-    usual = 1.0
+    mean_to_peak_tokens = 1.0
     _pieces: np.ndarray  # row by row
     _rows: np.ndarray  # their bounds in that
 

@@ -8,7 +8,7 @@ from mlx_mlm.models.layers import LayerNorm, Linear
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.dropout import Dropout, dropout
 
-_SITE = 1 << 20  # of dropout, beyond those of any encoder
+_SITE = 1 << 20  # the number of this dropout layer, higher than any in an encoder
 
 
 class Classifier(nn.Module):

@@ -1,4 +1,4 @@
-"""What the training loop and evaluation ask of a training signal."""
+"""The interface of an objective, which turns rows into batches and batches into losses."""
 
 import abc
 from collections import Counter
@@ -34,11 +34,11 @@ class Draw(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """``arrays`` is a tree for :meth:`Objective.sums`, of a few fixed shapes. ``counts`` are each loss's terms."""
+    """``arrays`` is a tree for :meth:`Objective.sums`, of a few fixed shapes. ``counts`` are each loss's targets."""
 
     arrays: Any
     counts: dict[str, int]
-    tokens: int  # not counting padding
+    tokens: int  # the units of work, not counting padding. For text they are tokens.
 
 
 class Pass(NamedTuple):
@@ -56,21 +56,24 @@ class Pass(NamedTuple):
     @classmethod
     def of(cls, model: MaskedLM, inputs: Inputs, predicted: int | None = None) -> "Pass":
         """By default, a model with a masked-LM head predicts every selected token."""
-        stack, tokens = model.stack(), inputs.ids.size
+        stack = model.stack()
+        tokens = inputs.ids.size
         trained = [bool(tree_flatten(part.trainable_parameters())) for part in (model.embeddings, *stack)]
         layers = len(stack) - max(0, [*trained, True].index(True) - 1)
         selected = tokens if inputs.selection is None else inputs.selection.index.size
+        if predicted is None:
+            predicted = selected if "head" in model else 0
         return cls(
             model.config,
             model.kept,
             layers,
             tokens,
             selected,
-            selected * ("head" in model) if predicted is None else predicted,
+            predicted,
         )
 
 
-class _Together(nn.Module):
+class _EncoderAndExtras(nn.Module):
     def __init__(self, encoder: MaskedLM, extras: nn.Module) -> None:
         super().__init__()
         self.encoder, self.extras = encoder, extras
@@ -79,17 +82,17 @@ class _Together(nn.Module):
 class Objective(abc.ABC):
     """``encoder`` is the run's result. ``extras`` is trained with it and kept in checkpoints, but not exported.
 
-    No module may be reachable through both. What is neither trained nor stored, such as a teacher, is in neither.
+    No module may be reachable through both. Keep a teacher, or any model that is not trained, outside both.
     """
 
     weights: dict[str, float]  # the loss is the sum of each weight times the mean of the loss of that name
-    # The held-out metrics that may decide which checkpoint is best: the first that there is, or else the loss.
+    # The first of these that an evaluation reports chooses the best checkpoint. If none is reported, the loss does.
     selection_metrics: tuple[str, ...] = ()
 
     def __init__(self, encoder: MaskedLM, extras: nn.Module | None = None) -> None:
         self.encoder, self.extras = encoder, extras
-        self.model: nn.Module = encoder if extras is None else _Together(encoder, extras)
-        self.held: dict[str, int] = {}  # for the memory plan: the bytes of what is in neither, by name
+        self.model: nn.Module = encoder if extras is None else _EncoderAndExtras(encoder, extras)
+        self.other_memory: dict[str, int] = {}  # for the memory plan: bytes held outside ``model``, by name
         self.traces = Traces()
 
     @abc.abstractmethod
@@ -105,13 +108,14 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        """What to report for totals over many batches, from which a count of zero may be missing.
+        """The metrics for the totals of many batches. A count of zero may be missing from ``counts``.
 
-        It includes ``loss``. A name that ends in "loss" or "error" is better low; any other is a share, better high.
+        They include ``loss``. Lower is better if a name ends in "loss" or "error". Any other metric is a fraction, and
+        higher is better.
         """
 
     def passes(self, arrays: Any) -> list[Pass]:
-        """What a training batch runs through. By default ``arrays[0]`` is what the encoder reads, and that is all."""
+        """The forward passes of a training batch. By default there is one: the encoder reads ``arrays[0]``."""
         return [Pass.of(self.encoder, arrays[0])]
 
     def set_checkpointing(self, enabled: bool) -> None:
@@ -121,7 +125,7 @@ class Objective(abc.ABC):
                 part.checkpointing = enabled
 
     def forward(self, method: Callable[[Any], T], arrays: Any) -> T:
-        """``method(arrays)`` for an evaluation, compiled where that pays. ``method`` is one of this objective's."""
+        """``method(arrays)`` for an evaluation, compiled if that is faster. ``method`` is one of this objective's."""
         result = self.traces.run((type(self), method.__name__), self.model, method, arrays)
         mx.eval(result)  # A GPU's error cannot be caught while NumPy is reading an array.
         return result
@@ -130,7 +134,7 @@ class Objective(abc.ABC):
         return self.sums(arrays, training=False)
 
     def tally(self, batches: Iterable[Batch]) -> Any:
-        """One machine's part of an evaluation, fit for JSON. By default, running totals of the sums and counts."""
+        """One machine's part of an evaluation, as JSON values. By default, running totals of the sums and counts."""
         sums: dict[str, float] = {}
         counts: Counter[str] = Counter()
         for batch in batches:

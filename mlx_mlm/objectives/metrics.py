@@ -24,7 +24,8 @@ def correlations(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float
 def _pearson(a: np.ndarray, b: np.ndarray) -> float:
     if np.ptp(a) == 0 or np.ptp(b) == 0:
         return 0.0
-    a, b = a - a.mean(), b - b.mean()
+    a = a - a.mean()
+    b = b - b.mean()
     return float(a @ b / np.sqrt((a @ a) * (b @ b)))
 
 
@@ -37,7 +38,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 def ranking(queries: np.ndarray, scores: np.ndarray, relevant: np.ndarray) -> dict[str, float]:
     """MRR and MAP over the queries that have both a relevant and an irrelevant passage.
 
-    Among equal scores the irrelevant come first, so that the order of a file cannot flatter a model.
+    Among equal scores the irrelevant come first, so that the order of a file cannot raise a model's score.
     """
     order = np.lexsort((relevant, -scores, queries))
     groups = np.split(relevant[order], np.flatnonzero(np.diff(queries[order])) + 1)
@@ -58,7 +59,8 @@ def retrieval(examples: Sequence[Sequence[int]], vectors: np.ndarray, temperatur
     firsts = np.cumsum([0, *map(len, examples[:-1])])
     offered = np.delete(np.arange(len(texts)), firsts)
     numbers, places = np.unique(texts[offered], return_index=True)
-    candidates, columns = vectors[offered[places]], {number: column for column, number in enumerate(numbers.tolist())}
+    candidates = vectors[offered[places]]
+    columns = {number: column for column, number in enumerate(numbers.tolist())}
     left_out: dict[int, set[int]] = {}
     for anchor, positive, *_ in examples:
         left_out.setdefault(anchor, set()).update(columns[text] for text in (anchor, positive) if text in columns)
@@ -66,7 +68,8 @@ def retrieval(examples: Sequence[Sequence[int]], vectors: np.ndarray, temperatur
     for start in range(0, len(examples), size := max(1, _AT_ONCE // len(candidates))):
         block = vectors[firsts[start : start + size]] @ candidates.T / temperature
         for logits, (anchor, positive, *_) in zip(block, examples[start : start + size], strict=True):
-            own, others = logits[columns[positive]], np.delete(logits, list(left_out[anchor]))
+            own = logits[columns[positive]]
+            others = np.delete(logits, list(left_out[anchor]))
             ranks.append(1 + np.count_nonzero(others >= own))
             top = others.max(initial=own)
             losses.append(top - own + np.log(np.exp(own - top) + np.exp(others - top).sum()))

@@ -26,8 +26,9 @@ def _round_up(value: float) -> int:
 
 
 def _slots(count: int, length: int, rate: float, spread: float) -> tuple[int, int]:
-    """How many to give a batch, and how many any one row."""
-    in_all, in_row = rate * count * length, rate * length
+    """The number of target slots in a batch, and in one row."""
+    in_all = rate * count * length
+    in_row = rate * length
     return (
         min(count * length, _round_up(in_all + max(4, spread * math.sqrt(in_all)))),
         min(length, _round_up(1.25 * in_row + 4 + spread * math.sqrt(in_row))),
@@ -35,7 +36,7 @@ def _slots(count: int, length: int, rate: float, spread: float) -> tuple[int, in
 
 
 def coarse(*layouts: Layout) -> list[Layout]:
-    """The same layouts with one of two bounds on their documents, for a run that has several sizes already."""
+    """The layouts with only two possible values of ``longest``, so that a run compiles fewer graphs."""
     short = all(each.length > 4 * BLOCK and each.longest <= each.length // 8 for each in layouts)
     return [each._replace(longest=each.length // 8 if short else each.length) for each in layouts]
 
@@ -43,19 +44,22 @@ def coarse(*layouts: Layout) -> list[Layout]:
 def static_inputs(
     rows: Rows, masked: Masked, rate: float | tuple[float, float], spread: float = 0.0
 ) -> tuple[Inputs, Targets]:
-    """Inputs that select the targets, in one of a few shapes. No target is dropped, and spare slots weigh nothing.
+    """Inputs that select the targets, in one of a few shapes. No target is dropped, and spare slots have weight 0.
 
     Nearly every batch fits the slots that ``rate`` and a masker's ``spread`` predict: one size in five layouts. The
     two ends of a schedule get three sizes in two layouts, or on long rows, where the layout matters more, two in
     three. Two larger sizes give up the layout's shortcuts, so that they add one graph each.
     """
-    (count, length), by_row = masked.ids.shape, masked.targets.sum(axis=1)
-    copies, total = count // len(rows), int(by_row.sum())
+    count, length = masked.ids.shape
+    by_row = masked.targets.sum(axis=1)
+    copies = count // len(rows)
+    total = int(by_row.sum())
     layout = Layout.of(np.tile(rows.documents, (copies, 1)))
     low, high = sorted(rate) if isinstance(rate, tuple) else (rate, rate)
     steps = 1
     if low < high:
-        steps, (layout,) = 2 if length > 4 * BLOCK else 3, coarse(layout)
+        steps = 2 if length > 4 * BLOCK else 3
+        (layout,) = coarse(layout)
     sizes = [_slots(count, length, high - (high - low) * step / steps, spread) for step in reversed(range(steps))]
     sizes += [(min(count * length, 2 * sizes[-1][0]), min(length, 2 * sizes[-1][1])), (count * length, length)]
     tier = next(tier for tier, (capacity, width) in enumerate(sizes) if total <= capacity and by_row.max() <= width)
@@ -73,7 +77,7 @@ EVALUATION_SEED = 0x6D6C6D
 
 
 def gradients_for(model: MaskedLM, *, training: bool) -> Gradients:
-    """Those that a loss over the vocabulary of ``model`` must make."""
+    """The gradients that a loss over the vocabulary of ``model`` must compute."""
     if not training:
         return "none"
     return "all" if model.decoder.trainable_parameters() else "hidden"
@@ -82,7 +86,7 @@ def gradients_for(model: MaskedLM, *, training: bool) -> Gradients:
 class MaskedLanguageModelling(Objective):
     """Predict the tokens that ``masker`` chooses. Evaluation always masks 15% of the tokens, 80/10/10.
 
-    A :class:`Masker` knows its rate. Of any other function, about ``rate`` is expected: one, or a first and a last.
+    A :class:`Masker` knows its rate. For any other function, give ``rate``: one rate, or a schedule's two ends.
     """
 
     def __init__(
@@ -176,8 +180,10 @@ def respaced(
     shape = masked.ids.shape
     documents = np.resize(rows.documents, shape)
     repeats = np.where(documents == PADDING, 0, repeats)
-    real, flat = np.arange(length) < repeats.sum(axis=1)[:, None], repeats.ravel()
-    sources, copies = np.full(real.shape, PADDING), np.zeros(real.shape, int)
+    real = np.arange(length) < repeats.sum(axis=1)[:, None]
+    flat = repeats.ravel()
+    sources = np.full(real.shape, PADDING)
+    copies = np.zeros(real.shape, int)
     sources[real] = np.repeat(np.arange(flat.size), flat)
     copies[real] = np.arange(flat.sum()) - np.repeat(np.cumsum(flat) - flat, flat)
 

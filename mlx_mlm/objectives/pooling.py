@@ -39,7 +39,8 @@ class Pooled(NamedTuple):
         cls, model: MaskedLM, row: Row, pooling: str, slots: int | None = None, noise: np.ndarray | None = None
     ) -> "Pooled":
         """``pooling`` is "cls" or "mean". By default there is a slot for each piece; spare ones hold finite numbers."""
-        inputs, count = row_inputs(model, row, noise), len(row.starts)
+        inputs = row_inputs(model, row, noise)
+        count = len(row.starts)
         slots = slots or count
         firsts = mx.array(np.pad(row.starts, (0, slots - count)).astype(np.int32))
         if pooling == "mean":
@@ -96,10 +97,12 @@ class Vectors(NamedTuple):
         slots = slots or len(row.starts)
         if recipe.pooling == ["cls"] and recipe.include_prompt:
             return cls(Pooled.of(model, row, "cls", slots, noise).inputs, [], slots)
-        firsts, owners = np.minimum(skipped, row.lengths - 1), row.owners[0, : row.tokens]
+        firsts = np.minimum(skipped, row.lengths - 1)
+        owners = row.owners[0, : row.tokens]
         places = np.arange(row.tokens) - row.starts[owners]
         tokens = np.flatnonzero(places >= firsts[owners])
-        owners, places = owners[tokens], places[tokens]
+        owners = owners[tokens]
+        places = places[tokens]
         counts = (row.lengths - firsts)[owners]
         weights = {
             "cls": places == firsts[owners],

@@ -34,7 +34,7 @@ def _round_up(value: float) -> int:
 
 
 def check_rows(rows: PackedRows, what: str) -> None:
-    """Refuse text in which no document has a span to lose."""
+    """Refuse text in which no document is long enough to have a span removed."""
     taken = (rows.take(np.arange(first, min(first + 64, len(rows)))) for first in range(0, len(rows), 64))
     if not any(len(corrupt(some, [0], 0)[1].ids) for some in taken):
         raise MlxMlmError(
@@ -92,7 +92,8 @@ class SpanCorruption(Objective):
         follows = np.diff(target.documents, axis=1, prepend=PADDING) == 0
         written = np.where(follows, np.roll(target.ids, 1, axis=1), self.encoder.config.start_id)
         # With two layouts for the encoder and one for the decoder, there are at most eight graphs.
-        layout, quarter = Layout.of(source.documents), lengths[0] // 4
+        layout = Layout.of(source.documents)
+        quarter = lengths[0] // 4
         reading = layout._replace(longest=quarter if layout.longest <= quarter else lengths[0], whole=False)
         writing = Layout.of(target.documents)._replace(longest=lengths[1], whole=False)
         noises = [draw and mx.array(draw.noise(side.keys, n).reshape(-1)) for n, side in enumerate((source, target))]
@@ -104,18 +105,23 @@ class SpanCorruption(Objective):
         )
         counts = {"written": len(sides[1].ids)}
         ids = np.pad(sides[1].ids, (0, real.size - counts["written"]))
-        weights, in_spans = (np.arange(real.size) < counts["written"]).astype(np.float32), None
+        weights = (np.arange(real.size) < counts["written"]).astype(np.float32)
+        in_spans = None
         if draw is None:
             text = weights * ~np.isin(ids, self._marks)
-            counts["spans"], in_spans = int(np.count_nonzero(text)), mx.array(text)
+            counts["spans"] = int(np.count_nonzero(text))
+            in_spans = mx.array(text)
         arrays = Arrays(pairs, Targets(mx.array(ids), mx.array(weights)), in_spans)
         return Batch(arrays, counts, int((rows.documents != PADDING).sum()))
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
-        model, (pairs, targets, in_spans) = self.encoder, arrays
+        model = self.encoder
+        pairs, targets, in_spans = arrays
         gradients = gradients_for(model, training=training)
         scored = (model.decoded(pairs), *model.vocabulary())
-        every = masked_loss(*scored, targets, label_smoothing=self.label_smoothing * training, gradients=gradients)
+        every = masked_loss(
+            *scored, targets, label_smoothing=self.label_smoothing if training else 0.0, gradients=gradients
+        )
         sums = {"written": every.loss, "correct": every.correct}
         if in_spans is not None:
             text = masked_loss(*scored, targets._replace(weights=in_spans), gradients="none")
@@ -129,9 +135,14 @@ class SpanCorruption(Objective):
         return metrics
 
     def passes(self, arrays: Any) -> list[Pass]:
-        model, (source, written, _) = self.encoder, arrays.pairs
-        (residual, narrow, wide), layers, tokens = model.kept, len(model.decoder_layers), written.ids.size
+        model = self.encoder
+        source, written, _ = arrays.pairs
+        residual, narrow, wide = model.kept
+        layers = len(model.decoder_layers)
+        tokens = written.ids.size
         # The encoder's states and their gradient, and each decoder layer's keys and values of them.
-        faced = 4 * source.ids.size * 2 * (model.config.hidden_size + layers * model.config.attention_width)
-        decoding = Pass(model.config, (residual + 1, -(-3 * narrow // 2), wide), layers, tokens, tokens, tokens, faced)
+        cross_attention = 4 * source.ids.size * 2 * (model.config.hidden_size + layers * model.config.attention_width)
+        decoding = Pass(
+            model.config, (residual + 1, -(-3 * narrow // 2), wide), layers, tokens, tokens, tokens, cross_attention
+        )
         return [Pass.of(model, source, predicted=0), decoding]

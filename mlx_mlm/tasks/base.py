@@ -34,7 +34,9 @@ class Split(Protocol):
     def __len__(self) -> int: ...
 
     @property
-    def tokens(self) -> int: ...
+    def tokens(self) -> int:
+        """The size in units of work, as a ``Batch`` counts them."""
+        ...
 
     @property
     def unknown(self) -> int:
@@ -56,14 +58,14 @@ class Data(Protocol):
 
 
 class Wording(NamedTuple):
-    """For the console, the model card and the report."""
+    """How the console, the model card and the report describe a task."""
 
     name: str  # follows "trained by"
     pipeline_tag: str  # of the Hub
-    python: tuple[str, ...]  # lines that use the result, which lies in "path/to/this/folder"
+    python: tuple[str, ...]  # lines that use the result, which is in "path/to/this/folder"
     command: str  # a command to try the result with, where {} is its folder
     library: str = "transformers"
-    text: str = "document"  # what the data is a list of
+    text: str = "document"  # what one item of the data is called
     row: str = "row"  # what --batch-size counts
     held_out: str = ""  # ends the sentence that says what was evaluated
     best: str = "the lowest held-out loss"  # what makes a checkpoint the best
@@ -72,14 +74,14 @@ class Wording(NamedTuple):
 
 
 class Task(abc.ABC, Generic[S]):
-    """A run calls these in the order that they stand in, on every machine, and again when it resumes.
+    """A task supplies a run's model, data and objective.
 
-    ``settings`` is replaced by what :meth:`resolved` returns. ``resume_state`` is kept in run.json, and is back before
-    :meth:`read` when a run resumes.
+    A run calls the methods in the order below, on every machine, and again when it resumes. ``resume_state`` is
+    saved in run.json. When a run resumes, it is restored before :meth:`resolved` is called.
     """
 
     wording: Wording
-    fills_masks = False  # The result has a masked-LM head that the report can try on held-out sentences.
+    fills_masks = False  # whether the report can try the result's masked-LM head on held-out sentences
 
     def __init__(self, settings: S, masker: object = None) -> None:
         self.settings, self.masker = settings, masker
@@ -114,22 +116,22 @@ class Task(abc.ABC, Generic[S]):
 
     @abc.abstractmethod
     def rows(self, pretrained: Pretrained, texts: Any, *, training: bool) -> RowSource:
-        """From the ``train`` or the ``valid`` of what :meth:`read` gave."""
+        """The rows of ``texts``, which is the ``train`` or the ``valid`` split from :meth:`read`."""
 
     @abc.abstractmethod
     def objective(self, pretrained: Pretrained, data: Any) -> Objective:
-        """On resuming, its extras are then overwritten with those of the checkpoint."""
+        """The loss and the metrics. When a run resumes, the checkpoint then replaces its extras."""
 
     @abc.abstractmethod
     def describe(self) -> str:
         """What the steps do, in a few words, such as "masking 15%"."""
 
     def save_beside(self, pretrained: Pretrained, objective: Any, folder: Path) -> None:
-        """Write what belongs to the result beside the model: files of ``RESULT_FILES`` only."""
+        """Write the task's own files beside the finished model. Each must be listed in ``RESULT_FILES``."""
 
 
 def name_of(masker: object) -> str | None:
-    """All that a run can record of a user's own masker."""
+    """The name under which a run records a user's own masker."""
     return None if masker is None else getattr(masker, "__qualname__", type(masker).__qualname__)
 
 
@@ -150,7 +152,7 @@ class Result(abc.ABC):
 
 
 class Finetuning(Task[F]):
-    """The files are read before the model is, since they decide its labels; and only once."""
+    """A task on labelled examples. The files are read once, before the model is loaded, since they give its labels."""
 
     @property
     def head(self) -> str:
@@ -165,17 +167,19 @@ class Finetuning(Task[F]):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def read_file(self, file: File, notes: Notes) -> Iterable[Item]: ...
+    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
+        """The items of one file of ``--data``."""
 
     @abc.abstractmethod
-    def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> Sequence[Example]: ...
+    def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> Sequence[Example]:
+        """The items, tokenized and with their targets."""
 
     def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
-        """A file of ``--valid-data``."""
+        """The items of one file of ``--valid-data``."""
         return self.read_file(file, notes)
 
     def group(self, item: Item) -> object:
-        """Items that agree in this are held out together, or not at all."""
+        """Items of the same group are never split between training and validation."""
         return item.texts
 
     @functools.cached_property
@@ -186,11 +190,11 @@ class Finetuning(Task[F]):
         )
 
     def trained_model(self) -> Pretrained:
-        """To be evaluated as it is, in place of the starting model."""
+        """The model that ``eval`` measures. It takes the place of the starting model."""
         return load_for(self.settings.model, self.head)
 
     def load(self, labels: Sequence[str] | None = None) -> Pretrained:
-        """A model that was trained for this task on all these ``labels`` keeps its head, and the order of its own."""
+        """The starting model. If it already has this head and all these ``labels``, it keeps both and their order."""
         settings, task = self.settings, self.head
         config, keys = config_of(settings.model)
         if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
@@ -204,7 +208,7 @@ class Finetuning(Task[F]):
 
     def read(self, pretrained: Pretrained) -> Labelled:
         _, train, valid = self.items
-        held_out = self.examples(pretrained, valid, training=False) if valid else None  # the likelier to be refused
+        held_out = self.examples(pretrained, valid, training=False) if valid else None  # first: it fails more often
         return Labelled(
             Examples(self.examples(pretrained, train, training=True), pretrained.tokenizer),
             Examples(held_out, pretrained.tokenizer) if held_out else None,

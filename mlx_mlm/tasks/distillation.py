@@ -27,11 +27,11 @@ from mlx_mlm.tasks.train_settings import TrainSettings
 
 TEACHER_WEIGHT, TEMPERATURE = 0.7, 2.0
 NORM_EPS = 1e-5
-_NEVER = -1e9  # the logit of a token that the teacher has no row for
+_ABSENT_LOGIT = -1e9  # the logit of a token that the teacher has no row for
 
 
 def matched_depths(student: int, teacher: int) -> list[int]:
-    """For the student's embeddings and each of its layers, the depth in the teacher that it is to resemble."""
+    """For the student's embeddings and each of its layers, the depth in the teacher that it should match."""
     return [-(-depth * teacher // student) for depth in range(student + 1)]
 
 
@@ -67,7 +67,8 @@ class Distillation(MaskedLanguageModelling):
             initialize(self.projection, seed)
             mx.eval(self.projection.parameters())
         super().__init__(student, tokenizer, extras=self.projection, **masking)
-        self.teacher, self.mixture = teacher, Mixture(share, temperature)
+        self.teacher = teacher
+        self.mixture = Mixture(share, temperature)
         self.weights = {"tokens": 1.0} | ({"hidden": hidden_weight} if hidden_weight else {})
         self.depths = matched_depths(len(student.stack()), len(teacher.stack())) if hidden_weight else []
         teacher.freeze()
@@ -75,14 +76,14 @@ class Distillation(MaskedLanguageModelling):
         self.output = self._output_layer(student.config.vocab_size)
         mx.eval(self.output)
         held = {id(array): array for array in (*dict(tree_flatten(teacher.parameters())).values(), *self.output)}
-        self.held = {"teacher": sum(array.nbytes for array in held.values())}
+        self.other_memory = {"teacher": sum(array.nbytes for array in held.values())}
 
     def _output_layer(self, size: int) -> list[mx.array]:
-        """The teacher's matrix and bias, with ``size`` rows: two tables for one vocabulary may be padded unlike."""
+        """The teacher's matrix and bias, with ``size`` rows: two tables for one vocabulary may differ in padding."""
         matrix, bias = self.teacher.vocabulary()
         bias = mx.zeros(len(matrix)) if bias is None else bias.astype(mx.float32)
         if (missing := size - len(matrix)) > 0:
-            return [mx.pad(matrix, [(0, missing), (0, 0)]), mx.pad(bias, (0, missing), constant_values=_NEVER)]
+            return [mx.pad(matrix, [(0, missing), (0, 0)]), mx.pad(bias, (0, missing), constant_values=_ABSENT_LOGIT)]
         return [matrix[:size], bias[:size]] if missing else [matrix, bias]
 
     def batch(self, rows: Rows, draw: Draw | None) -> Batch:
@@ -107,12 +108,15 @@ class Distillation(MaskedLanguageModelling):
         return [selected(states[max(states)], inputs) for states in (ours, theirs)], (errors * real).sum() / len(ours)
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
-        (inputs, targets, real), student, teacher = arrays, self.encoder, self.teacher
+        inputs, targets, real = arrays
+        student = self.encoder
+        teacher = self.teacher
         own = {}
         if self.depths:
             (ours, theirs), own["hidden"] = self._with_states(inputs, real)
         else:
-            ours, theirs = student(inputs), teacher(inputs._replace(noise=None))
+            ours = student(inputs)
+            theirs = teacher(inputs._replace(noise=None))
         gradients = gradients_for(student, training=training)
         sums = teacher_loss(
             Logits(student.head(ours).astype(student.dtype), *student.vocabulary()),
@@ -137,7 +141,8 @@ class Distillation(MaskedLanguageModelling):
 
     def passes(self, arrays: Any) -> list[Pass]:
         inputs, targets, _ = arrays
-        inputs, config = inputs.whole() if self.depths else inputs, self.encoder.config
+        inputs = inputs.whole() if self.depths else inputs
+        config = self.encoder.config
         student = Pass.of(self.encoder, inputs, targets.ids.size)
         # For each depth: the projected state, the teacher's, and their difference.
         states = 3 * 4 * len(self.depths) * student.tokens * self.teacher.config.hidden_size
@@ -165,7 +170,7 @@ class DistillationTask(MaskedLMTask):
     wording = MaskedLMTask.wording._replace(name="distillation")
 
     def _teacher(self) -> Pretrained:
-        """As it is stored, in 16 bits or quantised."""
+        """The teacher keeps its stored dtype, and stays quantised if it is."""
         if "teacher" not in self.companions:
             self.companions["teacher"] = load(str(self.settings.teacher))
         return self.companions["teacher"]

@@ -43,10 +43,12 @@ logger = logging.getLogger(__name__)
 def common_tables(discriminator: MaskedLM, generator: MaskedLM) -> dict[str, tuple[Embedding, Embedding]]:
     """The tables whose rows mean the same to both, by name. Empty unless that of the tokens is among them."""
     models = (discriminator, generator)
-    aligned = len({getattr(model.config, "first_position", 0) for model in models}) == 1
+    names = ["tokens", "types"]
+    if len({getattr(model.config, "first_position", 0) for model in models}) == 1:
+        names.append("positions")
     pairs = {
         name: (discriminator.embeddings[name], generator.embeddings[name])
-        for name in ("tokens", "types", *["positions"] * aligned)
+        for name in names
         if all(name in model.embeddings for model in models)
     }
     pairs = {name: pair for name, pair in pairs.items() if pair[0].matrix.shape == pair[1].matrix.shape}
@@ -56,7 +58,7 @@ def common_tables(discriminator: MaskedLM, generator: MaskedLM) -> dict[str, tup
 class Pairing(nn.Module):
     """The ``generator``, which owns the common tables; and if they are disentangled, the discriminator's differences.
 
-    The discriminator's own copies then lie frozen and unread, until :meth:`write_back` brings them up to date.
+    The discriminator's own copies then stay frozen and unused, until :meth:`write_back` brings them up to date.
     ``sharing`` is "shared", "disentangled" or "none". Tables that are to be shared must be equal already.
     """
 
@@ -64,16 +66,16 @@ class Pairing(nn.Module):
         super().__init__()
         self.generator = generator
         self.differences: dict[str, mx.array] = {}
-        lent = []
+        shared = []
         for name, (ours, theirs) in ({} if sharing == "none" else common_tables(discriminator, generator)).items():
-            if not ours.trainable_parameters():  # Neither model changes it, so there is nothing to lend.
+            if not ours.trainable_parameters():  # Neither model changes it, so there is nothing to share.
                 theirs.freeze()
                 continue
             ours.freeze()
-            lent.append(name)
+            shared.append(name)
             if sharing == "disentangled":
                 self.differences[name] = ours.weight - theirs.weight
-        self.lent = frozenset(lent)
+        self.shared = frozenset(shared)
         mx.eval(self.differences)
 
     def _look_up(self, name: str, ids: mx.array) -> mx.array:
@@ -83,10 +85,10 @@ class Pairing(nn.Module):
         return gather(mx.stop_gradient(table.weight), ids) + gather(self.differences[name], ids)
 
     @contextmanager
-    def lending(self, discriminator: MaskedLM) -> Iterator[None]:
+    def sharing_with(self, discriminator: MaskedLM) -> Iterator[None]:
         """While this lasts, the discriminator reads the common tables."""
         embeddings = discriminator.embeddings
-        own = {name: embeddings[name] for name in self.lent}
+        own = {name: embeddings[name] for name in self.shared}
         try:
             for name in own:
                 embeddings[name] = functools.partial(self._look_up, name)
@@ -96,7 +98,7 @@ class Pairing(nn.Module):
                 embeddings[name] = table
 
     def write_back(self, discriminator: MaskedLM) -> None:
-        for name in self.lent:
+        for name in self.shared:
             weight = self.generator.embeddings[name].weight
             weight = weight + self.differences[name] if name in self.differences else weight
             discriminator.embeddings[name].weight = weight
@@ -105,7 +107,8 @@ class Pairing(nn.Module):
 
 DISCRIMINATOR_WEIGHT = 50.0
 # Streams of noise, beyond those of the generator's dropout.
-_DISCRIMINATOR, _SAMPLING = 1 << 16, 2 << 16
+_DISCRIMINATOR = 1 << 16
+_SAMPLING = 2 << 16
 
 
 class Arrays(NamedTuple):
@@ -130,7 +133,8 @@ class ReplacedTokenDetection(MaskedLanguageModelling):
         weight: float = DISCRIMINATOR_WEIGHT,
         **masking: Any,
     ) -> None:
-        self.generator, self.pairing = generator, Pairing(discriminator, generator, sharing)
+        self.generator = generator
+        self.pairing = Pairing(discriminator, generator, sharing)
         super().__init__(discriminator, tokenizer, extras=self.pairing, **masking)
         self.weights = {"generator": 1.0, "discriminator": weight}
 
@@ -138,7 +142,8 @@ class ReplacedTokenDetection(MaskedLanguageModelling):
         masked = self.mask(rows, draw)
         inputs, targets = self.in_slots(rows, masked, draw)
         copies = len(masked.ids) // len(rows)
-        streams, chosen = np.arange(copies).reshape(-1, 1, 1), masked.targets.reshape(-1)
+        streams = np.arange(copies).reshape(-1, 1, 1)
+        chosen = masked.targets.reshape(-1)
         noise = (draw or Draw(EVALUATION_SEED, np.zeros((len(rows), 1), int))).noise
         seeds = noise(rows.keys, _SAMPLING + streams).reshape(-1)[chosen]
         real = np.tile(rows.documents.reshape(-1) != PADDING, copies)
@@ -175,13 +180,14 @@ class ReplacedTokenDetection(MaskedLanguageModelling):
 
     def discriminate(self, inputs: Inputs) -> mx.array:
         """For each token, the log-odds that it was replaced."""
-        with self.pairing.lending(self.encoder):
+        with self.pairing.sharing_with(self.encoder):
             return self.encoder.classifier(self.encoder(inputs), inputs.noise).reshape(-1)
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
         generated, ids = self.generate(arrays, training=training)
         logits = self.discriminate(arrays.original._replace(ids=ids))
-        replaced, flagged = ids != arrays.original.ids, (logits > 0) * arrays.real
+        replaced = ids != arrays.original.ids
+        flagged = (logits > 0) * arrays.real
         return {
             "generator": generated.loss,
             "discriminator": (mx.logaddexp(mx.where(replaced, -logits, logits), 0) * arrays.real).sum(),
@@ -193,7 +199,8 @@ class ReplacedTokenDetection(MaskedLanguageModelling):
 
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         targets, tokens = (max(1, counts.get(name, 0)) for name in ("generator", "discriminator"))
-        generator, discriminator = sums["generator"] / targets, sums["discriminator"] / tokens
+        generator = sums["generator"] / targets
+        discriminator = sums["discriminator"] / tokens
         return {
             "loss": generator + self.weights["discriminator"] * discriminator,
             "discriminator_loss": discriminator,
@@ -263,15 +270,16 @@ class ElectraTask(MaskedLMTask):
 
     def starting_model(self) -> Pretrained:
         pretrained = super().starting_model()
-        # A new head starts at the share that is replaced. At even odds, its first gradients would be spent on
-        # bending the whole encoder to say "original".
+        # A new head starts at the share that is replaced. If it started at 50%, its first gradients would
+        # only push the whole encoder to predict "original".
         if not mx.any((out := pretrained.model.classifier.out).bias):
             rate = min(0.5, max(0.01, rate_ends(super().resolved(pretrained).mask_rate)[0]))
             out.bias = mx.array([math.log(rate / (1 - rate))])
         return pretrained
 
     def resolved(self, pretrained: Pretrained) -> TrainSettings:
-        settings, length = super().resolved(pretrained), self.settings.max_seq_length
+        settings = super().resolved(pretrained)
+        length = self.settings.max_seq_length
         self.wording = _wording(f"AutoModelFor{'TokenClassification' if pretrained.task == TOKEN else 'PreTraining'}")
         options: dict[str, Any] = {"seed": settings.seed + 2, "dropout": settings.dropout}
         if settings.generator:
@@ -283,11 +291,11 @@ class ElectraTask(MaskedLMTask):
                 logger.info("The generator is a new one. To go on with the model's own, give --generator %s.", beside)
             config = generator_config(pretrained.config, settings.generator_size)
             self.generator = fresh(config, pretrained.tokenizer, name=GENERATOR, **options)
-        # A resumed run's discriminator has moved on from the generator that was given, and is not judged again.
+        # A resumed run's discriminator has been trained since, so the first choice is kept.
         if "sharing" not in self.resume_state:
             self.resume_state["sharing"] = self._sharing(pretrained)
         if self.resume_state["sharing"] != "none":
-            self._start_alike(pretrained)
+            self._copy_shared_tables(pretrained)
         return dataclasses.replace(
             settings,
             max_seq_length=length,
@@ -298,7 +306,8 @@ class ElectraTask(MaskedLMTask):
     def _sharing(self, pretrained: Pretrained) -> str:
         """By default, as much as can be shared without overwriting a trained table."""
         settings, model = self.settings, pretrained.model
-        asked, tables = settings.embedding_sharing, common_tables(model, self.generator.model).values()
+        asked = settings.embedding_sharing
+        tables = common_tables(model, self.generator.model).values()
         if asked == "none" or (not asked and not tables):
             return "none"
         if not tables:
@@ -323,11 +332,11 @@ class ElectraTask(MaskedLMTask):
                     "ruin one of them. Use --embedding-sharing none, or disentangled, which keeps the difference."
                 )
             return asked or ("disentangled" if deberta and not frozen else "none")
-        # A new discriminator's first gradients would wear a trained generator's table down.
+        # A new discriminator's first gradients would damage a trained generator's table.
         apart = deberta or (settings.generator and settings.from_scratch)
         return asked or ("disentangled" if apart and not frozen else "shared")
 
-    def _start_alike(self, pretrained: Pretrained) -> None:
+    def _copy_shared_tables(self, pretrained: Pretrained) -> None:
         """A model of random weights takes the other's tables."""
         for ours, theirs in common_tables(pretrained.model, self.generator.model).values():
             if not self.settings.generator:

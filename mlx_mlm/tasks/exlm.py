@@ -35,8 +35,8 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.tasks.mlm import MaskedLMTask
 from mlx_mlm.tasks.train_settings import TrainSettings
 
-# Taken off a transition's score for each mask between its end and the next mask. With even transitions the likeliest
-# paths leap to a document's last nodes, where no state knows the tokens that it is asked for.
+# Subtracted from a transition's score for each mask between its end and the next mask. Without it, the likeliest
+# paths jump to a document's last nodes, where no state knows the tokens that it is asked for.
 LEAP_COST = 2.0
 
 
@@ -67,15 +67,15 @@ def _by_row(table: mx.array, index: mx.array) -> mx.array:
     return gather(table, index.reshape(-1)).astype(mx.float32).reshape(*index.shape, -1)
 
 
-def _to_the_left(values: np.ndarray, chosen: np.ndarray, width: int, spare: int = 0) -> np.ndarray:
+def _left_aligned(values: np.ndarray, chosen: np.ndarray, width: int, spare: int = 0) -> np.ndarray:
     """(rows, width): each row's ``chosen`` values, and then ``spare``."""
     result = np.full((len(chosen), width), spare, values.dtype)
     result[np.arange(width) < chosen.sum(axis=1)[:, None]] = values[chosen]
     return result
 
 
-def _room(needed: int, size: int, growth: float, limit: int) -> int:
-    """``size``, or as few steps up from it as will do, so that few graphs are compiled."""
+def _grown_size(needed: int, size: int, growth: float, limit: int) -> int:
+    """``size``, grown by ``growth`` until it holds what is ``needed``, so that few graphs are compiled."""
     while size < needed:
         size = math.ceil(size * growth)
     return min(size, limit)
@@ -89,7 +89,8 @@ class ExLM(MaskedLanguageModelling):
     def __init__(self, model: MaskedLM, tokenizer: Tokenizer, *, states: int, seed: int = 0, **masking: Any) -> None:
         super().__init__(model, tokenizer, extras=Transitions(model.config), **masking)
         initialize(self.extras, seed + 2)
-        self.states, self.weights = states, {"alignment": 1.0}
+        self.states = states
+        self.weights = {"alignment": 1.0}
         self.hider = TokenMasker(tokenizer, rate=EVALUATION_RATE, mask_share=1, random_share=0)
 
     def batch(self, rows: Rows, draw: Draw | None) -> Batch:
@@ -107,26 +108,31 @@ class ExLM(MaskedLanguageModelling):
         hiding = np.bincount(numbers[masked.targets], minlength=opens.sum()) > 0
         # Every path goes through a document's two ends, so each has one state.
         ends = (opens | np.roll(opens, -1)) & hiding[numbers]
-        inner, wanted = masked.targets & ~ends, masked.targets | ends
+        inner = masked.targets & ~ends
+        wanted = masked.targets | ends
 
         # A schedule goes through three sizes, so all else must vary less.
         rate = EVALUATION_RATE if draw is None else self.rate
-        low, high = np.min(rate), np.max(rate)
+        low = np.min(rate)
+        high = np.max(rate)
         least = low + (high - low) / 3
-        masks = _room(inner.sum(axis=1).max(), math.ceil(least * length) + 1, max(1.25, (high / least) ** 0.5), length)
-        anchors = _room(ends.sum(axis=1).max(), max(8, length // 8 * (low < high)), 4, length)
+        masks = _grown_size(
+            inner.sum(axis=1).max(), math.ceil(least * length) + 1, max(1.25, (high / least) ** 0.5), length
+        )
+        anchors = _grown_size(ends.sum(axis=1).max(), max(8, length // 8 * (low < high)), 4, length)
         longer = length + (self.states - 1) * masks
-        width, steps = min(longer, self.states * masks + anchors), min(length, masks + anchors)
+        width = min(longer, self.states * masks + anchors)
+        steps = min(length, masks + anchors)
         inputs, sources = respaced(rows, masked, np.where(inner, self.states, 1), longer, draw, most=self.states)
         if low < high:
             inputs = inputs._replace(layout=coarse(inputs.layout)[0])
         nodes = (sources != PADDING) & wanted.take(sources)
 
         def of_nodes(values: np.ndarray, spare: int = 0) -> mx.array:
-            return mx.array(_to_the_left(values.take(sources), nodes, width, spare))
+            return mx.array(_left_aligned(values.take(sources), nodes, width, spare))
 
         def of_targets(values: np.ndarray, spare: int = 0) -> mx.array:
-            return mx.array(_to_the_left(values, wanted, steps, spare))
+            return mx.array(_left_aligned(values, wanted, steps, spare))
 
         ids = np.resize(rows.ids, shape)
         sizes = np.bincount(numbers[wanted], minlength=len(hiding))[numbers]
@@ -169,7 +175,8 @@ class ExLM(MaskedLanguageModelling):
     def emissions(self, states: mx.array, grid: mx.array, lattice: Lattice) -> mx.array:
         """Log-probabilities (rows, targets, nodes): a node's own token's, plus the difference of two logits."""
         model = self.encoder
-        features, (matrix, bias) = model.head(states).astype(model.dtype), model.vocabulary()
+        features = model.head(states).astype(model.dtype)
+        matrix, bias = model.vocabulary()
         logits = _by_row(matrix, lattice.ids) @ _by_row(features, grid).swapaxes(1, 2)
         if bias is not None:
             logits = logits + bias[lattice.ids][:, :, None]
@@ -178,7 +185,8 @@ class ExLM(MaskedLanguageModelling):
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
         inputs, lattice, plain = arrays
-        states, grid = self.encoder(inputs), inputs.selection.grid
+        states = self.encoder(inputs)
+        grid = inputs.selection.grid
         scores = self.extras(states, grid, lattice.homes)
         losses = alignment_losses(scores, self.emissions(states, grid, lattice), lattice.graphs)
         sums = {"alignment": (losses * lattice.shares).sum(), "documents": losses.sum()}
@@ -191,7 +199,8 @@ class ExLM(MaskedLanguageModelling):
         return metrics
 
     def passes(self, arrays: Any) -> list[Pass]:
-        (count, nodes), steps = arrays[1].homes.shape, arrays[1].ids.shape[1]
+        count, nodes = arrays[1].homes.shape
+        steps = arrays[1].ids.shape[1]
         kept = 4 * count * nodes * (4 * nodes + 4 * steps + 6 * self.encoder.config.hidden_size)
         return [Pass.of(self.encoder, arrays[0])._replace(extra=kept, tables=2)]
 
@@ -210,7 +219,8 @@ class ExLMTask(MaskedLMTask):
         return dataclasses.replace(super().resolved(pretrained), mask_states=self.settings.mask_states or MASK_STATES)
 
     def objective(self, pretrained: Pretrained, data: Corpus) -> ExLM:
-        settings, masking = self.settings, self.masking(pretrained.tokenizer, data)
+        settings = self.settings
+        masking = self.masking(pretrained.tokenizer, data)
         assert settings.mask_states
         return ExLM(pretrained.model, pretrained.tokenizer, states=settings.mask_states, seed=settings.seed, **masking)
 

@@ -60,7 +60,8 @@ def stream_predictions(texts: Any = None, **options: Any) -> Iterator[Result]:
 
 def _task_flags(settings: InputSettings) -> list[str]:
     """The flags that were given and that only some tasks take. Those that hold a text are checked."""
-    shared, flags = declarations(InputSettings), []
+    shared = declarations(InputSettings)
+    flags = []
     for name, item in declarations(type(settings)).items():
         value = getattr(settings, name)
         if name not in shared and value != item.default:
@@ -133,7 +134,9 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Any) -> dict[s
         raise MlxMlmError(f"There is nothing to measure in {', '.join(given.data)}. Give other --data.")
     examples = Examples(found, pretrained.tokenizer)
     labelled = Labelled(examples, examples, job.labels_of(pretrained))
-    size = given.batch_size or max(1, round(device.efficient_tokens() / (examples.usual * examples.length)))
+    size = given.batch_size or max(
+        1, round(device.efficient_tokens() / (examples.mean_to_peak_tokens * examples.length))
+    )
     forward = Forward(pretrained, given.dtype)
 
     def measure() -> dict[str, float]:

@@ -107,7 +107,8 @@ class MaeLM(MaskedLanguageModelling):
         inputs, sources = respaced(rows, masked, left, length, draw)
         if np.ptp(rate):
             reading, restoring = coarse(inputs.layout, full.layout._replace(whole=False))
-            inputs, full = inputs._replace(layout=reading), full._replace(layout=restoring)
+            inputs = inputs._replace(layout=reading)
+            full = full._replace(layout=restoring)
         back = np.full(left.size, sources.size, np.int32)
         back[left.ravel()] = np.flatnonzero(sources != PADDING)
         arrays = inputs, full._replace(ids=mx.array(back), noise=None), targets

@@ -71,7 +71,7 @@ class MaskedLMTask(Task[TrainSettings]):
         settings, masker = self.settings, self.masker
         if masker is None:
             masker = make_masker(settings, tokenizer, corpus.train, corpus.terms)
-        elif settings.masking != self._usual("masking"):
+        elif settings.masking != self._default("masking"):
             raise MlxMlmError(f"masker= and masking={settings.masking!r} each say how to mask. Keep one.")
         elif isinstance(masker, type) and issubclass(masker, Masker):
             try:
@@ -82,16 +82,16 @@ class MaskedLMTask(Task[TrainSettings]):
                 ) from None
             masker = masker(tokenizer, **shared_options(settings))
         else:
-            self._check_ready_made(tokenizer)
+            self._check_masker_instance(tokenizer)
         return {"masker": masker, "rate": rate_ends(settings.mask_rate), "label_smoothing": settings.label_smoothing}
 
-    def _usual(self, name: str) -> Any:
+    def _default(self, name: str) -> Any:
         rules = OBJECTIVES[self.settings.objective]
         return {**rules.defaults, **rules.fixed}.get(name, getattr(MaskingOptions, name))
 
-    def _check_ready_made(self, tokenizer: Tokenizer) -> None:
+    def _check_masker_instance(self, tokenizer: Tokenizer) -> None:
         for name, value in shared_options(self.settings).items():
-            if name != "rate" and value != self._usual(name):
+            if name != "rate" and value != self._default(name):
                 raise MlxMlmError(f"{name}= has no effect on a masker that is made already. Give it to the masker.")
         masker = self.masker
         if isinstance(masker, Masker) and masker.tokenizer.backend.get_vocab() != tokenizer.backend.get_vocab():
@@ -115,7 +115,7 @@ class MaskedLMTask(Task[TrainSettings]):
 
 
 def read_corpus(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:
-    terms = read_glossary(settings.terms) if settings.terms else ()  # first, so that a mistake in it costs no wait
+    terms = read_glossary(settings.terms) if settings.terms else ()  # first, so that a mistake is reported early
     corpus = load_corpus(
         settings.data,
         tokenizer,
@@ -128,7 +128,7 @@ def read_corpus(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:
 
 
 def check_companion(settings: TrainSettings, role: str, pretrained: Pretrained) -> int:
-    """Refuse an unfit model in the setting ``role``, before its weights are fetched. Returns the rows' length."""
+    """Check a teacher or a generator before its weights are fetched. Returns a row length that suits both models."""
     name = getattr(settings, role)
     config = config_of(name)[0]
     if config.model_type not in ENCODERS:

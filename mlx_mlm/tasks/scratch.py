@@ -66,7 +66,8 @@ def scratch_model(settings: TrainSettings, head_options: Callable[[EncoderConfig
 
 
 def preset_config(size: str, architecture: str, row_length: int) -> EncoderConfig:
-    family, shape = FAMILIES[architecture], preset(size, architecture)
+    family = FAMILIES[architecture]
+    shape = preset(size, architecture)
     positions = family.defaults.get("max_position_embeddings", DEFAULT_LENGTH)
     values: dict[str, Any] = {
         "model_type": architecture,
@@ -105,14 +106,15 @@ def _trained_tokenizer(settings: TrainSettings, config: EncoderConfig) -> Tokeni
                 f"--data {name} can be read only once, and training a tokenizer first would read it twice. "
                 "Save the text to a file, or give a --tokenizer."
             )
-    size, kind = settings.vocab_size or config.vocab_size, ARCHITECTURES[config.model_type]
+    size = settings.vocab_size or config.vocab_size
+    kind = ARCHITECTURES[config.model_type]
     if not MIN_VOCABULARY <= size <= MAX_VOCABULARY:
         raise MlxMlmError(
             f"{settings.from_scratch}: vocab_size is {size:,}, and a tokenizer can be trained with {MIN_VOCABULARY} to "
             f"{MAX_VOCABULARY:,} tokens. Give --vocab-size or --tokenizer."
         )
     logger.info("Training a tokenizer (%s) of up to %s tokens.", kind, f"{size:,}")
-    # The readers' notices come when the same files are tokenized.
+    # The readers' notices are shown later, when the same files are tokenized.
     sample = read_sample(settings.data, settings, SAMPLE_CHARACTERS, notices=False)
     if Ability.FILLS_SPANS in config.abilities:
         return learn_with_sentinels(sample, size)

@@ -45,10 +45,13 @@ class SentencePrediction(WithSecondLoss):
         masked = self.mask(pairs.rows, draw)
         inputs, targets = self.in_slots(pairs.rows, masked, draw)
         types, labels = (np.resize(array, masked.ids.shape) for array in (pairs.types, pairs.labels))
-        labelled, in_row = labels >= 0, max(1, rows.source.most_in_row)
+        labelled = labels >= 0
+        in_row = max(1, rows.source.most_in_row)
 
         assert inputs.selection
-        capacity, width, in_all = targets.ids.size, inputs.selection.grid.shape[1], len(labels) * in_row
+        capacity = targets.ids.size
+        width = inputs.selection.grid.shape[1]
+        in_all = len(labels) * in_row
         inputs, slots = selecting(inputs, masked.targets | labelled, capacity + in_all, width + in_row)
         arrays = (
             inputs._replace(types=mx.array(types.reshape(-1))),
@@ -61,17 +64,19 @@ class SentencePrediction(WithSecondLoss):
         return Batch(arrays, counts, int((pairs.rows.documents != PADDING).sum()))
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
-        (inputs, target_slots, targets, pair_slots, labels), model = arrays, self.encoder
-        states, noise = model(inputs), inputs.selected_noise
+        inputs, target_slots, targets, pair_slots, labels = arrays
+        model = self.encoder
+        states = model(inputs)
+        noise = inputs.selected_noise
         features = model.head(gather(states, target_slots)).astype(model.dtype)
         tokens = self.token_loss(model, features, targets, training=training)
         scores = self.classifier(gather(states, pair_slots), None if noise is None else noise[pair_slots])
-        wrong_by = (scores[:, 0] - scores[:, 1]) * (2 * labels.ids - 1)
+        wrong_margin = (scores[:, 0] - scores[:, 1]) * (2 * labels.ids - 1)
         return {
             "mlm": tokens.loss,
             "correct": tokens.correct,
-            self.second: (mx.logaddexp(wrong_by, 0) * labels.weights).sum(),
-            "second correct": ((wrong_by < 0) * labels.weights).sum(),
+            self.second: (mx.logaddexp(wrong_margin, 0) * labels.weights).sum(),
+            "second correct": ((wrong_margin < 0) * labels.weights).sum(),
         }
 
     def passes(self, arrays: Any) -> list[Pass]:
@@ -95,7 +100,8 @@ class SentencesTask(MaskedLMTask):
         return {"task": SENTENCES if SENTENCES in FAMILIES[config.model_type].heads else MASKED_LM}
 
     def rows(self, pretrained: Pretrained, texts: Documents, *, training: bool) -> PairedRows:
-        length, share = self.settings.max_seq_length, self.settings.packing == "documents" or not training
+        length = self.settings.max_seq_length
+        share = self.settings.packing == "documents" or not training
         assert length
         rows = PairedRows(texts, pretrained.tokenizer, length, self.task, share=share)
         cause = (

@@ -46,7 +46,8 @@ class SpanCorruptionTask(MaskedLMTask):
         settings = self.settings
         assert settings.max_seq_length
         check_sentinels(pretrained.tokenizer, settings.origin)
-        rates, have = rate_ends(settings.mask_rate), len(sentinel_ids(pretrained.tokenizer))
+        rates = rate_ends(settings.mask_rate)
+        have = len(sentinel_ids(pretrained.tokenizer))
         need = max(int(noise_counts(settings.max_seq_length - 1, rate, self._mean_span)[1]) for rate in rates)
         if need > have:
             raise MlxMlmError(

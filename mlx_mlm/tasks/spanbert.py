@@ -59,8 +59,10 @@ def neighbours(targets: np.ndarray, documents: np.ndarray) -> tuple[np.ndarray, 
     """
     opens_document = np.append(changes(documents), True)
     runs = np.append(changes(targets), True) | opens_document
-    bounds, run = np.flatnonzero(runs), np.cumsum(runs)[np.flatnonzero(targets)]
-    first, after = bounds[run - 1], bounds[run]
+    bounds = np.flatnonzero(runs)
+    run = np.cumsum(runs)[np.flatnonzero(targets)]
+    first = bounds[run - 1]
+    after = bounds[run]
     return first - 1, after, ~(opens_document[first] | opens_document[after])
 
 
@@ -81,13 +83,15 @@ class SpanBert(WithSecondLoss):
         before, after, enclosed = neighbours(masked.targets, np.resize(rows.documents, masked.ids.shape))
         places = own - before - 1
         counted = enclosed & (places < MOST_IN_SPAN)
-        before, after = np.where(counted, before, own), np.where(counted, after, own)
+        before = np.where(counted, before, own)
+        after = np.where(counted, after, own)
         wanted = masked.targets.copy()
         wanted.put(np.concatenate([before, after]), True)
 
         # A target brings at most two neighbours, and in spans of several tokens less than one.
         assert inputs.selection
-        capacity, width = targets.ids.size, inputs.selection.grid.shape[1]
+        capacity = targets.ids.size
+        width = inputs.selection.grid.shape[1]
         few = wanted.sum() <= 2 * capacity and wanted.sum(axis=1).max() <= 2 * width
         times = 2 if few and isinstance(self.masker, SpanMasker) else 3
         inputs, slots = selecting(inputs, wanted, times * capacity, times * width)
@@ -97,7 +101,8 @@ class SpanBert(WithSecondLoss):
         return Batch((inputs, targets, spans), counts, int((rows.documents != PADDING).sum()))
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
-        (inputs, targets, spans), model = arrays, self.encoder
+        inputs, targets, spans = arrays
+        model = self.encoder
         states = model(inputs)
         features = model.head(gather(states, spans.own)).astype(model.dtype)
         inside = self.token_loss(model, features, targets, training=training)
@@ -111,7 +116,8 @@ class SpanBert(WithSecondLoss):
         }
 
     def passes(self, arrays: Any) -> list[Pass]:
-        count, config = arrays[1].ids.size, self.encoder.config
+        count = arrays[1].ids.size
+        config = self.encoder.config
         head = 4 * count * (8 * config.hidden_size + PLACE_WIDTH)
         return [Pass.of(self.encoder, arrays[0], count)._replace(extra=head, tables=2)]
 

@@ -42,7 +42,7 @@ class Preset(NamedTuple):
     window: int = 128  # of ModernBERT's local layers
 
 
-# base and large have the published shapes. A narrow model needs larger first weights to pass its signal on.
+# base and large have the published shapes. A narrow model needs larger first weights or its signal fades.
 _MODERN = {
     "tiny": Preset(128, 4, 192, 4096, 3e-3, row_length=128, initializer_range=0.05, window=32),
     "small": Preset(384, 7, 576, 16_384, 1e-3, row_length=128, initializer_range=0.03),
@@ -72,7 +72,7 @@ def preset(size: str, architecture: str) -> Preset:
 
 
 def training_defaults(size: str, architecture: str) -> dict[str, Any]:
-    """The settings whose ordinary defaults suit adapting a model, and would leave a new one hardly trained."""
+    """Defaults for a new model. The ordinary ones suit adapting, and would hardly train it."""
     shared = {"schedule": "wsd", "adam_beta2": 0.98, "adam_epsilon": 1e-6}
     if size not in SIZES:
         return shared | {"learning_rate": CONFIG_FILE_RATE}
@@ -81,7 +81,7 @@ def training_defaults(size: str, architecture: str) -> dict[str, Any]:
 
 
 def _size_or_file(text: str) -> str:
-    """A file's path is made absolute here: a size must stay one even beside a folder of its name."""
+    """A size, or an absolute path. It has no ``path=True``, since a folder may be named like a size."""
     if text in SIZES:
         return text
     if not text.lower().endswith(".json"):
@@ -91,7 +91,7 @@ def _size_or_file(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class StartSettings(ModelChoice):
-    """Once made, it has exactly one of ``model`` and ``from_scratch``."""
+    """The model that a run starts from. Exactly one is set of ``model`` and ``from_scratch``."""
 
     group = "Training from scratch"
 
@@ -127,7 +127,7 @@ class StartSettings(ModelChoice):
         for name in ("architecture", "tokenizer", "vocab_size"):
             if not scratch and getattr(self, name) is not None:
                 raise MlxMlmError(
-                    f"--{name.replace('_', '-')} is for --from-scratch: a trained model brings its own. "
+                    f"--{name.replace('_', '-')} is for --from-scratch: a trained model has its own. "
                     "Leave it out, or add --from-scratch tiny."
                 )
         problems = [
@@ -168,7 +168,7 @@ _ONLY_MASKS = {"mask_share": 1.0, "random_share": 0.0}
 
 @dataclass(frozen=True)
 class Rules:
-    """What an objective goes with. The first architecture is that of a model from scratch, unless one is named."""
+    """The models and settings that an objective accepts. The first architecture is the default from scratch."""
 
     architectures: tuple[str, ...] = ENCODERS
     maskings: tuple[str, ...] = STRATEGIES
@@ -255,7 +255,11 @@ class ObjectiveSettings(MaskingOptions):
         group="Distillation",
     )
     temperature: float | None = setting(
-        None, "Softens both distributions. Default: 2.", minimum=0.1, maximum=100, group="Distillation"
+        None,
+        "The softmax temperature of teacher and student. Default: 2.",
+        minimum=0.1,
+        maximum=100,
+        group="Distillation",
     )
     hidden_weight: float | None = setting(
         None, "The weight of matching the teacher's hidden states. Default: 0.", minimum=0, group="Distillation"
@@ -270,7 +274,8 @@ class ObjectiveSettings(MaskingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        rules, chosen = OBJECTIVES[self.objective], f"--objective {self.objective}"
+        rules = OBJECTIVES[self.objective]
+        chosen = f"--objective {self.objective}"
         for objective, others in OBJECTIVES.items():
             for name in others.own if objective != self.objective else ():
                 if getattr(self, name) is not None:
@@ -304,7 +309,7 @@ S = TypeVar("S", bound="TrainSettings")
 
 
 def _same_model(*names: object) -> bool:
-    """A resumed run has recorded a folder's whole path, and the command may give it as before."""
+    """Compares real paths, since a run records absolute paths and a command may give relative ones."""
     return len({os.path.realpath(os.path.expanduser(str(name))) for name in names}) == 1  # noqa: PTH111
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 # A folder of its own: beside config.json, adapter_config.json would make transformers load the base instead.
 ADAPTER = "adapter"
-ORIGIN = "origin.json"  # in a LoRA checkpoint: what its weights cannot tell about the starting model
+ORIGIN = "origin.json"  # in a LoRA checkpoint: facts about the starting model
 _POOLING_FILES = (MODULES, ENCODER_FILE, MODEL_FILE, "1_Pooling/config.json")
 # All that a result may consist of, relative to the run folder.
 RESULT_FILES = (
@@ -34,7 +34,8 @@ RESULT_FILES = (
 
 def adapted(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
     """The starting model, made ready to train."""
-    model, frozen = pretrained.model, settings.freeze_layers or 0
+    model = pretrained.model
+    frozen = settings.freeze_layers or 0
     if frozen > len(model.layers):
         raise MlxMlmError(f"--freeze-layers is {frozen}, and {pretrained.name} has {len(model.layers)}. Lower it.")
     if model.adapters():
@@ -102,7 +103,8 @@ def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
     pretrained = load_for(folder, task, training=True, dropout=settings.dropout)
     if settings.lora_rank:
         origin = read_object(folder / ORIGIN)
-        pretrained.new_head, pretrained.portable = origin["new_head"], origin["portable"]
+        pretrained.new_head = origin["new_head"]
+        pretrained.portable = origin["portable"]
     return _frozen(pretrained, settings)
 
 

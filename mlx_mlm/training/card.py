@@ -1,4 +1,4 @@
-"""The model card. It travels with the model, so it names files without their folders."""
+"""The model card. It is shared with the model, so it names files without their folders."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import MaskingOptions
-from mlx_mlm.training.preparing import FREE
+from mlx_mlm.training.preparing import CHANGEABLE
 from mlx_mlm.training.run import Run, TrainResult
 
 
@@ -27,11 +27,13 @@ def shareable_settings(run: Run) -> dict[str, Any]:
         return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
     values = run.record["settings"]
-    if "masker" in run.record:  # It may have rules of its own.
+    if "masker" in run.record:  # A user's masker may ignore the masking settings.
         values = values | dict.fromkeys(declarations(MaskingOptions)) | {"masking": run.record["masker"]}
     if run.state.bfloat16_from is not None:
         values = values | {"dtype": f"{values['dtype']}, then bfloat16 from step {run.state.bfloat16_from:,}"}
-    return {name: short(value) for name, value in values.items() if name not in FREE and value not in (None, [], ())}
+    return {
+        name: short(value) for name, value in values.items() if name not in CHANGEABLE and value not in (None, [], ())
+    }
 
 
 def _origin(run: Run, settings: dict[str, Any]) -> str:
@@ -39,7 +41,8 @@ def _origin(run: Run, settings: dict[str, Any]) -> str:
     data = _code(settings["data"])
     if not settings.get("from_scratch"):
         return f"{_code(settings['model'])}, adapted to {data}"
-    config, given = run.pretrained.config, settings.get("tokenizer")
+    config = run.pretrained.config
+    given = settings.get("tokenizer")
     source = f"comes from {_code(given)}" if given else "was trained on the same text"
     return (
         f"A new {config.model_type} of {config.num_hidden_layers} layers and width {config.hidden_size}, with no base "
@@ -49,8 +52,10 @@ def _origin(run: Run, settings: dict[str, Any]) -> str:
 
 
 def model_card(run: Run, result: TrainResult) -> str:
-    settings, corpus = shareable_settings(run), run.corpus
-    adapted, wording = not settings.get("from_scratch"), run.task.wording
+    settings = shareable_settings(run)
+    corpus = run.corpus
+    adapted = not settings.get("from_scratch")
+    wording = run.task.wording
     on_hub = adapted and settings["model"] == run.record["settings"]["model"]
     lines = [
         "---",
@@ -67,7 +72,7 @@ def model_card(run: Run, result: TrainResult) -> str:
         f"{corpus.train.tokens:,} tokens. These are the weights after step {result.result_step:,} of "
         f"{result.steps:,}.",
         "",
-        "The base model's licence applies. " * adapted
+        ("The base model's licence applies. " if adapted else "")
         + "A model can repeat its training text: share it as you would share that text.",
         "",
         "```python",

@@ -31,7 +31,7 @@ INITIAL_LOSS_SCALE = 2.0**16
 
 @dataclass
 class State:
-    """With the weights and the optimizer's moments, all that a checkpoint holds. Randomness needs no state.
+    """What a checkpoint holds beside the weights and the optimizer's moments. Randomness needs no state.
 
     These names are part of the checkpoint format: a field may be added, with a default, but none renamed or removed.
     """
@@ -136,7 +136,7 @@ class Checkpoints:
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def write(self, pretrained: Pretrained, objective: Objective, optimizer: Arrays, state: State, keep: int) -> None:
-        """Add a checkpoint; only then remove all but the ``keep`` latest, and the best that each of those knew."""
+        """Add a checkpoint; only then remove all but the ``keep`` latest, and the best one that each of those names."""
         final = self.path(state.step)
         if final.exists():  # The same weights, now with an evaluation.
             _write_manifest(final, state, self._read_manifest(state.step)[1])
@@ -148,10 +148,10 @@ class Checkpoints:
             self.remove(step)
 
     def _add(self, final: Path, pretrained: Pretrained, objective: Objective, optimizer: Arrays, state: State) -> None:
-        draft = _aside(final)
+        draft = _partial_path(final)
         try:
             self.folder.mkdir(exist_ok=True)
-            self.sweep()
+            self.remove_partial()
             draft.mkdir()
             objective.write_back_weights()
             save_snapshot(pretrained, draft)
@@ -210,7 +210,7 @@ class Checkpoints:
         return None
 
     def newest(self) -> Checkpoint | None:
-        """The newest sound checkpoint, or None if there are none at all."""
+        """The newest undamaged checkpoint, or None if there are none at all."""
         for step in self.steps():
             if checkpoint := self.verified(step):
                 return checkpoint
@@ -220,11 +220,11 @@ class Checkpoints:
 
     def remove(self, step: int) -> None:
         """Rename first, so that a half-removed checkpoint is never taken for a whole one."""
-        self.sweep()
-        self.path(step).rename(_aside(self.path(step)))
-        self.sweep()
+        self.remove_partial()
+        self.path(step).rename(_partial_path(self.path(step)))
+        self.remove_partial()
 
-    def sweep(self) -> None:
+    def remove_partial(self) -> None:
         """Remove what a killed process left."""
         for path in self.folder.glob(".step-*"):
             if _LEFT_OVER.fullmatch(path.name):
@@ -234,5 +234,5 @@ class Checkpoints:
                     remove_folder(path)
 
 
-def _aside(path: Path) -> Path:
+def _partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL}")

@@ -24,7 +24,7 @@ class OtherMachineError(MlxMlmError):
     """Another machine failed, or can no longer be reached."""
 
 
-class _Nowhere(io.StringIO):
+class _Discard(io.StringIO):
     def write(self, text: str) -> int:
         return len(text)
 
@@ -41,19 +41,19 @@ class Cluster:
         self.size: int = self._group.size() if self._group else 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """Whether this machine writes the run folder and keeps the time."""
         return self.rank == 0
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Within this, only the leader prints, and an error on one machine is raised on all of them."""
+    def coordinated(self) -> Iterator[None]:
+        """Within this, only rank 0 prints, and an error on one machine is raised on all of them."""
         with ExitStack() as stack:
-            if not self.leads:
+            if not self.is_rank_zero:
                 logger = logging.getLogger("mlx_mlm")
                 stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.ERROR)
-                stack.enter_context(redirect_stderr(_Nowhere()))
+                stack.enter_context(redirect_stderr(_Discard()))
             try:
                 yield
             except OtherMachineError:
@@ -66,7 +66,7 @@ class Cluster:
             self.share(None)
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _communicating(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -79,7 +79,7 @@ class Cluster:
 
     def _gather(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         own = np.frombuffer(json.dumps(message).encode(), np.uint8)
-        with self._talking():
+        with self._communicating():
             longest = int(mx.distributed.all_max(mx.array(len(own)), group=self._group, stream=mx.cpu))
             padded = mx.array(np.pad(own, (0, longest - len(own)), constant_values=ord(" ")))
             gathered = mx.distributed.all_gather(padded[None], group=self._group, stream=mx.cpu)
@@ -109,7 +109,7 @@ class Cluster:
         self.share(None)
         # As a list, since MLX would turn dotted names into a tree.
         names = sorted(arrays)
-        with self._talking():
+        with self._communicating():
             means = nn.average_gradients([arrays[name] for name in names], self._group)
             mx.eval(means)
         by_name = dict(zip(names, means, strict=True))
@@ -123,7 +123,7 @@ class Cluster:
         if self.size == 1:
             return list(arrays), 0
         whole = []
-        with self._talking():
+        with self._communicating():
             for own in arrays:
                 spare = mx.zeros((max(counts) - len(own), *own.shape[1:]), own.dtype)
                 each = mx.distributed.all_gather(mx.concatenate([own, spare])[None], group=self._group, stream=mx.cpu)
@@ -131,15 +131,15 @@ class Cluster:
                 mx.eval(whole)
         return whole, sum(counts[: self.rank])
 
-    def from_leader(self, arrays: Arrays) -> Arrays:
-        """The leader's float32 arrays, bit for bit. Every machine passes arrays of the same shapes."""
+    def from_rank_zero(self, arrays: Arrays) -> Arrays:
+        """Rank 0's float32 arrays, bit for bit. Every machine passes arrays of the same shapes."""
         if self.size == 1:
             return arrays
         self.share(None)
         copies = {}
-        with self._talking():
+        with self._communicating():
             for name in sorted(arrays):
-                bits = arrays[name].view(mx.int32) if self.leads else mx.zeros(arrays[name].shape, mx.int32)
+                bits = arrays[name].view(mx.int32) if self.is_rank_zero else mx.zeros(arrays[name].shape, mx.int32)
                 copies[name] = mx.distributed.all_sum(bits, group=self._group, stream=mx.cpu).view(mx.float32)
                 mx.eval(copies[name])
         return {name: copies[name] for name in arrays}

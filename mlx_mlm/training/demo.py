@@ -41,7 +41,7 @@ def _paragraphs() -> list[str]:
     except ImportError:
         raise MlxMlmError("This Python was installed without pydoc_data, which is the demo's text.") from None
     paragraphs = (" ".join(part.split()) for text in topics.values() for part in re.split(r"\n\s*\n", text))
-    # Topics repeat each other, and the rules of tables and headings are no language.
+    # Topics repeat each other, and the lines under tables and headings are not prose.
     return list(dict.fromkeys(text for text in paragraphs if text and not re.search(r"[-=*~]{4}", text)))
 
 

@@ -39,13 +39,13 @@ class StopRequest:
     signal: int = 0
 
 
-def stop_for(number: int) -> BaseException:
-    """What the signal would have led to."""
+def exception_for(number: int) -> BaseException:
+    """The exception that the signal would have raised."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def say(message: str) -> None:
-    """The signal may have ended whatever reads standard error, and that must not cost the checkpoint."""
+    """Warn, ignoring a closed standard error. The signal may have closed it, and the run must still save."""
     with suppress(OSError):
         logger.warning(message)
 
@@ -53,13 +53,15 @@ def say(message: str) -> None:
 @contextmanager
 def deferred_stop() -> Iterator[StopRequest]:
     """Note the first signal, for the caller to act on. A second Ctrl-C stops at once."""
-    request, first = StopRequest(), math.inf
+    request = StopRequest()
+    first = math.inf
 
     def note(number: int, _frame: object) -> None:
         nonlocal first
         if number == signal.SIGINT and time.monotonic() - first >= ECHO_SECONDS:
             raise KeyboardInterrupt
-        request.signal, first = request.signal or number, min(first, time.monotonic())
+        request.signal = request.signal or number
+        first = min(first, time.monotonic())
 
     with ExitStack() as stack:
         # Only the main thread may set handlers; and a signal that is ignored, as under nohup, stays so.
@@ -135,10 +137,10 @@ class Loop:
         return self.state.progress >= 1 or self.state.stale >= (self.run.settings.patience or math.inf)
 
     def begin(self) -> None:
-        """What comes before a run's first step. There is nothing to save yet."""
+        """Evaluate before a run's first step, and check that there is time to train."""
         if self.state.step == 0:
             self.evaluate()
-            if self.run.cluster.leads:
+            if self.run.cluster.is_rank_zero:
                 self.run.timeline.check_time()
 
     def train(self, request: StopRequest) -> None:
@@ -158,36 +160,42 @@ class Loop:
                 self.evaluate()
             self.save()
         except OtherMachineError:
-            self.rescue()
+            self.save_after_failure()
             raise
 
     def between_steps(self, request: StopRequest) -> None:
         run, state, timeline = self.run, self.state, self.run.timeline
         evaluate = run.corpus.valid is not None and timeline.evaluation_due(run.corpus.valid.tokens)
-        # The leader's clock decides, and a signal to any machine stops them all.
+        # Rank 0's clock decides, and a signal to any machine stops them all.
         views = run.cluster.share([state.progress, state.stride, evaluate, request.signal])
         state.progress, state.stride, evaluate, _ = views[0]
         if signal := max(view[3] for view in views):
             self.save()  # An evaluation that is due now is made when the run resumes.
             say(f"Stopped and saved at step {state.step:,}. To go on: {resume_command(run)}")
             run.cluster.share(None)  # A launcher ends every machine once one has exited.
-            raise stop_for(signal)
+            raise exception_for(signal)
         if evaluate:
             self.evaluate()
-        # Weights that have just given a non-finite loss must not push good checkpoints out.
+        # Weights that have just given a non-finite loss must not replace good checkpoints.
         if state.best_step == state.step or (timeline.save_due() and not state.failures and not self.finished):
             self.save()
 
     def step(self, batches: Iterator[StepBatch]) -> None:
         run, state = self.run, self.state
-        began, learning_rate, batch = now(), run.timeline.learning_rate(), next(batches)
+        began = now()
+        learning_rate = run.timeline.learning_rate()
+        batch = next(batches)
         metrics, grad_norm, applied = run.stepper(batch, learning_rate, state)
-        seconds, failed = now() - began, bool(batch.counts) and not applied
+        seconds = now() - began
+        failed = bool(batch.counts) and not applied
         state.step += 1
         state.rows += batch.rows
         state.tokens += batch.tokens
         state.seconds += seconds
-        state.failures = 0 if applied else state.failures + failed
+        if applied:
+            state.failures = 0
+        elif failed:
+            state.failures += 1
         run.timeline.advance(seconds)
         entry = {"step": state.step, **metrics, "learning_rate": learning_rate, "grad_norm": grad_norm}
         entry |= {"rows": batch.rows, "tokens": state.tokens, "seconds": state.seconds}
@@ -215,7 +223,8 @@ class Loop:
         run, state, cluster = self.run, self.state, self.run.cluster
         if run.valid_rows is None:
             return
-        began, share = now(), slice(cluster.rank, None, cluster.size)
+        began = now()
+        share = slice(cluster.rank, None, cluster.size)
         own = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
         device.check_work()
         metrics = run.objective.evaluation(cluster.share(own))
@@ -243,9 +252,11 @@ class Loop:
 
     def save(self) -> None:
         run, state = self.run, self.state
-        if not run.cluster.leads or self.saved == (state.step, state.latest_step):
+        if not run.cluster.is_rank_zero or self.saved == (state.step, state.latest_step):
             return
-        began, is_new, state.elapsed = now(), self.saved[0] != state.step, run.timeline.elapsed()
+        began = now()
+        is_new = self.saved[0] != state.step
+        state.elapsed = run.timeline.elapsed()
         run.folder.sync_metrics()
         moments, keep = run.stepper.optimizer.state, run.settings.keep_checkpoints
         run.folder.checkpoints.write(run.pretrained, run.objective, moments, state, keep)
@@ -255,45 +266,45 @@ class Loop:
         run.timeline.saved()
 
     @property
-    def worth_saving(self) -> bool:
-        """After a failure: whether the weights and moments are those of a whole, sound step."""
+    def can_save(self) -> bool:
+        """After a failure: whether the weights and moments are those of a complete, finite step."""
         return self.state.step > 0 and not self.state.failures and not self.run.stepper.updating
 
-    def rescue(self) -> None:
+    def save_after_failure(self) -> None:
         """Save after a failure that was not the run's own."""
-        if self.run.cluster.leads and self.worth_saving:
+        if self.run.cluster.is_rank_zero and self.can_save:
             with device.without_gpu():
                 self.save()
             say(f"Saved at step {self.state.step:,}. To go on: {resume_command(self.run)}")
 
     def report(self, entry: Record) -> None:
-        if self.run.cluster.leads:
+        if self.run.cluster.is_rank_zero:
             self.run.folder.add_metrics(entry)
         try:
             for reporter in self.reporters:
                 reporter.report(self.run, entry)
         except Exception as error:
-            if not is_gpu_failure(error):  # That gets a rescue and a message of its own.
-                self.rescue()
+            if not is_gpu_failure(error):  # A GPU failure is saved and explained elsewhere.
+                self.save_after_failure()
             raise
 
 
 @contextmanager
-def rescued_from_gpu_failure(loop: Loop) -> Iterator[None]:
+def saving_after_gpu_failure(loop: Loop) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if not is_gpu_failure(error):
             raise
-        lines = [explain(error, _less_work(loop.run.plan))]
-        if loop.run.cluster.leads:
+        lines = [explain(error, _memory_advice(loop.run.plan))]
+        if loop.run.cluster.is_rank_zero:
             traceback.clear_frames(error.__traceback__)  # They hold the failed step's arrays, and saving needs room.
             lines.append(f"{_try_to_save(loop)}{_what_is_kept(loop)} To go on: {resume_command(loop.run)}")
         raise MlxMlmError("\n".join(lines)) from error
 
 
-def _less_work(plan: Plan) -> str:
-    """Only flags that a resumed run accepts, while any are left."""
+def _memory_advice(plan: Plan) -> str:
+    """How to use less memory. Flags that a resumed run accepts come first."""
     if plan.micro_batch_size > 1:
         return f"add --micro-batch-size {plan.micro_batch_size // 2}"
     if not plan.checkpointing:
@@ -302,10 +313,10 @@ def _less_work(plan: Plan) -> str:
 
 
 def _try_to_save(loop: Loop) -> str:
-    """Why there is no new checkpoint, if that needs saying."""
+    """Save if possible. Returns a sentence on why saving failed, or an empty string."""
     if loop.run.stepper.updating:
         return "The weights were being updated, so they were not saved. "
-    if loop.worth_saving:
+    if loop.can_save:
         try:
             device.release_memory()
             with device.without_gpu():
@@ -329,9 +340,10 @@ ENOUGH_SECONDS = 10.0
 def estimate(run: Run) -> Estimate:
     """Time full-sized steps. The weights in memory are changed by them; nothing is written."""
     timeline, state = run.timeline, run.state
-    if run.cluster.leads and state.progress < 1:
+    if run.cluster.is_rank_zero and state.progress < 1:
         timeline.check_time()
-    budget, times = max(0.0, timeline.seconds_to_train()), list[float]()
+    budget = max(0.0, timeline.seconds_to_train())
+    times = list[float]()
     paces = itertools.repeat(Pace(run.batch_size, state.progress))
     for batch in prefetched(itertools.islice(batches_of(run, paces, None), MOST_STEPS)):
         began = now()

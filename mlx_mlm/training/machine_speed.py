@@ -26,7 +26,8 @@ def measure() -> dict[str, Any]:
     """FLOP/s for each dtype, bytes a second, and the tokens a second of two models with and without fast paths."""
     # A CPU would take minutes over whole models.
     rows, layers, dtypes = (4, None, ["float32", "float16", "bfloat16"]) if device.on_gpu() else (1, 2, ["float32"])
-    dtype, steps = device.default_dtype(allow_float16=True), {}
+    dtype = device.default_dtype(allow_float16=True)
+    steps = {}
     with device.working_memory():
         products = {name: _product_rate(getattr(mx, name), 1024 * rows) for name in dtypes}
         bandwidth = _bandwidth()
@@ -47,7 +48,8 @@ def _seconds(work: Callable[[], mx.array]) -> float:
 
 
 def _product_rate(dtype: mx.Dtype, rows: int) -> float:
-    x, weight = dispatch.sample(rows, 4 * WIDTH, dtype=dtype), dispatch.sample(4 * WIDTH, 4 * WIDTH, dtype=dtype)
+    x = dispatch.sample(rows, 4 * WIDTH, dtype=dtype)
+    weight = dispatch.sample(4 * WIDTH, 4 * WIDTH, dtype=dtype)
     return 2 * rows * weight.size / _seconds(lambda: linear(x, weight))
 
 
@@ -76,7 +78,8 @@ def _training_speed(model: MaskedLM, dtype: mx.Dtype, rows: int) -> dict[str, fl
     model.compute_in(dtype)
     documents = np.tile(np.repeat(np.arange(len(DOCUMENTS)), DOCUMENTS), (rows, 1))
     places = np.arange(documents.size).reshape(documents.shape)
-    ids, chosen = places % model.config.vocab_size, places % 5 == 0
+    ids = places % model.config.vocab_size
+    chosen = places % 5 == 0
     inputs = Inputs.of(ids, documents, chosen)._replace(noise=mx.arange(places.size, dtype=mx.uint32))
     targets = Targets(mx.array(ids[chosen]), mx.ones(int(chosen.sum())))
     parameters = model.parameters()
@@ -93,5 +96,6 @@ def _training_speed(model: MaskedLM, dtype: mx.Dtype, rows: int) -> dict[str, fl
         return compute
 
     result = races.race(gradients(plain=False), gradients(plain=True), [parameters, inputs], calls=1)
-    chosen_speed, reference_speed = places.size / result.kernel_seconds, places.size / result.other_seconds
+    chosen_speed = places.size / result.kernel_seconds
+    reference_speed = places.size / result.other_seconds
     return {"chosen": chosen_speed, "reference": reference_speed, "ratio": result.ratio}

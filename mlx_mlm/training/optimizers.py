@@ -28,7 +28,9 @@ class AdamW:
         weight_decay: float,
         peak_rate: float = 1.0,
     ) -> None:
-        self.betas, self.eps, self.weight_decay = betas, eps, self._decay_per_rate(weight_decay, peak_rate)
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = self._decay_per_rate(weight_decay, peak_rate)
         self.state: Arrays = {
             f"{moment}.{name}": mx.zeros_like(value)
             for name, value in parameters.items()
@@ -82,7 +84,9 @@ def _update(
 ) -> tuple[Arrays, Arrays]:
     updated, moments = {}, {}
     for name, value in parameters.items():
-        mean, square, factors = f"mean.{name}", f"square.{name}", decayed if value.ndim > 1 else plain
+        mean = f"mean.{name}"
+        square = f"square.{name}"
+        factors = decayed if value.ndim > 1 else plain
         updated[name], moments[mean], moments[square] = rule(
             value, state[mean], state[square], gradients[name], factors
         )

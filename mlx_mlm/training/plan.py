@@ -56,7 +56,7 @@ class Footprint:
     dtype: mx.Dtype
     native: bool
     machines: int
-    usual: float = 1.0  # see RowSource
+    mean_to_peak_tokens: float = 1.0  # see RowSource
     held: dict[str, int] = field(default_factory=dict)
     on_gpu: bool = False
 
@@ -64,14 +64,16 @@ class Footprint:
     def of(cls, objective: Objective, rows: RowSource, machines: int) -> "Footprint":
         native = device.is_native()
         batch = objective.batch(rows.take(rows.heaviest(SAMPLE)), Draw(0, np.zeros((SAMPLE, 1), int)))
-        weights, present = _bytes(objective.model.parameters()), device.present_memory()
+        weights = _bytes(objective.model.parameters())
+        present = device.present_memory()
         decoders = [part.decoder for part in objective.model.modules() if isinstance(part, MaskedLM) and "head" in part]
         return cls(
             passes=tuple(objective.passes(batch.arrays)),
             sampled=SAMPLE * rows.length,
             length=rows.length,
-            usual=rows.usual,
-            program=GRAPHS + (PROGRAM if present is None else max(0, present - weights - sum(objective.held.values()))),
+            mean_to_peak_tokens=rows.mean_to_peak_tokens,
+            program=GRAPHS
+            + (PROGRAM if present is None else max(0, present - weights - sum(objective.other_memory.values()))),
             # The loss needs a quantised output matrix in floats.
             weights=weights + sum(4 * math.prod(decoder.matrix.shape) for decoder in decoders if decoder.bits),
             trained=_trained(objective.model),
@@ -79,50 +81,51 @@ class Footprint:
             dtype=objective.encoder.dtype,
             native=native,
             machines=machines,
-            held=objective.held,
+            held=objective.other_memory,
             on_gpu=device.on_gpu(),
         )
 
     @property
     def copies(self) -> float:
-        """How many tokens the longest pass makes of one."""
+        """How many tokens the longest pass computes for each token of the data."""
         return max(each.tokens for each in self.passes) / self.sampled
 
     def _activations(self, each: Pass, scale: float, checkpointing: bool) -> tuple[float, float, float]:
-        """What a pass holds when the loss is reached; what passes then; and what one layer's backward pass holds."""
-        config, tokens = each.config, scale * each.tokens
+        """The bytes that a pass keeps until the loss, its temporary bytes, and those of one layer's backward pass."""
+        config = each.config
+        tokens = scale * each.tokens
         width, inner = config.hidden_size, config.intermediate_size
         residual, narrow, wide = each.kept
         size = 4 if self.native else self.dtype.size
         kept = 4 * residual * width + size * (narrow * width + wide * inner)
-        passing = size * (3 * width + 2 * wide * inner)  # what one layer's backward pass adds for a moment
-        if not self.native:  # Turned and narrowed copies are kept too, and a block of attention's scores passes.
+        temporary = size * (3 * width + 2 * wide * inner)  # what one layer's backward pass adds for a moment
+        if not self.native:  # Rotated and 16-bit copies are kept too, and a block of attention scores is temporary.
             kept += size * 3 * width
-            passing += 4 * (4 * wide * inner + 6 * config.num_attention_heads * min(BLOCK, self.length))
+            temporary += 4 * (4 * wide * inner + 6 * config.num_attention_heads * min(BLOCK, self.length))
         # The last layer keeps its input, keys and values for every token, and the rest only for those selected.
         last = 12 * width + each.selected / each.tokens * (kept + 16 * width)
         if checkpointing:
-            held = tokens * (4 * width * (each.layers + 1) + kept + passing)
+            held = tokens * (4 * width * (each.layers + 1) + kept + temporary)
         else:
             held = tokens * (max(0, each.layers - 1) * kept + last + 4 * width)
         predicted = round(scale * each.predicted)
         logits = predicted and logit_bytes(predicted, config.vocab_size, config.embedding_width, self.dtype)
         return (
             held + scale * each.extra,
-            max(logits, 0 if checkpointing else tokens * passing),
-            tokens * (kept + passing),
+            max(logits, 0 if checkpointing else tokens * temporary),
+            tokens * (kept + temporary),
         )
 
     def parts(self, rows: int, *, checkpointing: bool, accumulating: bool) -> dict[str, int]:
         """Bytes by purpose at the moment of the peak, when ``rows`` are computed at once."""
         scale = rows * self.length / self.sampled
-        held, passing, one_layer = zip(
+        held, temporary, one_layer = zip(
             *(self._activations(each, scale, checkpointing) for each in self.passes), strict=True
         )
         cast = 0 if self.native or self.dtype.size == 4 else self.weights * self.dtype.size // 4
-        # Activations go as gradients come, so the peak is at one end of the backward pass or the other.
+        # Activations are freed as gradients are made, so the peak is at one end of the backward pass or the other.
         table = self.trained_vocabulary
-        at_loss = (table * max(each.tables for each in self.passes), round(sum(held) + max(passing)))
+        at_loss = (table * max(each.tables for each in self.passes), round(sum(held) + max(temporary)))
         at_end = (self.trained * min(2, self.machines) + table, round(max(one_layer)))
         gradients, activations = max(at_loss, at_end, key=sum)
         parts = {
@@ -130,7 +133,7 @@ class Footprint:
             "weights": self.weights + cast,
             **self.held,
             "optimizer": 2 * self.trained,
-            "gradients": gradients + accumulating * self.trained,
+            "gradients": gradients + (self.trained if accumulating else 0),
             "activations": activations,
         }
         if self.on_gpu:
@@ -171,7 +174,9 @@ def _candidates(settings: RunSettings, footprint: Footprint, rows: int, limit: i
     tokens = device.efficient_tokens() * max(1, BASE_WIDTH // footprint.passes[0].config.hidden_size) ** 0.5
     if 2 * footprint.trained < footprint.weights:
         tokens /= 2  # With few gradients to add up, smaller micro-batches cost nothing.
-    most = settings.micro_batch_size or max(1, int(tokens / (footprint.length * footprint.usual * footprint.copies)))
+    most = settings.micro_batch_size or max(
+        1, int(tokens / (footprint.length * footprint.mean_to_peak_tokens * footprint.copies))
+    )
     # Even sizes, so that the last micro-batch is not mostly padding.
     sizes = sorted({-(-rows // -(-rows // size)) for size in range(1, min(rows, most) + 1)}, reverse=True)
     for checkpointing in (False, True) if settings.grad_checkpoint is None else (settings.grad_checkpoint,):
@@ -200,7 +205,7 @@ def choose(settings: RunSettings, footprint: Footprint, rows: int, limit: int, e
 
 
 def _least_limit(plan: Plan) -> float:
-    """Under which the plan fits. A higher limit also allows a larger cache, until that has its default size."""
+    """The lowest limit under which the plan fits. A higher limit also allows a larger cache, up to its default."""
     rest = plan.peak - plan.memory["cache"]
     return min(MARGIN * rest / (1 - MARGIN * CACHE_SHARE), MARGIN * (rest + device.default_cache()))
 
@@ -213,7 +218,7 @@ def _ways_to_fit(settings: RunSettings, footprint: Footprint, rows: int, limit: 
         return next((plan for plan in _candidates(free, changed, rows, limit) if plan.fits), None)
 
     if plan := first_fit():
-        yield f"--micro-batch-size {plan.micro_batch_size}" + " --grad-checkpoint" * plan.checkpointing
+        yield f"--micro-batch-size {plan.micro_batch_size}" + (" --grad-checkpoint" if plan.checkpointing else "")
         return
     lengths = (2**power for power in range(15, 5, -1) if 2**power < footprint.length)
     if length := next((length for length in lengths if first_fit(length=length)), None):
@@ -231,7 +236,7 @@ def make_plan(
     machines: int,
     earlier: list | None = None,
 ) -> Plan:
-    """Choose a plan, or refuse the run; and hold MLX to the plan."""
+    """Choose a plan, or refuse the run; and limit MLX's cache to suit it."""
     device.release_memory()
     limit = parse_size(settings.max_memory) if settings.max_memory else device.usable_memory()
     if settings.max_memory and device.peak_memory() > limit:

@@ -33,18 +33,18 @@ logger = logging.getLogger(__name__)
 
 UNRECORDED = ("resume", "overwrite", "dry_run")  # They are about one command, not about the run.
 # Settings that do not change what is learned.
-FREE = {
+CHANGEABLE = {
     *UNRECORDED,
     *("output", "eval_every", "save_every", "keep_checkpoints", "patience", "keep_best"),
     *declarations(MemorySettings),
     *declarations(ReportSettings),
 }
-# These are judged by the content that they lead to, so that files may move.
-BY_CONTENT = {"model", "data", "valid_data", *declarations(ReadOptions)}
-_WAY_OUT = "to start again, use --overwrite in place of --resume, or another --output."
+# For these, the files' content is compared and not their names, so that files may move.
+COMPARED_BY_CONTENT = {"model", "data", "valid_data", *declarations(ReadOptions)}
+_START_AGAIN = "to start again, use --overwrite in place of --resume, or another --output."
 
 
-def _anchored(source: str) -> str:
+def _absolute(source: str) -> str:
     path = os.path.expanduser(source)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if source != "-" and os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         return str(Path(path).absolute())
@@ -56,20 +56,23 @@ def recorded_settings(settings: RunSettings) -> dict[str, Any]:
     values = {name: value for name, value in settings.as_dict().items() if name not in UNRECORDED}
     for name, item in declarations(type(settings)).items():
         if item.path and values[name] is not None:
-            values[name] = [*map(_anchored, values[name])] if item.repeated else _anchored(values[name])
+            values[name] = [*map(_absolute, values[name])] if item.repeated else _absolute(values[name])
     return values
 
 
 def learning_settings(settings: RunSettings) -> dict[str, Any]:
-    """Those that change what is learned from a given model and data."""
-    return {name: value for name, value in settings.as_dict().items() if name not in {*FREE, *BY_CONTENT}}
+    """The settings that change what is learned from a given model and data."""
+    return {
+        name: value for name, value in settings.as_dict().items() if name not in {*CHANGEABLE, *COMPARED_BY_CONTENT}
+    }
 
 
 def _changes(record: Record, settings: RunSettings, names: set[str]) -> list[str]:
     def shown(value: Any) -> str:
         return ", ".join(map(str, value)) if value and isinstance(value, list | tuple) else str(value)
 
-    old, new = recorded_settings(type(settings).build(record["settings"])), recorded_settings(settings)
+    old = recorded_settings(type(settings).build(record["settings"]))
+    new = recorded_settings(settings)
     return [
         f"{item.flag} was {'not set' if old[name] in (None, (), []) else shown(old[name])} "
         f"and is now {shown(new[name])}"
@@ -85,42 +88,45 @@ def check_settings(record: Record, settings: RunSettings, masker: object = None)
         changes.append(f"the masker given to train() was {was or 'none'} and is now {now or 'none'}")
     if changes:
         raise MlxMlmError(
-            f"The run in {settings.output} had other settings: {'; '.join(changes)}. Go back to those, or {_WAY_OUT}"
+            f"The run in {settings.output} had other settings: {'; '.join(changes)}. Go back to those, or {_START_AGAIN}"
         )
 
 
 def check_model(record: Record, task: Task) -> None:
-    """A checkpoint has all the weights, so the base model may be gone; but it may not have become another.
+    """Refuse to resume if the base model has changed. It may be gone, since a checkpoint has all the weights.
 
     A run from scratch goes on with the shape and the tokenizer in its checkpoint, and never makes them again.
     """
     settings = task.settings
-    was, now = record["settings"]["model"], recorded_settings(settings)["model"]
+    was = record["settings"]["model"]
+    now = recorded_settings(settings)["model"]
     same_place = was == now or was == str(Path(now).absolute())
     if same_place and not (now and Path(now).is_dir()):
         return
     if task.starting_model().fingerprint != record["fingerprints"].get("model"):
         change = f"the model in {now} has changed" if same_place else f"--model was {was} and is now {now}"
-        raise MlxMlmError(f"The run in {settings.output} began from other weights: {change}. Go back, or {_WAY_OUT}")
+        raise MlxMlmError(
+            f"The run in {settings.output} began from other weights: {change}. Go back, or {_START_AGAIN}"
+        )
 
 
 def check_companions(record: Record, settings: RunSettings, fingerprints: dict[str, str]) -> None:
-    """A teacher, say, is in no checkpoint, and is read again."""
+    """Refuse to resume if a teacher or a generator has changed, since it is read again."""
     for name, fingerprint in fingerprints.items():
         if fingerprint != record["fingerprints"].get(name):
             raise MlxMlmError(
                 f"The {name}, {getattr(settings, name)}, has changed since the run in {settings.output} began. "
-                f"Go back to the same one, or {_WAY_OUT}"
+                f"Go back to the same one, or {_START_AGAIN}"
             )
 
 
 def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
     if fingerprint != record["fingerprints"].get("data"):
         sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, getattr(settings, "terms", None)]))
-        cause = "; ".join(_changes(record, settings, BY_CONTENT - {"model"}))
+        cause = "; ".join(_changes(record, settings, COMPARED_BY_CONTENT - {"model"}))
         raise MlxMlmError(
             f"The data has changed since the run in {settings.output} began: "
-            f"{cause or f'{sources} no longer gives the same documents'}. Go back to the same text, or {_WAY_OUT}"
+            f"{cause or f'{sources} no longer gives the same documents'}. Go back to the same text, or {_START_AGAIN}"
         )
 
 
@@ -172,9 +178,9 @@ def prepare(
     began: float,
     masker: object = None,
 ) -> Run:
-    """``record`` is that of the run to resume, if there is one; ``began`` is when the command did."""
+    """``record`` is the run.json of the run to resume, if there is one. ``began`` is when the command started."""
     task = task_for(settings, masker)
-    checkpoint = find_checkpoint(folder, task, record) if cluster.leads else None
+    checkpoint = find_checkpoint(folder, task, record) if cluster.is_rank_zero else None
     saved = cluster.share(dataclasses.asdict(checkpoint.state) if checkpoint else None)[0]
     state = State(**saved or {})
     pretrained = load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(task.starting_model(), settings)
@@ -185,7 +191,7 @@ def prepare(
     default = default_dtype([model.config for model in (pretrained, *task.companions.values())], cluster)
     dtype = settings.dtype or default
     settings = task.settings = dataclasses.replace(settings, dtype=dtype)
-    if cluster.leads:
+    if cluster.is_rank_zero:
         read = [*task.companions.values(), *([] if checkpoint else [pretrained])]
         _protect_inputs(folder, settings, [path for model in read for path in model.files])
     companions = {name: model.fingerprint for name, model in task.companions.items()}
@@ -198,7 +204,7 @@ def prepare(
         fingerprints = record["fingerprints"]
     else:
         fingerprints = {"data": corpus.fingerprint, "model": pretrained.fingerprint, **companions}
-    _check_alike(cluster, settings, fingerprints)
+    _check_machines_agree(cluster, settings, fingerprints)
     task.check_data(corpus)
     if corpus.valid is None and (settings.patience or settings.keep_best):
         raise MlxMlmError("--patience and --keep-best need held-out data, and there is none. Give --valid-data.")
@@ -213,7 +219,7 @@ def prepare(
     plan = make_plan(
         settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
     )
-    # Every machine must cut a step's rows alike.
+    # Every machine must use the same micro-batch size.
     plan = plan._replace(micro_batch_size=min(cluster.share(plan.micro_batch_size)))
     objective.set_checkpointing(plan.checkpointing)
     stepper = Stepper(objective, settings, cluster, precision)
@@ -256,11 +262,11 @@ def prepare(
     )
 
 
-def _check_alike(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:
+def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:
     flags = learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
-    leader, *others = cluster.share(flags | fingerprints)
+    first, *others = cluster.share(flags | fingerprints)
     for rank, other in enumerate(others, 1):
-        if unlike := [f"--{name.replace('_', '-')}" for name in leader if other.get(name) != leader[name]]:
+        if unlike := [f"--{name.replace('_', '-')}" for name in first if other.get(name) != first[name]]:
             raise MlxMlmError(
                 f"Rank {rank} differs from rank 0 in {', '.join(unlike)}. "
                 "Give every machine the same files, the same settings and the same release of mlx-mlm."
@@ -281,11 +287,11 @@ def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Seque
 
 
 def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) -> None:
-    """Only the leader has the checkpoint, whose weights it has loaded already."""
+    """Restore the optimizer and the extras on rank 0, which alone has the checkpoint, and send all to the others."""
     optimizer = stepper.optimizer
     if checkpoint:
         checkpoint.restore_extras(stepper.objective)
         stored = checkpoint.optimizer_state()
         optimizer.state = {name: stored[name] for name in optimizer.state}
-    optimizer.state = cluster.from_leader(optimizer.state)
-    stepper.set_parameters(cluster.from_leader(stepper.parameters()))
+    optimizer.state = cluster.from_rank_zero(optimizer.state)
+    stepper.set_parameters(cluster.from_rank_zero(stepper.parameters()))

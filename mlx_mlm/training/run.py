@@ -81,7 +81,7 @@ class TrainResult:
 
 
 class Reporter:
-    """Hears how a run goes, on the leading machine. ``entry`` is a line of metrics.jsonl."""
+    """Receives training events, on rank 0. ``entry`` is a line of metrics.jsonl."""
 
     def start(self, run: Run) -> None:
         """Before the first evaluation or step of this process."""
@@ -93,4 +93,4 @@ class Reporter:
         """Once the result is saved."""
 
     def close(self) -> None:
-        """Last, however the run ends."""
+        """Called last, even if the run fails."""

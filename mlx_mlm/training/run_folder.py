@@ -17,7 +17,7 @@ from mlx_mlm.training.checkpoints import Checkpoints, check_version
 FORMAT_VERSION = 1
 RECORD, METRICS, CARD, REPORT = "run.json", "metrics.jsonl", "README.md", "report.html"
 RUN_FILES = (*reversed(RESULT_FILES), CARD, REPORT, METRICS, RECORD)
-CLEARING = "clearing"  # in the record while files of an earlier run may still lie beside it
+CLEARING = "clearing"  # in the record while files of an earlier run may still be in the folder
 
 Record = dict[str, Any]
 
@@ -35,7 +35,7 @@ class RunFolder:
         return MlxMlmError(f"Another run is using {self.path}. Stop it, or choose another --output.")
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked_for_run(self) -> Iterator[None]:
         """Keep other runs out. A folder that was made for this, and is still empty at the end, is removed."""
         made = not self.path.exists()
         with ExitStack() as stack:
@@ -89,7 +89,7 @@ class RunFolder:
                 raise MlxMlmError(f"This run reads {path}, and would replace it. Choose another --output.")
 
     def refuse_conflicting_files(self) -> None:
-        """Files that no run wrote are never removed, but a run cannot live beside all of them."""
+        """Refuse a folder with files that a run would replace or that would change its model. They are not removed."""
         if (self.path / CARD).exists() and not (self.path / RECORD).exists():
             raise MlxMlmError(
                 f"{self.path / CARD} was not written by a run, and a run would replace it. "
@@ -126,7 +126,7 @@ class RunFolder:
 
     def rewind(self, step: int, evaluated_step: int) -> None:
         """Forget what happened after the checkpoint of ``step``, since it will happen again."""
-        self.checkpoints.sweep()
+        self.checkpoints.remove_partial()
         for later in self.checkpoints.steps():
             if later > step:
                 self.checkpoints.remove(later)

@@ -170,17 +170,18 @@ class Stepper:
                 objective.model.update(outer)
 
         def loss(parameters: Arrays, arrays: Any, factors: Arrays) -> tuple[mx.array, Arrays]:
-            return _weighed(run(parameters, lambda: objective.sums(arrays, training=True)), factors)
+            return _weighted_loss(run(parameters, lambda: objective.sums(arrays, training=True)), factors)
 
         def features(parameters: Arrays, arrays: Any) -> tuple[mx.array, mx.array]:
             assert isinstance(objective, Joint)
             return run(parameters, lambda: objective.features(arrays))
 
-        def cached_loss(parameters: Arrays, arrays: Any, slopes: mx.array) -> tuple[mx.array, Arrays]:
-            return (features(parameters, arrays)[0] * slopes).sum(), {}
+        def cached_loss(parameters: Arrays, arrays: Any, feature_gradients: mx.array) -> tuple[mx.array, Arrays]:
+            return (features(parameters, arrays)[0] * feature_gradients).sum(), {}
 
         self._features = mx.compile(features)
-        self._compiled, self._cached = _with_gradients(loss), _with_gradients(cached_loss)
+        self._compiled = _with_gradients(loss)
+        self._cached = _with_gradients(cached_loss)
 
     def parameters(self) -> Arrays:
         return dict(tree_flatten(self.objective.model.trainable_parameters()))
@@ -189,22 +190,22 @@ class Stepper:
         self.objective.model.update(tree_unflatten(parameters))
 
     def gradients(self, batch: StepBatch, scale: float = 1.0) -> tuple[dict[str, float], Arrays, float]:
-        """The step's sums; and ``scale`` times the gradient of its mean loss, with that gradient's length."""
+        """The step's sums; and ``scale`` times the gradient of its mean loss, with that gradient's norm."""
         # Every micro-batch is divided by the counts of the whole step, so their gradients only need adding.
         factors = {
             name: mx.array(scale * self.cluster.size * weight / max(1, batch.counts.get(name, 0)))
             for name, weight in self.objective.weights.items()
         }
         if isinstance(self.objective, Joint) and len(batch.parts) * self.cluster.size > 1:
-            sums, slopes = self._joint(self.objective, batch, factors)
-            gradients = self._accumulated(self._cached, batch, slopes)[1]
+            sums, feature_gradients = self._joint(self.objective, batch, factors)
+            gradients = self._accumulated(self._cached, batch, feature_gradients)[1]
         else:
             sums, gradients = self._accumulated(self._compiled, batch, [factors] * len(batch.parts))
         gradients = self.cluster.average(gradients)
         norm = global_norm(list(gradients.values()))
         mx.eval(sums, gradients, norm)
         device.check_work()
-        # The leader's norm, so that machines which round differently still clip, skip and rescale alike.
+        # Rank 0's norm, so that machines which round differently still clip, skip and rescale alike.
         length = self.cluster.share(float(norm))[0]
         return self.cluster.total({name: float(value) for name, value in sums.items()}), gradients, length
 
@@ -216,17 +217,19 @@ class Stepper:
         return total
 
     def _joint(self, objective: Joint, batch: StepBatch, factors: Arrays) -> tuple[Arrays, list[mx.array]]:
-        """The whole step's sums, on the leader alone; and the loss's gradient for each micro-batch's features."""
+        """The whole step's sums, on rank 0 alone; and the loss's gradient for each micro-batch's features."""
         own = []
         for part in batch.parts:
             own.append(self._features(self.parameters(), part.arrays))
             mx.eval(own[-1])
         (values, labels), first = self.cluster.joined([mx.concatenate([*each]) for each in zip(*own, strict=True)])
-        loss = mx.value_and_grad(lambda values: _weighed(objective.joint_sums(values, labels), factors))
-        (_, sums), slopes = loss(values)
-        mx.eval(sums, slopes)
+        loss = mx.value_and_grad(lambda values: _weighted_loss(objective.joint_sums(values, labels), factors))
+        (_, sums), feature_gradients = loss(values)
+        mx.eval(sums, feature_gradients)
         bounds = itertools.accumulate((len(each) for each, _ in own), initial=first)
-        return sums if self.cluster.leads else {}, [slopes[start:end] for start, end in itertools.pairwise(bounds)]
+        return sums if self.cluster.is_rank_zero else {}, [
+            feature_gradients[start:end] for start, end in itertools.pairwise(bounds)
+        ]
 
     def __call__(self, batch: StepBatch, learning_rate: float, state: State) -> Outcome:
         """Take a step, unless it has nothing to predict, or its loss or gradient is not finite."""
@@ -254,9 +257,11 @@ class Stepper:
         self.updating = True
         state.updates += 1
         if self.in_float16:
-            state.loss_scale, state.steady_steps = scale, state.steady_steps + 1 if scale == state.loss_scale else 0
+            state.steady_steps = state.steady_steps + 1 if scale == state.loss_scale else 0
+            state.loss_scale = scale
             if state.steady_steps >= STEPS_BEFORE_DOUBLING:
-                state.loss_scale, state.steady_steps = min(2 * scale, LARGEST_LOSS_SCALE), 0
+                state.loss_scale = min(2 * scale, LARGEST_LOSS_SCALE)
+                state.steady_steps = 0
         clip = min(1.0, self.max_norm / (norm + 1e-6)) if self.max_norm else 1.0
         self.set_parameters(
             self.optimizer.update(
@@ -271,7 +276,7 @@ class Stepper:
         return Outcome(metrics, norm, True)
 
 
-def _weighed(sums: Arrays, factors: Arrays) -> tuple[mx.array, Arrays]:
+def _weighted_loss(sums: Arrays, factors: Arrays) -> tuple[mx.array, Arrays]:
     return mx.stack([sums[name] * factor for name, factor in factors.items()]).sum(), sums
 
 

@@ -52,7 +52,7 @@ def ramped_size(batch_size: int, step: int, ramp_steps: int) -> int:
 
 
 def ramped_rows(batch_size: int, start: int, stop: int, ramp_steps: int) -> int:
-    """The sum of :func:`ramped_size` from ``start`` to ``stop``, counted by row: each joins at some step and stays."""
+    """The sum of :func:`ramped_size` from ``start`` to ``stop``, computed without a loop over steps."""
     return sum(max(0, stop - max(start, row * ramp_steps // batch_size)) for row in range(batch_size))
 
 
@@ -86,8 +86,10 @@ class Timeline:
     ) -> None:
         self.settings, self.state, self.batch_size = settings, state, batch_size
         self.budget = parse_duration(settings.time) if settings.time else None
-        self._result_bytes, self._checkpoint_bytes = model_bytes, model_bytes + 2 * trained_bytes
-        self._origin, self._saved_at = began - state.elapsed, now()
+        self._result_bytes = model_bytes
+        self._checkpoint_bytes = model_bytes + 2 * trained_bytes
+        self._origin = began - state.elapsed
+        self._saved_at = now()
         self._step_seconds, self._steps_timed = 0.0, 0
         self._forecasts: dict[int, Pace] = {}
         self.total_rows: int | None = None
@@ -106,7 +108,8 @@ class Timeline:
             past = state.step > self.total_steps or state.rows > self.total_rows
             self._count_progress(self.total_steps)
         elif self.budget is not None and state.length not in (None, settings.length):
-            past, state.progress = state.elapsed >= self.budget, state.elapsed / self.budget
+            past = state.elapsed >= self.budget
+            state.progress = state.elapsed / self.budget
         if past:
             raise MlxMlmError(
                 f"The run in {settings.output} is past {settings.length} already: it has done {state.step:,} steps, "
@@ -121,7 +124,8 @@ class Timeline:
         return self.state.rows + ramped_rows(self.batch_size, self.state.step, total, self._ramp_steps(total))
 
     def _count_progress(self, total: int) -> None:
-        self.state.progress, self.state.stride = self.state.step / total, 1 / total
+        self.state.progress = self.state.step / total
+        self.state.stride = 1 / total
 
     def elapsed(self) -> float:
         return now() - self._origin
@@ -132,7 +136,7 @@ class Timeline:
         if warmup < 1 and self.total_steps is not None:
             warmup = rounded_up(warmup * self.total_steps)
         elif warmup >= 1 and self.total_steps is None:
-            # Nobody knows what share of the budget so many steps will be, so they are laid over the schedule.
+            # Nobody knows what share of the budget so many steps will be, so the warm-up multiplies the schedule.
             warmup, rise = 0, min(1.0, (state.step + 1) / warmup)
         factor = rate_factor(settings.schedule, state.progress, state.stride, warmup=warmup, decay=settings.decay)
         return settings.learning_rate * rise * factor

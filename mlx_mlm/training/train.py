@@ -27,7 +27,7 @@ from mlx_mlm.training import command_start
 from mlx_mlm.training.adapters import load_snapshot, save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.loop import Loop, deferred_stop, estimate, rescued_from_gpu_failure, resume_command
+from mlx_mlm.training.loop import Loop, deferred_stop, estimate, resume_command, saving_after_gpu_failure
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
 from mlx_mlm.training.run import Run, TrainResult
@@ -119,7 +119,7 @@ def _run(
     """Any run. ``kind`` is the class of its settings."""
     began = command_start.get() or now()
     cluster = Cluster()
-    with kept_awake(), cluster.together(), failures_explained(), device.working_memory(), ExitStack() as stack:
+    with kept_awake(), cluster.coordinated(), failures_explained(), device.working_memory(), ExitStack() as stack:
         given = kind.canonical(options)
         filed = read_config_file(config, kind) if config else {}
         if filed.get("from_scratch") and given.get("model"):
@@ -134,15 +134,15 @@ def _run(
                 folder.path, estimate=estimate(prepare(settings, cluster, folder, record, began, masker))
             )
         reporters = []
-        if cluster.leads:
+        if cluster.is_rank_zero:
             reporters = make_reporters(settings, callback)
-            stack.enter_context(folder.held())
+            stack.enter_context(folder.locked_for_run())
             if settings.resume and folder.read_record() != record:
                 raise folder.in_use()
         run = prepare(settings, cluster, folder, record, began, masker)
         loop = Loop(run, reporters)
         try:
-            with rescued_from_gpu_failure(loop):
+            with saving_after_gpu_failure(loop):
                 return _train_and_save(loop, stack)
         except OSError as error:
             if error.errno not in _DISK_ERRORS and not str(error.filename).startswith(str(folder.path)):
@@ -151,18 +151,19 @@ def _run(
             kept = f"The checkpoint of step {steps[0]} is kept. " if steps else ""
             raise MlxMlmError(
                 f"Writing to {folder.path} failed: {error.strerror or error}. {kept}"
-                f"When that is put right: {resume_command(run)}"
+                f"When that is fixed: {resume_command(run)}"
             ) from error
 
 
 def _resolve_settings(
     kind: type[RunSettings], given: dict[str, Any], cluster: Cluster
 ) -> tuple[RunSettings, RunFolder, Record | None]:
-    """The settings, over those of the run to resume if there is one. Nothing is downloaded or written."""
+    """The settings: those ``given`` override those of the run to resume. Nothing is downloaded or written."""
     declared = declarations(kind)
     output = declared["output"].check(given.get("output", kind.output))
-    folder, record = RunFolder(output), None
-    if cluster.leads:
+    folder = RunFolder(output)
+    record = None
+    if cluster.is_rank_zero:
         folder.check()
         if declared["resume"].check(given.get("resume", False)) and not given.get("overwrite"):
             record = folder.read_record()
@@ -186,13 +187,13 @@ def _resolve_settings(
 def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
     run, reporters = loop.run, loop.reporters
     folder, state = run.folder, run.state
-    if run.cluster.leads:
+    if run.cluster.is_rank_zero:
         if state.step == 0:
             run.timeline.check_time()
             folder.start(run.record)
         folder.write_record(run.record)
         folder.rewind(state.step, state.latest_step)
-        # Another path would round differently. The other machines may have other chips, and choose for themselves.
+        # Another kernel would round differently. The other machines may have other chips, and choose for themselves.
         stack.enter_context(keeping_paths(state.paths))
     for reporter in reporters:
         stack.callback(reporter.close)
@@ -213,7 +214,7 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
         stopped_early=state.progress < 1,
         try_it=run.task.wording.command.replace("{}", shlex.quote(str(folder.path))),
     )
-    if run.cluster.leads:
+    if run.cluster.is_rank_zero:
         _write_result(run, result)
     for reporter in reporters:
         reporter.finish(run, result)

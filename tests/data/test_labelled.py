@@ -70,7 +70,7 @@ def test_a_label_typed_in_another_way_is_the_same_label(tmp_path, caplog):
 def test_codes_with_a_point_stay_apart_and_draw_a_doubt(tmp_path):
     found = items(tmp_path, "a.csv", "text,label\n" + f"{A},250.0\n{C},250.00\n{A},401.9\n" * 5)
     assert reading.labels_of(found, reading.SINGLE) == ("250.0", "250.00", "401.9")
-    assert "If they are codes" in reading.doubt_about(found, reading.problem_of(found))
+    assert "If they are codes" in reading.label_warning(found, reading.problem_of(found))
     found = items(tmp_path, "b.csv", f"text,label\n{A},1.0\n{C},0.0\n{A},1\n")
     assert reading.labels_of(found, reading.SINGLE) == ("0", "1")
 
@@ -193,5 +193,5 @@ def test_two_switches_are_told_from_two_classes_and_from_shares(tmp_path):
 )
 def test_labels_that_may_mean_something_else_are_questioned(tmp_path, labels, doubt):
     found = items(tmp_path, "a.jsonl", as_json({"text": A, "label": label} for label in labels))
-    said = reading.doubt_about(found, reading.problem_of(found))
+    said = reading.label_warning(found, reading.problem_of(found))
     assert doubt in said if doubt else said is None

@@ -1,4 +1,4 @@
-"""The records of a labelled file, and which of their columns plays which part."""
+"""The records of a labelled file, and which of their columns has which role."""
 
 import ast
 import itertools
@@ -35,7 +35,7 @@ class Table:
 
     def __init__(self, file: File, options: ReadOptions, notes: Notes, header: str, *, plain: bool = False) -> None:
         self.file, self.notes = file, notes
-        self._has_columns = False  # of its own, which plain text has not
+        self._has_columns = False  # Plain text has none.
         found = records(file, options, notes, column=header, expect="documents" if plain else "table")
         objects = map(self._as_object, found)
         self._sample = list(itertools.islice(objects, SAMPLE))
@@ -43,7 +43,7 @@ class Table:
         self.columns: dict[Key, list[Any]] = {}  # the sample's values that are not empty
         for _, record in self._sample:
             for key, value in leaves(record):
-                self.columns.setdefault(key, []).extend([value] * (not is_empty(value)))
+                self.columns.setdefault(key, []).extend([] if is_empty(value) else [value])
         self._chosen: dict[Key, str] = {}
 
     def _as_object(self, record: Record) -> tuple[int, dict[str, Any]]:
@@ -57,23 +57,23 @@ class Table:
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each record with its line, once."""
         if self._chosen and self._has_columns:
-            parts = (f'the {part} from "{printable(".".join(key), 60)}"' for key, part in self._chosen.items())
-            self.notes.add(f"read {', '.join(parts)}")
+            roles = (f'the {role} from "{printable(".".join(key), 60)}"' for key, role in self._chosen.items())
+            self.notes.add(f"read {', '.join(roles)}")
         return itertools.chain(self._sample, self._rest)
 
-    def named(self, part: str, flag: str, given: str | None, usual: Sequence[str] = ()) -> Key | None:
+    def named(self, role: str, flag: str, given: str | None, usual: Sequence[str] = ()) -> Key | None:
         """The column that the user has ``given`` with ``flag``; or else a free one with a ``usual`` name."""
         if given is not None:
             if (key := named_column(list(self.columns), given)) is None:
                 raise self.missing(f'column "{printable(given)}"', flag)
             if key in self._chosen:
-                raise MlxMlmError(f'"{printable(given)}" cannot be both the {self._chosen[key]} and the {part}.')
-            return self.choose(part, key)
+                raise MlxMlmError(f'"{printable(given)}" cannot be both the {self._chosen[key]} and the {role}.')
+            return self.choose(role, key)
         free = {simplified(".".join(key)): key for key in self.free()}
-        return next((self.choose(part, free[name]) for name in usual if name in free), None)
+        return next((self.choose(role, free[name]) for name in usual if name in free), None)
 
-    def choose(self, part: str, key: Key) -> Key:
-        self._chosen[key] = part
+    def choose(self, role: str, key: Key) -> Key:
+        self._chosen[key] = role
         return key
 
     def free(self, suits: Callable[[list[Any]], bool] = bool) -> list[Key]:
@@ -85,10 +85,10 @@ class Table:
             if suits(values)
         ]
 
-    def only(self, part: str, flag: str, candidates: Sequence[Key]) -> Key:
+    def only(self, role: str, flag: str, candidates: Sequence[Key]) -> Key:
         if len(candidates) != 1:
-            raise self.missing(f"obvious column for the {part}", flag)
-        return self.choose(part, candidates[0])
+            raise self.missing(f"obvious column for the {role}", flag)
+        return self.choose(role, candidates[0])
 
     def missing(self, what: str, flag: str) -> MlxMlmError:
         names = listing([printable(".".join(key), 40) for key in self.columns], limit=30)
@@ -99,7 +99,7 @@ class Table:
         return self.clean(line, field(record, key))
 
     def texts(self, line: int, record: dict[str, Any], key: Key) -> list[str]:
-        """Those of a cell that holds one text or a list of them. None is empty."""
+        """The texts of a cell that holds one text or a list of them. None is empty."""
         value = field(record, key)
         if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
             value = listed(value)

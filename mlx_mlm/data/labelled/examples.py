@@ -43,7 +43,8 @@ class PieceEncoder:
 
     def __call__(self, texts: Sequence[tuple[str, ...]]) -> list[Piece]:
         """One piece for each text, or pair of texts."""
-        most, pieces = _CHARACTERS_A_TOKEN * self.length, []
+        most = _CHARACTERS_A_TOKEN * self.length
+        pieces = []
         if any(len(each) > 1 for each in texts) and self.length < (
             least := self._backend.num_special_tokens_to_add(True) + 2
         ):
@@ -77,7 +78,8 @@ class Row(NamedTuple):
     def of(cls, pieces: Sequence[Piece], pad_id: int, length: int | None = None, longest: int | None = None) -> "Row":
         """By default there is no padding."""
         lengths = np.array([len(piece.ids) for piece in pieces], np.int64)
-        starts, used = np.cumsum(lengths) - lengths, int(lengths.sum())
+        starts = np.cumsum(lengths) - lengths
+        used = int(lengths.sum())
         spare = (0, (length or used) - used)
         owners = np.repeat(np.arange(len(pieces)), lengths)
         seconds = starts + np.array([piece.second or len(piece.ids) for piece in pieces], np.int64)
@@ -141,7 +143,7 @@ class Taken(NamedTuple):
 
 
 class Examples:
-    """What the loop calls a row is here an example."""
+    """A ``RowSource`` whose rows are examples."""
 
     fill = 1.0
 
@@ -150,8 +152,9 @@ class Examples:
         self._sizes = np.array([sum(len(piece.ids) for piece in each.pieces) for each in examples])
         self._longest = max(len(piece.ids) for each in examples for piece in each.pieces)
         self.length = int(self._sizes.max())
-        self._mean, self._deviation = float(self._sizes.mean()), float(self._sizes.std())
-        self.usual = self._mean / self.length
+        self._mean = float(self._sizes.mean())
+        self._deviation = float(self._sizes.std())
+        self.mean_to_peak_tokens = self._mean / self.length
         ids = np.concatenate([piece.ids for each in examples for piece in each.pieces])
         self.unknown = int((ids == tokenizer.unk_id).sum())
         self.tokens = max(1, int((~np.isin(ids, [*tokenizer.special_ids - {tokenizer.unk_id}])).sum()))
@@ -175,7 +178,7 @@ class Examples:
         return np.full(count, self._sizes.argmax())
 
     def capacity(self, count: int, tokens: int) -> int:
-        """The length of a row for ``count`` examples, of which those at hand have so many ``tokens``."""
+        """The length of a row for ``count`` examples, when this batch has so many ``tokens``."""
         tiers = [count * self._mean + tier * self._deviation * math.sqrt(count) for tier in _TIERS]
         while tiers[-1] < tokens:
             tiers.append(_GROWTH * tiers[-1])
@@ -189,11 +192,13 @@ class Examples:
     def take(self, indices: np.ndarray) -> Taken:
         """Index -1, for padding, may only follow all others."""
         real = indices[indices >= 0]
-        examples, sizes = [self.examples[index] for index in real], self._sizes[real]
+        examples = [self.examples[index] for index in real]
+        sizes = self._sizes[real]
         length = self.capacity(len(indices), int(sizes.sum()))
         pieces = [piece for each in examples for piece in each.pieces]
         row = Row.of(pieces, self._tokenizer.pad_id, length, self._bound(pieces))
-        places, spare = np.repeat(np.arange(len(real)), sizes), (0, length - row.tokens)
+        places = np.repeat(np.arange(len(real)), sizes)
+        spare = (0, length - row.tokens)
         keys = mix(real[places], np.arange(row.tokens) - (np.cumsum(sizes) - sizes)[places])
         return Taken(examples, len(indices), row, np.pad(places, spare), np.pad(keys, spare))
 

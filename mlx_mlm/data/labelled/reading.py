@@ -50,8 +50,9 @@ def each_in(
     what: str,
     advice: str = "Point --data at files that hold some.",
 ) -> Iterator[T]:
-    """What is ``read`` from each file. ``what`` says that there is none, as in "are no examples"."""
-    notes, found = Notes(), False
+    """All that ``read`` yields from the files. ``what`` goes in the error if there is none, as in "are no examples"."""
+    notes = Notes()
+    found = False
     for notes.file, file in enumerate(files):
         try:
             for each in read(file, notes):
@@ -126,7 +127,9 @@ def _own_validation(source: Source, *, wanted: bool) -> list[File]:
 def _held_out(items: list[Item], budget: float, group: Callable[[Item], object]) -> tuple[list[Item], list[Item]]:
     """The split depends on content alone, so it is the same for every seed and every order of the files."""
     keys = [hashlib.blake2b(ascii(group(item)).encode(), digest_size=8).digest() for item in items]
-    groups, held, size = sorted(Counter(keys).items()), set(), 0
+    groups = sorted(Counter(keys).items())
+    held = set()
+    size = 0
     for key, count in groups[:-1]:
         if size + 1 > budget:
             break

@@ -35,7 +35,7 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
     label = label or table.only("label", "--label-field", table.free(lambda values: not is_prose(values)))
     names = class_names(file, label)
     # In one row, [0, 1] could as well be two classes.
-    switches = not names and all(_is_two_switches(listed(value)) for value in table.columns[label])
+    multi_hot = not names and all(_is_multi_hot_pair(listed(value)) for value in table.columns[label])
     # pandas writes 1.0 for 1; but among other fractions, 250.0 is a code of its own.
     whole = not any(re.search(r"\d\.\d*[1-9]", str(value)) for value in table.columns[label])
     for line, record in table:
@@ -50,17 +50,17 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
         if (names and value == -1) or (value == "-" and label == ("gold_label",)):  # the Hub's way, and SNLI's
             notes.add("skipped rows that are marked as unlabelled", line=line)
             continue
-        if switches and _is_two_switches(value):
-            value = _switched_on(value)
+        if multi_hot and _is_multi_hot_pair(value):
+            value = _hot_indices(value)
         yield Item(file, line, found, None if value != [] and is_empty(value) else value, names)
 
 
-def _is_two_switches(value: Any) -> bool:
+def _is_multi_hot_pair(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(each in (0, 1) for each in value)
 
 
 def as_number(value: Any) -> float | None:
-    """A decimal comma is read too."""
+    """The value as a finite number, or None. A decimal comma is accepted."""
     if isinstance(value, str) and _NUMBER.fullmatch(written := unicodedata.normalize("NFKC", value).strip()):
         value = float(written.replace(",", "."))
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
@@ -71,7 +71,9 @@ def as_number(value: Any) -> float | None:
 def number_of(item: Item) -> float:
     if (number := as_number(item.value)) is None or abs(number) > _LARGEST_NUMBER:
         found = "nothing" if item.value is None else f'"{printable(str(item.value), 60)}"'
-        raise item.error(f"found {found} where a number below {_LARGEST_NUMBER:g} should be. Mend or remove the row.")
+        raise item.error(
+            f"found {found} where a number below {_LARGEST_NUMBER:g} should be. Correct or remove the row."
+        )
     return number
 
 
@@ -85,8 +87,8 @@ def problem_of(items: Sequence[Item]) -> str:
     return REGRESSION if len(numbers) > 0.9 * len(values) and any(number % 1 for number in numbers) else SINGLE
 
 
-def doubt_about(items: Sequence[Item], problem: str) -> str | None:
-    """What to say if the labels may not mean what :func:`problem_of` took them to."""
+def label_warning(items: Sequence[Item], problem: str) -> str | None:
+    """A warning if the labels may not mean what :func:`problem_of` took them to."""
     written = dict.fromkeys(str(item.value).strip() for item in items)
     for label in written if problem != MULTIPLE else ():
         if len(parts := _parts(label)) > 1 and all(part.strip() in written for part in parts):
@@ -113,43 +115,43 @@ def names_of(item: Item, problem: str) -> list[str]:
             raise item.error(f"this row has {len(values)} labels. Keep one, or give --problem {MULTIPLE}.")
     elif isinstance(values, str):
         values = _parts(values)
-    elif isinstance(values, list) and _are_switches(values):
-        values = _switched_on(values)
+    elif isinstance(values, list) and _is_multi_hot(values):
+        values = _hot_indices(values)
     elif isinstance(values, list) and any(isinstance(value, float) and 0 < value < 1 for value in values):
         raise item.error("these labels are shares, not classes. List the classes, or give each one 0 or 1.")
     values = [] if values is None else values if isinstance(values, list) else [values]
     return list(dict.fromkeys(_name(item, value) for value in values))
 
 
-def _are_switches(values: list[Any]) -> bool:
-    """Such as [0, 1, 1], which as a list of classes would name one twice."""
+def _is_multi_hot(values: list[Any]) -> bool:
+    """Whether this is a 0 or 1 for each class, such as [0, 1, 1]. A list of classes would not repeat one."""
     return len(values) > 2 and all(value in (0, 1) for value in values)
 
 
-def _switched_on(switches: list[Any]) -> list[int]:
-    return [index for index, value in enumerate(switches) if value]
+def _hot_indices(multi_hot: list[Any]) -> list[int]:
+    return [index for index, value in enumerate(multi_hot) if value]
 
 
 def _name(item: Item, value: Any) -> str:
     if isinstance(value, dict | list | bytes) or is_empty(value):
         raise item.error(
-            f"found {printable(repr(value), 60)} where a label should be. Mend it, or check --label-field."
+            f"found {printable(repr(value), 60)} where a label should be. Correct it, or check --label-field."
         )
     if isinstance(value, bool) or str(value).lower() in ("true", "false"):  # Spreadsheets capitalise them.
         return str(value).lower()
     name = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
     if len(name) > _LONGEST_LABEL:
-        raise item.error(f"this label is longer than {_LONGEST_LABEL} characters. Mend it, or check --label-field.")
+        raise item.error(f"this label is longer than {_LONGEST_LABEL} characters. Correct it, or check --label-field.")
     return item.names[int(name)] if name.isdecimal() and int(name) < len(item.names) else name
 
 
 def folded(name: str) -> str:
-    """A label without the differences that people do not mean. In a letter or two, they may."""
+    """A label without case or a final full stop. Labels of one or two letters keep both."""
     return name if len(name) < 3 else unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
-    """In the order of the file's own numbers; or of their values if all are numbers, and otherwise of their names."""
+    """The labels, in the file's own order if it has one. Otherwise they are sorted, as numbers if all are numbers."""
     usual: dict[str, str] = {}
     for name, _ in Counter(name for item in items for name in names_of(item, problem)).most_common():
         if usual.setdefault(folded(name), name) != name:
@@ -179,7 +181,7 @@ class Numbering:
         self._numbers = {spelling(label): number for spelling in (folded, str) for number, label in enumerate(labels)}
 
     def named(self, items: Sequence[Item], problem: str) -> Sequence[Item]:
-        """A test set may give by number the classes that a model has names for, or other names."""
+        """The items, with their labels read as the model's class numbers if none matches one of its names."""
         if any(folded(name) in self._numbers for item in items for name in names_of(item, problem)):
             return items
         numbered = [item._replace(names=self.labels) for item in items]
@@ -195,6 +197,6 @@ class Numbering:
             known = listing([printable(label, 40) for label in self.labels], limit=20)
             raise item.error(
                 f'the label "{printable(name, 60)}" is not in the training data, whose labels are {known}. '
-                "Mend or remove the row, or add training examples of it."
+                "Correct or remove the row, or add training examples of it."
             )
         return number

@@ -42,16 +42,17 @@ class Scoring(Objective):
 
     def __init__(self, model: MaskedLM, label_smoothing: float = 0.0) -> None:
         super().__init__(model)
-        self.outputs, self.label_smoothing = len(model.classifier.out.bias), label_smoothing
+        self.outputs = len(model.classifier.out.bias)
+        self.label_smoothing = label_smoothing
         self.weights = {"examples": 1.0}
 
     @abc.abstractmethod
     def losses(self, scores: mx.array, targets: mx.array, smoothing: float) -> mx.array:
-        """One for each slot."""
+        """The loss of each slot."""
 
     @abc.abstractmethod
     def measure(self, predicted: list[Any], expected: list[Any]) -> dict[str, float]:
-        """From :meth:`prediction` and the target of every example."""
+        """The metrics, from the :meth:`prediction` and the target of every example."""
 
     def target_row(self, target: Any, row: np.ndarray) -> None:
         """Write an example's target into a row of zeros. By default it is a class, or a list of them."""
@@ -61,7 +62,8 @@ class Scoring(Objective):
         return float(scores[0])
 
     def batch(self, rows: Taken, draw: Draw | None) -> Batch:
-        model, count = self.encoder, len(rows.examples)
+        model = self.encoder
+        count = len(rows.examples)
         pooled = Pooled.of(model, rows.row, model.classifier.config.pooling, rows.size, noise_of(rows, draw))
         targets = np.zeros((rows.size, self.outputs), np.float32)
         for example, row in zip(rows.examples, targets, strict=False):
@@ -71,7 +73,9 @@ class Scoring(Objective):
         return Batch(arrays if draw else (arrays, expected), {"examples": count}, rows.row.tokens)
 
     def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
-        losses = self.losses(arrays.pooled.scores(self.encoder), arrays.targets, self.label_smoothing * training)
+        losses = self.losses(
+            arrays.pooled.scores(self.encoder), arrays.targets, self.label_smoothing if training else 0.0
+        )
         return {"examples": (losses * arrays.weights).sum()}
 
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
@@ -116,7 +120,7 @@ class OneLabel(Scoring):
 
 
 class ManyLabels(Scoring):
-    """Binary cross-entropy, as a mean over the classes. A target is a list of classes, and accuracy wants them all."""
+    """Binary cross-entropy, as a mean over the classes. A target is a list of classes, and accuracy needs all right."""
 
     selection_metrics = ("micro_f1",)
 
@@ -214,8 +218,8 @@ class Classify(Finetuning[ClassifySettings]):
     def starting_model(self) -> Pretrained:
         if self.problem == reading.REGRESSION and self.settings.label_smoothing:
             raise MlxMlmError("--label-smoothing is for classes, and these labels are numbers. Leave it out.")
-        if not self.settings.problem and (doubt := reading.doubt_about(self.items.given, self.problem)):
-            logger.warning(doubt)
+        if not self.settings.problem and (warning := reading.label_warning(self.items.given, self.problem)):
+            logger.warning(warning)
         numbers = self.problem == reading.REGRESSION
         pretrained = self.load(("score",) if numbers else reading.labels_of(self.items.given, self.problem))
         pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
@@ -239,7 +243,8 @@ class Classify(Finetuning[ClassifySettings]):
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
         assert self.settings.max_seq_length
-        first, encode = self.items.given[0], PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
+        first = self.items.given[0]
+        encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
         if odd := next((item for item in items if len(item.texts) != len(first.texts)), None):
             raise odd.error(
                 f"this row has {counted(len(odd.texts), 'text')}, and those of {first.file.name} have "
@@ -273,9 +278,11 @@ class Classify(Finetuning[ClassifySettings]):
             inputs = file_texts(settings, lambda table: text_columns(table, settings.text_field, settings.pair_field))
         if settings.pair is not None:
             inputs = ((single_text(texts, "--pair"), settings.pair) for texts in inputs)
-        labels, problem = pretrained.labels, pretrained.config_keys.get("problem_type")
+        labels = pretrained.labels
+        problem = pretrained.config_keys.get("problem_type")
         for texts, logits in logits_of(pretrained, inputs, settings):
-            text, pair = texts[0], texts[1] if len(texts) > 1 else None
+            text = texts[0]
+            pair = texts[1] if len(texts) > 1 else None
             if problem == "regression":
                 scores = dict(zip(labels, logits.tolist(), strict=True)) if len(labels) > 1 else None
                 yield Prediction(text=text, text_pair=pair, score=float(logits[0]), scores=scores)
@@ -296,7 +303,8 @@ class Classify(Finetuning[ClassifySettings]):
 def logits_of(
     pretrained: Pretrained, inputs: Iterable[Texts], settings: InputSettings
 ) -> Iterator[tuple[Texts, np.ndarray]]:
-    forward, tokenizer = Forward(pretrained, settings.dtype), pretrained.tokenizer
+    forward = Forward(pretrained, settings.dtype)
+    tokenizer = pretrained.tokenizer
     encode = PieceEncoder(tokenizer, settings.length(pretrained.config.max_length))
     for some in chunks(inputs):
         found = (each for row in rows_of(encode(some), tokenizer.pad_id) for each in _row_logits(forward, row))

@@ -23,7 +23,7 @@ _ROW = re.compile(r'[,;|].*\D[,;|]"?-?\d+([.,]\d+)?"?$')
 
 
 class Target(NamedTuple):
-    """Of a tokenized example."""
+    """The target of a tokenized example. The data's fingerprint hashes this class's name and fields: keep them."""
 
     texts: Sequence[int]  # a number for each piece, the same for equal ones
     skipped: Sequence[int]  # the tokens of each piece's prompt that are not pooled
@@ -49,7 +49,7 @@ def similar_texts(file: File, notes: Notes, options: SimilarityOptions, *, held_
     """
     header = options.text_field or options.label_field or "text"
     tabular = not held_out and (options.pair_field or options.label_field or options.negative_field)
-    table = Table(file, options, notes, header, plain=not (tabular or _hides_table(file, options, header)))
+    table = Table(file, options, notes, header, plain=not (tabular or _looks_like_table(file, options, header)))
     if not table:
         return
     columns = _columns(table, options, held_out)
@@ -66,7 +66,7 @@ def similar_texts(file: File, notes: Notes, options: SimilarityOptions, *, held_
             notes.add("skipped rows with no text", line=item.line)
 
 
-def _hides_table(file: File, options: SimilarityOptions, header: str) -> bool:
+def _looks_like_table(file: File, options: SimilarityOptions, header: str) -> bool:
     """Whether what would be read as plain text is a table under another name, or on standard input."""
     if options.split_by != "auto" or options.format:
         return False
@@ -77,10 +77,9 @@ def _hides_table(file: File, options: SimilarityOptions, header: str) -> bool:
 
 
 def _are_rows(lines: list[Any]) -> bool:
-    """Whether most have a tab, or end in a score."""
-    return sum("\t" in line or bool(_ROW.search(line[-500:])) for line in map(str.strip, map(str, lines))) > 0.7 * len(
-        lines
-    )
+    """Whether most lines have a tab, or end in a score."""
+    stripped = [str(line).strip() for line in lines]
+    return sum("\t" in line or bool(_ROW.search(line[-500:])) for line in stripped) > 0.7 * len(lines)
 
 
 def _columns(table: Table, options: SimilarityOptions, held_out: bool) -> _Columns:
@@ -88,7 +87,8 @@ def _columns(table: Table, options: SimilarityOptions, held_out: bool) -> _Colum
         absent = held_out and name is not None and named_column(list(table.columns), name) is None
         return None if absent else table.named(part, flag, name)
 
-    first, second = given("text", "--text-field", options.text_field), given("pair", "--pair-field", options.pair_field)
+    first = given("text", "--text-field", options.text_field)
+    second = given("pair", "--pair-field", options.pair_field)
     score = given("score", "--label-field", options.label_field)
     negatives = [key for name in options.negative_field if (key := given("negatives", "--negative-field", name))]
     usual = [key for key in table.free() if _NEGATIVE.fullmatch(simplified(key[-1]))]
@@ -97,7 +97,7 @@ def _columns(table: Table, options: SimilarityOptions, held_out: bool) -> _Colum
     if first and not second:
         second = table.named("pair", "", None, (*POSITIVE, "sent1", *PASSAGE))
     if first is None or not (second or simplified(first[-1]) in TEXT[:2] or options.text_field):
-        first, second, more = _in_order(table, first, second)
+        first, second, more = _by_position(table, first, second)
         negatives += [table.choose("negatives", key) for key in more]
         if second is None and options.loss != "simcse":
             _check_single(table, table.columns[first])
@@ -110,20 +110,21 @@ def _columns(table: Table, options: SimilarityOptions, held_out: bool) -> _Colum
     return _Columns(first, second, negatives, None if negatives else score or _score(table, first, options))
 
 
-def _in_order(table: Table, first: Key | None, second: Key | None) -> tuple[Key, Key | None, list[Key]]:
-    """Columns that no name explains. More than two are an anchor, a positive and negatives only without a header."""
+def _by_position(table: Table, first: Key | None, second: Key | None) -> tuple[Key, Key | None, list[Key]]:
+    """Choose columns by position. Only a file with no header may have a third and more, which are negatives."""
     prose = table.free(is_prose)
     nameless = all(key[-1].isdecimal() for key in table.columns)
     found = table.free(has_words) if not (prose or first) or (nameless and len(prose) < 2) else prose
     if first is None:
-        first, found = table.only("text", "--text-field", found[:1]), found[1:]
+        first = table.only("text", "--text-field", found[:1])
+        found = found[1:]
     if found and not second:
         second = table.only("pair", "--pair-field", found[:1] if nameless else found)
     return first, second, [key for key in found if key != second] if nameless else []
 
 
 def _check_single(table: Table, texts: list[Any]) -> None:
-    """Damaged pairs must not pass for plain text."""
+    """Refuse a damaged table of pairs, which would otherwise be read as plain text."""
     if _are_rows(texts):
         cause = "lines that look like a table's rows, but are not all alike. Remove any title above the table"
     elif table.free(_are_scores):

@@ -44,7 +44,7 @@ class Arrays(NamedTuple):
 
 
 class Embedding(Objective):
-    """What is held out decides the metrics, whatever the training loss. An example has at most ``most`` texts."""
+    """The held-out data decides the metrics, not the training loss. An example has at most ``most`` texts."""
 
     selection_metrics = ("spearman", "mrr")
 
@@ -60,15 +60,17 @@ class Embedding(Objective):
         skipped = np.array([count for target in targets for count in target.skipped], int)
         counts = {"examples": len(targets)}
         if draw is None:
-            # Without dropout, a text would find its twin for nothing.
+            # Without dropout, both copies of a text would have the same vector.
             fixed = Draw(0, np.zeros((rows.size, 1), int)) if targets[0].twins else None
             vectors = Vectors.of(
                 self.encoder, rows.row, self.recipe, skipped, slots_for(rows.row), noise_of(rows, fixed)
             )
             return Batch((vectors, targets), counts, rows.row.tokens)
-        texts, scores = np.full((rows.size, self.most), ABSENT, np.int32), np.zeros(rows.size, np.float32)
+        texts = np.full((rows.size, self.most), ABSENT, np.int32)
+        scores = np.zeros(rows.size, np.float32)
         for index, target in enumerate(targets):
-            texts[index, : len(target.texts)], scores[index] = target.texts, target.score or 0
+            texts[index, : len(target.texts)] = target.texts
+            scores[index] = target.score or 0
         slots = np.maximum(0, np.cumsum(texts != ABSENT) - 1).astype(np.int32).reshape(texts.shape)
         vectors = Vectors.of(self.encoder, rows.row, self.recipe, skipped, texts.size, noise_of(rows, draw))
         return Batch(Arrays(vectors, *map(mx.array, (slots, texts, scores))), counts, rows.row.tokens)
@@ -106,7 +108,8 @@ class Embedding(Objective):
         targets = [Target(*target) for tally in tallies for target, _ in tally]
         results = [result for tally in tallies for _, result in tally]
         if targets[0].score is not None:
-            cosines, scores = np.array(results), np.array([target.score for target in targets])
+            cosines = np.array(results)
+            scores = np.array([target.score for target in targets])
             return {"loss": float(np.mean((cosines - scores) ** 2)), **correlations(cosines, scores)}
         vectors = np.frombuffer(b"".join(map(b64decode, results)), np.float32)
         width = self.recipe.width(self.encoder.config.hidden_size)
@@ -140,7 +143,8 @@ def contrastive_loss(vectors: mx.array, texts: mx.array, temperature: float, smo
     Neither a copy of an anchor, nor a text that the step pairs with that anchor, counts as its negative.
     """
     count, most, width = vectors.shape
-    anchors, candidates = texts[:, :1], texts[:, 1:].flatten()
+    anchors = texts[:, :1]
+    candidates = texts[:, 1:].flatten()
     own = mx.arange(count)[:, None] * (most - 1) == mx.arange(candidates.size)
     paired = linear((anchors == anchors.T).astype(mx.float32), (candidates[:, None] == texts[:, 1]).astype(mx.float32))
     allowed = own | ((paired == 0) & (candidates != anchors) & (candidates != ABSENT))
@@ -190,7 +194,8 @@ class Embed(Finetuning[EmbedderSettings]):
 
     @functools.cached_property
     def loss(self) -> str:
-        settings, first = self.settings, self.items.given[0]
+        settings = self.settings
+        first = self.items.given[0]
         loss = settings.loss or _LOSSES[_shape(self.items.given)]
         if loss == "cosine":
             if _shape(self.items.given) != SCORED:
@@ -204,7 +209,8 @@ class Embed(Finetuning[EmbedderSettings]):
         return loss
 
     def starting_model(self) -> Pretrained:
-        settings, twins = self.settings, self.loss == "simcse"
+        settings = self.settings
+        twins = self.loss == "simcse"
         config = config_of(settings.model)[0]
         if twins and settings.dropout == 0:
             raise MlxMlmError("SimCSE learns from dropout alone, which --dropout 0 turns off. Leave that out.")
@@ -240,7 +246,8 @@ class Embed(Finetuning[EmbedderSettings]):
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
         loss = self.loss if training else _LOSSES[_shape(items)]
-        groups, recipe = self._texts(items, loss), self.recipe
+        groups = self._texts(items, loss)
+        recipe = self.recipe
         prompts = [recipe.prompt()] * 2
         if loss == "contrastive":
             prompts = [recipe.prompt("query"), recipe.prompt("document", "passage", "corpus")]
@@ -264,7 +271,7 @@ class Embed(Finetuning[EmbedderSettings]):
         return examples
 
     def _texts(self, items: Sequence[Item], loss: str) -> list[tuple[str, ...]]:
-        """Those of each example, where the data may have been made for another loss."""
+        """The texts of each example. The data may have been made for another loss."""
         if loss == "simcse":
             return [(text, text) for item in items for text in item.texts]
         if loss == "contrastive" and shape_of(items[0]) == SCORED:
@@ -278,7 +285,7 @@ class Embed(Finetuning[EmbedderSettings]):
         return [item.texts[: 2 + most] for item in items]
 
     def _scores(self, items: Sequence[Item]) -> Sequence[float | None]:
-        """As shares of the largest, unless they could be cosines already."""
+        """The scores, divided by the largest unless they are already between -1 and 1."""
         known = [item for item in self.items.given if item.value is not None] or items
         scale = max(1.0, *(abs(item.value) for item in known))
         return [item.value / scale for item in items]
@@ -299,7 +306,7 @@ class Embed(Finetuning[EmbedderSettings]):
             initialize(projection, settings.seed)
         objective = Contrastive(pretrained.model, recipe, most, settings.temperature, projection)
         objective.label_smoothing = settings.label_smoothing
-        objective.held["similarities"] = 4 * _MATRICES * count * count * (most - 1)
+        objective.other_memory["similarities"] = 4 * _MATRICES * count * count * (most - 1)
         return objective
 
     def describe(self) -> str:

@@ -33,7 +33,7 @@ def is_tag(text: str) -> bool:
 
 
 def parts_of(tag: str) -> tuple[str, str]:
-    """One of B, I, E, S and O, and the type. Some models' labels are bare types, which go on as I does."""
+    """One of B, I, E, S and O, and the type. Some models' labels are bare types, which are read as I."""
     if tag == OUTSIDE:
         return OUTSIDE, ""
     if found := _TAG.fullmatch(tag):
@@ -73,7 +73,7 @@ def checked_tag(file: File, line: int, value: Any, names: Sequence[str]) -> str:
         raise file.error(
             line,
             f"{found}. A tag is O; or B, I, E, S, L or U, a hyphen and a type, as in B-PER. "
-            "Mend it, or check --label-field.",
+            "Correct it, or check --label-field.",
         )
     if not names:
         raise file.error(
@@ -81,7 +81,7 @@ def checked_tag(file: File, line: int, value: Any, names: Sequence[str]) -> str:
         )
     if not 0 <= int(tag) < len(names):
         raise file.error(
-            line, f"the tag {tag} has no name: only 0 to {len(names) - 1} have. Mend it, or check --tag-names."
+            line, f"the tag {tag} has no name: only 0 to {len(names) - 1} have. Correct it, or check --tag-names."
         )
     if not is_tag(name := names[int(tag)]):
         raise file.error(
@@ -186,11 +186,12 @@ def not_conll(file: File) -> NotText:
 
 
 def sentences(file: File, lines: Iterable[str], columns: Columns, notes: Notes) -> Iterator[list[Word]]:
-    """The tags are not checked yet."""
+    """The words of each sentence, with tags that are not checked yet."""
     if columns.width > 2:
         notes.add(f"read the words from column {columns.word + 1}, the tags from column {columns.tag + 1}")
     words: list[Word] = []
-    current, above = "", columns.header is not None
+    current = ""
+    above = columns.header is not None
     for number, line in enumerate(itertools.chain(lines, [""]), 1):
         cells = [] if _BLANK.fullmatch(line) else _cells(line, columns.delimiter)
         if not cells or "-DOCSTART-" in cells[:2] or cells == columns.header:
@@ -209,17 +210,17 @@ def sentences(file: File, lines: Iterable[str], columns: Columns, notes: Notes) 
             notes.add("skipped rows above the header", line=number)
             continue
         if not fits:
+            hint = " A word that holds a space needs tabs between the columns." if len(cells) > columns.width else ""
             raise file.error(
                 number,
                 f"this line has {counted(len(cells), 'column')} where the others have {columns.width}. "
-                "Mend it, or begin it with # if it is a remark."
-                + " A word that holds a space needs tabs between the columns."
-                * (len(cells) > columns.width),
+                f"Correct it, or begin it with # if it is a comment.{hint}",
             )
         if columns.sentence is not None and cells[columns.sentence] not in ("", current):
             if words:
                 yield words
-            words, current = [], cells[columns.sentence]
+            words = []
+            current = cells[columns.sentence]
         words.append((number, cells[columns.word], cells[columns.tag]))
 
 

@@ -76,7 +76,8 @@ def find_entities(pretrained: Pretrained, given: list[Texts] | None, settings: I
         raise MlxMlmError(
             f"{pretrained.name} finds the entities of single texts. Leave out the second text of each pair."
         )
-    preprocessing, labels = TaggerPreprocessing.from_keys(pretrained.config_keys, pretrained.name), pretrained.labels
+    preprocessing = TaggerPreprocessing.from_keys(pretrained.config_keys, pretrained.name)
+    labels = pretrained.labels
     length = settings.length(pretrained.config.max_length)
     if preprocessing and not settings.max_seq_length:
         length = min(length, preprocessing.window)
@@ -95,7 +96,8 @@ def find_entities(pretrained: Pretrained, given: list[Texts] | None, settings: I
 def _entities(text: str, words: Bounds, logits: np.ndarray, labels: Sequence[str]) -> Iterator[Entity]:
     shares = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
     for first, last, kind, _ in spans_of(labels[index] for index in logits.argmax(axis=-1).tolist()):
-        start, end = words[first][0], words[last - 1][1]
+        start = words[first][0]
+        end = words[last - 1][1]
         yield Entity(label=kind, score=float(shares[first:last].mean()), text=text[start:end], start=start, end=end)
 
 
@@ -106,7 +108,8 @@ def tag_scores(inputs: Inputs, model: MaskedLM) -> mx.array:
 
 def word_logits(forward: Forward, texts: Sequence[Encoded], length: int) -> Iterator[np.ndarray]:
     """(words, tags) for each text."""
-    tokenizer, none = forward.pretrained.tokenizer, np.zeros((0, len(forward.pretrained.labels)), np.float32)
+    tokenizer = forward.pretrained.tokenizer
+    none = np.zeros((0, len(forward.pretrained.labels)), np.float32)
     parts = [list(windows(tokenizer, text, length)) for text in texts]
     pieces = (
         scores
@@ -143,7 +146,8 @@ def _by_tokenizer(tokenizer: Tokenizer, text: str) -> _Part:
         if not shown:  # SentencePiece begins some words with a token for the space alone.
             waiting = (word, place)
             continue
-        start, end = end - len(shown), end - len(shown) + len(shown.rstrip())
+        start = end - len(shown)
+        end = end - len(shown) + len(shown.rstrip())
         # SentencePiece also takes a comma for part of the word before it.
         if word == last and (start < bounds[-1][1] or not _at_mark(text, start)):
             bounds[-1] = (bounds[-1][0], end)

@@ -43,7 +43,7 @@ def text_lines(file: File, options: ReadOptions, notes: Notes) -> tuple[list[str
 def tagged_sentences(
     file: File, notes: Notes, options: ReadOptions, label_field: str | None, names: Sequence[str]
 ) -> Iterator[Item]:
-    """``names`` are those of tags that are numbers."""
+    """The sentences of a file. ``names`` are the names of tags that are given as numbers."""
     if (found := text_lines(file, options, notes)) is None:
         items = _records(dataclasses.replace(file, verbatim=True), notes, options, label_field, names)
     elif columns := conll.find_columns(file, found[0], options.text_field, label_field, numbers=True):
@@ -66,7 +66,7 @@ def _from_tags(file: File, words: Sequence[conll.Word], names: Sequence[str], li
 
 
 def _without_blanks(item: Item, notes: Notes) -> Item:
-    """Some tokenizers make words of spaces, which running text will not have."""
+    """Drop words that are only spaces. Some corpora have them, and running text does not."""
     kept = [index for index, word in enumerate(item.texts) if not is_blank(word)]
     if len(kept) == len(item.texts):
         return item
@@ -76,7 +76,7 @@ def _without_blanks(item: Item, notes: Notes) -> Item:
         for span in item.value
     ]
     if empty := next((span for span in spans if span.start == span.end), None):
-        raise item.file.error(empty.line, "this entity has no visible text. Mend or remove it.")
+        raise item.file.error(empty.line, "this entity has no visible text. Correct or remove it.")
     return item._replace(texts=tuple(item.texts[index] for index in kept), value=spans)
 
 
@@ -119,7 +119,7 @@ def _sequence(file: File, line: int, value: Any) -> list[Any]:
     value = [] if is_empty(value) else listed(value)
     if not isinstance(value, str | list):
         raise file.error(
-            line, f"found {printable(repr(value), 60)} where a list should be, with an entry for each word. Mend it."
+            line, f"found {printable(repr(value), 60)} where a list should be, with an entry for each word. Correct it."
         )
     return value.split() if isinstance(value, str) else value
 
@@ -141,12 +141,12 @@ def _from_spans(table: Table, line: int, text: str, marked: Any, splitter: Split
     starts = [start for start, _ in words]
     spans = [Span(bisect.bisect_left(starts, a), bisect.bisect_left(starts, b), kind, line) for a, b, kind, _ in spans]
     if any(span.start == span.end for span in spans):
-        raise file.error(line, "an entity here has no visible text. Mend or remove it.")
+        raise file.error(line, "an entity here has no visible text. Correct or remove it.")
     return Item(file, line, tuple(tidied(text[start:end]) for start, end in words), spans)
 
 
 def _span(file: File, line: int, text: str, given: Any) -> Span:
-    """In characters."""
+    """One entity of a record, with its start and end in characters."""
     parts, quoted = given, None
     if isinstance(given, dict):
         parts = [next((given[name] for name in names if given.get(name) is not None), None) for names in _PARTS]
@@ -165,7 +165,8 @@ def _span(file: File, line: int, text: str, given: Any) -> Span:
         )
     if not start < end <= len(text):
         raise file.error(
-            line, f"the entity from {start} to {end} is not a part of this text of {len(text):,} characters. Mend it."
+            line,
+            f"the entity from {start} to {end} is not a part of this text of {len(text):,} characters. Correct it.",
         )
     if isinstance(quoted, str) and quoted.strip() != text[start:end].strip():
         raise file.error(

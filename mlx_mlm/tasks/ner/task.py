@@ -34,7 +34,10 @@ logger = logging.getLogger(__name__)
 
 
 class Target(NamedTuple):
-    """The words that one window answers for. ``start`` is the first one's number in its ``sentence``."""
+    """The words that one window tags. ``start`` is the first one's number in its ``sentence``.
+
+    The data's fingerprint hashes this class's name and fields: keep them.
+    """
 
     sentence: int
     start: int
@@ -48,8 +51,9 @@ class Arrays(NamedTuple):
 
 
 def entity_measures(predicted: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
-    """An entity is right if its type and both its ends are. As in seqeval, a share of nothing is 0."""
-    ours, theirs = set(spans_of(predicted)), set(spans_of(expected))
+    """An entity is right if its type and both its ends are. As in seqeval, 0 out of 0 is 0."""
+    ours = set(spans_of(predicted))
+    theirs = set(spans_of(expected))
     right = len(ours & theirs)
     return {
         "f1": 2 * right / max(1, len(ours) + len(theirs)),
@@ -76,9 +80,11 @@ class Tagging(Objective):
         tags = np.full(rows.row.ids.size, -1, np.int32)
         for start, target in zip(rows.row.starts, targets, strict=True):
             tags[start:][target.places] = target.tags
-        inputs, firsts = row_inputs(self.encoder, rows.row, noise_of(rows, draw)), tags >= 0
+        inputs = row_inputs(self.encoder, rows.row, noise_of(rows, draw))
+        firsts = tags >= 0
         # The slots depend on the row's length alone. The rare row with more words is computed whole.
-        words, slots = int(firsts.sum()), 8 * math.ceil((self.share * len(tags) + math.sqrt(len(tags))) / 8)
+        words = int(firsts.sum())
+        slots = 8 * math.ceil((self.share * len(tags) + math.sqrt(len(tags))) / 8)
         if words <= slots < len(tags):
             inputs = inputs._replace(selection=Selection.of(firsts[None], slots, slots))
             tags = np.pad(tags[firsts], (0, slots - words), constant_values=-1)
@@ -92,7 +98,7 @@ class Tagging(Objective):
 
     def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
         scores = tag_scores(arrays.inputs, self.encoder)
-        return {"words": self._loss(scores, arrays.tags, self.label_smoothing * training)}
+        return {"words": self._loss(scores, arrays.tags, self.label_smoothing if training else 0.0)}
 
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         return {"loss": sums["words"] / counts["words"]}
@@ -154,10 +160,10 @@ class Ner(Finetuning[NerSettings]):
         if not types:
             raise MlxMlmError("The training data has no entities. Check --label-field.")
         pretrained = self.load((OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI")))
-        return _for_words(pretrained)
+        return _with_word_tokenizer(pretrained)
 
     def trained_model(self) -> Pretrained:
-        return _for_words(super().trained_model())
+        return _with_word_tokenizer(super().trained_model())
 
     def resolved(self, pretrained: Pretrained) -> NerSettings:
         self.labels = {label: index for index, label in enumerate(pretrained.labels)}
@@ -179,8 +185,10 @@ class Ner(Finetuning[NerSettings]):
         length, examples, long = self.settings.max_seq_length, [], 0
         assert length
         for number, text in enumerate(encode_words(pretrained.tokenizer, [item.texts for item in items])):
-            tags, parts = self._tags(items[number]), list(windows(pretrained.tokenizer, text, length))
-            long += len(parts) > 1
+            tags = self._tags(items[number])
+            parts = list(windows(pretrained.tokenizer, text, length))
+            if len(parts) > 1:
+                long += 1
             for piece, words, places in parts:
                 examples.append(Example((piece,), Target(number, words.start, places.tolist(), tags[words])))
         if long:
@@ -197,7 +205,7 @@ class Ner(Finetuning[NerSettings]):
             raise item.file.error(
                 unseen.line,
                 f'the type "{printable(unseen.type, 60)}" is not in the training data, whose types are {known}. '
-                "Mend the tag, or add training examples of it.",
+                "Correct the tag, or add training examples of it.",
             )
         return [self.labels[tag] for tag in tags_of(item.value, len(item.texts))]
 
@@ -214,6 +222,6 @@ class Ner(Finetuning[NerSettings]):
         return find_entities(pretrained, given, settings)
 
 
-def _for_words(pretrained: Pretrained) -> Pretrained:
+def _with_word_tokenizer(pretrained: Pretrained) -> Pretrained:
     pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
     return pretrained

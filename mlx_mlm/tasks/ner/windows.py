@@ -24,7 +24,7 @@ class Encoded(NamedTuple):
 
 
 class Window(NamedTuple):
-    """It answers for the ``words`` of its text that begin at ``places`` in the piece."""
+    """A part of a text. It tags the ``words`` of that text, which begin at ``places`` in the piece."""
 
     piece: Piece
     words: slice
@@ -62,7 +62,8 @@ def encode_words(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[E
 
 def windows(tokenizer: Tokenizer, text: Encoded, length: int) -> Iterator[Window]:
     """Evenly spaced pieces of at most ``length`` tokens. A word belongs to the one whose middle is nearest."""
-    prefix, suffix = np.array(tokenizer.prefix, np.int32), np.array(tokenizer.suffix, np.int32)
+    prefix = np.array(tokenizer.prefix, np.int32)
+    suffix = np.array(tokenizer.suffix, np.int32)
     if (room := length - len(prefix) - len(suffix)) < 1:
         raise MlxMlmError(f"{length} tokens leave no room for a word. Raise --max-seq-length.")
     beyond = max(0, len(text.ids) - room)

@@ -17,15 +17,16 @@ from mlx_mlm.common.settings import TAGGER_KEY
 
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufe0e\ufe0f\ufeff]")
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")  # Each is a word.
-_ENCLITIC, _PROCLITIC = re.compile(r"(?i)n['’]t|['’][a-z]{1,2}"), re.compile(r"[^\W\d]{1,6}['’]")
+_ENCLITIC = re.compile(r"(?i)n['’]t|['’][a-z]{1,2}")
+_PROCLITIC = re.compile(r"[^\W\d]{1,6}['’]")
 _INITIALS = re.compile(r"(a\.){2,}(?![a0])")
 _PLAIN = ("a", "0")
 _LONGEST_EXCEPTION, _MOST_EXCEPTIONS = 12, 500
-# A mark between two words had spaces around it more often than not, so few uses inside a word outweigh many there.
+# A mark that is a word of its own usually had spaces around it. So one use inside a word counts as this many outside.
 _INSIDE_WEIGHT = 20
 
 
-class _Forms(dict[int, str]):
+class _CharacterClasses(dict[int, str]):
     """For ``str.translate``: a letter becomes "a", a digit "0", and what cannot be seen a space. Marks remain."""
 
     def __missing__(self, code: int) -> str:
@@ -40,64 +41,71 @@ class _Forms(dict[int, str]):
         return self[code]
 
 
-_FORMS = _Forms()
+_CLASSES = _CharacterClasses()
 
 
 def is_blank(word: str) -> bool:
-    return not word.translate(_FORMS).strip()
+    return not word.translate(_CLASSES).strip()
 
 
 def tidied(word: str) -> str:
-    """With composed accents, as the text of a corpus has."""
+    """The word in Unicode NFC, like the text of a corpus."""
     return (word if word.isascii() else unicodedata.normalize("NFC", word)).strip()
 
 
-def _seam(form: str, at: int) -> str | None:
+def _junction(form: str, at: int) -> str | None:
     """What meets before ``at``: "a-a" or "0,0" for a mark within a word, "#a" and "a." at its ends, or two marks.
 
     None between letters and digits.
     """
-    left, right = form[at - 1], form[at]
+    left = form[at - 1]
+    right = form[at]
     if (left in _PLAIN) == (right in _PLAIN):
         return None if left in _PLAIN else left + right
     mark = at if left in _PLAIN else at - 1
-    before, after = form[mark - 1 : mark] if mark else "", form[mark + 1 : mark + 2]
+    before = form[mark - 1 : mark] if mark else ""
+    after = form[mark + 1 : mark + 2]
     if before in _PLAIN and after in _PLAIN:
         return f"0{form[mark]}0" if before == after == "0" else f"a{form[mark]}a"
     return f"a{right}" if left in _PLAIN else f"{left}a"
 
 
 class Splitter:
-    """Words end at spaces and at every mark, except at the seams of ``joins`` and within ``exceptions``."""
+    """Words end at spaces and at every mark, except at the junctions of ``joins`` and within ``exceptions``."""
 
     def __init__(self, joins: Iterable[str] = (), exceptions: Iterable[str] = ()) -> None:
-        self.joins, self.exceptions = frozenset(joins), frozenset(exceptions)
+        self.joins = frozenset(joins)
+        self.exceptions = frozenset(exceptions)
         self._endings = tuple(filter(_ENCLITIC.fullmatch, sorted(self.exceptions, key=len, reverse=True)))
         self._cached_ends = functools.lru_cache(1 << 16)(self._ends)
 
     @classmethod
     def learned(cls, sentences: Sequence[Sequence[str]]) -> "Splitter":
-        """The one that would cut the text of ``sentences`` most nearly as they are cut."""
+        """The splitter that cuts the text of ``sentences`` most nearly as they are cut."""
         counts = Counter(word for words in sentences for word in words)
-        forms = {word: word.translate(_FORMS) for word in counts}
+        forms = {word: word.translate(_CLASSES) for word in counts}
         marked = {word: form for word, form in forms.items() if form.strip("a0") and " " not in form}
         together: Counter[str | None] = Counter()
         for word, form in marked.items():
             # At the ends a word counts once: however common "Mr." is, other full stops stay apart.
-            for seam in filter(None, {_seam(form, at) for at in range(1, len(form))}):
-                together[seam] += _INSIDE_WEIGHT * counts[word] if len(seam) == 3 else 1
+            for junction in filter(None, {_junction(form, at) for at in range(1, len(form))}):
+                together[junction] += _INSIDE_WEIGHT * counts[word] if len(junction) == 3 else 1
         apart: Counter[str | None] = Counter()
         pairs: Counter[str] = Counter()
         for words in sentences:
             for at in (at for at in range(1, len(words)) if words[at - 1] in marked or words[at] in marked):
-                left, right = forms[words[at - 1]][-1], forms[words[at]]
+                left = forms[words[at - 1]][-1]
+                right = forms[words[at]]
                 pairs[words[at - 1] + words[at]] += 1
-                apart[_seam(left + right[0], 1)] += 1
+                apart[_junction(left + right[0], 1)] += 1
                 if len(right) == 1 and at + 1 < len(words):
-                    between = _seam(left + right + forms[words[at + 1]][0], 1)
-                    apart[between] += len(between or "") == 3
+                    between = _junction(left + right + forms[words[at + 1]][0], 1)
+                    if between and len(between) == 3:
+                        apart[between] += 1
         joins = [
-            seam for seam, count in together.items() if seam and count > apart[seam] and not _UNSPACED.search(seam)
+            junction
+            for junction, count in together.items()
+            if junction and count > apart[junction] and not _UNSPACED.search(junction)
         ]
         # Exceptions are stored with the model, so numbers, which may be private, are never among them.
         usual = [
@@ -113,18 +121,20 @@ class Splitter:
 
     def __call__(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each word starts and ends."""
-        for found in re.finditer(r"[^ ]+", text.translate(_FORMS)):
+        for found in re.finditer(r"[^ ]+", text.translate(_CLASSES)):
             first = start = found.start()
             for end in self._cached_ends(text[first : found.end()]):
                 yield start, first + end
                 start = first + end
 
     def _ends(self, run: str) -> list[int]:
-        """Those of the words in a ``run`` without spaces."""
-        form, ends, start = run.translate(_FORMS), [], 0
+        """Where the words end in a ``run`` of text without spaces."""
+        form = run.translate(_CLASSES)
+        ends = []
+        start = 0
         while start < len(run):
             end = start + 1
-            while end < len(run) and ((seam := _seam(form, end)) is None or seam in self.joins):
+            while end < len(run) and ((junction := _junction(form, end)) is None or junction in self.joins):
                 end += 1
             if "a.a" in self.joins and (initials := _INITIALS.match(form, start)):
                 end = max(end, initials.end())
@@ -133,7 +143,8 @@ class Splitter:
             end -= next((len(ending) for ending in self._endings if run.endswith(ending, start + 1, end)), 0)
             longer = range(min(len(run), start + _LONGEST_EXCEPTION), end, -1) if self.exceptions else ()
             start = next(
-                (at for at in longer if run[start:at] in self.exceptions and (at == len(run) or _seam(form, at))), end
+                (at for at in longer if run[start:at] in self.exceptions and (at == len(run) or _junction(form, at))),
+                end,
             )
             ends.append(start)
         return ends
@@ -141,7 +152,7 @@ class Splitter:
 
 _STOP = re.compile(r"[.!?…।؟。！？]+")
 _CLOSERS = frozenset("\"'”’»)]」』")
-_FEWEST_WORDS = 4  # Less is more likely a name or a heading, and does no harm to the sentence beside it.
+_FEWEST_WORDS = 4  # in a sentence. Fewer are probably a name or a heading, and stay with the next sentence.
 _LONGEST_ABBREVIATION, _MOST_ABBREVIATIONS = 6, 200
 _RARELY = 0.25
 
@@ -187,13 +198,15 @@ _MOST_TEXTS = 50_000  # to learn from
 
 
 class TaggerPreprocessing(NamedTuple):
+    """How a tagger's training text was cut into words and sentences. config.json keeps it, for new text."""
+
     splitter: Splitter
     abbreviations: frozenset[str] | None  # None: it was trained on texts of several sentences
     window: int  # in tokens
 
     @classmethod
     def learned(cls, texts: Sequence[Sequence[str]], window: int) -> "TaggerPreprocessing":
-        """From the words of each text."""
+        """Learn it from the words of each text."""
         texts = texts[:: len(texts) // _MOST_TEXTS + 1]
         found = abbreviations_in(texts)
         return cls(Splitter.learned(texts), None if found is None else frozenset(found), window)

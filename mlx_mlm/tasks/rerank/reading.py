@@ -33,7 +33,7 @@ def passage_columns(table: Table, text: str | None, pair: str | None, *, with_qu
 
 
 def _prose(table: Table, part: str, flag: str, expected: int) -> Key:
-    """The first of just so many columns of text."""
+    """The first column of text, if there are exactly as many as ``expected``."""
     found = table.free(is_prose) if len(table.free(is_prose)) == expected else table.free(has_words)
     return table.only(part, flag, found[:1] if len(found) == expected else ())
 

@@ -98,7 +98,8 @@ class Rerank(Finetuning[RerankSettings]):
         if not training and not any(len(own) > 1 for own in kinds.values()):
             logger.warning("No held-out query has both a relevant and an irrelevant passage, so none can be ranked.")
             return []
-        numbers, top = {query: number for number, query in enumerate(kinds)}, max(1, *(item.value for item in items))
+        numbers = {query: number for number, query in enumerate(kinds)}
+        top = max(1, *(item.value for item in items))
         encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
         pieces = encode([item.texts for item in items])
         encode.warn()
