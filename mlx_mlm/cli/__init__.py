@@ -38,9 +38,9 @@ def _command(name: str) -> click.Command | None:
 
             return mask
         case "demo" | "train" | "finetune" | "predict":
-            from mlx_mlm.cli import demo, finetune, predict, train
+            from mlx_mlm.cli.tasks import demo, finetune, predict, train
 
-            return {"demo": demo, "train": train, "finetune": finetune, "predict": predict}[name].command
+            return {"demo": demo, "train": train, "finetune": finetune, "predict": predict}[name]
     return None
 
 

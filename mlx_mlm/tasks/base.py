@@ -14,8 +14,9 @@ from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
 from mlx_mlm.data.labelled.reading import Item, Items, read_splits
 from mlx_mlm.data.packing import RowSource
 from mlx_mlm.inference.inputs import Texts
+from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Objective
-from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.families import FAMILIES, require
 from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
 from mlx_mlm.pretrained.tasks import labels_in
 from mlx_mlm.tasks import TASKS
@@ -197,6 +198,7 @@ class Finetuning(Task[F]):
         """The starting model. If it already has this head and all these ``labels``, it keeps both and their order."""
         settings, task = self.settings, self.head
         config, keys = config_of(settings.model)
+        require(Ability.TAKES_HEADS, config.model_type, settings.model)
         if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
             own = labels_in(keys)
             if set(labels) <= set(own) or len(labels) == len(own) == 1:

@@ -88,7 +88,8 @@ def check_settings(record: Record, settings: RunSettings, masker: object = None)
         changes.append(f"the masker given to train() was {was or 'none'} and is now {now or 'none'}")
     if changes:
         raise MlxMlmError(
-            f"The run in {settings.output} had other settings: {'; '.join(changes)}. Go back to those, or {_START_AGAIN}"
+            f"The run in {settings.output} had other settings: {'; '.join(changes)}. "
+            f"Go back to those, or {_START_AGAIN}"
         )
 
 

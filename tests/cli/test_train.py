@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -50,3 +51,22 @@ def test_a_mistake_is_one_line(job):
     result = run(*job.flags(epochs=2))
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr == "Error: --steps and --epochs each say how long to train. Keep one.\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "first"),
+    [
+        ("train", "--data --model --output --epochs --time --resume"),
+        ("finetune ner", "--data --valid-data --model --output --epochs --learning-rate"),
+    ],
+)
+def test_help_begins_with_six_flags_and_gives_every_other_setting_a_group(command, first):
+    parts = re.split(r"^(\w[\w ]*):$", run(*command.split(), "--help").stdout, flags=re.MULTILINE)
+    flags = [re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for text in parts[2::2]]
+    assert (parts[1], flags[0]) == ("Main options", first.split())
+    assert (parts[-2], flags[-1]) == ("Other options", ["--config", "--json"])
+
+
+def test_flags_of_two_tasks_are_refused_before_the_model_is_looked_for():
+    result = run("predict", "--model", "absent", "--pair", "one", "--query", "two", "A text.")
+    assert "No task takes --pair with --query" in result.stderr

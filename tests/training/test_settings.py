@@ -6,6 +6,7 @@ from mlx_mlm.common.settings import declarations
 from mlx_mlm.tasks.mlm import MaskedLMTask
 from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.optimizers import OPTIMIZERS
+from mlx_mlm.training.timeline import SCHEDULES
 from tests.support.checkpoints import read_json
 
 
@@ -54,3 +55,7 @@ def test_each_optimizer_has_its_own_default_decay():
     assert set(declarations(TrainSettings)["optimizer"].choices) == set(OPTIMIZERS)
     assert [TrainSettings(data=("text",), optimizer=name).weight_decay for name in OPTIMIZERS] == [0.01, 1e-5]
     assert TrainSettings(data=("text",), weight_decay=0).weight_decay == 0
+
+
+def test_every_schedule_can_be_chosen():
+    assert set(declarations(TrainSettings)["schedule"].choices) == set(SCHEDULES)

@@ -1,4 +1,4 @@
-"""``mlx-mlm train``."""
+"""``mlx-mlm train``, ``finetune``, ``predict`` and ``demo``."""
 
 import json
 import time
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import GroupedCommand, json_option, settings_options, typed
+from mlx_mlm.cli.options import GroupedCommand, given_or_piped, json_option, settings_options, typed
 from mlx_mlm.common.units import counted, format_duration, format_metric, format_size
+from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, settings_of
 from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training import command_start
 
@@ -67,6 +68,64 @@ def run_and_print(run: Callable[[], "TrainResult"], *, as_json: bool, metrics_fi
 @settings_options(TrainSettings)
 @click.option("--config", metavar="FILE.toml|RECIPE", help="Read settings from a file or a recipe. Flags override it.")
 @json_option
-def command(config: str | None, as_json: bool, **options: Any) -> None:
+def train(config: str | None, as_json: bool, **options: Any) -> None:
     """Adapt a model to your text, and write a folder that transformers loads."""
     run_and_print(lambda: mlx_mlm.train(config=config, **typed(options)), as_json=as_json)
+
+
+@click.group("finetune")
+def finetune() -> None:
+    """Fine-tune an encoder for a task."""
+
+
+def _add_task(task: str) -> None:
+    kind = settings_of(task)
+
+    @finetune.command(task, help=kind.__doc__, cls=GroupedCommand, settings=kind)
+    @settings_options(kind)
+    @click.option("--config", metavar="FILE.toml", help="Read settings from a file. Flags override it.")
+    @json_option
+    def run(config: str | None, as_json: bool, **options: Any) -> None:
+        run_and_print(
+            lambda: mlx_mlm.finetune(task, config=config, **typed(options)), as_json=as_json, metrics_first=True
+        )
+
+
+for _task in FINETUNING_TASKS:
+    _add_task(_task)
+
+
+@click.command("predict")
+@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@settings_options(PredictSettings)
+@json_option
+def predict(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Run a fine-tuned model over texts: to label them, for example, or to find their entities.
+
+    With no TEXT or --data, or with -, each line of standard input is a text.
+    """
+    given = given_or_piped(texts, options)
+    PredictSettings(**options)
+    from mlx_mlm.tasks.finetuned import stream_predictions
+
+    for result in stream_predictions(given, **options):
+        click.echo(json.dumps(result.as_dict()) if as_json else "\n".join(result.lines()))
+
+
+@click.command("demo")
+@click.option("--output", default="weights/demo", show_default=True, metavar="DIR", help="The folder to write.")
+@click.option("--steps", type=click.IntRange(1), help="Optimizer steps. Default: a few hundred.")
+def demo(output: str, steps: int | None) -> None:
+    """Adapt a tiny BERT to the Python language reference, and show what it learned.
+
+    If the Hub cannot be reached, a tiny model is trained from scratch instead.
+    """
+    from mlx_mlm.training.demo import demo as run_demo
+
+    result, before, after = run_demo(output, steps)
+    for old, new in zip(before, after, strict=True):
+        click.secho(f"\n{old.text}", bold=True)
+        for label, filled in (("before", old), ("after", new)):
+            click.echo(f"  {label:<8}" + ", ".join(f"{fill.token} {fill.score:.0%}" for fill in filled.masks[0]))
+    click.echo()
+    print_result(result)
