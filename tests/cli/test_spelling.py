@@ -4,9 +4,10 @@ import shlex
 import pytest
 from click.testing import CliRunner
 
-from mlx_mlm.cli import main, train
+from mlx_mlm.cli import main
 from mlx_mlm.cli.inference import fill_mask
 from mlx_mlm.cli.spelling import respelled
+from mlx_mlm.cli.tasks import train
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ from mlx_mlm.cli.spelling import respelled
     ],
 )
 def test_flags_are_understood_as_they_were_meant(typed, meant):
-    assert respelled(train.command, shlex.split(typed)) == shlex.split(meant)
+    assert respelled(train, shlex.split(typed)) == shlex.split(meant)
 
 
 def test_texts_are_never_taken_for_values():
