@@ -1,8 +1,8 @@
 """Masked language modelling on MLX. The names in ``__all__`` are the public API; each is imported when first used."""
 
 import functools
-import importlib
 import inspect
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -11,16 +11,16 @@ from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
     from mlx_mlm.inference.compare import Comparison, compare
-    from mlx_mlm.inference.embed import embed
+    from mlx_mlm.inference.embed import embed, hidden_states, stream_vectors
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
-    from mlx_mlm.inference.score import PairScores, score, score_pairs
+    from mlx_mlm.inference.score import PairScores, score, score_pairs, stream_scores
     from mlx_mlm.inference.scorer import ScoredText
+    from mlx_mlm.model import Model, load, load_finetuned
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
-    from mlx_mlm.pretrained.loading import load, load_finetuned
     from mlx_mlm.pretrained.saving import convert
     from mlx_mlm.tasks.classify.task import Prediction
-    from mlx_mlm.tasks.finetuned import evaluate_task, predict
+    from mlx_mlm.tasks.finetuned import evaluate_task, predict, stream_predictions, task_of
     from mlx_mlm.tasks.ner.prediction import Entity, Tagged
     from mlx_mlm.tasks.rerank.task import Passage
     from mlx_mlm.training.run import TrainResult
@@ -38,6 +38,7 @@ __all__ = [
     "FilledText",
     "LossSums",
     "MlxMlmError",
+    "Model",
     "PairScores",
     "Passage",
     "Prediction",
@@ -54,57 +55,84 @@ __all__ = [
     "extend_tokenizer",
     "fill_mask",
     "finetune",
+    "hidden_states",
     "load",
     "load_finetuned",
     "masked_loss",
     "predict",
     "score",
     "score_pairs",
+    "stream_predictions",
+    "stream_scores",
+    "stream_vectors",
+    "task_of",
     "train",
     "train_tokenizer",
 ]
 
-_HOMES = {
-    "inference.compare": ("compare", "Comparison"),
-    "inference.embed": ("embed",),
-    "inference.evaluate": ("evaluate", "Evaluation"),
-    "inference.fill_mask": ("fill_mask", "Fill", "FilledText"),
-    "tasks.classify.task": ("Prediction",),
-    "tasks.rerank.task": ("Passage",),
-    "tasks.ner.prediction": ("Entity", "Tagged"),
-    "tasks.finetuned": ("predict", "evaluate_task"),
-    "inference.scorer": ("ScoredText",),
-    "inference.score": ("score", "score_pairs", "PairScores"),
-    "ops.masked_loss": ("masked_loss", "Targets", "LossSums"),
-    "pretrained.saving": ("convert",),
-    "pretrained.loading": ("load", "load_finetuned"),
-    "training.run": ("TrainResult",),
-    "training.train": ("train", "finetune"),
-    "vocabulary.extend": ("extend_tokenizer", "Extension"),
-    "vocabulary.train": ("train_tokenizer", "TrainedTokenizer"),
-}
-
-# It has to happen before anything imports MLX.
+# This must happen before anything imports MLX.
 _blas.install()
 
 
+def _module_of(name: str) -> ModuleType:
+    """Import only the module that defines this public name, so that a first call starts quickly."""
+    module: ModuleType
+    match name:
+        case "load" | "load_finetuned" | "Model":
+            from mlx_mlm import model as module
+        case "compare" | "Comparison":
+            from mlx_mlm.inference import compare as module
+        case "embed" | "stream_vectors" | "hidden_states":
+            from mlx_mlm.inference import embed as module
+        case "evaluate" | "Evaluation":
+            from mlx_mlm.inference import evaluate as module
+        case "fill_mask" | "Fill" | "FilledText":
+            from mlx_mlm.inference import fill_mask as module
+        case "score" | "stream_scores" | "score_pairs" | "ScoredText" | "PairScores":
+            from mlx_mlm.inference import score as module
+        case "masked_loss" | "Targets" | "LossSums":
+            from mlx_mlm.ops import masked_loss as module
+        case "convert":
+            from mlx_mlm.pretrained import saving as module
+        case "predict" | "stream_predictions" | "evaluate_task" | "task_of":
+            from mlx_mlm.tasks import finetuned as module
+        case "Prediction":
+            from mlx_mlm.tasks.classify import task as module
+        case "Entity" | "Tagged":
+            from mlx_mlm.tasks.ner import prediction as module
+        case "Passage":
+            from mlx_mlm.tasks.rerank import task as module
+        case "train" | "finetune" | "TrainResult":
+            from mlx_mlm.training import train as module
+        case "extend_tokenizer" | "Extension":
+            from mlx_mlm.vocabulary import extend as module
+        case "train_tokenizer" | "TrainedTokenizer":
+            from mlx_mlm.vocabulary import train as module
+        case _:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return module
+
+
 @functools.cache
-def _public(module: str, name: str) -> Any:
-    """A function is wrapped, so that a failure of the machine, such as its GPU's, leaves it as an MlxMlmError."""
+def _public(name: str) -> Any:
+    """Functions are wrapped, so that a failure of the machine, such as a GPU error, becomes an MlxMlmError."""
     with _failures_explained():
-        value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        value = getattr(_module_of(name), name)
     if not inspect.isfunction(value):
         return value
-    wrapped = _failures_explained()(value)
-    wrapped.__module__ = __name__  # This is where pickle must look for it.
+
+    @functools.wraps(value)
+    def stream(*arguments: Any, **options: Any) -> Any:
+        with _failures_explained():
+            yield from value(*arguments, **options)
+
+    wrapped = stream if inspect.isgeneratorfunction(value) else _failures_explained()(value)
+    wrapped.__module__ = __name__  # pickle looks for it here.
     return wrapped
 
 
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return _public(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+    __getattr__ = _public
 
 
 def __dir__() -> list[str]:

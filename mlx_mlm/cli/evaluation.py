@@ -28,11 +28,10 @@ def evaluate(as_json: bool, **options: Any) -> None:
     of_task = {name: options.pop(name) for name in declarations(TaskOptions)}
     settings = EvalSettings(**options)
     from mlx_mlm.data.sources import check_sources
-    from mlx_mlm.tasks.finetuned import evaluate_task, task_of
 
     check_sources(settings.data)
-    if any(of_task.values()) or task_of(settings.model):
-        _print_task(evaluate_task(**options, **of_task), as_json=as_json)
+    if any(of_task.values()) or mlx_mlm.task_of(settings.model):
+        _print_task(mlx_mlm.evaluate_task(**options, **of_task), as_json=as_json)
         return
     result = mlx_mlm.evaluate(**options)
     if as_json:

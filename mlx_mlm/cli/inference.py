@@ -122,13 +122,9 @@ def score(texts: tuple[str, ...], per_pair: bool, summary: bool, as_json: bool, 
         raise MlxMlmError(f"--summary leaves out what --per-{'pair' if per_pair else 'token'} asks for. Keep one.")
 
     if settings.pairs:
-        from mlx_mlm.inference.score import score_pairs
-
-        _print_pairs(score_pairs(**options), each=per_pair or settings.per_token, as_json=as_json)
+        _print_pairs(mlx_mlm.score_pairs(**options), each=per_pair or settings.per_token, as_json=as_json)
     else:
-        from mlx_mlm.inference.score import stream_scores
-
-        _print_texts(stream_scores(given, **options), summary=summary, as_json=as_json)
+        _print_texts(mlx_mlm.stream_scores(given, **options), summary=summary, as_json=as_json)
 
 
 def _score_lines(result: "ScoredText") -> str:
@@ -190,9 +186,9 @@ def embed(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     given = given_or_piped(texts, options)
     settings = EmbedSettings(**options)
-    from mlx_mlm.inference.embed import json_lines, stream_vectors
+    from mlx_mlm.inference.embed import json_lines
 
-    with closing(stream_vectors(given, **options)) as stream:
+    with closing(mlx_mlm.stream_vectors(given, **options)) as stream:
         for some, vectors in stream:
             if as_json:
                 for line in json_lines(some, vectors):

@@ -15,6 +15,7 @@ from mlx_mlm.common.errors import MlxMlmError
 
 DEFAULT_MODEL = "answerdotai/ModernBERT-base"
 TAGGER_KEY = "mlx_mlm_tagger"  # in config.json
+PathLike = str | os.PathLike[str]
 S = TypeVar("S", bound="Settings")
 
 MAIN_GROUP = "Main options"

@@ -8,27 +8,30 @@ import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 from tokenizers import models
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.corpus import load_documents
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.packing import pack
 from mlx_mlm.data.sources import check_sources
-from mlx_mlm.inference.evaluate import Evaluation, PathLike, evaluation_batches, objective_for, row_groups, summarize
+from mlx_mlm.inference.evaluate import Evaluation, evaluation_batches, objective_for, row_groups, summarize
 from mlx_mlm.inference.forward import Forward, in_numpy
 from mlx_mlm.inference.settings import CompareSettings
+from mlx_mlm.keywords import Unpack
 from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops import device
 from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.families import require
-from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 CONFIDENCE = 0.95
@@ -198,7 +201,10 @@ class Comparison:
 
 
 def compare(
-    before: PathLike | Pretrained, after: PathLike | Pretrained, data: PathLike | Sequence[PathLike], **options: Any
+    before: PathLike | Pretrained,
+    after: PathLike | Pretrained,
+    data: PathLike | Sequence[PathLike],
+    **options: Unpack[keywords.Compare],
 ) -> Comparison:
     """Evaluate two models that share a vocabulary on the same masks of ``data``, as :func:`evaluate` would.
 
@@ -207,7 +213,7 @@ def compare(
     """
     settings = CompareSettings.build({"data": data, **options})
     check_sources([*settings.data, *settings.general_data])
-    pair = [model if isinstance(model, Pretrained) else load(model) for model in (before, after)]
+    pair = [as_masked_lm(model) for model in (before, after)]
     for model in pair:
         advice = "Or run `mlx-mlm eval` on each model: it masks the same text every time."
         require(Ability.SCORES_MASKS, model.config.model_type, model.name, advice)

@@ -1,4 +1,4 @@
-"""``embed``: a vector for each text. A file of vectors is written as they come, and appears when it is complete."""
+"""``embed`` gives a vector for each text, and ``hidden_states`` a vector for each token."""
 
 import dataclasses
 import glob
@@ -8,32 +8,34 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing
+from mlx_mlm.common.settings import DEFAULT_MODEL
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import listing, printable
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_prose
-from mlx_mlm.data.labelled.examples import PromptedEncoder, Row
-from mlx_mlm.inference.forward import Forward
+from mlx_mlm.data.labelled.examples import PieceEncoder, PromptedEncoder, Row
+from mlx_mlm.inference.forward import Forward, encoder_states
 from mlx_mlm.inference.inputs import chunks, file_texts, given_texts, rows_of
-from mlx_mlm.inference.settings import EmbedSettings
-from mlx_mlm.objectives.pooling import Vectors, slots_for
+from mlx_mlm.inference.settings import EmbedSettings, InputSettings
+from mlx_mlm.keywords import Unpack
+from mlx_mlm.objectives.pooling import Vectors, row_inputs, slots_for
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
-from mlx_mlm.pretrained.sentence_files import SentenceFiles
 from mlx_mlm.pretrained.settings import Recipe
 
 log = logging.getLogger(__name__)
 Write = Callable[[Sequence[str], np.ndarray], None]
 
 
-def embed(texts: str | Iterable[str] | None = None, **options: Any) -> np.ndarray:
+def embed(texts: str | Iterable[str] | None = None, **options: Unpack[keywords.Embed]) -> np.ndarray:
     """float32 vectors (texts, width) for ``texts``, or for the records of ``data``. One string gives (width,).
 
     The options are the flags of ``mlx-mlm embed``, with underscores. ``model`` is a Hub id, a folder, or a loaded
@@ -43,8 +45,10 @@ def embed(texts: str | Iterable[str] | None = None, **options: Any) -> np.ndarra
     return vectors[0] if isinstance(texts, str) else vectors
 
 
-def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[str], np.ndarray], None, None]:
-    """As :func:`embed`, but some texts at a time, with their vectors. The first has none, and tells the width."""
+def stream_vectors(
+    texts: str | Iterable[str] | None = None, **options: Unpack[keywords.Embed]
+) -> Generator[tuple[list[str], np.ndarray], None, None]:
+    """As :func:`embed`, but yields batches of texts with their vectors. No texts give one empty batch."""
     settings, loaded = settings_and_model(EmbedSettings, options)
     given = given_texts(texts, settings)
     if given and any(len(each) > 1 for each in given):
@@ -59,7 +63,6 @@ def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[st
     with device.working_memory(), ExitStack() as stack:
         as_npy = str(settings.output).lower().endswith(".npy")
         write = stack.enter_context(vector_file(path, width, as_npy=as_npy)) if path else None
-        yield [], np.zeros((0, width), np.float32)
         for some in chunks(text for (text,) in inputs):
             rows = rows_of(encode(some, prompt), pretrained.tokenizer.pad_id)
             vectors = np.concatenate([_vectors(forward, row, recipe, skipped) for row in rows])
@@ -67,9 +70,34 @@ def stream_vectors(texts: Any = None, **options: Any) -> Generator[tuple[list[st
             if write:
                 write(some, vectors)
             yield some, vectors
+    if not count:
+        yield [], np.zeros((0, width), np.float32)
     encode.warn()
     if path:
         log.info("Wrote %s of %s numbers to %s.", counted(count, "vector"), f"{width:,}", settings.output)
+
+
+def hidden_states(
+    texts: str | Iterable[str | Sequence[str]] | None = None, **options: Unpack[keywords.HiddenStates]
+) -> list[np.ndarray]:
+    """The encoder's output for each text or pair: a float32 array (tokens, width), special tokens included.
+
+    This is transformers' ``last_hidden_state``. A text longer than ``max_seq_length`` is cut, with a warning.
+    """
+    settings, loaded = settings_and_model(InputSettings, options)
+    given = given_texts(texts, settings)
+    pretrained = loaded or load_for(settings.model or DEFAULT_MODEL, None, mapped=True)
+    forward = Forward(pretrained, settings.dtype)
+    encode = PieceEncoder(pretrained.tokenizer, settings.length(pretrained.config.max_length))
+    inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
+    results: list[np.ndarray] = []
+    with device.working_memory():
+        for batch in chunks(inputs):
+            for row in rows_of(encode(batch), pretrained.tokenizer.pad_id):
+                states = forward.values(encoder_states, row_inputs(forward.model, row))
+                results += np.split(states[: row.tokens], row.starts[1:])
+    encode.warn()
+    return results
 
 
 def _vectors(forward: Forward, row: Row, recipe: Recipe, skipped: int) -> np.ndarray:
@@ -79,14 +107,14 @@ def _vectors(forward: Forward, row: Row, recipe: Recipe, skipped: int) -> np.nda
     return forward.values(Vectors.__call__, vectors, pooling)[: len(row.starts)]
 
 
-def _column(table: Table, settings: EmbedSettings) -> Key:
+def _column(table: Table, settings: InputSettings) -> Key:
     named = table.named("text", "--text-field", settings.text_field, TEXT[:2])
     return named or table.only("text", "--text-field", table.free(is_prose) or table.free(has_words))
 
 
 def _recipe(pretrained: Pretrained, settings: EmbedSettings) -> Recipe:
     limit = pretrained.config.max_length
-    own = SentenceFiles(pretrained.name, pretrained.folder).recipe(limit)
+    own = pretrained.recipe
     if own is None and not settings.pooling:
         log.info("%s does not say how to pool, so each vector is the mean of a text's states.", pretrained.name)
     recipe = settings.applied_to(own or Recipe())
@@ -126,6 +154,7 @@ def output_path(name: str, sources: Sequence[str]) -> Path:
 
 @contextmanager
 def vector_file(path: Path, width: int, *, as_npy: bool) -> Iterator[Write]:
+    """Vectors are written as they come. The file appears only when it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary, temporary.open("wb") as file:
         if not as_npy:

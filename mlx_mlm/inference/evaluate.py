@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -11,9 +10,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.common.progress import progress
+from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.corpus import load_documents
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.masking import TokenMasker
@@ -21,19 +22,19 @@ from mlx_mlm.data.packing import PackedRows, RowSource, pack
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.inference.settings import EvalSettings
+from mlx_mlm.keywords import Unpack
 from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.loading import Pretrained, load, settings_and_model
+from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm, settings_and_model
 from mlx_mlm.pretrained.tokenizer import check_sentinels
 
 logger = logging.getLogger(__name__)
 
 TOKENS_AT_ONCE = 2048
 
-PathLike = str | os.PathLike[str]
 
 # Two live bars would draw over each other, so whoever holds the terminal puts a stand-in for ``progress`` here.
 Display = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
@@ -52,7 +53,7 @@ class Evaluation:
     targets: int
 
 
-def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
+def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Evaluate]) -> Evaluation:
     """Mask 15% of ``data``, the same tokens every time, and measure how well a model restores them.
 
     A T5 model has 15% removed in spans, and its targets are all that its decoder should write.
@@ -61,7 +62,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Any) -> Evaluation:
     """
     settings, loaded = settings_and_model(EvalSettings, {"data": data, **options})
     check_sources(settings.data)
-    pretrained = loaded or load(settings.model)
+    pretrained = as_masked_lm(loaded or settings.model)
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
     rows = pack(documents, pretrained.tokenizer, length, "documents")

@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import PathLike
 from mlx_mlm.inference.beam_search import Beam, Row, normalized, search_words, shifted
 from mlx_mlm.inference.forward import Forward, features, in_numpy, packed
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
@@ -19,7 +19,7 @@ from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch
 from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.linear import linear
-from mlx_mlm.pretrained.loading import Pretrained, load_briefly
+from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.tokenizer import PATTERN, check_sentinels
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class FilledText:
 def fill_mask(
     texts: str | Iterable[str],
     *,
-    model: str | os.PathLike[str] | Pretrained = FillMaskSettings.model,
+    model: PathLike | Pretrained = FillMaskSettings.model,
     top_k: int = FillMaskSettings.top_k,
     targets: str | Iterable[str] = FillMaskSettings.target,
     joint: bool = FillMaskSettings.joint,
@@ -82,7 +82,7 @@ def fill_mask(
     texts = [texts] if isinstance(texts, str | bytes) else list(texts)
     for text in (*texts, *settings.target):
         check_text(text)
-    pretrained = model if isinstance(model, Pretrained) else load_briefly(model)
+    pretrained = as_masked_lm(model, mapped=True)
     if writes := Ability.FILLS_SPANS in pretrained.config.abilities:
         check_sentinels(pretrained.tokenizer, pretrained.name)
     masked = [MaskedText(text, pretrained.tokenizer, PATTERN if writes else None) for text in texts]

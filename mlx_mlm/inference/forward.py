@@ -134,6 +134,10 @@ class Packed(NamedTuple):
         return inputs._replace(selection=Selection.of(selected, rows * width, width)), slots
 
 
+def encoder_states(inputs: Inputs, model: MaskedLM) -> mx.array:
+    return model(inputs)
+
+
 def features(inputs: Inputs, model: MaskedLM) -> mx.array:
     return model.features(inputs)
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.progress import progress
+from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.files import Notes
 from mlx_mlm.data.minimal_pairs import MinimalPair, read_pairs
 from mlx_mlm.data.records import read_texts
@@ -19,11 +21,10 @@ from mlx_mlm.data.sources import Source, check_sources, open_source
 from mlx_mlm.inference.masked_text import check_text, excerpt
 from mlx_mlm.inference.scorer import ScoredText, Scorer, Text, encode, pseudo_perplexity, shared
 from mlx_mlm.inference.settings import ScoreSettings
+from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.loading import settings_and_model
 
 log = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Scores(list[ScoredText]):
         return totals.pseudo_perplexity
 
 
-def score(texts: str | Iterable[str] | None = None, **options: Any) -> Scores:
+def score(texts: str | Iterable[str] | None = None, **options: Unpack[keywords.Score]) -> Scores:
     """Score ``texts``, or the documents of ``data``. The higher a score, the likelier the model finds the text.
 
     The options are the flags of ``mlx-mlm score``, with underscores: ``model``, ``data``, ``method``, ``per_token``,
@@ -67,7 +68,7 @@ def score(texts: str | Iterable[str] | None = None, **options: Any) -> Scores:
     return Scores(stream_scores(texts, **options))
 
 
-def stream_scores(texts: str | Iterable[str] | None = None, **options: Any) -> Iterator[ScoredText]:
+def stream_scores(texts: str | Iterable[str] | None = None, **options: Unpack[keywords.Score]) -> Iterator[ScoredText]:
     """As :func:`score`, but results come as they are ready, and a corpus need not fit in memory."""
     settings, loaded = settings_and_model(ScoreSettings, options)
     if settings.pairs:
@@ -150,7 +151,9 @@ class PairScores:
     results: list[ScoredPair] = dataclasses.field(repr=False)
 
 
-def score_pairs(pairs: PathLike | Sequence[PathLike] | Iterable[tuple[str, str]], **options: Any) -> PairScores:
+def score_pairs(
+    pairs: PathLike | Sequence[PathLike] | Iterable[tuple[str, str]], **options: Unpack[keywords.ScorePairs]
+) -> PairScores:
     """Score minimal pairs: files of them, or tuples of the text that should win and the other.
 
     The options are the flags of ``mlx-mlm score``, with underscores: ``model``, ``method``, ``per_token``, and so on.

@@ -23,7 +23,7 @@ from mlx_mlm.ops import device
 from mlx_mlm.ops.attention import attention_received
 from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.families import require
-from mlx_mlm.pretrained.loading import Pretrained, load
+from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 UNMASKED = ("aul", "aula")
@@ -210,7 +210,7 @@ def pseudo_perplexity(total: float, tokens: int) -> float:
 class Scorer:
     def __init__(self, settings: ScoreSettings, loaded: Pretrained | None) -> None:
         self.settings = settings
-        pretrained = loaded or load(settings.model)
+        pretrained = as_masked_lm(loaded or settings.model)
         self.tokenizer = pretrained.tokenizer
         require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
         length = length_within(settings.max_seq_length, pretrained.config.max_length)

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
@@ -16,6 +17,10 @@ GAP_PIECES = 20  # the default for T5
 METHODS = ("pll", "pll-word-l2r", "aul", "aula", "crows")
 PSEUDO_LIKELIHOODS = METHODS[:2]  # the methods that have a pseudo-perplexity
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def model_setting(default: str | None = DEFAULT_MODEL) -> Any:
+    return setting(default, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL", path=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +67,6 @@ class CorpusSettings(ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(CorpusSettings):
-    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
-
-
-@dataclass(frozen=True, kw_only=True)
 class BatchSettings(Settings):
     batch_size: int | None = setting(
         None,
@@ -77,8 +77,10 @@ class BatchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(DtypeSettings, BatchSettings, ModelSettings):
+class EvalSettings(DtypeSettings, BatchSettings, CorpusSettings):
     """Every setting of ``evaluate``."""
+
+    model: str = model_setting()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +88,7 @@ class CompareSettings(BatchSettings, CorpusSettings):
     """Every setting of ``compare``."""
 
     general_data: tuple[str, ...] = setting(
-        (), "Text from outside the domain, to show what was forgotten. Repeat it for more.", metavar="PATH"
+        (), "Text from outside the domain, to show what was forgotten. Repeat it for more.", metavar="PATH", path=True
     )
     words: int = setting(10, "How many words to list as gained, and as lost.", minimum=0)
     min_count: int = setting(5, "List only words that were masked at least this often.", minimum=1)
@@ -94,7 +96,7 @@ class CompareSettings(BatchSettings, CorpusSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FillMaskSettings(DtypeSettings):
-    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+    model: str = model_setting()
     top_k: int = setting(5, "How many fills to give for each mask.", aliases=("top_k",), minimum=1)
     target: tuple[str, ...] = setting(
         (), "Score this word or phrase, in place of the likeliest fills. Repeat it for more.", metavar="WORD"
@@ -128,14 +130,18 @@ class FillMaskSettings(DtypeSettings):
 class ScoreSettings(DtypeSettings, ReadOptions):
     """Every setting of ``score`` and ``score_pairs``."""
 
-    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+    model: str = model_setting()
     data: tuple[str, ...] = setting(
-        (), "A file, folder or glob of texts to score, or - for standard input. Repeat it for more.", metavar="PATH"
+        (),
+        "A file, folder or glob of texts to score, or - for standard input. Repeat it for more.",
+        metavar="PATH",
+        path=True,
     )
     pairs: tuple[str, ...] = setting(
         (),
         "Minimal pairs: BLiMP, CrowS-Pairs, or two columns with the better text first. Repeat it for more.",
         metavar="FILE",
+        path=True,
     )
     method: str = setting(
         "pll",
@@ -166,7 +172,7 @@ class ScoreSettings(DtypeSettings, ReadOptions):
 class InputSettings(DtypeSettings, ReadOptions):
     """What every job that runs a fine-tuned model over texts is told."""
 
-    model: str | None = setting(None, "A Hub id or a folder.", aliases=("model_name_or_path",), metavar="MODEL")
+    model: str | None = model_setting(None)
     data: tuple[str, ...] = redeclared(CorpusSettings, "data", aliases=())
     max_seq_length: int | None = setting(None, "The most tokens read at once. Default: the model's limit.", minimum=4)
 
@@ -209,12 +215,14 @@ class PoolingOptions(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedSettings(PoolingOptions, InputSettings):
-    model: str = redeclared(InputSettings, "model", default=DEFAULT_EMBEDDER)
+    model: str = model_setting(DEFAULT_EMBEDDER)
     max_seq_length: int | None = redeclared(
         InputSettings, "max_seq_length", "Longer texts are cut to this many tokens. Default: the model's own length."
     )
     prompt_name: str | None = setting(None, "Or use the model's prompt of this name, such as query.", metavar="NAME")
-    output: str | None = setting(None, "Write the vectors to this .npy or .jsonl.", parse=_vector_file, metavar="FILE")
+    output: str | None = setting(
+        None, "Write the vectors to this .npy or .jsonl.", parse=_vector_file, metavar="FILE", path=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,12 +6,11 @@ on. A fill's score includes the probability that it ends where it does, so fills
 
 from collections.abc import Iterator, Sequence
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.beam_search import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
-from mlx_mlm.inference.forward import Forward, in_numpy, packed
+from mlx_mlm.inference.forward import Forward, encoder_states, in_numpy, packed
 from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
 from mlx_mlm.inference.settings import GAP_PIECES, FillMaskSettings
 from mlx_mlm.models.inputs import Inputs
@@ -21,10 +20,6 @@ from mlx_mlm.pretrained.tokenizer import sentinel_ids
 
 LOGIT_ROWS = 128  # beams whose logits exist at once
 MAX_KEPT = 50_000  # tokens whose keys and values the decoder holds, over all the beams
-
-
-def _encoded(inputs: Inputs, model: T5) -> mx.array:
-    return model(inputs)
 
 
 class GapSearch:
@@ -90,7 +85,7 @@ class GapSearch:
         """The encoder's pass may be compiled. The decoder's are not, since each step has shapes of its own."""
         assert isinstance(self.forward.model, T5)
         (batch,) = packed([source], self.forward.pretrained.tokenizer.pad_id)
-        encoded = self.forward(_encoded, Inputs.of(batch.ids, batch.documents))
+        encoded = self.forward(encoder_states, Inputs.of(batch.ids, batch.documents))
         return Writer(self.forward.model, encoded[: len(source)])
 
     def _scores(self, writer: Writer, beams: Sequence[Beam]) -> Iterator[np.ndarray]:

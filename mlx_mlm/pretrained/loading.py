@@ -15,7 +15,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import S
+from mlx_mlm.common.settings import PathLike, S
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.compiling import Traces
@@ -26,6 +26,8 @@ from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SENTENCES
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.matching import Matching, read_arrays
 from mlx_mlm.pretrained.matrices import expect_adapters, expect_quantized
+from mlx_mlm.pretrained.sentence_files import SentenceFiles
+from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.tasks import build, labels_in, with_labels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
@@ -60,6 +62,11 @@ class Pretrained:
         return labels_in(self.config_keys)
 
     @functools.cached_property
+    def recipe(self) -> Recipe | None:
+        """How a sentence-transformers model makes its vectors. None for any other model."""
+        return SentenceFiles(self.name, self.folder).recipe(self.config.max_length)
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of the content of ``files``, wherever they lie. Ask for it before anything may replace them."""
         digests = {}
@@ -81,21 +88,9 @@ def named_parameters(model: MaskedLM) -> dict[str, mx.array]:
     return dict(tree_flatten(model.parameters()))
 
 
-def load(
-    model: str | os.PathLike[str], *, training: bool = False, seed: int = 0, dropout: float | None = None
-) -> Pretrained:
-    """Load ``model``, a Hub id or a folder.
-
-    The weights keep their stored dtype. With ``training`` they become float32, and a checkpoint with no masked-LM
-    head gets a new one drawn from ``seed``. ``dropout`` replaces every dropout rate, but not in what is saved.
-    Quantised matrices and a LoRA checkpoint's adapters stay as they are, until ``make_plain`` is called.
-    """
+def load(model: PathLike, *, training: bool = False, seed: int = 0, dropout: float | None = None) -> Pretrained:
+    """:func:`load_for` a masked LM."""
     return load_for(model, MASKED_LM, training=training, seed=seed, dropout=dropout)
-
-
-def load_finetuned(model: str | os.PathLike[str]) -> Pretrained:
-    """Load a classifier, a tagger or a reranker once, to give to ``predict`` many times."""
-    return load_for(model, None)
 
 
 def settings_and_model(kind: type[S], options: Mapping[str, Any]) -> tuple[S, Pretrained | None]:
@@ -105,13 +100,25 @@ def settings_and_model(kind: type[S], options: Mapping[str, Any]) -> tuple[S, Pr
     return kind(**options), loaded
 
 
-def load_briefly(model: str | os.PathLike[str]) -> Pretrained:
-    """For one quick job: the weights may be views of their files, which spares copying them."""
-    return load_for(model, MASKED_LM, mapped=True)
+def as_masked_lm(model: PathLike | Pretrained, *, mapped: bool = False) -> Pretrained:
+    """Load ``model`` unless it is loaded already. One without a masked-LM head is refused."""
+    if not isinstance(model, Pretrained):
+        return load_for(model, MASKED_LM, mapped=mapped)
+    if "head" not in model.model:
+        raise _no_head(model.name, model.folder)
+    return model
+
+
+def _no_head(name: str, folder: Path) -> MlxMlmError:
+    other = f"its generator, {folder / GENERATOR}" if (folder / GENERATOR / CONFIG).is_file() else "another model"
+    return MlxMlmError(
+        f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
+        f"Choose {other}, or give this one a head with `mlx-mlm train`."
+    )
 
 
 def load_for(
-    model: str | os.PathLike[str],
+    model: PathLike,
     task: str | None,
     *,
     labels: Sequence[str] | None = None,
@@ -119,11 +126,14 @@ def load_for(
     seed: int = 0,
     dropout: float | None = None,
     mapped: bool = False,
+    prefer_masked_lm: bool = False,
 ) -> Pretrained:
-    """:func:`load`, for any task of ``families.base``; or with None, for the checkpoint's own.
+    """Load ``model``, a Hub id or a folder, with the head of ``task``; or with None, of the checkpoint's own task.
 
-    With ``training``, whatever the checkpoint lacks of a classifier is drawn. So is its last layer, unless that was
-    trained for this task and for these very ``labels``.
+    With ``prefer_masked_lm``, any checkpoint that has a masked-LM head counts as a masked LM.
+    With ``training``, the weights become float32, and missing parts of the head are initialised from ``seed``. So is a
+    classifier's last layer, unless it was trained for this task and these ``labels``.
+    With ``mapped``, the weights may be views of their files. That saves a copy, but the files must not change.
     """
     check_process()
     name = os.fspath(model)
@@ -136,7 +146,9 @@ def load_for(
     stored_task = family.task_named(config_keys)
     if stored_task is None or not family.head(stored_task).classifier:
         stored_task = MASKED_LM if matching.has_head() else ENCODER
-    task = task or (MASKED_LM if stored_task == SENTENCES else stored_task)
+    if task is None:
+        is_masked_lm = stored_task == SENTENCES or (prefer_masked_lm and matching.has_head())
+        task = MASKED_LM if is_masked_lm else stored_task
     same_classes = task in (stored_task, SENTENCES)
     if labels is not None and same_classes:
         same_classes = with_labels({}, labels)["id2label"] == config_keys.get("id2label")
@@ -151,11 +163,7 @@ def load_for(
     tensors = matching.parameters(shapes, task, stored_task, same_classes=same_classes)
     drawn = {key.partition(".")[0] for key in shapes.keys() - tensors.keys()}
     if "head" in drawn and not training:
-        other = f"its generator, {folder / GENERATOR}" if (folder / GENERATOR / CONFIG).is_file() else "another model"
-        raise MlxMlmError(
-            f"{name} has no masked-LM head: it is an encoder alone, or a model for another task. "
-            f"Choose {other}, or give this one a head with `mlx-mlm train`."
-        )
+        raise _no_head(name, folder)
     if drawn and not training:
         raise MlxMlmError(f"{name} was not trained for {task}. Choose another model, or use `mlx-mlm finetune`.")
     tokenizer, tokenizer_files = _fitting_tokenizer(folder, config)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import declarations
+from mlx_mlm.common.settings import PathLike, declarations
 from mlx_mlm.data.labelled.examples import Examples, Labelled
 from mlx_mlm.data.labelled.reading import Items, read_held_out
 from mlx_mlm.data.sources import check_sources
@@ -16,6 +16,7 @@ from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.inference.inputs import given_texts
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.settings import EvalSettings, InputSettings
+from mlx_mlm.keywords import Unpack
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
@@ -30,7 +31,7 @@ TaskEvalSettings: type[EvalSettings] = dataclasses.make_dataclass(
 )
 
 
-def predict(texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Any]:
+def predict(texts: str | Iterable[str | Sequence[str]] | None = None, **options: Unpack[keywords.Predict]) -> list[Any]:
     """Run a fine-tuned model over ``texts``, each a text or a pair; or over the records of ``data``.
 
     The options are the flags of ``mlx-mlm predict``, with underscores. ``model`` is a Hub id, a folder, or what
@@ -39,10 +40,7 @@ def predict(texts: str | Iterable[str | Sequence[str]] | None = None, **options:
     return list(stream_predictions(texts, **options))
 
 
-PathLike = str | os.PathLike[str]
-
-
-def stream_predictions(texts: Any = None, **options: Any) -> Iterator[Result]:
+def stream_predictions(texts: Any = None, **options: Unpack[keywords.Predict]) -> Iterator[Result]:
     """As :func:`predict`, but results come as they are ready."""
     settings, loaded = settings_and_model(PredictSettings, options)
     given = given_texts(texts, settings)
@@ -106,7 +104,7 @@ def task_of(model: str) -> str | None:
     return next((name for name, spec in FINETUNING_TASKS.items() if spec.head == head and spec.recognizes(saved)), None)
 
 
-def evaluate_task(data: PathLike | Sequence[PathLike], **options: Any) -> dict[str, float]:
+def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.EvaluateTask]) -> dict[str, float]:
     """The metrics of a fine-tuned model on labelled ``data``, computed as in its run, and the count of ``examples``.
 
     The options are the flags of ``mlx-mlm eval``, with underscores. ``model`` is a Hub id or a folder.

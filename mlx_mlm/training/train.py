@@ -4,20 +4,21 @@ import errno
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.files import is_finder_file, write_text
 from mlx_mlm.common.macos import kept_awake
-from mlx_mlm.common.settings import Settings, declarations
+from mlx_mlm.common.settings import PathLike, Settings, declarations
 from mlx_mlm.data.files import printable
 from mlx_mlm.data.sources import check_sources
-from mlx_mlm.inference.evaluate import PathLike
+from mlx_mlm.keywords import Unpack
 from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.tasks import settings_of
@@ -83,7 +84,7 @@ def train(
     config: str | os.PathLike[str] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     masker: object = None,
-    **options: Any,
+    **options: Unpack[keywords.Train],
 ) -> TrainResult:
     """Train on ``data``, and write a folder that transformers loads.
 
@@ -100,7 +101,7 @@ def finetune(
     *,
     config: PathLike | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
-    **options: Any,
+    **options: Unpack[keywords.Finetune],
 ) -> TrainResult:
     """Fine-tune an encoder on labelled ``data``. ``task`` is one of ``mlx-mlm finetune``, such as "classify" or "ner".
 
@@ -111,7 +112,7 @@ def finetune(
 
 def _run(
     kind: type[RunSettings],
-    options: dict[str, Any],
+    options: Mapping[str, Any],
     config: PathLike | None,
     callback: Callable[[dict[str, Any]], object] | None,
     masker: object = None,

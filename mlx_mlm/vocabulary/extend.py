@@ -10,7 +10,6 @@ import dataclasses
 import itertools
 import json
 import logging
-import os
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -24,8 +23,11 @@ import tokenizers
 from mlx.utils import tree_unflatten
 from tokenizers import AddedToken
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.sources import check_sources
+from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.loading import Pretrained, load, named_parameters
 from mlx_mlm.pretrained.matching import BIAS, DECODER, EMBEDDING
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of
@@ -189,7 +191,7 @@ class Extension:
     tokens_per_word_after: float
 
 
-def extend_tokenizer(data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any) -> Extension:
+def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.ExtendTokenizer]) -> Extension:
     """Write ``model`` to ``output`` with up to ``add`` more words, whose rows start as the mean of their old pieces'.
 
     The options are the flags of ``mlx-mlm tokenizer extend``, with underscores.

@@ -13,7 +13,7 @@ SAMPLE_CHARACTERS = 20_000_000
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings(ReadOptions):
     data: tuple[str, ...] = setting(
-        (), "A file, folder or glob of text, or - for standard input. Repeat it for more.", metavar="PATH"
+        (), "A file, folder or glob of text, or - for standard input. Repeat it for more.", metavar="PATH", path=True
     )
     sample_size: int = setting(
         SAMPLE_CHARACTERS, "Of a longer corpus, use this many characters, drawn from all of it.", minimum=10_000
@@ -25,7 +25,7 @@ class SampleSettings(ReadOptions):
 class TokenizerSettings(SampleSettings):
     """Every setting of ``train_tokenizer``."""
 
-    output: str = setting("weights/tokenizer", "The folder to write.", metavar="DIR")
+    output: str = setting("weights/tokenizer", "The folder to write.", metavar="DIR", path=True)
     kind: str = setting(
         "bpe", "Byte-level BPE as in ModernBERT, WordPiece as in BERT, or Unigram as in XLM-R.", choices=KINDS
     )
@@ -39,7 +39,7 @@ class TokenizerSettings(SampleSettings):
 class ExtendSettings(SampleSettings):
     """Every setting of ``extend_tokenizer``."""
 
-    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", metavar="MODEL")
-    output: str = setting("weights/extended", "The folder to write.", metavar="DIR")
+    model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", metavar="MODEL", path=True)
+    output: str = setting("weights/extended", "The folder to write.", metavar="DIR", path=True)
     add: int = setting(1000, "The most words to add.", minimum=1, maximum=100_000)
     min_count: int = setting(2, "Add only words that occur at least this often.", minimum=1)

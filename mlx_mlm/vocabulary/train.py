@@ -15,13 +15,16 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK, write_text
 from mlx_mlm.common.progress import progress
+from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.files import Notes
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import check_sources, open_source
+from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.t5 import ROLES
@@ -55,7 +58,7 @@ class TrainedTokenizer:
 
 
 def train_tokenizer(
-    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any
+    data: PathLike | Sequence[PathLike], **options: Unpack[keywords.TrainTokenizer]
 ) -> TrainedTokenizer:
     """Learn a vocabulary from ``data``, and write a folder that transformers and ``train(tokenizer=...)`` load.
 

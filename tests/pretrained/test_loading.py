@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_mlm import MlxMlmError, convert
-from mlx_mlm.pretrained.loading import load, load_briefly, named_parameters
+from mlx_mlm.pretrained.loading import as_masked_lm, load, named_parameters
 from mlx_mlm.pretrained.saving import save
 from tests.support.checkpoints import (
     assert_same_parameters,
@@ -177,5 +177,5 @@ def test_a_tokenizer_with_ids_beyond_the_table_is_refused(bert):
 @pytest.mark.parametrize("form", [{"to": "hf"}, {"dtype": "float16"}, {"dtype": "bfloat16"}, {"quantize": 4}])
 def test_mapped_weights_equal_copied_ones(tiny_modernbert, form, tmp_path):
     folder = convert(tiny_modernbert, tmp_path / "model", **form)
-    copied, mapped = (named_parameters(read(folder).model) for read in (load, load_briefly))
+    copied, mapped = (named_parameters(as_masked_lm(folder, mapped=mapped).model) for mapped in (False, True))
     assert copied.keys() == mapped.keys() and all(mx.array_equal(copied[name], mapped[name]) for name in copied)
