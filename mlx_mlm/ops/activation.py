@@ -19,7 +19,16 @@ class _Activation(NamedTuple):
 
 
 def _normal_cdf(x: mx.array) -> mx.array:
-    return 0.5 + 0.5 * mx.erf(x * math.sqrt(0.5))
+    if dispatch.on_gpu():
+        return 0.5 + 0.5 * mx.erf(x * math.sqrt(0.5))
+    # On a CPU, MLX computes erf one element at a time. Formula 26.2.19 of Abramowitz and Stegun needs no function
+    # call, and is right to 1e-6 in float32. On a GPU it would be too long for one fused kernel.
+    size, square = mx.abs(x), x * x
+    even = 0.0211410061 + square * (0.0000380036 + square * 0.0000053830)
+    odd = 0.0498673470 + square * (0.0032776263 + square * 0.0000488906)
+    base = 1 + (size * odd + square * even)
+    tail = 0.5 / base.square().square().square().square()
+    return mx.where(x < 0, tail, 1 - tail)
 
 
 def _sigmoid_activation(linear: float, cubic: float) -> _Activation:

@@ -132,9 +132,10 @@ def reference_rows(
     size, live = logits.shape[1], weights != 0
     scores = logits.astype(mx.float32) + bias
     scores = scores - scores.max(axis=1, keepdims=True)
-    total = mx.logsumexp(scores, axis=1)
+    powers = mx.exp(scores)
+    total = powers.sum(axis=1)
     known = mx.clip(ids, 0, size - 1)
-    losses = total - (1 - smoothing) * mx.take_along_axis(scores, known[:, None], axis=1)[:, 0]
+    losses = mx.log(total) - (1 - smoothing) * mx.take_along_axis(scores, known[:, None], axis=1)[:, 0]
     if smoothing:
         losses = losses - smoothing * scores.mean(axis=1)
     losses = mx.where(live, mx.where(known == ids, losses, mx.nan), 0)
@@ -142,7 +143,7 @@ def reference_rows(
     if not gradient:
         return losses, predictions, None
     wanted = (mx.arange(size) == ids[:, None]) * (1 - smoothing) + smoothing / size
-    slopes = (mx.exp(scores - total[:, None]) - wanted) * weights[:, None]
+    slopes = (powers / total[:, None] - wanted) * weights[:, None]
     return losses, predictions, mx.where(live[:, None], slopes, 0).astype(logits.dtype)
 
 

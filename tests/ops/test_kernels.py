@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from transformers.activations import ACT2FN
 
 from mlx_mlm.models.config import ACTIVATIONS
+from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.adamw import adamw, adamw_factors, global_norm
 from mlx_mlm.ops.attention import attention
@@ -164,3 +165,21 @@ def test_dropout_is_unbiased_and_independent_between_tokens_features_and_sites(p
     assert (kept == 0).mean() == pytest.approx(0.2, abs=0.4 * error)
     for a, b in [(kept[1:], kept[:-1]), (kept[:, 1:], kept[:, :-1]), (kept, other)]:
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < error
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "relu", "silu"])
+@pytest.mark.parametrize("pretend", [False, True], ids=["this device", "a GPU's graph"])
+def test_plain_activations_and_their_gradients_are_exact_to_float32(pretend, name, gated, monkeypatch):
+    monkeypatch.setattr(dispatch, "pretend_gpu", pretend)
+    x = np.concatenate([np.linspace(-9, 9, 2000), [-4e4, 4e4, -15, 15]]).astype(np.float32).reshape(-1, 1)
+    x = np.concatenate([x, np.full_like(x, 0.5)], axis=1) if gated else x
+    leaf = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    options = {"approximate": "tanh"} if name == "gelu_new" else {}
+    expected = getattr(torch.nn.functional, name.removesuffix("_new"))(leaf[:, :1], **options)
+    expected = expected * leaf[:, 1:] if gated else expected
+    expected.sum().backward()
+    with reference_path():
+        (y,), (dx,) = mx.vjp(lambda x: activate(x, name, gated=gated), [mx.array(x)], [mx.ones((len(x), 1))])
+    np.testing.assert_allclose(y, expected.detach(), atol=2e-6, rtol=1e-6)
+    np.testing.assert_allclose(dx, leaf.grad, atol=2e-6, rtol=1e-6)
