@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Kernel, Op, Trial, sample, trial_of, with_gradients
+from mlx_mlm.ops.functions import decay, normal_cdf
 from mlx_mlm.ops.gradients import after, custom_function
 from mlx_mlm.ops.metal import activation as metal
 
@@ -16,19 +17,6 @@ from mlx_mlm.ops.metal import activation as metal
 class _Activation(NamedTuple):
     value: Callable[[mx.array], mx.array]
     slope: Callable[[mx.array], mx.array]
-
-
-def _normal_cdf(x: mx.array) -> mx.array:
-    if dispatch.on_gpu():
-        return 0.5 + 0.5 * mx.erf(x * math.sqrt(0.5))
-    # On a CPU, MLX computes erf one element at a time. Formula 26.2.19 of Abramowitz and Stegun needs no function
-    # call, and is right to 1e-6 in float32. On a GPU it would be too long for one fused kernel.
-    size, square = mx.abs(x), x * x
-    even = 0.0211410061 + square * (0.0000380036 + square * 0.0000053830)
-    odd = 0.0498673470 + square * (0.0032776263 + square * 0.0000488906)
-    base = 1 + (size * odd + square * even)
-    tail = 0.5 / base.square().square().square().square()
-    return mx.where(x < 0, tail, 1 - tail)
 
 
 def _sigmoid_activation(linear: float, cubic: float) -> _Activation:
@@ -47,7 +35,7 @@ def _sigmoid_activation(linear: float, cubic: float) -> _Activation:
 # In the order of the switches in cpu/activation.cpp and metal/activation.h.
 _FUNCTIONS = {
     "gelu": _Activation(
-        lambda x: x * _normal_cdf(x), lambda x: _normal_cdf(x) + (x * (2 * math.pi) ** -0.5) * mx.exp(-0.5 * x * x)
+        lambda x: x * normal_cdf(x), lambda x: normal_cdf(x) + (x * (2 * math.pi) ** -0.5) * decay(0.5 * x * x)
     ),
     "gelu_new": _sigmoid_activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
     "relu": _Activation(lambda x: mx.maximum(x, 0), lambda x: (x > 0).astype(x.dtype)),

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_mlm.ops.blocks import Spans
 from mlx_mlm.ops.dispatch import Function, Kernel, Op, Trial, has_backward, sample
 from mlx_mlm.ops.dropout import Dropout, draw
+from mlx_mlm.ops.functions import softmax
 from mlx_mlm.ops.matrices import matmul, product_dtype
 from mlx_mlm.ops.metal.softmax_rows import softmax_rows
 
@@ -72,7 +73,7 @@ def _reference(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, s
     """
     if (visible := sight.visible()) is not None:
         added = mx.where(visible, mx.zeros((), q.dtype) if added is None else added, -mx.inf)
-    weights = dropped = mx.softmax(_scores(q, k, sight.scale, added), axis=-1, precise=True)
+    weights = dropped = softmax(_scores(q, k, sight.scale, added))
     if drop := sight.dropout:
         seeds = draw(sight.seeds[:, None, :, None], mx.arange(q.shape[1])[:, None, None])
         kept = drop.kept(seeds, sight.keys.numbers()[:, None, None, :], sight.start[:, None, :, None])

@@ -14,6 +14,7 @@ from mlx_mlm.ops.adamw import adamw, adamw_factors, global_norm
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dispatch import reference_path
 from mlx_mlm.ops.dropout import Dropout, dropout
+from mlx_mlm.ops.functions import softmax
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.layer_norm import layer_norm, rms_norm
 from mlx_mlm.ops.layout import Layout
@@ -183,3 +184,13 @@ def test_plain_activations_and_their_gradients_are_exact_to_float32(pretend, nam
         (y,), (dx,) = mx.vjp(lambda x: activate(x, name, gated=gated), [mx.array(x)], [mx.ones((len(x), 1))])
     np.testing.assert_allclose(y, expected.detach(), atol=2e-6, rtol=1e-6)
     np.testing.assert_allclose(dx, leaf.grad, atol=2e-6, rtol=1e-6)
+
+
+def test_the_plain_softmax_is_exact_to_float32_and_gives_masked_keys_nothing():
+    scores = (
+        np.random.default_rng(0).standard_normal((40, 300), np.float32) * np.linspace(0, 20, 40, dtype="f")[:, None]
+    )
+    scores[:, 200:] = -np.inf
+    found = np.array(softmax(mx.array(scores)))
+    np.testing.assert_allclose(found, torch.tensor(scores).double().softmax(-1), atol=1e-6, rtol=3e-6)
+    assert not found[:, 200:].any()
