@@ -25,13 +25,13 @@ def evaluate(as_json: bool, **options: Any) -> None:
 
     For a fine-tuned model, give its task's metrics on labelled data.
     """
-    of_task = {name: options.pop(name) for name in declarations(TaskOptions)}
+    task_options = {name: options.pop(name) for name in declarations(TaskOptions)}
     settings = EvalSettings(**options)
     from mlx_mlm.data.sources import check_sources
 
     check_sources(settings.data)
-    if any(of_task.values()) or mlx_mlm.task_of(settings.model):
-        _print_task(mlx_mlm.evaluate_task(**options, **of_task), as_json=as_json)
+    if any(task_options.values()) or mlx_mlm.task_of(settings.model):
+        _print_task(mlx_mlm.evaluate_task(**options, **task_options), as_json=as_json)
         return
     result = mlx_mlm.evaluate(**options)
     if as_json:
@@ -101,7 +101,7 @@ def _section(title: str, result: "Comparison") -> str:
     for heading, words in (("Gained most", result.gained), ("Lost most", result.lost)):
         if words:
             lines += ["", f"{'Masked':>10}{'Before':>10}{'After':>10}{'Change':>10}  {heading}"]
-        # A word holds only letters and digits, so it cannot drive the terminal.
+        # A word holds only letters and digits, so it needs no escaping.
         lines += [
             f"{item.count:10,}{item.before:10.2f}{item.after:10.2f}{item.after - item.before:+10.2f}  {item.word}"
             for item in words

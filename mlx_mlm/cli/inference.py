@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 MAX_INPUT = 64 * 2**20
 BAR = 30  # columns for a probability of 1
-SHOWN = 4  # numbers of a vector
+SHOWN = 4  # how many numbers of a vector are printed
 
 
 @click.command("fill-mask")
@@ -43,11 +43,12 @@ def fill_mask(texts: tuple[str, ...], target: tuple[str, ...], as_json: bool, **
         if as_json:
             print_json(result)
         else:
-            click.echo("\n" * (number > 0) + _fills_table(result, bars=sys.stdout.isatty()))
+            separator = "\n" if number else ""
+            click.echo(separator + _fills_table(result, bars=sys.stdout.isatty()))
 
 
 def _as_utf8(argument: str) -> str:
-    """In an ASCII locale, Python hands over the bytes of other letters undecoded."""
+    """In an ASCII locale, Python leaves the non-ASCII bytes of an argument undecoded."""
     return argument.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
@@ -67,16 +68,16 @@ def _standard_input(asked_for: bool) -> list[str]:
 
 
 def _shown(text: str) -> str:
-    """Control characters are spelled out, so that neither a text nor a vocabulary can drive the terminal."""
+    """Escape control characters, so that a text or a vocabulary cannot send commands to the terminal."""
     return "".join(repr(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
 
 
 def _width(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def _fills_table(result: "FilledText", *, bars: bool) -> str:
-    """click drops the styles when the output is no terminal."""
+    """The fills of one text. click drops the styles if the output is not a terminal."""
     lines = [click.style(_shown(result.text), bold=True)]
     # Masks that were filled together have the same sentences, and get a column each.
     if len({tuple(fill.sequence for fill in fills) for fills in result.masks}) == 1:
@@ -137,8 +138,8 @@ def _print_texts(results: Iterable["ScoredText"], *, summary: bool, as_json: boo
     from mlx_mlm.inference.score import Totals
 
     totals = Totals()
-    # Results come while the progress bar is up, so each takes the bar's line, and the bar is drawn again below.
-    erase = "\r\x1b[2K" * (sys.stdout.isatty() and sys.stderr.isatty())
+    # The progress bar is showing. Each result erases the bar's line, and the bar is drawn again below it.
+    erase = "\r\x1b[2K" if sys.stdout.isatty() and sys.stderr.isatty() else ""
     for result in results:
         totals.add(result)
         if not summary:

@@ -50,12 +50,13 @@ def mask(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     lines = [line for text in texts or ["-"] for line in (_standard_input(settings) if text == "-" else [_typed(text)])]
     masker = _masker(settings, lines)
     for number, result in enumerate(result for line in lines for result in _masked(line, masker, settings)):
-        click.echo(json.dumps(result) if as_json else "\n" * (number > 0) + _picture(result, masker.copies))
+        separator = "\n" if number else ""
+        click.echo(json.dumps(result) if as_json else separator + _rendered(result, masker.copies))
 
 
 def _typed(argument: str) -> str:
     try:
-        # In an ASCII locale, Python hands over the bytes of other letters undecoded.
+        # In an ASCII locale, Python leaves the non-ASCII bytes of an argument undecoded.
         text = unicodedata.normalize("NFC", argument.encode("utf-8", "surrogateescape").decode()).strip()
     except UnicodeError:
         raise MlxMlmError("A text is not valid UTF-8. Set the terminal to UTF-8, or pipe the text in.") from None
@@ -115,25 +116,27 @@ def _masked(text: str, masker: "Masker", settings: MaskSettings) -> Iterator[dic
             "input_ids": inputs,
             "targets": [place for place, label in enumerate(labels) if label >= 0],
             "fates": [
-                None if new == old and label < 0 else _fate(old, new, masker.tokenizer.mask_id)
+                None if new == old and label < 0 else _replacement(old, new, masker.tokenizer.mask_id)
                 for old, new, label in zip(ids, inputs, labels, strict=True)
             ],
         }
 
 
-def _fate(old: int, new: int, mask: int) -> str:
-    return "kept" if new == old else "mask" if new == mask else "random"
+def _replacement(old: int, new: int, mask: int) -> str:
+    if new == old:
+        return "kept"
+    return "mask" if new == mask else "random"
 
 
 def _shown(text: str) -> str:
-    """All of it, spelled so that neither a text nor a vocabulary can drive the terminal."""
+    """The whole text with control characters escaped, so that it cannot send commands to the terminal."""
     from mlx_mlm.data.files import printable
 
     return printable(text, len(text))
 
 
-def _picture(result: dict[str, Any], copies: int) -> str:
-    """The text with its targets in braces, over what the model reads. click drops colours off a terminal."""
+def _rendered(result: dict[str, Any], copies: int) -> str:
+    """The text with its targets in braces, and below it the model's input."""
     text, targets, fates = result["text"], set(result["targets"]), result["fates"]
     above, below, done = [], [], 0
     for place, ((start, end), fate) in enumerate(zip(result["offsets"], fates, strict=True)):

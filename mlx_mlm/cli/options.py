@@ -76,7 +76,7 @@ def typed(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str = "data") -> list[str] | None:
-    """The texts among the arguments; or None, with ``options`` naming the files or standard input to read instead."""
+    """The texts given as arguments. If there are none, return None and add the files or "-" to ``options``."""
     if texts == ("-",) or not (texts or options[files]):
         if not texts and (sys.stdin is None or sys.stdin.isatty()):
             raise MlxMlmError("There is no text. Give some in quotes, pipe it in, or name a file with --data.")
@@ -90,7 +90,7 @@ def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str =
         raise MlxMlmError("Give either texts or - for standard input, not both.")
     if not options[files] and all(map(os.path.isfile, texts)):
         logging.getLogger(__name__).warning("The name of a file is taken as the text. To read the file, give --data.")
-    # In an ASCII locale, Python hands over the bytes of other letters undecoded.
+    # In an ASCII locale, Python leaves the non-ASCII bytes of an argument undecoded.
     return [os.fsencode(text).decode("utf-8", "surrogateescape") for text in texts]
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-# Flags of run_mlm.py that have no twin here, and what to do instead.
+# Flags of run_mlm.py that have no equivalent here, and what to do instead.
 ADVICE = {
     "--per_device_train_batch_size": "Give --batch-size: a whole step's packed rows, or in finetune its examples.",
     "--gradient_accumulation_steps": "Give the whole step as --batch-size; it is split to fit the memory.",
@@ -18,7 +18,7 @@ ADVICE = {
 
 
 def respelled(command: click.Command, words: list[str]) -> list[str]:
-    """``words`` in the forms that click knows."""
+    """Rewrite the arguments ``words`` into the forms that click accepts."""
     if isinstance(command, click.Group):
         inner = command.commands.get(words[0]) if words else None
         return [words[0], *respelled(inner, words[1:])] if inner else words

@@ -63,7 +63,7 @@ def tokenizer_extend(as_json: bool, **options: Any) -> None:
 
 
 @click.command("doctor")
-@click.option("--benchmark", is_flag=True, help="Race every kernel again, and time this machine for about a minute.")
+@click.option("--benchmark", is_flag=True, help="Time every kernel again, and then this machine: about a minute.")
 @json_option
 def doctor(benchmark: bool, as_json: bool) -> None:
     """Show versions, the device, and which path each op takes."""

@@ -2,4 +2,4 @@
 
 
 class MlxMlmError(Exception):
-    """Something the user can put right. The message names the place, the cause and the way out."""
+    """A problem that the user can fix. The message says where it is, what caused it and what to do."""

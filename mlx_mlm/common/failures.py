@@ -16,7 +16,7 @@ LESS_WORK = "use a smaller batch, shorter texts or a smaller model"
 
 
 class _Kind(NamedTuple):
-    """In a ``remedy``, {less} is the way to compute less at once."""
+    """One kind of GPU failure. In ``remedy``, {less} is replaced by advice on how to compute less at once."""
 
     pattern: str
     cause: str
@@ -68,15 +68,16 @@ _KINDS = (
 
 
 def is_gpu_failure(error: BaseException) -> bool:
+    # MLX raises a plain RuntimeError for every GPU failure, so only the text identifies it.
     # One that happens while MLX is being imported arrives as an ImportError.
     return isinstance(error, RuntimeError | ImportError) and _FROM_METAL.match(str(error)) is not None
 
 
 def explain(error: BaseException, less: str = LESS_WORK) -> str:
-    """The cause, with MLX's own words, and on a second line the remedies."""
-    said = str(error).splitlines()[0].rstrip(". ")  # A compiler's whole log may follow.
-    kind = next(kind for kind in _KINDS if re.search(kind.pattern, said))
-    return f"{kind.cause}: {said}.\n{kind.remedy.format(less=less)}"
+    """A message for the user: the cause with MLX's error text, then the remedies on a second line."""
+    reported = str(error).splitlines()[0].rstrip(". ")  # A compiler's whole log may follow.
+    kind = next(kind for kind in _KINDS if re.search(kind.pattern, reported))
+    return f"{kind.cause}: {reported}.\n{kind.remedy.format(less=less)}"
 
 
 @contextmanager

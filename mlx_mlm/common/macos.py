@@ -20,11 +20,12 @@ SF_DATALESS = 0x40000000  # of sys/stat.h. Python names it only from 3.13.
 
 @contextmanager
 def kept_awake() -> Iterator[None]:
-    """The display may still sleep, and closing the lid still puts the Mac to sleep."""
+    """Prevent idle sleep, which GPU work alone does not. The display may still sleep, and so does a closed laptop."""
     if platform.system() != "Darwin" or _held.get():
         yield
         return
-    caffeinate, token = _start(), _held.set(True)
+    caffeinate = _start()
+    token = _held.set(True)
     try:
         yield
     finally:
@@ -56,7 +57,7 @@ def is_evicted(path: Path) -> bool:
 
 
 def download(paths: Iterable[Path], name: str) -> None:
-    """Fetch any of ``paths`` that is evicted, and say so, since the wait can be long. Messages call them ``name``."""
+    """Download the ``paths`` that are only in the cloud, with a notice. ``name`` describes them in messages."""
     evicted = [path for path in paths if is_evicted(path)]
     if not evicted:
         return

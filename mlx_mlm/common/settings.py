@@ -77,8 +77,8 @@ class Declaration:
             (self.above is not None and value <= self.above, f"more than {self.above}"),
             (self.below is not None and value >= self.below, f"less than {self.below}"),
         ]
-        for broken, rule in rules:
-            if broken:
+        for violated, rule in rules:
+            if violated:
                 raise MlxMlmError(f"{self.flag} must be {rule}, not {value!r}.")
         return value
 
@@ -97,7 +97,7 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 
 
 def redeclared(settings: type, name: str, help: str | None = None, **changes: Any) -> Any:
-    """A field that is the setting ``name`` of another class, but for its help, its ``default`` or other rules."""
+    """A copy of the setting ``name`` of another class, with a different help text, ``default`` or other rules."""
     field = next(field for field in dataclasses.fields(settings) if field.name == name)
     return setting(**{"default": field.default, **field.metadata, **({"help": help} if help else {}), **changes})
 

@@ -1,4 +1,4 @@
-"""Whether MLX exists for this Mac and this Python. The build reads this file alone, so it imports no other of ours."""
+"""Whether MLX exists for this Mac and this Python. The build runs this file alone, so it imports nothing of ours."""
 
 import platform
 

@@ -1,4 +1,4 @@
-"""Durations and sizes as people write them."""
+"""Parse and format durations, sizes, counts and metrics."""
 
 import re
 
@@ -9,9 +9,10 @@ _BYTES = {"m": 2**20, "g": 2**30, "t": 2**40}
 
 def parse_duration(text: str) -> float:
     """Seconds, from text such as ``90s``, ``45m`` or ``1h30m``."""
-    part, squeezed = _NUMBER + "(d|h|min|m|s)", text.lower().replace(" ", "")
-    seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, squeezed))
-    if not re.fullmatch(f"(?:{part})+", squeezed) or seconds <= 0:
+    part = _NUMBER + "(d|h|min|m|s)"
+    compact = text.lower().replace(" ", "")
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, compact))
+    if not re.fullmatch(f"(?:{part})+", compact) or seconds <= 0:
         raise ValueError("write a duration with its unit, such as 90s, 45m or 1h30m")
     return seconds
 
@@ -37,16 +38,16 @@ def format_size(size: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Such as "1 step" or "2,000 steps"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def is_share(metric: str) -> bool:
-    """Whether a metric of this name is at most 1 and better high, like accuracy, and not better low, like a loss."""
+    """True for a metric such as accuracy, which is at most 1 and where higher is better. False for a loss."""
     return not metric.endswith(("loss", "error"))
 
 
 def in_percent(metric: str) -> bool:
-    """A correlation is no share of anything, so it gets no percent sign."""
+    """Whether to show a metric as a percentage. Correlations are shown as plain numbers."""
     return is_share(metric) and metric not in ("spearman", "pearson")
 
 

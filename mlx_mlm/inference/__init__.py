@@ -1,1 +1,1 @@
-"""Jobs that use a model without changing it."""
+"""Using a model without training it: fill-mask, score, embed, evaluate and compare."""

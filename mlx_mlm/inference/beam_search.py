@@ -20,12 +20,12 @@ from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt
 from mlx_mlm.inference.settings import MAX_BEAMS, FillMaskSettings
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
-MAX_MASKS = 32  # that are filled together
+MAX_MASKS = 32  # the most masks that are filled together
 MAX_WORK = 2_000_000  # tokens that the search of one text may put through the model
 
 
 class Row(NamedTuple):
-    """Tokens without the template's, and the places in them to predict, in order."""
+    """Token ids without special tokens, and the indices to predict, in order."""
 
     ids: list[int]
     places: list[int]
@@ -40,7 +40,7 @@ class Beam(NamedTuple):
 
 
 class Best:
-    """The ``size`` likeliest of the beams that it is offered, best first. Of those with one key, it keeps one."""
+    """Keeps the ``size`` likeliest beams, best first. If beams have the same key, only the best is kept."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -49,43 +49,43 @@ class Best:
 
     @property
     def floor(self) -> float:
-        """A beam at or below this is of no use, since further tokens only lower its score."""
+        """The score that a beam must exceed. Further tokens only lower a beam's score."""
         return self.beams[-1].score if len(self.beams) == self.size else -math.inf
 
     def offer(self, beam: Beam, key: Hashable = None) -> None:
         if key is not None and key in self._keys:
-            twin = self._keys.index(key)
-            if self.beams[twin].score >= beam.score:
+            duplicate = self._keys.index(key)
+            if self.beams[duplicate].score >= beam.score:
                 return
-            del self.beams[twin], self._keys[twin]
+            del self.beams[duplicate], self._keys[duplicate]
         place = bisect.bisect_right(self.beams, -beam.score, key=lambda kept: -kept.score)
         self.beams.insert(place, beam)
         self._keys.insert(place, key)
         del self.beams[self.size :], self._keys[self.size :]
 
 
-def candidates(beam: Beam, scores: np.ndarray, allowed: np.ndarray, *rivals: Best) -> Iterator[Beam]:
-    """``beam`` with each of the ``allowed`` ids, best first, for as long as every one of ``rivals`` has use for it."""
+def candidates(beam: Beam, scores: np.ndarray, allowed: np.ndarray, *rankings: Best) -> Iterator[Beam]:
+    """``beam`` extended by each ``allowed`` id, best first, while its score is above the floor of all ``rankings``."""
     totals = beam.score + scores[allowed].astype(np.float64)
     left, chunk = np.arange(len(allowed)), 256
-    # Few are ever wanted, so the vocabulary is put in order a chunk at a time.
-    while len(left := left[totals[left] > max(best.floor for best in rivals)]):
+    # Few candidates are needed, so the vocabulary is sorted one chunk at a time.
+    while len(left := left[totals[left] > max(best.floor for best in rankings)]):
         order = left[np.argpartition(-totals[left], min(chunk, len(left) - 1))]
         top, left, chunk = order[:chunk], order[chunk:], chunk * 4
         for index in top[np.lexsort((top, -totals[top]))]:
-            if totals[index] <= max(best.floor for best in rivals):
+            if totals[index] <= max(best.floor for best in rankings):
                 return
             yield Beam(float(totals[index]), beam.words, (*beam.pieces, int(allowed[index])))
 
 
 def ordinary_tokens(tokenizer: Tokenizer) -> dict[int, str]:
-    """What a search may write, in the order of the ids."""
+    """The tokens that a search may produce, in the order of their ids."""
     tokens = {index: token for token, index in tokenizer.backend.get_vocab().items()}
     return {index: tokens[index] for index in sorted(tokens.keys() - tokenizer.special_ids)}
 
 
 def shifted(logits: np.ndarray, model: str) -> np.ndarray:
-    """Rows of logits, each less its largest."""
+    """Subtract its maximum from each row of logits."""
     top = logits.max(axis=1, keepdims=True)
     if not np.isfinite(top).all():
         raise NotFiniteError(f"{model} gives NaN or infinite scores, so its weights are damaged.")
@@ -100,7 +100,7 @@ def normalized(logits: np.ndarray) -> np.ndarray:
 def check_search(
     item: MaskedText, settings: FillMaskSettings, *, together: int, work: int, limit: int = MAX_WORK
 ) -> None:
-    """``together`` masks are filled at once, and at most ``work`` tokens go through the model."""
+    """Refuse a search that is too large. It fills ``together`` masks at once, and computes ``work`` tokens."""
     if settings.top_k > MAX_BEAMS:
         raise MlxMlmError(f"A search gives at most {MAX_BEAMS:,} fills, and --top-k is {settings.top_k:,}. Lower it.")
     if together > MAX_MASKS:
@@ -116,20 +116,20 @@ def check_search(
         )
 
 
-SEARCHES = 32  # that take their steps in the same passes
+SEARCHES = 32  # searches that share their forward passes
 
 # Yields the number of each row, in any order, with the log-probability of every id at its one place.
 Predict = Callable[[Sequence[Row]], Iterator[tuple[int, np.ndarray]]]
 
 
 def search_words(
-    masked: list[MaskedText], wanted: list[list[list[Word]]], settings: FillMaskSettings, room: int, predict: Predict
+    masked: list[MaskedText], wanted: list[list[list[Word]]], settings: FillMaskSettings, window: int, predict: Predict
 ) -> Iterator[tuple[int, Beam]]:
     """The best fills, each with the number of its text. ``wanted`` holds the targets of each mask of each text."""
     for item, targets in zip(masked, wanted, strict=True):
-        _check(item, targets, settings, room)
+        _check(item, targets, settings, window)
     searches = (
-        (number, _Search(item, masks, wanted[number], settings, room))
+        (number, _Search(item, masks, wanted[number], settings, window))
         for number, item in enumerate(masked)
         for every in [list(range(len(item.places)))]
         for masks in ([every] if settings.joint else [[mask] for mask in every])
@@ -144,24 +144,24 @@ def search_words(
         yield from ((number, beam) for number, search in group for beam in search.done.beams)
 
 
-def _check(item: MaskedText, targets: list[list[Word]], settings: FillMaskSettings, room: int) -> None:
+def _check(item: MaskedText, targets: list[list[Word]], settings: FillMaskSettings, window: int) -> None:
     sizes = [[len(word.ids) for word in words] or range(1, (settings.max_pieces or 1) + 1) for words in targets]
     longest = [max(own) for own in sizes]
-    if max(longest) > room:
+    if max(longest) > window:
         raise MlxMlmError(
-            f"A fill for {excerpt(item.text)} could be {max(longest)} tokens, and the model reads only {room}. "
+            f"A fill for {excerpt(item.text)} could be {max(longest)} tokens, and the model reads only {window}. "
             "Shorten the targets, or lower --max-pieces."
         )
     rows = 0
     for mask, own in enumerate(sizes):
         parents = settings.width if settings.joint and mask else 1
         rows += parents * sum(own) if settings.target else parents * len(own) + settings.width * (sum(own) - len(own))
-    length = min(room, len(item.ids) + (sum(longest) if settings.joint else max(longest)))
+    length = min(window, len(item.ids) + (sum(longest) if settings.joint else max(longest)))
     check_search(item, settings, together=len(sizes) if settings.joint else 1, work=rows * length)
 
 
 class _Step(NamedTuple):
-    """A beam that needs its next piece, of a word of ``size``. With targets, those that it can still become."""
+    """A beam that needs the next token of a word of ``size`` tokens. ``targets`` are those that it can still match."""
 
     beam: Beam
     size: int
@@ -172,14 +172,14 @@ class _Search:
     """Fills ``masks`` of one text. Give :meth:`extend` the scores for each of ``steps``, then :meth:`advance`."""
 
     def __init__(
-        self, item: MaskedText, masks: list[int], targets: list[list[Word]], settings: FillMaskSettings, room: int
+        self, item: MaskedText, masks: list[int], targets: list[list[Word]], settings: FillMaskSettings, window: int
     ) -> None:
-        self.item, self.masks, self.targets, self.settings, self.room = item, masks, targets, settings, room
-        self.most = settings.max_pieces or 1
-        self._spells = functools.cache(self._spells_word)
-        self._open([Beam(0.0, {})])
+        self.item, self.masks, self.targets, self.settings, self.window = item, masks, targets, settings, window
+        self.max_pieces = settings.max_pieces or 1
+        self._is_word = functools.cache(self._check_word)
+        self._start_mask([Beam(0.0, {})])
 
-    def _open(self, parents: list[Beam]) -> None:
+    def _start_mask(self, parents: list[Beam]) -> None:
         """Start on the next mask."""
         self.mask, *self.masks = self.masks
         self.done = Best(self.settings.width if self.masks else self.settings.count)
@@ -187,23 +187,23 @@ class _Search:
         self._growing: dict[int, Best] = {}
         self._forced: list[_Step] = []
         by_size = _grouped(self.targets[self.mask], lambda word: len(word.ids))
-        by_size = by_size or {size: [] for size in range(1, self.most + 1)}
+        by_size = by_size or {size: [] for size in range(1, self.max_pieces + 1)}
         self.steps = [_Step(parent, size, words) for parent in parents for size, words in by_size.items()]
 
     def row(self, step: _Step) -> Row:
         item, (_, words, pieces) = self.item, step.beam
         place = item.places[self.mask]
         # Only what a window can reach is copied, since the text may be very long.
-        before, start = [], max(0, place - self.room)
+        before, start = [], max(0, place - self.window)
         for mask, word in words.items():
             if item.places[mask] >= start:
                 before += [*item.ids[start : item.places[mask]], *word.ids]
                 start = item.places[mask] + 1
         before += item.ids[start:place]
         hidden = [item.tokenizer.mask_id] * (step.size - len(pieces))
-        ids = [*before, *pieces, *hidden, *item.ids[place + 1 : place + 1 + self.room]]
-        start = window_start(len(before), len(before) + step.size - 1, len(ids), self.room)
-        return Row(ids[start : start + self.room], [len(before) + len(pieces) - start])
+        ids = [*before, *pieces, *hidden, *item.ids[place + 1 : place + 1 + self.window]]
+        start = window_start(len(before), len(before) + step.size - 1, len(ids), self.window)
+        return Row(ids[start : start + self.window], [len(before) + len(pieces) - start])
 
     def extend(self, step: _Step, scores: np.ndarray) -> None:
         beam, last = step.beam, len(step.beam.pieces) + 1 == step.size
@@ -216,13 +216,13 @@ class _Search:
                     self._forced.append(_Step(longer, step.size, words))
             return
         best = self.done if last else self._growing.setdefault(step.size, Best(self.settings.width))
-        everything, starts, continuations = _pieces(self.item.tokenizer, self.item.glue)
+        everything, starts, continuations = _pieces(self.item.tokenizer, self.item.subword_prefix)
         if beam.pieces:
             allowed = continuations
         else:
-            allowed = starts if self.most > 1 and self.item.spaced(self.mask) else everything
+            allowed = starts if self.max_pieces > 1 and self.item.spaced(self.mask) else everything
         for longer in candidates(beam, scores, allowed, best, self.done):
-            if self.most > 1 and not self._spells(self.mask, longer.pieces, last):
+            if self.max_pieces > 1 and not self._is_word(self.mask, longer.pieces, last):
                 continue
             if last:
                 self._finish(longer, self.item.word(longer.pieces))
@@ -237,12 +237,12 @@ class _Search:
         self.steps = [step for step in grown + self._forced if step.beam.score > self.done.floor]
         self._growing, self._forced = {}, []
         if not self.steps and self.masks:
-            self._open(self.done.beams)
+            self._start_mask(self.done.beams)
 
-    def _spells_word(self, mask: int, pieces: tuple[int, ...], whole: bool) -> bool:
-        """Whether these are letters and digits, cut as the tokenizer would cut them, so that no word comes twice.
+    def _check_word(self, mask: int, pieces: tuple[int, ...], whole: bool) -> bool:
+        """Whether the tokens are letters and digits, split as the tokenizer would split them. This avoids duplicates.
 
-        That holds for every beginning of such a word too, but for a lone space or an unfinished character.
+        Every prefix of such a word passes too, as does one that ends in a lone space or an unfinished character.
         """
         text = self.item.word(pieces).text
         letters = text if whole else text.rstrip(" \ufffd")
@@ -256,11 +256,11 @@ def _grouped(words: list[Word], key: Callable[[Word], int]) -> dict[int, list[Wo
 
 
 @functools.lru_cache(maxsize=1)
-def _pieces(tokenizer: Tokenizer, glue: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The ids of all ordinary tokens, of those that can follow a space, and of those that go on with a word."""
+def _pieces(tokenizer: Tokenizer, subword_prefix: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ids of all ordinary tokens, of those that can follow a space, and of those that continue a word."""
     tokens = ordinary_tokens(tokenizer)
     ids = np.array(list(tokens))
-    marked = np.array([token.startswith(glue or SPACE_MARKS) for token in tokens.values()])
+    marked = np.array([token.startswith(subword_prefix or SPACE_MARKS) for token in tokens.values()])
     added = np.isin(ids, list(tokenizer.backend.get_added_tokens_decoder()))
-    goes_on = (marked if glue else ~marked) & ~added
-    return ids, ids[~goes_on], ids[goes_on]
+    continues = (marked if subword_prefix else ~marked) & ~added
+    return ids, ids[~continues], ids[continues]

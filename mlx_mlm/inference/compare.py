@@ -36,7 +36,7 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 CONFIDENCE = 0.95
 REACH = 16  # tokens to either side in which a word must end
-MOST_WORDS = 200_000  # in a tally
+MOST_WORDS = 200_000  # that a WordTally keeps
 MOST_TOKENS = 2**31 - 1  # rows hold int32
 # Text on which tokenizers with one vocabulary disagree, if they differ over case, accents, spaces or scripts.
 _PROBE = "The  Doctor's CAFÉ in Paris,\tnaïve cafe\u0301: 1234.5 ﬁne X-rays (東京)!\nIt unhappily is."
@@ -67,9 +67,9 @@ def change_over_documents(differences: np.ndarray, targets: np.ndarray) -> Chang
 
 
 def student_quantile(degrees: int) -> float:
-    """The bound that holds ``CONFIDENCE`` of Student's t on both sides of zero."""
+    """The two-sided quantile of Student's t for ``CONFIDENCE``."""
     # With t = sqrt(degrees) tan(angle), the density of the angle is a power of its cosine.
-    degrees = min(degrees, 10_000)  # from here on it is the normal's to four digits
+    degrees = min(degrees, 10_000)  # beyond this it equals the normal quantile to four digits
     angles = np.linspace(0, math.pi / 2, 20_001)
     mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)))
     return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles))
@@ -85,24 +85,27 @@ def _may_be_in_words(character: str) -> bool:
 
 
 class _Edges(NamedTuple):
-    joins: bool  # it can carry on the word before it
-    open: bool  # the next token can carry it on
+    joins: bool  # it can continue the previous word
+    open: bool  # the next token can continue it
 
 
 class Words:
-    """A word is a run of letters and digits, with at least one letter."""
+    """Finds the word around a token. A word is a run of letters and digits, with at least one letter."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         model = tokenizer.backend.model
-        self._glue = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
+        self._subword_prefix = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
         self._known: dict[int, _Edges] = {}
 
     def _edges(self, token: int) -> _Edges:
         if token not in self._known:
             backend = self.tokenizer.backend
-            piece, text = backend.id_to_token(token) or "", backend.decode([token]).removeprefix(self._glue or "")
-            joins = piece.startswith(self._glue) if self._glue else not piece.startswith(("Ġ", "▁"))
+            piece, text = (
+                backend.id_to_token(token) or "",
+                backend.decode([token]).removeprefix(self._subword_prefix or ""),
+            )
+            joins = piece.startswith(self._subword_prefix) if self._subword_prefix else not piece.startswith(("Ġ", "▁"))
             self._known[token] = _Edges(joins and _may_be_in_words(text[:1]), _may_be_in_words(text[-1:]))
         return self._known[token]
 
@@ -123,7 +126,7 @@ class Words:
         text = decode(ids[first : last + 1])
         if (word := text.strip()).isalpha():
             return word, first
-        # The run has more than letters, such as a quotation mark spelled in bytes. Go by the token's last character.
+        # The run has more than letters, such as a quotation mark spelled in bytes. Use the token's last character.
         ends = [len(decode(ids[first : token + 1])) for token in range(first, last + 1)]
         start = 0
         for inside, characters in itertools.groupby(text, _in_words):
@@ -219,7 +222,7 @@ def compare(
         require(Ability.SCORES_MASKS, model.config.model_type, model.name, advice)
     _check_tokenizers(*pair)
     length = settings.row_length(min(model.config.max_length for model in pair))
-    # Both are read first, so that a fault in the second does not wait for an evaluation of the first.
+    # Read both corpora first, so that an error in the second is reported before any slow work.
     corpora = [
         load_documents(sources, pair[0].tokenizer, settings)
         for sources in (settings.data, settings.general_data)
@@ -251,8 +254,8 @@ def _check_tokenizers(before: Pretrained, after: Pretrained) -> None:
     )
 
 
-class _Places(Documents):
-    """Documents in which each token is its own number in the corpus. Packed, they show where every token went."""
+class _Positions(Documents):
+    """Documents whose token ids are positions in the corpus. Packing them shows where each token ends up."""
 
     def gather(self, positions: np.ndarray) -> np.ndarray:
         return positions.astype(np.int32)
@@ -267,8 +270,10 @@ def _compare_on(documents: Documents, pair: list[Pretrained], length: int, setti
     tokenizer, lengths = pair[0].tokenizer, documents.lengths
     firsts = np.cumsum(lengths, dtype=np.int64) - lengths
     rows = pack(documents, tokenizer, length, "documents")
-    numbered = pack(_Places((), firsts, lengths, documents.hashes, documents.unknowns), tokenizer, length, "documents")
-    # Copies of a document are no new evidence, so they count as one.
+    numbered = pack(
+        _Positions((), firsts, lengths, documents.hashes, documents.unknowns), tokenizer, length, "documents"
+    )
+    # Duplicate documents are not independent samples, so they count as one.
     distinct, groups = np.unique(documents.hashes, return_inverse=True)
     counts = np.zeros(len(distinct), np.int64)
     sums = np.zeros((len(distinct), 2, 2))  # by document, by model: loss and correct

@@ -102,7 +102,7 @@ def hidden_states(
 
 def _vectors(forward: Forward, row: Row, recipe: Recipe, skipped: int) -> np.ndarray:
     vectors = Vectors.of(forward.model, row, recipe, skipped, slots_for(row))
-    # The texts are cut already, so calls with different lengths can share a trace.
+    # The texts are already truncated. Without the length, calls with different lengths share a compiled graph.
     pooling = dataclasses.replace(recipe, max_seq_length=None)
     return forward.values(Vectors.__call__, vectors, pooling)[: len(row.starts)]
 
@@ -133,7 +133,7 @@ def _prompt(pretrained: Pretrained, recipe: Recipe, settings: EmbedSettings) -> 
 
 
 def json_lines(texts: Sequence[str], vectors: np.ndarray) -> Iterator[str]:
-    """Nine digits give back every float32."""
+    """One JSON line for each text. Nine digits reproduce every float32 exactly."""
     numbers = ", ".join(["%.9g"] * vectors.shape[1])
     for text, vector in zip(texts, vectors, strict=True):
         yield f'{{"text": {json.dumps(text)}, "embedding": [{numbers % tuple(vector.tolist())}]}}'
@@ -166,7 +166,7 @@ def vector_file(path: Path, width: int, *, as_npy: bool) -> Iterator[Write]:
 
 
 def _write_header(file: BinaryIO, rows: int, width: int) -> int:
-    """Its length, which NumPy pads so that the number of rows can grow."""
+    """Write the .npy header and return its length. NumPy pads it, so that the number of rows can grow."""
     file.seek(0)
     np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
     return file.tell()

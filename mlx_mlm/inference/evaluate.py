@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 TOKENS_AT_ONCE = 2048
 
 
-# Two live bars would draw over each other, so whoever holds the terminal puts a stand-in for ``progress`` here.
+# Two live progress bars would overwrite each other, so a caller that shows one sets a replacement for ``progress``.
 Display = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
 progress_display: ContextVar[Display | None] = ContextVar("progress_display", default=None)
 
@@ -77,7 +77,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
             objective: Objective = SpanCorruption(cast(Any, forward.model), pretrained.tokenizer)
         else:
             objective = objective_for(forward, rows)
-        objective.traces = pretrained.traces  # They last from one call to the next.
+        objective.traces = pretrained.traces  # Reuse the compiled graphs of earlier calls.
         sums, counts = total_over(objective, rows, settings.batch_size)
         (name,) = objective.weights
         return summarize(pretrained, documents, sums[name], sums["correct"], counts[name])
@@ -104,15 +104,15 @@ def objective_for(forward: Forward, rows: PackedRows) -> MaskedLanguageModelling
 
 
 def summarize(pretrained: Pretrained, documents: Documents, loss: float, correct: float, targets: int) -> Evaluation:
-    """The evaluation that has these sums over its targets."""
+    """Turn sums over the targets into an :class:`Evaluation`."""
     mean = loss / targets
-    if not mean < 700:  # beyond this, the perplexity is no float
+    if not mean < 700:  # beyond this, the perplexity overflows
         raise NotFiniteError(f"The loss of {pretrained.name} is {mean}. Its weights are damaged.")
     return Evaluation(mean, math.exp(mean), correct / targets, len(documents), documents.tokens, targets)
 
 
 def row_groups(rows: RowSource, size: int | None = None, share: slice = slice(None)) -> Iterator[np.ndarray]:
-    """The indices of a ``share`` of the rows, ``size`` at a time."""
+    """Row indices in groups of ``size``, from the slice ``share`` of the rows."""
     indices, size = np.arange(len(rows))[share], size or max(1, TOKENS_AT_ONCE // rows.length)
     return (indices[first : first + size] for first in range(0, len(indices), size))
 
@@ -120,7 +120,7 @@ def row_groups(rows: RowSource, size: int | None = None, share: slice = slice(No
 def evaluation_batches(
     objective: Objective, rows: RowSource, size: int | None = None, share: slice = slice(None)
 ) -> Iterator[Batch]:
-    """A ``share`` of the rows, ``size`` at a time."""
+    """Batches of ``size`` rows, from the slice ``share`` of the rows."""
     batches = ((objective.batch(rows.take(indices), None), len(indices)) for indices in row_groups(rows, size, share))
     with (progress_display.get() or progress)("Evaluating", len(range(len(rows))[share])) as advance:
         for batch, count in prefetched(batches):
@@ -129,5 +129,5 @@ def evaluation_batches(
 
 
 def total_over(objective: Objective, rows: RowSource, size: int | None = None, share: slice = slice(None)) -> Any:
-    """The objective's tally of the rows: for most, its sums and its counts."""
+    """The objective's totals over the rows. For most objectives, these are its sums and its counts."""
     return objective.tally(evaluation_batches(objective, rows, size, share))

@@ -71,7 +71,7 @@ def fill_mask(
     Each mask gets its ``top_k`` likeliest tokens, or else all of ``targets``, while the other masks stay masked.
     ``max_pieces`` lets a mask become a whole word of several tokens. With ``joint``, a search that keeps ``beams``
     candidates fills the masks from left to right, and the k-th fill of every mask belongs to the k-th best sentence.
-    A text that is too long for the model is cut to a window around each mask. ``dtype`` is that of the products.
+    A text that is too long for the model is cut to a window around each mask. ``dtype`` is for matrix products.
 
     A T5 model fills each mask with any text of up to ``max_pieces`` tokens, and always jointly.
     """
@@ -83,34 +83,35 @@ def fill_mask(
     for text in (*texts, *settings.target):
         check_text(text)
     pretrained = as_masked_lm(model, mapped=True)
-    if writes := Ability.FILLS_SPANS in pretrained.config.abilities:
+    fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
+    if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
-    masked = [MaskedText(text, pretrained.tokenizer, PATTERN if writes else None) for text in texts]
-    _check_sizes(masked, settings, pretrained, _room(pretrained))
+    masked = [MaskedText(text, pretrained.tokenizer, PATTERN if fills_spans else None) for text in texts]
+    _check_sizes(masked, settings, pretrained, _window(pretrained))
     wanted = [[item.targets(mask, settings.target) for mask in range(len(item.places))] for item in masked]
     forward = Forward(pretrained, settings.dtype)
-    if writes:
-        return _results(masked, _gaps(GapSearch(forward, settings, _room(pretrained)), masked, wanted))
+    if fills_spans:
+        return _results(masked, _gaps(GapSearch(forward, settings, _window(pretrained)), masked, wanted))
     longest = max((len(word.ids) for masks in wanted for words in masks for word in words), default=settings.max_pieces)
     if not settings.joint and (longest or 1) == 1:
         return _single_tokens(forward, masked, wanted, settings.top_k)
     predict = functools.partial(_log_probabilities, forward)
-    return _results(masked, search_words(masked, wanted, settings, _room(pretrained), predict))
+    return _results(masked, search_words(masked, wanted, settings, _window(pretrained), predict))
 
 
 def _gaps(search: GapSearch, masked: list[MaskedText], wanted: list[list[list[Word]]]) -> Iterator[tuple[int, Beam]]:
-    """No search starts until every text has been accepted."""
+    """The best fills, each with the number of its text. All texts are checked before any search starts."""
     sources = [search.source(item, targets) for item, targets in zip(masked, wanted, strict=True)]
     for number, job in enumerate(zip(masked, wanted, sources, strict=True)):
         yield from ((number, beam) for beam in search.forward.without_overflow(search.best, *job))
 
 
-def _room(pretrained: Pretrained) -> int:
+def _window(pretrained: Pretrained) -> int:
     """How many tokens of a text the model sees at once."""
     return pretrained.config.max_length - len(pretrained.tokenizer.prefix) - len(pretrained.tokenizer.suffix)
 
 
-def _check_sizes(masked: list[MaskedText], settings: FillMaskSettings, pretrained: Pretrained, room: int) -> None:
+def _check_sizes(masked: list[MaskedText], settings: FillMaskSettings, pretrained: Pretrained, window: int) -> None:
     count = len(settings.target)
     if settings.joint or not count:
         count = max(count, min(settings.top_k, pretrained.tokenizer.size))
@@ -120,13 +121,13 @@ def _check_sizes(masked: list[MaskedText], settings: FillMaskSettings, pretraine
                 f"The fills of {excerpt(item.text)} would take over {MAX_RESULT:,} characters, since each repeats "
                 "the text. Split it, or lower --top-k."
             )
-    if cut := sum(len(item.ids) > room for item in masked):
+    if cut := sum(len(item.ids) > window for item in masked):
         which, limit = "One text is" if cut == 1 else f"{cut} texts are", pretrained.config.max_length
         log.info("%s longer than the model's %d tokens, so each mask sees a window around it.", which, limit)
 
 
 def _results(masked: list[MaskedText], found: Iterable[tuple[int, Beam]]) -> list[FilledText]:
-    """From beams that come best first, each with the number of its text."""
+    """Build the results from beams that come best first, each with the number of its text."""
     results = [FilledText(item.text, [[] for _ in item.places]) for item in masked]
     for number, beam in found:
         score, sequence = math.exp(beam.score), masked[number].filled(beam.words)
@@ -138,13 +139,13 @@ def _results(masked: list[MaskedText], found: Iterable[tuple[int, Beam]]) -> lis
 def _single_tokens(
     forward: Forward, masked: list[MaskedText], wanted: list[list[list[Word]]], top_k: int
 ) -> list[FilledText]:
-    """No search is needed: one row answers for all the masks in it."""
+    """Fill each mask with one token. This needs no search: one pass predicts all the masks of a window."""
     pretrained = forward.pretrained
-    room, count = _room(pretrained), min(top_k, pretrained.tokenizer.size)
+    window, count = _window(pretrained), min(top_k, pretrained.tokenizer.size)
     rows, owners = [], []
     for number, item in enumerate(masked):
-        for start, masks in windows(item.ids, item.places, room).items():
-            rows.append(Row(item.ids[start : start + room], [item.places[mask] - start for mask in masks]))
+        for start, masks in windows(item.ids, item.places, window).items():
+            rows.append(Row(item.ids[start : start + window], [item.places[mask] - start for mask in masks]))
             owners.append((number, masks))
     results = [FilledText(item.text, [[] for _ in item.places]) for item in masked]
     for row, place, logits in _logits(forward, rows):
@@ -159,7 +160,7 @@ def _single_tokens(
 
 
 def _likeliest(scores: np.ndarray, count: int, pretrained: Pretrained) -> list[int]:
-    """A table is often padded to a round size, and its spare rows are no tokens."""
+    """The ids of the likeliest tokens. An embedding table is often padded with rows that are not tokens."""
     asked = min(len(scores), count + len(scores) - pretrained.tokenizer.size)
     best = np.argpartition(-scores, asked - 1)[:asked]
     ordered = best[np.lexsort((best, -scores[best]))].tolist()
@@ -167,7 +168,7 @@ def _likeliest(scores: np.ndarray, count: int, pretrained: Pretrained) -> list[i
 
 
 def _logits(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, int, np.ndarray]]:
-    """For each place of each row, in any order: their numbers, and a logit for every id, the largest being 0."""
+    """Yield (row number, mask number, logits) for every mask, in any order. The largest logit is 0."""
     tokenizer = forward.pretrained.tokenizer
     for batch in packed([[*tokenizer.prefix, *row.ids, *tokenizer.suffix] for row in rows], tokenizer.pad_id):
         asked = [(number, place) for number in batch.numbers for place in range(len(rows[number].places))]

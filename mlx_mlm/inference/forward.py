@@ -23,7 +23,7 @@ from mlx_mlm.pretrained.loading import Pretrained
 T = TypeVar("T")
 LENGTHS_TRIED = 12
 FULL = 0.98  # Rows that are as full as this end the search for a better length.
-SHORTEST_ROW = 32  # of those that are rounded
+SHORTEST_ROW = 32  # when row lengths are rounded for compiling
 
 
 class NotFiniteError(MlxMlmError):
@@ -38,7 +38,7 @@ def in_numpy(values: mx.array) -> np.ndarray:
 
 
 def finite(values: mx.array, name: str, what: str = "values") -> np.ndarray:
-    """The outputs of the model ``name``, in NumPy."""
+    """The outputs of the model ``name`` in NumPy. NaN or infinity is an error."""
     found = in_numpy(values)
     if not np.isfinite(found).all():
         raise NotFiniteError(f"{name} gives NaN or infinite {what}, so its weights are damaged.")
@@ -46,7 +46,7 @@ def finite(values: mx.array, name: str, what: str = "values") -> np.ndarray:
 
 
 class Forward:
-    """``model`` computes in ``dtype``. Where that needs a change, it is a copy, and ``pretrained`` stays as it was."""
+    """Runs a model in ``dtype``. If that changes the model, ``model`` is a copy, and ``pretrained`` is untouched."""
 
     def __init__(self, pretrained: Pretrained, dtype: str = "float32") -> None:
         self.pretrained = pretrained
@@ -54,7 +54,7 @@ class Forward:
 
     @functools.cached_property
     def vocabulary(self) -> tuple[mx.array, mx.array | None]:
-        """The model's, widened once if it is quantised."""
+        """The model's output matrix and bias. A quantised matrix is dequantised only once."""
         return self.model.vocabulary()
 
     def __call__(self, function: Callable[..., T], arrays: Any, *constants: Any) -> T:
@@ -63,7 +63,7 @@ class Forward:
         return self.pretrained.traces.run(name, model, lambda arrays: function(arrays, model, *constants), arrays)
 
     def values(self, function: Callable[..., mx.array], arrays: Any, *constants: Any) -> np.ndarray:
-        """The same, as finite float32 values."""
+        """Call ``function``, and return its result as float32 in NumPy, checked to be finite."""
         return self.without_overflow(lambda: finite(self(function, arrays, *constants), self.pretrained.name))
 
     def without_overflow(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -74,7 +74,7 @@ class Forward:
             if self.model.dtype != mx.float16:
                 raise
         vars(self).pop("vocabulary", None)
-        del self.model  # so that two narrow copies never exist at once
+        del self.model  # so that two 16-bit copies never exist at once
         self.model = _computing_in(self.pretrained.model, mx.bfloat16)
         result = work(*arguments)
         warn_once(
@@ -85,7 +85,7 @@ class Forward:
 
 
 def _computing_in(model: MaskedLM, dtype: mx.Dtype) -> MaskedLM:
-    """For 16 bits, the matrices of products are cast here. For float32, narrow ones stay narrow, to spare memory."""
+    """For 16 bits, the weight matrices are cast now. For float32, 16-bit weights stay as they are, to save memory."""
     if dtype == model.dtype == mx.float32:
         return model
     model = _sharing_arrays(model)
@@ -114,7 +114,7 @@ def _sharing_arrays(part: Any) -> Any:
 
 
 class Packed(NamedTuple):
-    """``ids`` and ``documents`` are (rows, length). The sequences ``numbers`` begin at the flat places ``starts``."""
+    """``ids`` and ``documents`` are (rows, length). Sequence ``numbers[i]`` begins at flat index ``starts[i]``."""
 
     ids: np.ndarray
     documents: np.ndarray
@@ -122,7 +122,7 @@ class Packed(NamedTuple):
     starts: list[int]
 
     def selecting(self, places: np.ndarray) -> tuple[Inputs, np.ndarray]:
-        """Inputs that select these flat places, and each one's row in the model's result."""
+        """Inputs that select the tokens at these flat indices, and the row of each in the model's output."""
         selected = np.zeros(self.ids.shape, bool)
         selected.flat[places] = True
         slots, (rows, length) = np.searchsorted(np.flatnonzero(selected), places), self.ids.shape
@@ -143,11 +143,11 @@ def features(inputs: Inputs, model: MaskedLM) -> mx.array:
 
 
 def packed(sequences: Sequence[np.ndarray | Sequence[int]], pad_id: int) -> Iterator[Packed]:
-    """Batches that keep the device busy. Where passes are compiled, they have few shapes."""
+    """Pack sequences into batches that fill the device. If passes are compiled, the batches have few shapes."""
     if not sequences:
         return
     sizes = np.array([len(each) for each in sequences])
-    length, items, bounds = _tightest(sizes)
+    length, items, bounds = _best_packing(sizes)
     rows = [items[start:end].tolist() for start, end in itertools.pairwise(bounds)]
     most = max(1, device.efficient_tokens() // length)
     for first in range(0, len(rows), most):
@@ -168,11 +168,11 @@ def packed(sequences: Sequence[np.ndarray | Sequence[int]], pad_id: int) -> Iter
 
 
 def _rounded_length(length: int) -> int:
-    """A long row holds few sequences, often of one length, so it needs finer steps to be full."""
+    """Long rows hold few sequences, so their lengths are rounded in finer steps to limit padding."""
     return rounded(max(length, SHORTEST_ROW), 2 if length <= BLOCK else 4)
 
 
-def _tightest(sizes: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+def _best_packing(sizes: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
     """The row length that needs the least padding, or the first that needs almost none; and its bins."""
     total, packings = int(sizes.sum()), []
     if total <= BLOCK:
@@ -186,7 +186,7 @@ def _tightest(sizes: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
 
 
 def _lengths(longest: int) -> Sequence[int]:
-    """Rows are short, since attention pays for their width. Sequences often have one length, so a row is a multiple."""
+    """Row lengths to try. They are short, which makes attention cheap, and are multiples of the longest sequence."""
     if not compiles():
         return range(longest * max(1, BLOCK // longest), 0, -longest)[:LENGTHS_TRIED]
     if longest <= BLOCK // 4:

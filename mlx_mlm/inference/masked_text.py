@@ -19,12 +19,12 @@ _CONTEXT = 50  # characters before a mask that can affect how a word in its plac
 
 
 class Word(NamedTuple):
-    """What goes in the place of a mask. ``token`` is how it is listed, and ``text`` how it is written there."""
+    """The fill of one mask. ``token`` is shown in lists, and ``text`` is inserted into the text."""
 
     ids: tuple[int, ...]
     token: str
     text: str
-    joins: bool = False  # it takes away the space before the mask
+    joins: bool = False  # it continues the previous word, so the space before the mask is removed
 
 
 def excerpt(text: str) -> str:
@@ -41,7 +41,7 @@ def check_text(text: object, most: int = MAX_CHARACTERS) -> None:
 
 
 class MaskedText:
-    """``ids`` are the text's tokens without the template's, and ``places`` says which of them are the masks.
+    """``ids`` are the text's tokens, without [CLS] and [SEP] or the like. ``places`` are the indices of the masks.
 
     ``spelling`` is a pattern for the model's own masks, where it has more than one.
     """
@@ -49,7 +49,7 @@ class MaskedText:
     def __init__(self, text: str, tokenizer: Tokenizer, spelling: str | None = None) -> None:
         self.text, self.tokenizer = text, tokenizer
         model = tokenizer.backend.model
-        self.glue = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
+        self.subword_prefix = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
         pattern = f"{spelling or re.escape(tokenizer.special_tokens['mask_token'])}|(?i:{_MASK})"
         self.spans = [match.span() for match in re.finditer(pattern, text)]
         if not self.spans:
@@ -85,19 +85,19 @@ class MaskedText:
         backend, before = self.tokenizer.backend, self._before[mask]
         context = ("a" if mask else "") + before.rstrip()[-_CONTEXT:]
         known = self._encode(context)
-        ids = self._encode(context + " " * before[-1:].isspace() + word)
+        ids = self._encode(context + (" " if before[-1:].isspace() else "") + word)
         if ids[: len(known)] == known:
             return tuple(ids[len(known) :])
-        # The word runs into the one before it, as in walk[MASK].
+        # The word is attached to the previous one, as in walk[MASK].
         ids = self._encode(word, continuing=True)
-        if self.glue:
-            ending = backend.model.tokenize(self.glue + word)
-            if ending[0].value.startswith(self.glue) and (len(ending) == 1 or len(ids) > 1):
+        if self.subword_prefix:
+            ending = backend.model.tokenize(self.subword_prefix + word)
+            if ending[0].value.startswith(self.subword_prefix) and (len(ending) == 1 or len(ids) > 1):
                 return tuple(piece.id for piece in ending)
         return tuple(ids)
 
     def targets(self, mask: int, targets: Sequence[str]) -> list[Word]:
-        """Of targets that become the same tokens, only the first is kept."""
+        """The targets as fills of this mask. If several become the same tokens, only the first is kept."""
         words: dict[tuple[int, ...], Word] = {}
         for target in targets:
             word = self._target(mask, target)
@@ -107,7 +107,7 @@ class MaskedText:
     def _target(self, mask: int, target: str) -> Word:
         backend, text = self.tokenizer.backend, target.strip()
         spelled = backend.token_to_id(text)
-        if spelled is not None and text.startswith(self.glue or SPACE_MARKS):
+        if spelled is not None and text.startswith(self.subword_prefix or SPACE_MARKS):
             return self.word((spelled,))
         ids = self.pieces(mask, text) if text else ()
         if len(ids) > MAX_PIECES:
@@ -123,13 +123,13 @@ class MaskedText:
         return self.word(ids) if len(ids) == 1 else Word(ids, text, text)
 
     def word(self, ids: tuple[int, ...]) -> Word:
-        """Tokens as text."""
+        """Decode token ids into a fill."""
         backend = self.tokenizer.backend
         piece, token = backend.id_to_token(ids[0]) or "", backend.decode(list(ids), skip_special_tokens=False)
         token = text = token.strip(" ") or token or " "
-        if self.glue:
-            joins = piece.startswith(self.glue) and piece != self.glue
-            text = token.removeprefix(self.glue) if joins else token
+        if self.subword_prefix:
+            joins = piece.startswith(self.subword_prefix) and piece != self.subword_prefix
+            text = token.removeprefix(self.subword_prefix) if joins else token
         else:
             joins = not piece.startswith((*SPACE_MARKS, " ")) and ids[0] not in self.tokenizer.special_ids
         return Word(ids, token, text, joins)
@@ -145,14 +145,14 @@ class MaskedText:
         return "".join([*parts, self.text[done:]])
 
 
-def window_start(first: int, last: int, length: int, room: int) -> int:
-    """Of ``length`` tokens, where the ``room`` begin in which those from ``first`` to ``last`` are most central."""
-    return max(0, min((first + last + 1) // 2 - room // 2, length - room))
+def window_start(first: int, last: int, length: int, window: int) -> int:
+    """The start of the ``window`` tokens, out of ``length``, that are centred on tokens ``first`` to ``last``."""
+    return max(0, min((first + last + 1) // 2 - window // 2, length - window))
 
 
-def windows(ids: Sequence[int], places: Sequence[int], room: int) -> dict[int, list[int]]:
-    """Where each window of ``room`` tokens starts, and its masks by number. Each mask is as central as it can be."""
+def windows(ids: Sequence[int], places: Sequence[int], window: int) -> dict[int, list[int]]:
+    """The start of each window, and the numbers of its masks. Each mask is as central as it can be."""
     found: dict[int, list[int]] = {}
     for mask, place in enumerate(places):
-        found.setdefault(window_start(place, place, len(ids), room), []).append(mask)
+        found.setdefault(window_start(place, place, len(ids), window), []).append(mask)
     return found

@@ -81,8 +81,8 @@ def stream_scores(texts: str | Iterable[str] | None = None, **options: Unpack[ke
         with ExitStack() as stack:
             sources = [stack.enter_context(open_source(name)) for name in settings.data]
             scorer = Scorer(settings, loaded)
-            # A first pass finds any fault in the files, and the amount of work, at a tiny share of the cost.
-            cost = scorer.survey(text for source in sources for text in _checked(source, scorer))
+            # A cheap first pass finds errors in the files, and measures the work for the progress bar.
+            cost = scorer.inspect(text for source in sources for text in _checked(source, scorer))
             yield from scorer((text for source in sources for text in _documents(source, scorer, Notes())), cost)
         return
     given = [texts] if isinstance(texts, str | bytes) else list(texts)
@@ -90,11 +90,11 @@ def stream_scores(texts: str | Iterable[str] | None = None, **options: Unpack[ke
         check_text(text)
     scorer = Scorer(settings, loaded)
     encoded = [scorable(text, scorer, f"Text {number}") for number, text in enumerate(given, 1)]
-    yield from scorer(encoded, scorer.survey(encoded))
+    yield from scorer(encoded, scorer.inspect(encoded))
 
 
 def scorable(text: str, scorer: Scorer, place: str) -> Text:
-    """A sum over no tokens would be zero, the best score there is, so such a text is refused."""
+    """Encode a text. One with no tokens is refused, since its score would be 0, the best possible."""
     encoded = encode(text, scorer.tokenizer)
     if not text.strip() or not len(encoded.ids):
         raise MlxMlmError(f"{place}: {excerpt(text)} has no token to score. Leave it out.")
@@ -173,12 +173,12 @@ def score_pairs(
         except MlxMlmError as error:
             raise MlxMlmError(f"{pair.place}: {error}") from None
     if any(pair.antistereo is not None for pair in given):
-        hint = " CrowS-Pairs' own measure is --method crows." * (settings.method == "pll")
+        hint = " CrowS-Pairs' own measure is --method crows." if settings.method == "pll" else ""
         log.info("These pairs test bias: accuracy is the share in which sent_more wins, and half is neutral.%s", hint)
 
     scorer = Scorer(settings, loaded)
     texts = [text for pair in given for text in _encoded(pair, scorer)]
-    scored = list(scorer(texts, scorer.survey(texts)))
+    scored = list(scorer(texts, scorer.inspect(texts)))
     results, groups = [], dict[str, list[ScoredPair]]()
     for number, pair in enumerate(given):
         first, second = scored[2 * number : 2 * number + 2]

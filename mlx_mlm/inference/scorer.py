@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class Text(NamedTuple):
-    """A text's tokens without the template's, and the word of each. ``scored`` says which of them count."""
+    """A text's token ids without special tokens, the word number of each, and the indices that are scored."""
 
     text: str
     ids: np.ndarray
@@ -40,7 +40,7 @@ class Text(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """``ids`` for the model to read, template included, in which it must predict ``targets`` at ``places``."""
+    """A masked copy of a text, with its special tokens. The model must predict ``targets`` at ``places``."""
 
     ids: np.ndarray
     places: np.ndarray
@@ -79,60 +79,60 @@ class Copier:
     def __init__(self, method: str, tokenizer: Tokenizer, length: int) -> None:
         self.method, self.tokenizer, self.length = method, tokenizer, length
         self._prefix, self._suffix = np.array(tokenizer.prefix, np.int32), np.array(tokenizer.suffix, np.int32)
-        self.room = length - len(self._prefix) - len(self._suffix)
+        self.window = length - len(self._prefix) - len(self._suffix)
 
     def __call__(self, text: Text) -> Iterator[Copy]:
-        """Copies whose targets, end to end, are the scored tokens."""
+        """The copies of ``text``. Together, their targets are the scored tokens, in order."""
         return self._unmasked(text) if self.method in UNMASKED else self._masked(text)
 
     def cost(self, text: Text) -> int:
         """The tokens in all the copies of ``text``."""
-        size, template = len(text.ids), self.length - self.room
+        size, specials = len(text.ids), self.length - self.window
         if self.method in UNMASKED:
-            return size + template * -(-size // self.room)
-        return len(text.scored) * (min(size, self.room) + template)
+            return size + specials * -(-size // self.window)
+        return len(text.scored) * (min(size, self.window) + specials)
 
     def _masked(self, text: Text) -> Iterator[Copy]:
         """In a text that is too long, each token is as near the middle of its own window as it can be."""
         for place in text.scored.tolist():
-            start = max(0, min(place - self.room // 2, len(text.ids) - self.room))
-            ids = text.ids[start : start + self.room].copy()
+            start = max(0, min(place - self.window // 2, len(text.ids) - self.window))
+            ids = text.ids[start : start + self.window].copy()
             ids[place - start] = self.tokenizer.mask_id
             if self.method == "pll-word-l2r":
-                rest_of_word = text.words[place : start + self.room] == text.words[place]
+                rest_of_word = text.words[place : start + self.window] == text.words[place]
                 ids[place - start :][rest_of_word] = self.tokenizer.mask_id
             yield self._copy(ids, [place - start], text.ids[place : place + 1])
 
     def _unmasked(self, text: Text) -> Iterator[Copy]:
-        """A text that is too long goes in equal parts."""
-        for ids in np.array_split(text.ids, -(-len(text.ids) // self.room)):
+        """A text that is too long is split into equal parts."""
+        for ids in np.array_split(text.ids, -(-len(text.ids) // self.window)):
             yield self._copy(ids, range(len(ids)), ids)
 
     def _copy(self, ids: np.ndarray, places: Sequence[int], targets: np.ndarray) -> Copy:
         return Copy(np.concatenate([self._prefix, ids, self._suffix]), np.add(places, len(self._prefix)), targets)
 
 
-POOL_TOKENS = 2**16  # of the copies that are held at once, to be compared and packed together
+POOL_TOKENS = 2**16  # tokens of copies that are collected, to be deduplicated and packed together
 
-# A copy, and the array that awaits the scores of its targets.
+# A copy, and the array to which the scores of its targets are written.
 Request = tuple[Copy, np.ndarray]
 
 
 def token_scores(
     forward: Forward, copier: Copier, texts: Iterable[Text], advance: Callable[[float], None]
 ) -> Iterator[tuple[Text, np.ndarray]]:
-    """Each text in turn, with a term for each scored token. ``advance`` is told of the copies' tokens."""
+    """Yield each text with the score of each scored token. ``advance`` receives progress, in tokens of copies."""
     waiting: list[tuple[Text, np.ndarray]] = []
     pool: list[Request] = []
     size = 0
     with device.working_memory():
 
-        def drain() -> Iterator[tuple[Text, np.ndarray]]:
+        def score_pool() -> Iterator[tuple[Text, np.ndarray]]:
             distinct = _distinct(pool)
-            for batch in packed([twins[0][0].ids for twins in distinct], forward.pretrained.tokenizer.pad_id):
-                asked = [distinct[number] for number in batch.numbers]
-                forward.without_overflow(_answer, forward, batch, asked, copier.method == "aula")
-                advance(sum(len(copy.ids) for twins in asked for copy, _ in twins))
+            for batch in packed([group[0][0].ids for group in distinct], forward.pretrained.tokenizer.pad_id):
+                groups = [distinct[number] for number in batch.numbers]
+                forward.without_overflow(_score_batch, forward, batch, groups, copier.method == "aula")
+                advance(sum(len(copy.ids) for group in groups for copy, _ in group))
             pool.clear()
             yield from waiting
             waiting.clear()
@@ -143,25 +143,25 @@ def token_scores(
                 pool.append((copy, scores[done : done + len(copy.places)]))
                 done += len(copy.places)
                 if (size := size + len(copy.ids)) >= POOL_TOKENS:
-                    yield from drain()
+                    yield from score_pool()
                     size = 0
             waiting.append((text, scores))
-        yield from drain()
+        yield from score_pool()
 
 
 def _distinct(pool: Sequence[Request]) -> list[list[Request]]:
-    """For each distinct copy, the requests that it answers."""
+    """Group the requests that have the same copy."""
     distinct: dict[tuple[bytes, bytes], list[Request]] = {}
     for copy, scores in pool:
         distinct.setdefault((copy.ids.tobytes(), copy.places.tobytes()), []).append((copy, scores))
     return list(distinct.values())
 
 
-def _answer(forward: Forward, batch: Packed, asked: list[list[Request]], weighted: bool) -> None:
-    """Fill in the scores of one batch. ``asked`` holds the requests of each of its sequences."""
-    requests = [request for twins in asked for request in twins]
+def _score_batch(forward: Forward, batch: Packed, groups: list[list[Request]], weighted: bool) -> None:
+    """Fill in the scores of one batch. ``groups`` holds the requests of each of its sequences."""
+    requests = [request for group in groups for request in group]
     places = np.concatenate(
-        [start + copy.places for start, twins in zip(batch.starts, asked, strict=True) for copy, _ in twins]
+        [start + copy.places for start, group in zip(batch.starts, groups, strict=True) for copy, _ in group]
     )
     targets = np.concatenate([copy.targets for copy, _ in requests])
     if weighted:
@@ -204,7 +204,7 @@ class ScoredText:
 
 
 def pseudo_perplexity(total: float, tokens: int) -> float:
-    return math.exp(min(-total / tokens, 700))  # beyond this it is no float
+    return math.exp(min(-total / tokens, 700))  # beyond this it overflows
 
 
 class Scorer:
@@ -217,12 +217,12 @@ class Scorer:
         self.forward = Forward(pretrained, settings.dtype)
         self.copier = Copier(settings.method, self.tokenizer, length)
 
-    def survey(self, texts: Iterable[Text]) -> int:
-        """Tell the user what may surprise them in ``texts``, and return the cost of scoring them."""
+    def inspect(self, texts: Iterable[Text]) -> int:
+        """Log notices about long texts and unknown tokens, and return how many tokens scoring will compute."""
         cost = long = unknown = 0
         for text in texts:
             cost += self.copier.cost(text)
-            long += len(text.ids) > self.copier.room
+            long += len(text.ids) > self.copier.window
             unknown += self.tokenizer.unk_id in text.ids
         if long:
             how = "in parts" if self.settings.method in UNMASKED else "through a window around each token"
@@ -238,7 +238,9 @@ class Scorer:
 
     def _result(self, text: Text, terms: np.ndarray) -> ScoredText:
         method, total = self.settings.method, float(terms.sum())
-        score = total / len(terms) if method in UNMASKED else round(total, 3) if method == "crows" else total
+        score = total / len(terms) if method in UNMASKED else total
+        if method == "crows":
+            score = round(score, 3)
         perplexity = pseudo_perplexity(total, len(terms)) if method in PSEUDO_LIKELIHOODS else None
         tokens = None
         if self.settings.per_token:

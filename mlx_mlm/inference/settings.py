@@ -33,7 +33,7 @@ class DtypeSettings(Settings):
 
 
 def length_within(wanted: int | None, limit: int) -> int:
-    """``--max-seq-length`` for a model that reads at most ``limit`` tokens, which is the default."""
+    """Check ``--max-seq-length`` against the model's ``limit``, which is also the default."""
     if wanted and wanted > limit:
         raise MlxMlmError(f"--max-seq-length is {wanted}, but the model reads at most {limit} tokens.")
     return wanted or limit
@@ -41,7 +41,7 @@ def length_within(wanted: int | None, limit: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(ReadOptions):
-    """What every job that runs a model over a corpus is told."""
+    """The settings of commands that run a model over a corpus."""
 
     data: tuple[str, ...] = setting(
         (),
@@ -118,11 +118,12 @@ class FillMaskSettings(DtypeSettings):
 
     @property
     def count(self) -> int:
-        """How many results a search gives. There is room for every target."""
+        """How many results a search gives: ``top_k``, or more if there are more targets."""
         return max(self.top_k, len(self.target))
 
     @property
     def width(self) -> int:
+        """How many beams a search keeps."""
         return max(self.beams, self.count)
 
 
@@ -155,7 +156,7 @@ class ScoreSettings(DtypeSettings, ReadOptions):
     )
 
     def check_input(self, *, texts: bool, pairs: bool) -> None:
-        """Refuse all but one kind of input. ``texts`` and ``pairs`` say whether any were given directly."""
+        """Allow only one kind of input. ``texts`` and ``pairs`` say whether any were given directly."""
         kinds = {"texts": texts, "--data": self.data, "--pairs": pairs or self.pairs}
         given = [name for name, value in kinds.items() if value]
         if len(given) > 1:
@@ -170,7 +171,7 @@ class ScoreSettings(DtypeSettings, ReadOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class InputSettings(DtypeSettings, ReadOptions):
-    """What every job that runs a fine-tuned model over texts is told."""
+    """The settings of commands that give one result for each text."""
 
     model: str | None = model_setting(None)
     data: tuple[str, ...] = redeclared(CorpusSettings, "data", aliases=())
@@ -205,7 +206,7 @@ class PoolingOptions(Settings):
     )
 
     def applied_to(self, recipe: Recipe) -> Recipe:
-        """With the pooling and the normalisation that these flags ask for."""
+        """``recipe`` with the pooling and the normalisation that these flags ask for."""
         return dataclasses.replace(
             recipe,
             pooling=[self.pooling] if self.pooling else recipe.pooling,
@@ -219,7 +220,7 @@ class EmbedSettings(PoolingOptions, InputSettings):
     max_seq_length: int | None = redeclared(
         InputSettings, "max_seq_length", "Longer texts are cut to this many tokens. Default: the model's own length."
     )
-    prompt_name: str | None = setting(None, "Or use the model's prompt of this name, such as query.", metavar="NAME")
+    prompt_name: str | None = setting(None, "Use the model's prompt of this name, such as query.", metavar="NAME")
     output: str | None = setting(
         None, "Write the vectors to this .npy or .jsonl.", parse=_vector_file, metavar="FILE", path=True
     )

@@ -14,7 +14,7 @@ from mlx_mlm.inference.forward import Forward, encoder_states, in_numpy, packed
 from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
 from mlx_mlm.inference.settings import GAP_PIECES, FillMaskSettings
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.t5 import T5, Writer
+from mlx_mlm.models.t5 import T5, CachedDecoder
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.tokenizer import sentinel_ids
 
@@ -23,24 +23,27 @@ MAX_KEPT = 50_000  # tokens whose keys and values the decoder holds, over all th
 
 
 class GapSearch:
-    """Fills the gaps of texts, one text at a time. The encoder reads ``room`` tokens of each."""
+    """Fills the gaps of texts, one text at a time. The encoder reads ``window`` tokens of each."""
 
-    def __init__(self, forward: Forward, settings: FillMaskSettings, room: int) -> None:
-        self.forward, tokenizer = forward, forward.pretrained.tokenizer
-        self.settings, self.room, (self.end,) = settings, room, tokenizer.suffix
-        self.most = settings.max_pieces or GAP_PIECES
+    def __init__(self, forward: Forward, settings: FillMaskSettings, window: int) -> None:
+        self.forward, self.settings, self.window = forward, settings, window
+        tokenizer = forward.pretrained.tokenizer
+        (self.end,) = tokenizer.suffix
+        self.max_pieces = settings.max_pieces or GAP_PIECES
         self.sentinels = sentinel_ids(tokenizer)
         tokens = ordinary_tokens(tokenizer)
         self.allowed = np.setdiff1d(list(tokens), self.sentinels)
-        # A lone space is of use only before another token.
-        self.endings = np.setdiff1d(self.allowed, [index for index, token in tokens.items() if token in SPACE_MARKS])
+        # A lone space cannot be the last token of a fill.
+        self.allowed_last = np.setdiff1d(
+            self.allowed, [index for index, token in tokens.items() if token in SPACE_MARKS]
+        )
 
     def source(self, item: MaskedText, targets: list[list[Word]]) -> list[int]:
-        """What the encoder reads. This is where a text is refused."""
+        """The encoder's input ids. Raises MlxMlmError if the text cannot be filled."""
         gaps, first, last = len(item.places), item.places[0], item.places[-1]
         # Every target is followed to its end, from each of the beams that reach its gap.
         beams = max(len(words) * (self.settings.width if gap else 1) for gap, words in enumerate(targets))
-        longest = sum(1 + max((len(word.ids) for word in words), default=self.most) for words in targets)
+        longest = sum(1 + max((len(word.ids) for word in words), default=self.max_pieces) for words in targets)
         work = (beams or self.settings.width) * longest
         check_search(item, self.settings, together=gaps, work=work, limit=MAX_KEPT)
         if gaps > len(self.sentinels):
@@ -48,32 +51,32 @@ class GapSearch:
                 f"The text {excerpt(item.text)} has {gaps} masks, and the model has sentinels for only "
                 f"{len(self.sentinels)}. Split it."
             )
-        if last - first >= self.room:
+        if last - first >= self.window:
             raise MlxMlmError(
                 f"The masks of {excerpt(item.text)} are spread over {last - first + 1:,} tokens. T5 fills them "
-                f"together and reads {self.room}, so split the text."
+                f"together and reads {self.window}, so split the text."
             )
         ids = list(item.ids)
         for place, sentinel in zip(item.places, self.sentinels, strict=False):
             ids[place] = sentinel
-        start = window_start(first, last, len(ids), self.room)
-        return [*ids[start : start + self.room], self.end]
+        start = window_start(first, last, len(ids), self.window)
+        return [*ids[start : start + self.window], self.end]
 
     def best(self, item: MaskedText, targets: list[list[Word]], source: list[int]) -> list[Beam]:
-        writer, beams = self._writer(source), [Beam(0.0, {})]
+        decoder, beams = self._decoder(source), [Beam(0.0, {})]
         for gap, words in enumerate(targets):
             last = gap == len(targets) - 1
             done = Best(self.settings.count if last else self.settings.width)
             # T5 was trained to end its output after the last gap, and to go on to a sentinel if more text follows.
-            closers = self.sentinels[gap + 1 : gap + 2] + [self.end] * last
+            end_ids = self.sentinels[gap + 1 : gap + 2] + ([self.end] if last else [])
             whole = {word.ids: word for word in words}
             while beams:
                 growing = Best(self.settings.width * max(1, len(words)))
-                for beam, scores in zip(beams, self._scores(writer, beams), strict=True):
+                for beam, scores in zip(beams, self._scores(decoder, beams), strict=True):
                     word = whole.get(beam.pieces) if words or not beam.pieces else item.word(beam.pieces)
                     if word and word.text.strip():
-                        filled, closing = beam.words | {gap: word}, float(np.logaddexp.reduce(scores[closers]))
-                        # The same text can be cut into tokens in several ways, of which the likeliest stands for it.
+                        filled, closing = beam.words | {gap: word}, float(np.logaddexp.reduce(scores[end_ids]))
+                        # The same text can be tokenized in several ways. Only the likeliest way is kept.
                         done.offer(Beam(beam.score + closing, filled), tuple(w.text for w in filled.values()))
                     for longer in candidates(beam, scores, self._next(beam.pieces, words), growing, done):
                         growing.offer(longer)
@@ -81,16 +84,16 @@ class GapSearch:
             beams = done.beams
         return beams
 
-    def _writer(self, source: list[int]) -> Writer:
+    def _decoder(self, source: list[int]) -> CachedDecoder:
         """The encoder's pass may be compiled. The decoder's are not, since each step has shapes of its own."""
         assert isinstance(self.forward.model, T5)
         (batch,) = packed([source], self.forward.pretrained.tokenizer.pad_id)
         encoded = self.forward(encoder_states, Inputs.of(batch.ids, batch.documents))
-        return Writer(self.forward.model, encoded[: len(source)])
+        return CachedDecoder(self.forward.model, encoded[: len(source)])
 
-    def _scores(self, writer: Writer, beams: Sequence[Beam]) -> Iterator[np.ndarray]:
+    def _scores(self, decoder: CachedDecoder, beams: Sequence[Beam]) -> Iterator[np.ndarray]:
         """For each beam, the log-probability of every id to come next."""
-        features = writer.features([self._written(beam) for beam in beams])
+        features = decoder.features([self._decoder_ids(beam) for beam in beams])
         for first in range(0, len(beams), LOGIT_ROWS):
             logits = linear(features[first : first + LOGIT_ROWS], *self.forward.vocabulary)
             yield from normalized(shifted(in_numpy(logits), self.forward.pretrained.name))
@@ -100,10 +103,10 @@ class GapSearch:
         size = len(pieces)
         if targets:
             return np.array(sorted({w.ids[size] for w in targets if len(w.ids) > size and w.ids[:size] == pieces}), int)
-        if size == self.most:
+        if size == self.max_pieces:
             return self.allowed[:0]
-        return self.endings if size == self.most - 1 else self.allowed
+        return self.allowed_last if size == self.max_pieces - 1 else self.allowed
 
-    def _written(self, beam: Beam) -> tuple[int, ...]:
+    def _decoder_ids(self, beam: Beam) -> tuple[int, ...]:
         spans = [*(word.ids for word in beam.words.values()), beam.pieces]
         return tuple(token for mark, span in zip(self.sentinels, spans, strict=False) for token in (mark, *span))

@@ -5,7 +5,7 @@ import mlx.nn as nn
 
 from mlx_mlm.models.config import BertConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, recomputed, selected
+from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, SavedActivations, recomputed, selected
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dropout import Dropout, dropout
@@ -37,7 +37,7 @@ class Embeddings(nn.Module):
     def __call__(self, inputs: Inputs) -> mx.array:
         x = self.tokens(inputs.ids)
         if self.config.type_vocab_size:
-            # With one row for all, its gradient is a sum and not a scatter.
+            # All tokens use the same row, so its gradient is a sum and not a scatter.
             types = inputs.types if self.config.type_vocab_size > 1 else None
             x = x + self.types(mx.zeros(1, mx.int32) if types is None else types)
         x = self.norm(x + self.positions(inputs.layout.positions(self.config.first_position)))
@@ -49,7 +49,7 @@ class Layer(nn.Module):
     def __init__(self, config: BertConfig, index: int) -> None:
         super().__init__()
         self.config = config
-        self.site = 1 + 3 * index  # the first of this layer's three places of dropout
+        self.site = 1 + 3 * index  # the number of the first of this layer's three dropouts
         width = config.hidden_size
         self.query = _linear(config, width, width)
         self.key = _linear(config, width, width)
@@ -65,7 +65,7 @@ class Layer(nn.Module):
         return attention(projections, inputs.layout, heads=heads, selection=inputs.selection, dropout=drop)
 
     def __call__(self, x: mx.array, inputs: Inputs, *shared: mx.array) -> mx.array:
-        """``shared`` is whatever else an architecture's attention reads."""
+        """``shared`` holds any further inputs of an architecture's attention."""
         config, noise = self.config, inputs.selected_noise
         asking = selected(x, inputs)
         narrow = x.astype(self.key.dtype)
@@ -74,7 +74,7 @@ class Layer(nn.Module):
         mixed = self.mix(projections, inputs, drop, *shared)
         rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0
         x = self.attention_norm(asking + dropout(self.attention_out(mixed), Dropout.at(self.site + 1, rate, noise)))
-        # The activation is the widest array of the layer, and costs next to nothing to compute again.
+        # The activation is the widest array of the layer, and is cheap to recompute.
         y = recomputed(lambda wide: self.mlp_out(activate(wide, config.hidden_act)), [self.mlp_out], self.mlp_in(x))
         rate = config.hidden_dropout_prob if config.drop_mlp_output else 0.0
         return self.mlp_norm(x + dropout(y, Dropout.at(self.site + 2, rate, noise)))
@@ -95,7 +95,7 @@ class Head(nn.Module):
 
 
 class Bert(MaskedLM):
-    kept = (4, 4, 1)
+    saved_activations = SavedActivations(residual=4, hidden=4, mlp=1)
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()

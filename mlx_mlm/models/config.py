@@ -1,4 +1,4 @@
-"""What the architectures are built from, under Hugging Face's names. No MLX, so that configs can be read early."""
+"""The config of each architecture, with Hugging Face's field names. It imports no MLX."""
 
 import enum
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import ClassVar
 
 
 class Ability(enum.Enum):
-    """What an architecture can do. Code asks for an ability, never for a model type. A value follows "cannot"."""
+    """What an architecture can do. Code asks for an ability, never for a model type. The values go in messages."""
 
     SCORES_MASKS = "score a masked token"
     FILLS_SPANS = "generate the text of masked spans"  # Each span is marked by a sentinel token.
@@ -16,7 +16,7 @@ class Ability(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig:
-    """What every architecture has."""
+    """The fields that all architectures share."""
 
     abilities: ClassVar[frozenset[Ability]] = frozenset(
         {Ability.SCORES_MASKS, Ability.TAKES_HEADS, Ability.FITS_FLOAT16}
@@ -57,13 +57,13 @@ class BertConfig(EncoderConfig):
     attention_probs_dropout_prob: float = 0.1
     type_vocab_size: int = 2  # 0: no table of token types
     embedding_size: int = 0  # 0: hidden_size
-    num_hidden_groups: int = 0  # distinct layers, each applied several times running; 0: none is shared
-    # Where families differ without saying so in config.json.
+    num_hidden_groups: int = 0  # distinct layers, each applied several times in a row; 0: no sharing
+    # Differences between families that config.json does not record.
     head_act: str = "gelu"
     positions_follow_padding: bool = False  # the first position is pad_token_id + 1
     drop_attention_output: bool = True
     drop_mlp_output: bool = True
-    always_project: bool = False  # the embeddings, even if they are as wide as the layers
+    always_project: bool = False  # project the embeddings even if they are as wide as the layers
 
     @property
     def embedding_width(self) -> int:
@@ -96,7 +96,7 @@ class DebertaConfig(BertConfig):
 
     @property
     def farthest(self) -> int:
-        """Beyond it, all distances are alike."""
+        """The largest distance that the model tells apart from longer ones."""
         return self.max_relative_positions if self.max_relative_positions > 0 else self.max_position_embeddings
 
     @property
@@ -131,7 +131,7 @@ class ModernBertConfig(EncoderConfig):
 class ClassifierConfig:
     """Dropout, a dense layer with an activation, a norm, dropout, and the scores. All but the last are optional."""
 
-    pooling: str = "cls"  # what stands for a whole text: its first token, or the "mean" of all
+    pooling: str = "cls"  # a text's vector is its first token's state, or the "mean" of all states
     input_dropout: float = 0.0
     activation: str | None = None  # None: no dense layer
     dense_bias: bool = True

@@ -16,14 +16,14 @@ from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.layout import Layout
 from mlx_mlm.ops.linear import linear
 
-_CONVOLUTION_SITE = 1 << 19  # of dropout, beyond those of the layers
+_CONVOLUTION_SITE = 1 << 19  # the number of its dropout, above those of the layers
 
 
 def distance_rows(config: DebertaConfig, reach: int) -> np.ndarray:
     """The row of the table of distances for a key that is from -reach to reach places after its query."""
     back = np.arange(reach, -reach - 1, -1)
     if config.position_buckets > 0:
-        # Half the buckets hold one distance each, and the rest widen. In float32, which decided where they end.
+        # Half the buckets hold one distance each, and the rest widen. float32 gives the published borders.
         half = config.position_buckets // 2
         far = np.maximum(np.abs(back), half).astype(np.float32) / np.float32(half)
         widened = np.ceil(np.log(far) / np.log(np.float32((config.farthest - 1) / half)) * np.float32(half - 1))
@@ -42,7 +42,7 @@ class Convolution(MatrixModule):
         self.norm = LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def _neighbours(self, tokens: mx.array, layout: Layout) -> mx.array:
-        """(tokens, kernel): the token at each place around, or where the document has none, one after the last."""
+        """(tokens, kernel): the indices of each token's neighbours. Outside its document, the index is ``tokens``."""
         count, radius = layout.starts.size, self.config.conv_kernel_size // 2
         shifts = mx.arange(-radius, radius + 1)
         near = mx.clip(tokens[:, None] + shifts, layout.starts[tokens][:, None], layout.ends[tokens][:, None] - 1)
@@ -61,7 +61,7 @@ class Convolution(MatrixModule):
 
 
 class Embeddings(nn.Module):
-    """Also holds what belongs to no one layer, which is thus frozen and copied with the embeddings."""
+    """Also holds the parameters that all layers share, so they are frozen and copied with the embeddings."""
 
     def __init__(self, config: DebertaConfig) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ class Embeddings(nn.Module):
         return dropout(self.norm(x), Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
 
     def within(self, reach: int) -> mx.array:
-        """The rows that distances up to ``reach`` name. Short rows thus spare each layer projecting the others.
+        """The table's rows for distances up to ``reach``. For short inputs, the layers then project fewer rows.
 
         There is no dropout here. transformers draws one mask for a whole batch, which would make a document's
         gradient depend on how its batch is split.
@@ -135,7 +135,7 @@ class Layer(bert.Layer):
 
 class Deberta(MaskedLM):
     config: DebertaConfig
-    kept = bert.Bert.kept
+    saved_activations = bert.Bert.saved_activations
 
     def __init__(self, config: DebertaConfig) -> None:
         super().__init__()

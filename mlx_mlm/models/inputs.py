@@ -1,4 +1,4 @@
-"""What an encoder reads."""
+"""The inputs of an encoder."""
 
 from typing import NamedTuple
 

@@ -1,8 +1,8 @@
-"""The parts that every architecture is made of: parameters around the functions in ``ops``."""
+"""The modules that all architectures share. They hold the parameters, and call the functions in ``ops``."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,7 +19,7 @@ from mlx_mlm.ops.matrices import Matrix, Quantized, dense, rows_of
 
 
 class MatrixModule(nn.Module):
-    """A module around one matrix. Quantised, it is ``weight``, ``scales`` and ``biases``, as in MLX's own layers."""
+    """Holds one matrix. If quantised, that is ``weight``, ``scales`` and ``biases``, as in MLX's own layers."""
 
     def __init__(self, rows: int, columns: int, std: float) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class MatrixModule(nn.Module):
         return self.weight if self.bits is None else Quantized(self.weight, self.scales, self.biases, self.bits)
 
     def set_matrix(self, matrix: Matrix) -> None:
-        """A quantised matrix is frozen, and any other is not."""
+        """Replace the matrix. A quantised one is frozen, and a float one is trainable."""
         keys = ["weight", "scales", "biases"]
         if isinstance(matrix, Quantized):
             self.weight, self.scales, self.biases, self.bits = matrix
@@ -44,7 +44,7 @@ class MatrixModule(nn.Module):
                 self.pop(key, None)
 
     def merged(self) -> mx.array:
-        """The float matrix that has the effect of this module's. It is computed anew, and not kept."""
+        """The matrix in floats, with any adapter merged in. It is computed on each call."""
         return dense(self.matrix, self.matrix.dtype)
 
 
@@ -108,7 +108,7 @@ class LayerNorm(nn.Module):
             self.bias = mx.zeros((width,))
 
     def __call__(self, x: mx.array, dtype: mx.Dtype = mx.float32) -> mx.array:
-        """Where only a product reads the result, ``dtype`` can be that product's."""
+        """``dtype`` is the result's. It can be 16 bits if only a matrix product reads the result."""
         return layer_norm(x, self.weight, self.get("bias"), self.eps, dtype)
 
 
@@ -135,11 +135,19 @@ def selected(x: mx.array, inputs: Inputs) -> mx.array:
     return x if inputs.selection is None else gather(x, inputs.selection.index)
 
 
+class SavedActivations(NamedTuple):
+    """How many vectors a layer saves for its backward pass, for each token."""
+
+    residual: int  # of the residual stream, which is float32
+    hidden: int  # other vectors of the model's width
+    mlp: int  # of the MLP's width
+
+
 class MaskedLM(nn.Module):
     """An encoder with a head that predicts tokens. For another task, it has a ``classifier`` as well or instead.
 
     ``model(inputs)`` gives the encoder's states, (tokens or selected tokens, width), and ``model.head`` prepares
-    them for ``model.vocabulary()``. A tied decoder is not a parameter: the embedding table serves both ends.
+    them for ``model.vocabulary()``. A tied decoder has no parameter of its own: it is the embedding table.
     A new model holds zeros until it is loaded or :meth:`initialize` is called.
     """
 
@@ -149,9 +157,7 @@ class MaskedLM(nn.Module):
     head: Any
     classifier: Any
     truncation: float | None = None  # of the initial normal distribution, in standard deviations
-    # What a layer keeps for its backward pass, for each token: vectors of the residual stream, which is float32; other
-    # vectors of that width; and vectors of the MLP's width.
-    kept: tuple[int, int, int]
+    saved_activations: SavedActivations
 
     def __init__(self) -> None:
         super().__init__()
@@ -171,13 +177,15 @@ class MaskedLM(nn.Module):
         yield x
         for depth, layer in enumerate(stack, 1):
             # Every layer but the last must give all tokens, since the next one attends to them.
-            seen = inputs if depth == len(stack) else inputs.whole()
-            if seen.noise is not None and len(stack) > len(self.layers):  # A shared layer drops anew each time.
-                seen = seen._replace(noise=draw(seen.noise, mx.array(depth)))
-            x = self.through(layer, x, seen)
+            layer_inputs = inputs if depth == len(stack) else inputs.whole()
+            if layer_inputs.noise is not None and len(stack) > len(
+                self.layers
+            ):  # A shared layer needs new dropout masks.
+                layer_inputs = layer_inputs._replace(noise=draw(layer_inputs.noise, mx.array(depth)))
+            x = self.apply_layer(layer, x, layer_inputs)
             yield x
 
-    def through(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
+    def apply_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
         return recomputed(lambda x: layer(x, inputs), [layer], x) if self.checkpointing else layer(x, inputs)
 
     def finish(self, x: mx.array) -> mx.array:
@@ -196,7 +204,7 @@ class MaskedLM(nn.Module):
         return matrix, self.head.get("bias")
 
     def features(self, inputs: Inputs) -> mx.array:
-        """What the output matrix is applied to, in the dtype of the products."""
+        """The input of the output matrix, in the dtype of the matrix products."""
         return self.head(self(inputs)).astype(self.dtype)
 
     def logits(self, inputs: Inputs) -> mx.array:
@@ -218,7 +226,7 @@ class MaskedLM(nn.Module):
         compute_in(self, dtype)
 
     def initialize(self, seed: int, part: nn.Module | None = None) -> None:
-        """Draw the architecture's reference initialisation, for the whole model or one ``part`` such as the head."""
+        """Initialise the weights as transformers does, for the whole model or one ``part`` such as the head."""
         initialize(self if part is None else part, seed, self.truncation)
 
 

@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from mlx_mlm.models.config import ModernBertConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, recomputed, selected
+from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, SavedActivations, recomputed, selected
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dropout import Dropout, dropout
@@ -36,7 +36,7 @@ class Layer(nn.Module):
     def __init__(self, config: ModernBertConfig, index: int) -> None:
         super().__init__()
         self.config = config
-        self.site = 1 + 3 * index  # the first of this layer's three places of dropout
+        self.site = 1 + 3 * index  # the number of the first of this layer's three dropouts
         sliding = config.layer_types[index] == "sliding_attention"
         self.radius = config.local_attention // 2 if sliding else None
         self.theta = config.local_rope_theta if sliding else config.global_rope_theta
@@ -68,7 +68,7 @@ class Layer(nn.Module):
             gated = activate(wide, config.hidden_activation, gated=True)
             return self.mlp_out(dropout(gated, Dropout.at(self.site + 2, config.mlp_dropout, noise)))
 
-        # Norms and gates cost next to nothing to compute again, and the products after them are not repeated.
+        # Norms and gates are cheap to recompute in the backward pass. The products after them are not repeated.
         mixed = attention(
             recomputed(project, [self.attention_norm, self.qkv], x),
             inputs.layout,
@@ -101,7 +101,7 @@ class Head(nn.Module):
 
 
 class ModernBert(MaskedLM):
-    kept = (2, 4, 2)
+    saved_activations = SavedActivations(residual=2, hidden=4, mlp=2)
 
     def __init__(self, config: ModernBertConfig) -> None:
         super().__init__()

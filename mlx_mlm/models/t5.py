@@ -12,7 +12,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import T5Config
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Embedding, Linear, MaskedLM, recomputed, selected
+from mlx_mlm.models.layers import Embedding, Linear, MaskedLM, SavedActivations, recomputed, selected
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention, cross_attention
 from mlx_mlm.ops.dropout import Dropout, dropout
@@ -20,7 +20,7 @@ from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.layer_norm import rms_norm
 from mlx_mlm.ops.layout import Facing
 
-_SITES = 6  # places of dropout in a layer, after the two at the ends of a stack
+_SITES = 6  # dropouts in a layer. Numbers 0 and 1 are those before and after a stack.
 
 
 class Pairs(NamedTuple):
@@ -91,7 +91,7 @@ def _attention_layers(config: T5Config) -> list[Linear]:
 
 
 class Layer(nn.Module):
-    """Norms and activations cost next to nothing to compute again, and the products after them are not repeated."""
+    """An encoder layer. The backward pass recomputes norms and activations, but not the matrix products."""
 
     causal = False
 
@@ -101,12 +101,12 @@ class Layer(nn.Module):
         width, inner = config.hidden_size, config.intermediate_size
         self.attention_norm, self.mlp_norm = RMSNorm(config), RMSNorm(config)
         self.query, self.key, self.value, self.attention_out = _attention_layers(config)
-        for name in self._widening:
+        for name in self._mlp_inputs:
             self[name] = _linear(config, width, inner)
         self.mlp_out = _linear(config, inner, width)
 
     @property
-    def _widening(self) -> tuple[str, ...]:
+    def _mlp_inputs(self) -> tuple[str, ...]:
         return ("mlp_gate", "mlp_up") if self.config.is_gated_act else ("mlp_in",)
 
     def _dropout(self, place: int, noise: mx.array | None) -> Dropout | None:
@@ -137,16 +137,16 @@ class Layer(nn.Module):
         )
         return x + dropout(self.attention_out(mixed), self._dropout(1, inputs.noise))
 
-    def feed(self, x: mx.array, noise: mx.array | None) -> mx.array:
-        def narrow(first: mx.array, *second: mx.array) -> mx.array:
+    def feed_forward(self, x: mx.array, noise: mx.array | None) -> mx.array:
+        def project_down(first: mx.array, *second: mx.array) -> mx.array:
             active = activate(first, self.config.dense_act_fn)
             return self.mlp_out(dropout(active * second[0] if second else active, self._dropout(2, noise)))
 
-        wide = self._normed(x, self.mlp_norm, [self[name] for name in self._widening])
-        return x + dropout(recomputed(narrow, [self.mlp_out], *wide), self._dropout(3, noise))
+        wide = self._normed(x, self.mlp_norm, [self[name] for name in self._mlp_inputs])
+        return x + dropout(recomputed(project_down, [self.mlp_out], *wide), self._dropout(3, noise))
 
-    def whole(self, inputs: Inputs, x: mx.array, bias: mx.array) -> mx.array:
-        return self.feed(self.attend(x, self.project(x), bias, inputs), inputs.noise)
+    def encode(self, inputs: Inputs, x: mx.array, bias: mx.array) -> mx.array:
+        return self.feed_forward(self.attend(x, self.project(x), bias, inputs), inputs.noise)
 
 
 class DecoderLayer(Layer):
@@ -157,20 +157,20 @@ class DecoderLayer(Layer):
         self.cross_norm = RMSNorm(config)
         self.cross_query, self.cross_key, self.cross_value, self.cross_out = _attention_layers(config)
 
-    def remember(self, encoded: mx.array) -> tuple[mx.array, mx.array]:
+    def cross_keys_values(self, encoded: mx.array) -> tuple[mx.array, mx.array]:
         """The keys and values of the encoder's states."""
         return self.cross_key(encoded), self.cross_value(encoded)
 
-    def consult(
+    def cross_attend(
         self, x: mx.array, memory: tuple[mx.array, mx.array], facing: Facing, noise: mx.array | None
     ) -> mx.array:
         (queries,), heads = self._normed(x, self.cross_norm, [self.cross_query]), self.config.num_attention_heads
         mixed = cross_attention(queries, *memory, facing, heads=heads, scale=1.0, dropout=self._dropout(4, noise))
         return x + dropout(self.cross_out(mixed), self._dropout(5, noise))
 
-    def facing_source(self, pairs: Pairs, x: mx.array, bias: mx.array, encoded: mx.array) -> mx.array:
+    def decode(self, pairs: Pairs, x: mx.array, bias: mx.array, encoded: mx.array) -> mx.array:
         x, noise = self.attend(x, self.project(x), bias, pairs.written.whole()), pairs.written.noise
-        return self.feed(self.consult(x, self.remember(encoded), pairs.facing, noise), noise)
+        return self.feed_forward(self.cross_attend(x, self.cross_keys_values(encoded), pairs.facing, noise), noise)
 
 
 class Head(nn.Module):
@@ -202,8 +202,9 @@ class T5(MaskedLM):
         self.head = Head(config)
 
     @property
-    def kept(self) -> tuple[int, int, int]:  # type: ignore[override]
-        return 2, math.ceil(4 * self.config.attention_width / self.config.hidden_size), 1 + self.config.is_gated_act
+    def saved_activations(self) -> SavedActivations:  # type: ignore[override]
+        hidden = math.ceil(4 * self.config.attention_width / self.config.hidden_size)
+        return SavedActivations(residual=2, hidden=hidden, mlp=2 if self.config.is_gated_act else 1)
 
     def _apply(self, layer: Layer, function: functools.partial[mx.array], *arrays: mx.array) -> mx.array:
         return recomputed(function, [layer], *arrays) if self.checkpointing else function(*arrays)
@@ -212,50 +213,47 @@ class T5(MaskedLM):
         x, bias = self.embeddings(inputs), self.embeddings.bias(inputs.layout.length, causal=False)
         for layer in self.layers:
             yield x
-            x = self._apply(layer, functools.partial(layer.whole, inputs.whole()), x, bias)
+            x = self._apply(layer, functools.partial(layer.encode, inputs.whole()), x, bias)
         yield selected(x, inputs)
 
     def finish(self, x: mx.array) -> mx.array:
         return self.final_norm(x)
 
     def features(self, inputs: Inputs) -> mx.array:
-        raise MlxMlmError(
-            "A T5 model writes spans of text, and has no prediction for a single masked token. "
-            "Choose an encoder, such as BERT."
-        )
+        raise MlxMlmError("A T5 model cannot score a masked token. Choose an encoder, such as BERT.")
 
     def decoded(self, pairs: Pairs) -> mx.array:
-        """What the output matrix is applied to: (written tokens or those selected, width)."""
+        """The input of the output matrix: (written tokens or those selected, width)."""
         source, written = pairs.source, pairs.written
         encoded = dropout(self(source), Dropout.at(1, self.config.dropout_rate, source.noise))
         x, bias = self.embeddings(written), self.embeddings.bias(written.layout.length, causal=True)
         for layer in self.decoder_layers:
-            x = self._apply(layer, functools.partial(layer.facing_source, pairs), x, bias, encoded)
+            x = self._apply(layer, functools.partial(layer.decode, pairs), x, bias, encoded)
         return self.head(selected(x, written), written.selected_noise).astype(self.dtype)
 
 
-class Writer:
-    """``encoded`` holds the encoder's states. The decoder's keys and values are kept from one call to the next."""
+class CachedDecoder:
+    """Decodes token by token, with a cache of keys and values. ``encoded`` holds the encoder's states."""
 
     def __init__(self, model: T5, encoded: mx.array) -> None:
         self.model, self._source = model, np.zeros((1, len(encoded)), int)
-        self._memories = [layer.remember(encoded) for layer in model.decoder_layers]
-        self._starts: dict[tuple[int, ...], int] = {}  # of each run of the last call, among the keys and values
-        self._past = [mx.zeros((0, 2 * model.config.attention_width), model.dtype)] * len(model.decoder_layers)
+        self._memories = [layer.cross_keys_values(encoded) for layer in model.decoder_layers]
+        self._starts: dict[tuple[int, ...], int] = {}  # where each prefix of the last call begins in the cache
+        self._cache = [mx.zeros((0, 2 * model.config.attention_width), model.dtype)] * len(model.decoder_layers)
 
-    def features(self, runs: Sequence[tuple[int, ...]]) -> mx.array:
-        """(runs, width), which predict the token after each run. One that extends a run of the last call is cheap."""
-        model, sizes = self.model, np.array([len(run) + 1 for run in runs])
+    def features(self, prefixes: Sequence[tuple[int, ...]]) -> mx.array:
+        """(prefixes, width): the features that predict the next token. The last call's prefixes are cached."""
+        model, sizes = self.model, np.array([len(prefix) + 1 for prefix in prefixes])
         places = np.arange(sizes.max())
         real = places < sizes[:, None]
         ids = np.zeros(real.shape, int)
-        ids[real] = [token for run in runs for token in (model.config.start_id, *run)]
-        starts = np.array([self._starts.get(run[:-1], -1) if run else -1 for run in runs])
+        ids[real] = [token for prefix in prefixes for token in (model.config.start_id, *prefix)]
+        starts = np.array([self._starts.get(prefix[:-1], -1) if prefix else -1 for prefix in prefixes])
         known = (starts[:, None] >= 0) & (places < sizes[:, None] - 1)
         new = real & ~known
         numbers = new.cumsum().reshape(new.shape) - 1
-        # Where each token's key and value lie, among the old ones followed by the new. Padding repeats another's.
-        origins = np.where(known, starts[:, None] + places, len(self._past[0]) + np.maximum(numbers, 0))
+        # Where each token's key and value lie, among the old ones followed by the new. Padding reuses any token's.
+        origins = np.where(known, starts[:, None] + places, len(self._cache[0]) + np.maximum(numbers, 0))
         index = mx.array(origins.reshape(-1).astype(np.int32))
         inputs = Inputs.of(ids, real.astype(int) - 1, new)
         facing = Facing.of(np.zeros((1, new.sum()), int), self._source)
@@ -264,9 +262,9 @@ class Writer:
         bias = model.embeddings.bias(len(places), causal=True)
         for depth, layer in enumerate(model.decoder_layers):
             queries, *pair = layer.project(x)
-            self._past[depth] = gather(mx.concatenate([self._past[depth], mx.concatenate(pair, axis=1)]), index)
-            x = layer.attend(x, [queries, self._past[depth]], bias, inputs)
-            x = layer.feed(layer.consult(x, self._memories[depth], facing, None), None)
-        self._starts = {run: row * len(places) for row, run in enumerate(runs)}
-        last = numbers[np.arange(len(runs)), sizes - 1]
+            self._cache[depth] = gather(mx.concatenate([self._cache[depth], mx.concatenate(pair, axis=1)]), index)
+            x = layer.attend(x, [queries, self._cache[depth]], bias, inputs)
+            x = layer.feed_forward(layer.cross_attend(x, self._memories[depth], facing, None), None)
+        self._starts = {prefix: row * len(places) for row, prefix in enumerate(prefixes)}
+        last = numbers[np.arange(len(prefixes)), sizes - 1]
         return model.head(gather(x, mx.array(last.astype(np.int32)))).astype(model.dtype)

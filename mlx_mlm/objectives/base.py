@@ -65,7 +65,7 @@ class Pass(NamedTuple):
             predicted = selected if "head" in model else 0
         return cls(
             model.config,
-            model.kept,
+            model.saved_activations,
             layers,
             tokens,
             selected,

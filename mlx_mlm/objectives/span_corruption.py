@@ -137,7 +137,7 @@ class SpanCorruption(Objective):
     def passes(self, arrays: Any) -> list[Pass]:
         model = self.encoder
         source, written, _ = arrays.pairs
-        residual, narrow, wide = model.kept
+        residual, narrow, wide = model.saved_activations
         layers = len(model.decoder_layers)
         tokens = written.ids.size
         # The encoder's states and their gradient, and each decoder layer's keys and values of them.

@@ -27,7 +27,7 @@ _NOT_CARRIED = (
 
 
 def read_config(path: Path) -> tuple[EncoderConfig, dict[str, Any]]:
-    """The config, and the file's own keys, which :func:`config_json` carries over."""
+    """The config, and the file's own keys, which :func:`config_json` writes back."""
     source = read_object(path)
     model_type = source.get("model_type")
     if model_type is None:
@@ -64,7 +64,7 @@ def _parse(model_type: str, source: Mapping[str, Any]) -> EncoderConfig:
         if value is None:
             value = family.defaults.get(field.name, field.default)
         values[field.name] = checked(key, value, field.type)
-    config = family.settle(family.config(**values))
+    config = family.resolve(family.config(**values))
 
     heads = config.num_attention_heads
     if family.splits_width and config.hidden_size % heads:
@@ -78,13 +78,13 @@ def _parse(model_type: str, source: Mapping[str, Any]) -> EncoderConfig:
 
 
 def with_dropout(config: C, rate: float | None) -> C:
-    """With ``rate`` in place of every dropout rate; with None, as it is."""
+    """``config`` with every dropout rate set to ``rate``. None changes nothing."""
     rates: dict[str, Any] = {field.name: rate for field in dataclasses.fields(config) if "dropout" in field.name}
     return config if rate is None else dataclasses.replace(config, **rates)
 
 
 def config_json(config: EncoderConfig, source: Mapping[str, Any], dtype: str, task: str = MASKED_LM) -> dict[str, Any]:
-    """The keys to write: ``config`` in both releases' spellings, over those of ``source`` that are not ours to know."""
+    """The keys to write: ``config`` as transformers 4 and 5 spell it, and the keys of ``source`` that we ignore."""
     family = FAMILIES[config.model_type]
     keys = {key: value for key, value in source.items() if key not in (*_NOT_CARRIED, *family.keys)}
     for name, value in dataclasses.asdict(config).items():

@@ -36,7 +36,7 @@ from mlx_mlm.pretrained.weight_files import list_weights
 log = logging.getLogger(__name__)
 
 MAX_SPARE_ROWS = 256
-GENERATOR = "generator"  # the folder of ELECTRA's, inside its discriminator's
+GENERATOR = "generator"  # the subfolder of an ELECTRA discriminator that holds its generator
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -51,14 +51,14 @@ class Pretrained:
     files: tuple[Path, ...]
     config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
     task: str = MASKED_LM
-    new_head: bool = False  # the masked-LM head was drawn, not read
-    # Whether transformers gets these very weights from ``name``. A changed copy does not inherit that.
+    new_head: bool = False  # the masked-LM head was newly initialised
+    # Whether transformers loads exactly these weights from ``name``. A changed copy does not inherit that.
     portable: bool = field(default=False, init=False)
     traces: Traces = field(default_factory=Traces, init=False)
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """Those of a classifier, in the order of its outputs."""
+        """A classifier's labels, in the order of its outputs."""
         return labels_in(self.config_keys)
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class Pretrained:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of the content of ``files``, wherever they lie. Ask for it before anything may replace them."""
+        """A hash of the contents of ``files``. Read it before anything may overwrite them."""
         digests = {}
         for path in self.files:
             digest = hashlib.sha256()
@@ -94,7 +94,7 @@ def load(model: PathLike, *, training: bool = False, seed: int = 0, dropout: flo
 
 
 def settings_and_model(kind: type[S], options: Mapping[str, Any]) -> tuple[S, Pretrained | None]:
-    """Settings from keyword arguments; and the option ``model``, if it is one that is loaded already."""
+    """The settings from keyword arguments, and the ``model`` keyword if it is a loaded model."""
     options = kind.canonical(options)
     loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
     return kind(**options), loaded
@@ -161,25 +161,25 @@ def load_for(
         expect_adapters(network, listing)
     shapes = {key: value.shape for key, value in named_parameters(network).items()}
     tensors = matching.parameters(shapes, task, stored_task, same_classes=same_classes)
-    drawn = {key.partition(".")[0] for key in shapes.keys() - tensors.keys()}
-    if "head" in drawn and not training:
+    missing = {key.partition(".")[0] for key in shapes.keys() - tensors.keys()}
+    if "head" in missing and not training:
         raise _no_head(name, folder)
-    if drawn and not training:
+    if missing and not training:
         raise MlxMlmError(f"{name} was not trained for {task}. Choose another model, or use `mlx-mlm finetune`.")
-    tokenizer, tokenizer_files = _fitting_tokenizer(folder, config)
+    tokenizer, tokenizer_files = _checked_tokenizer(folder, config)
 
     arrays = read_arrays(tensors, mapped=mapped)
     if training:
-        for key in arrays:  # one at a time, so that the narrow copies go as the wide ones come
+        for key in arrays:  # one at a time, so that each 16-bit copy is freed before the next is cast
             if arrays[key].dtype != mx.uint32:
                 arrays[key] = arrays[key].astype(mx.float32)
                 mx.eval(arrays[key])
-    if "classifier" in drawn:
+    if "classifier" in missing:
         if task == SENTENCES:
             log.info("%s has no head for a sentence task. Training starts a new one, at chance.", name)
         network.initialize(seed + 1, network.classifier)
     network.update(tree_unflatten(list(arrays.items())))
-    if "head" in drawn:
+    if "head" in missing:
         log.warning("%s has no masked-LM head. Training starts a new one, so the loss will be high at first.", name)
         network.initialize(seed, network.head)
     mx.eval(network.parameters())
@@ -192,13 +192,13 @@ def load_for(
         files=(folder / CONFIG, *listing.files, *tokenizer_files),
         config_keys=config_keys,
         task=task,
-        new_head="head" in drawn,
+        new_head="head" in missing,
     )
-    pretrained.portable = matching.portable and not drawn and "model_type" in config_keys
+    pretrained.portable = matching.portable and not missing and "model_type" in config_keys
     return pretrained
 
 
-def _fitting_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, list[Path]]:
+def _checked_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, list[Path]]:
     """MLX does not check indices, so an id beyond the table would read memory that is not the model's."""
     tokenizer, files = read_tokenizer(folder, config.model_type)
     largest = max(*tokenizer.backend.get_vocab().values(), *tokenizer.prefix, *tokenizer.suffix)

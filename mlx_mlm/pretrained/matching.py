@@ -42,8 +42,8 @@ def _bytes(tensor: Stored) -> bytes:
         raise damaged(tensor.path, error) from None
 
 
-def _gathered(tensor: Stored) -> mx.array:
-    """Any tensor, by way of a copy. NumPy has no bfloat16, so narrow floats travel as integers."""
+def _read_with_numpy(tensor: Stored) -> mx.array:
+    """Read any tensor through NumPy. NumPy has no bfloat16, so 16-bit floats are read as integers."""
     data, size = _bytes(tensor), ITEM_SIZES[tensor.dtype]
     if len(data) != tensor.span:
         raise damaged(tensor.path, "it ended while it was being read")
@@ -56,7 +56,7 @@ def _gathered(tensor: Stored) -> mx.array:
     return array
 
 
-def _unread(path: Path) -> Any:
+def _lazy_arrays(path: Path) -> Any:
     """The arrays of a safetensors file, which MLX will read in parallel and straight into its own buffers."""
     try:
         return mx.load(str(path), format="safetensors")
@@ -65,11 +65,11 @@ def _unread(path: Path) -> Any:
 
 
 def read_arrays(tensors: Mapping[str, Stored], *, mapped: bool = False) -> dict[str, mx.array]:
-    """Evaluated arrays in their stored dtypes, but for float64, which becomes float32.
+    """Evaluated arrays in their stored dtypes, except float64, which becomes float32.
 
     They own their memory, unless ``mapped``: then they may be views of the files, which must not change meanwhile.
     """
-    files = {path: _unread(path) for path in {tensor.path for tensor in tensors.values() if tensor.key}}
+    files = {path: _lazy_arrays(path) for path in {tensor.path for tensor in tensors.values() if tensor.key}}
     views = {path: native.map_file(path) for path in files} if mapped else {}
     arrays = {}
     for name, tensor in tensors.items():
@@ -78,12 +78,12 @@ def read_arrays(tensors: Mapping[str, Stored], *, mapped: bool = False) -> dict[
             first = tensor.offset // 4 - 2
             arrays[name] = view[first : first + tensor.span // 4].view(DTYPES[tensor.dtype]).reshape(tensor.shape)
         else:
-            arrays[name] = files[tensor.path][tensor.key] if direct else _gathered(tensor)
+            arrays[name] = files[tensor.path][tensor.key] if direct else _read_with_numpy(tensor)
     mx.eval(arrays)
     return arrays
 
 
-def _some(names: Iterable[str]) -> str:
+def _first_names(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - 4} more" if len(ordered) > 4 else ""
     return ", ".join(repr(name[:120]) for name in ordered[:4]) + more
@@ -98,12 +98,12 @@ def _equal(first: Stored, second: Stored) -> bool:
 
 
 class Matching:
-    """The tensors of a checkpoint under their present names, with ties resolved."""
+    """The tensors of a checkpoint, with old names updated and tied weights merged."""
 
     def __init__(self, listing: Listing, family: Family, keys: Keys, *, tied: bool, vocab_size: int) -> None:
         self.place, self.family, self.mlx_layout = listing.files[0], family, listing.mlx_layout
         self.name = str if listing.mlx_layout else family.hf_name
-        spellings = family.respelled(keys, listing.tensors)
+        spellings = family.renamed_tensors(keys, listing.tensors)
         self.tensors = dict(listing.tensors) if listing.mlx_layout else self._renamed(listing.tensors, spellings)
         self.other_task = [name for name in self.tensors if name.startswith(_OTHER_TASKS)]
         for name, tensor in self.tensors.items():
@@ -119,7 +119,7 @@ class Matching:
                 raise damaged(tensor.path, f"{name!r} has more elements than are stored for it")
         self.vocab_size = vocab_size
         self.tied = tied and self._tie()
-        # Whether transformers is sure to make the same model of this file.
+        # Whether transformers is sure to build the same model from this file.
         self.portable = not listing.mlx_layout and self.tied == tied and not any(spellings.values())
         if family.bias_alias and not tied:
             self.portable &= {family.bias_alias, self.name(BIAS)} <= self.tensors.keys()
@@ -159,7 +159,7 @@ class Matching:
         return True
 
     def _choose_bias(self, alias: str) -> None:
-        """Of two output biases, transformers applies the decoder's; but one of all zeros was never trained."""
+        """If there are two output biases, use the decoder's, as transformers does, unless it is all zeros."""
         name, second = self.name(BIAS), self.tensors.pop(alias)
         first = self.tensors.setdefault(name, second)
         if not _equal(first, second):
@@ -168,7 +168,7 @@ class Matching:
             log.warning("%s and %s should be one tensor but differ. Using %s.", name, alias, alias if trained else name)
 
     def has_head(self) -> bool:
-        """Whether there is a masked-LM head. Part of one counts, so that what it lacks is named."""
+        """Whether there is a masked-LM head. A partial head counts, so that its missing tensors are reported."""
         theirs = self.family.heads[MASKED_LM].names
         if self.other_task:
             return self.name(BIAS) in self.tensors
@@ -179,13 +179,13 @@ class Matching:
             return self.family.hf_name(name, MASKED_LM if task == ENCODER else task)
         if not name.startswith("classifier.") or task == stored_task:
             return name
-        # A part carries over to another task where transformers has one name for both.
+        # A layer is reused for another task if transformers gives it the same name in both.
         module, leaf = name.rsplit(".", 1)
         theirs, stored = self.family.head(task).names[module], self.family.head(stored_task).names
         return next((f"{ours}.{leaf}" for ours in stored if stored[ours] == theirs), f"new.{name}")
 
-    def _spare(self, task: str, stored_task: str) -> tuple[str, ...]:
-        """How the names of other tasks' tensors begin."""
+    def _other_prefixes(self, task: str, stored_task: str) -> tuple[str, ...]:
+        """The name prefixes of other tasks' tensors."""
         if self.mlx_layout:
             return ("classifier.",) if self.family.head(task).predicts_tokens else ("classifier.", "head.")
         heads = (*self.family.heads.values(), self.family.head(stored_task))
@@ -195,7 +195,7 @@ class Matching:
     def parameters(
         self, shapes: Mapping[str, tuple[int, ...]], task: str, stored_task: str, *, same_classes: bool
     ) -> dict[str, Stored]:
-        """Where each parameter of ``shapes`` lies. A head or a part of a classifier that is not there is left out.
+        """The stored tensor for each parameter in ``shapes``. A missing head or classifier layer is left out.
 
         ``same_classes`` says that a classifier's last layer, if there is one, scores the classes that are wanted.
         """
@@ -209,22 +209,24 @@ class Matching:
             absent = theirs not in self.tensors and not (same_classes and task == stored_task)
             if ours.startswith("classifier.") and (absent or (ours.startswith("classifier.out.") and not same_classes)):
                 expected.remove(theirs)
-        spare = self._spare(task, stored_task)
+        ignored = self._other_prefixes(task, stored_task)
         problems = []
         if missing := expected - self.tensors.keys():
-            problems.append(f"it lacks {_some(missing)}")
-        if extra := {n for n in self.tensors.keys() - wanted.keys() if not (n.startswith(spare) or _POOLER.search(n))}:
-            problems.append(f"the model has no place for {_some(extra)}")
-        misshapen = [n for n in sorted(expected - missing) if self.tensors[n].shape != shapes[wanted[n]]]
-        for name in misshapen[:2]:
+            problems.append(f"it lacks {_first_names(missing)}")
+        if extra := {
+            n for n in self.tensors.keys() - wanted.keys() if not (n.startswith(ignored) or _POOLER.search(n))
+        }:
+            problems.append(f"the model has no place for {_first_names(extra)}")
+        wrong_shape = [n for n in sorted(expected - missing) if self.tensors[n].shape != shapes[wanted[n]]]
+        for name in wrong_shape[:2]:
             problems.append(f"{name!r} has the shape {self.tensors[name].shape}, not {shapes[wanted[name]]}")
-        if len(misshapen) > 2:
-            problems.append(f"{len(misshapen) - 2} more have the wrong shape")
+        if len(wrong_shape) > 2:
+            problems.append(f"{len(wrong_shape) - 2} more have the wrong shape")
         if problems:
             raise MlxMlmError(
                 f"{self.place} does not fit its config.json: {'; '.join(problems)}. "
                 "Check that both files come from the same model."
             )
         if left_out := set(self.other_task) - expected:
-            log.info("Leaving out the layers of another task: %s.", _some(left_out))
+            log.info("Leaving out the layers of another task: %s.", _first_names(left_out))
         return {ours: self.tensors[theirs] for theirs, ours in wanted.items() if theirs in expected}

@@ -16,7 +16,7 @@ from mlx_mlm.pretrained.weight_files import LORA_SCALE_KEY, Listing, damaged
 
 log = logging.getLogger(__name__)
 
-# The tables of positions and types, a classifier and the head's dense layer are too small to be worth their error.
+# The tables of positions and types, a classifier and the head's dense layer are small, so they stay floats.
 _QUANTIZED = ("layers.", "decoder_layers.", "embeddings.tokens", "head.decoder")
 _CROSS_ATTENTION = ("cross_query", "cross_key", "cross_value", "cross_out")
 _GROUPS = {
@@ -27,7 +27,7 @@ _GROUPS = {
 
 
 def quantization_of(model: MaskedLM) -> dict[str, Any] | None:
-    """How the model is quantised, as MLX's config files say it."""
+    """How the model is quantised, in the form of MLX's config files."""
     for module in model.matrices().values():
         if isinstance(matrix := module.matrix, Quantized):
             return {"bits": matrix.bits, "group_size": matrix.group_size, "mode": "affine"}
@@ -35,7 +35,7 @@ def quantization_of(model: MaskedLM) -> dict[str, Any] | None:
 
 
 def quantize_model(model: MaskedLM, bits: int, *, head: bool = True) -> None:
-    """Matrices whose rows are no whole number of groups stay floats; without ``head``, so does an untied decoder."""
+    """A matrix stays in floats if the group size does not divide its rows. So does the head, unless ``head``."""
     width = model.config.hidden_size
     if width % 32:
         raise MlxMlmError(f"--quantize needs a width that is a multiple of 32, and this model's is {width}. Omit it.")
@@ -48,7 +48,7 @@ def quantize_model(model: MaskedLM, bits: int, *, head: bool = True) -> None:
         wanted = name.startswith(_QUANTIZED) and (head or not name.startswith("head."))
         if wanted and module.matrix.shape[1] % group_size == 0:
             values = dense(module.matrix, module.matrix.dtype)
-            if not mx.isfinite(values.astype(mx.float32).sum()):  # levels would hide it
+            if not mx.isfinite(values.astype(mx.float32).sum()):  # quantising would hide it
                 raise MlxMlmError(f"{name} holds NaN or infinity, so the weights are damaged. Choose another model.")
             module.set_matrix(quantize(values, bits, group_size))
             mx.eval(module.parameters())
@@ -64,7 +64,7 @@ def make_plain(model: MaskedLM) -> None:
 
 
 def expect_quantized(model: MaskedLM, listing: Listing) -> None:
-    """Give a new model the parameters of those matrices that the file holds quantised. Their shapes tell how."""
+    """Prepare a new model for the file's quantised matrices. Their shapes give the bits and the group size."""
     for name, module in model.matrices().items():
         words, scales = (listing.tensors.get(f"{name}.{part}") for part in ("weight", "scales"))
         if words is None or scales is None:
@@ -93,7 +93,7 @@ def targeted(model: MaskedLM, targets: Collection[str], first_layer: int) -> lis
 
 
 def add_adapters(layers: list[Linear], rank: int, alpha: float, seed: int) -> None:
-    """Adapters that change nothing yet, drawn as PEFT draws them."""
+    """Add adapters that are initialised as in PEFT, so that they do not change the output yet."""
     random = np.random.default_rng([seed, 0x6C6F7261])
     for layer in layers:
         outputs, inputs = layer.matrix.shape
@@ -103,7 +103,7 @@ def add_adapters(layers: list[Linear], rank: int, alpha: float, seed: int) -> No
 
 
 def expect_adapters(model: MaskedLM, listing: Listing) -> None:
-    """Give a new model the parameters of the adapters that the file holds."""
+    """Prepare a new model for the adapters in the file."""
     for name, module in model.matrices().items():
         a = listing.tensors.get(f"{name}.lora_a")
         if a is None or not isinstance(module, Linear):

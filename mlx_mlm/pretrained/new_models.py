@@ -31,7 +31,7 @@ def fresh(
     task: str = MASKED_LM,
     labels: Sequence[str] = (),
 ) -> Pretrained:
-    """``config`` must fit ``tokenizer``. ``files`` are those that either was read from; the rest is as in ``load``."""
+    """A model with random weights. ``config`` must fit ``tokenizer``, and ``files`` are those they came from."""
     keys = with_labels(config_keys or {}, labels)
     model = build(config, task, keys, dropout)
     model.initialize(seed)
@@ -49,7 +49,7 @@ def fresh(
         config_keys=keys | ends,
         task=task,
     )
-    # No file holds these weights, so the digest is of what decides them.
+    # No file holds these weights, so the fingerprint hashes what determines them.
     recipe = json.dumps([dataclasses.asdict(config), tokenizer.fingerprint, seed], sort_keys=True)
     pretrained.fingerprint = hashlib.sha256(recipe.encode()).hexdigest()
     return pretrained
@@ -61,12 +61,12 @@ def spread(count: int, depth: int) -> list[int]:
 
 
 def config_of_layers(config: EncoderConfig, chosen: Sequence[int]) -> EncoderConfig:
-    """``config`` with only those layers, each of the kind that it was."""
+    """``config`` with only the chosen layers. Each keeps its kind of attention."""
     changes: dict[str, Any] = {"num_hidden_layers": len(chosen)}
     if kinds := getattr(config, "layer_types", None):
         changes["layer_types"] = tuple(kinds[index] for index in chosen)
     if groups := getattr(config, "num_hidden_groups", 0):
-        # A config can only share layers in equal runs. Where the chosen ones do not fall so, each gets a copy.
+        # A config can only share layers in equal runs. If the chosen layers do not form such runs, none is shared.
         owners = [index * groups // config.num_hidden_layers for index in chosen]
         kept = sorted(set(owners))
         even = owners == [kept[place * len(kept) // len(chosen)] for place in range(len(chosen))]
@@ -75,7 +75,7 @@ def config_of_layers(config: EncoderConfig, chosen: Sequence[int]) -> EncoderCon
 
 
 def layer_subset(source: Pretrained, chosen: Sequence[int], dropout: float | None = None) -> Pretrained:
-    """``source`` with only the ``chosen`` layers, counted as they are applied. ``source`` is made plain."""
+    """``source`` with only the ``chosen`` layers, numbered in order of use. It calls ``make_plain(source)``."""
     make_plain(source.model)
     config = config_of_layers(source.config, chosen)
     model, stack = build(config, source.task, source.config_keys, dropout), source.model.stack()

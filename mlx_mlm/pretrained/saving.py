@@ -27,7 +27,7 @@ from mlx_mlm.pretrained.weight_files import LAYOUT_KEY, LAYOUT_VERSION, LORA_SCA
 
 MODEL_FILES = (WEIGHTS, TOKENIZER, TOKENIZER_CONFIG, CONFIG)
 
-Tensor = mx.array | Callable[[], mx.array]  # a function's result is computed when its turn comes, and then let go
+Tensor = mx.array | Callable[[], mx.array]  # A function is called only when its tensor is written, to save memory.
 PEFT_WEIGHTS, PEFT_CONFIG, BASE = "adapter_model.safetensors", "adapter_config.json", "base"
 PEFT_FILES = (*(f"{BASE}/{name}" for name in MODEL_FILES), PEFT_WEIGHTS, PEFT_CONFIG)
 _TASK_TYPES = {SEQUENCE: "SEQ_CLS", TOKEN: "TOKEN_CLS"}  # PEFT has none for masked language models
@@ -36,7 +36,7 @@ _TASK_TYPES = {SEQUENCE: "SEQ_CLS", TOKEN: "TOKEN_CLS"}  # PEFT has none for mas
 def save(
     pretrained: Pretrained, folder: Path, *, layout: str = "hf", dtype: str | None = None, merge: bool = True
 ) -> None:
-    """Write the model's present parameters, in ``dtype`` or as they are, with its config and tokenizer.
+    """Write the model's current parameters, in ``dtype`` or as they are, with its config and tokenizer.
 
     The ``layout`` "mlx" holds quantised matrices and adapters as they are. "hf" holds floats, with the adapters
     merged in, or without ``merge`` left out. Each file is replaced atomically.
@@ -47,7 +47,7 @@ def save(
     tensors: dict[str, Tensor] = dict(named_parameters(model))
     metadata = {"format": "mlx", LAYOUT_KEY: str(LAYOUT_VERSION)}
     if scales := {adapter.scale for adapter in model.adapters().values()}:
-        (metadata[LORA_SCALE_KEY],) = map(repr, scales)  # one for them all
+        (metadata[LORA_SCALE_KEY],) = map(repr, scales)  # all adapters share one scale
     if layout == "hf":
         family = FAMILIES[config.model_type]
         metadata = {"format": "pt"}
@@ -71,7 +71,7 @@ def save(
 
 
 def _floats(model: MaskedLM, merge: bool) -> dict[str, Tensor]:
-    """The parameters of the plain model."""
+    """The model's parameters, dequantised and without separate adapters."""
     tensors: dict[str, Tensor] = dict(named_parameters(model))
     for name, module in model.matrices().items():
         for part in ("scales", "biases", "lora_a", "lora_b"):
@@ -174,14 +174,14 @@ def convert(
     if settings.quantize and folder.is_dir() and folder.samefile(find_model(os.fspath(source))):
         raise MlxMlmError(f"Quantising loses precision for good, so it does not replace {folder}. Give another folder.")
     pretrained = load_for(source, None)
-    beside = SentenceFiles(pretrained.name, pretrained.folder).contents(pretrained.config.max_length)
+    sentence_files = SentenceFiles(pretrained.name, pretrained.folder).contents(pretrained.config.max_length)
     if pretrained.model.adapters():
         make_plain(pretrained.model)
     if settings.quantize:
         quantize_model(pretrained.model, settings.quantize)
     save(pretrained, folder, layout=settings.to, dtype=settings.dtype)
-    replace_files(folder, beside)
+    replace_files(folder, sentence_files)
     if not folder.samefile(pretrained.folder):
-        for name in OLD_SIDE_FILES:  # transformers would apply those of the replaced model to this one
+        for name in OLD_SIDE_FILES:  # transformers would apply the replaced model's files to this one
             (folder / name).unlink(missing_ok=True)
     return folder

@@ -26,7 +26,7 @@ _OLD_ENCODER_FILES = tuple(
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ORDER = ("Transformer", "Pooling", "Normalize")
 _MOST_MODULES = 32
-# Keys that would change the vectors in ways that are not followed here, each with the value that does not.
+# Keys whose other values are not supported, each with the only value that is.
 _FIXED: dict[str, Mapping[str, Any]] = {
     "Transformer": {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
     | dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion"))
@@ -36,7 +36,7 @@ _FIXED: dict[str, Mapping[str, Any]] = {
 
 
 class SentenceFiles:
-    """Those of the model ``name``, which was found in ``folder``. They are fetched as they are needed."""
+    """The sentence-transformers files of the model ``name`` in ``folder``. Each is downloaded when needed."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
@@ -45,13 +45,13 @@ class SentenceFiles:
         try:
             return side_file(self.name, self.folder, file)
         except HubUnavailable:
-            if file.endswith(f"_Normalize/{CONFIG}"):  # Most models have none, so a cache without it is whole.
+            if file.endswith(f"_Normalize/{CONFIG}"):  # Most models have none, so a cache without it is complete.
                 return None
             raise
 
     @functools.cached_property
     def modules(self) -> list[tuple[str, str]]:
-        """Each one's class and folder. A plain encoder has none."""
+        """The class name and the folder of each module. A plain encoder has none."""
         try:
             path = self.find(MODULES)
         except HubUnavailable as error:
@@ -69,11 +69,11 @@ class SentenceFiles:
         return [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", kind), place) for kind, place in found]
 
     def _keys(self, *files: str) -> dict[str, Any]:
-        """Those of the first file that there is."""
+        """The keys of the first of these files that exists."""
         return next((read_object(path) for file in files if (path := self.find(file))), {})
 
     def _encoder_keys(self, limit: int) -> dict[str, Any]:
-        """Newer releases leave the length to the tokenizer's file."""
+        """The encoder module's config. Newer releases keep the maximum length in the tokenizer's config."""
         keys = self._keys(ENCODER_FILE, *_OLD_ENCODER_FILES)
         if keys.get("max_seq_length") is None:
             own = self._keys(TOKENIZER_CONFIG).get("model_max_length")
@@ -81,7 +81,7 @@ class SentenceFiles:
         return keys
 
     def recipe(self, limit: int) -> Recipe | None:
-        """For a model that reads at most ``limit`` tokens. None: it is a plain encoder."""
+        """The recipe for a model that reads at most ``limit`` tokens, or None for a plain encoder."""
         if not self.modules:
             return None
         kinds, places = zip(*self.modules, strict=True)
@@ -116,7 +116,7 @@ class SentenceFiles:
             ) from None
 
     def contents(self, limit: int) -> dict[str, bytes]:
-        """What a copy of the model needs, whichever modules it has."""
+        """The files that a copy of the model needs, by name. This works for any modules."""
         if not self.modules:
             return {}
         names = [MODEL_FILE, MODULES]
@@ -147,7 +147,7 @@ def _prompts(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_files(recipe: Recipe, hidden_size: int) -> dict[str, bytes]:
-    """In the older format, which every release reads."""
+    """The files for ``recipe``, in the older format, which every release reads."""
     pooling: dict[str, Any] = {"word_embedding_dimension": hidden_size}
     if recipe.pooling == [mode for mode in POOLINGS if mode in recipe.pooling]:
         pooling |= {key: mode in recipe.pooling for mode, key in POOLINGS.items()}
@@ -170,7 +170,7 @@ def recipe_files(recipe: Recipe, hidden_size: int) -> dict[str, bytes]:
 
 
 def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Those of an earlier model go, since they would be applied to this one."""
+    """Write ``contents``, and delete an earlier model's files, which would be applied to this one."""
     for name, data in contents.items():
         (folder / name).parent.mkdir(exist_ok=True)
         with replacing(folder / name) as temporary:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, setting
 
-# sentence-transformers' names, each with its key in the older files, in the order in which those join them.
+# sentence-transformers' poolings, each with its key in older config files. Those concatenate them in this order.
 POOLINGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -18,9 +18,9 @@ POOLINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults are what sentence-transformers does with a plain encoder. Every value suits JSON."""
+    """How token states become one vector. The defaults are sentence-transformers' for a plain encoder."""
 
-    pooling: list[str] = field(default_factory=lambda: ["mean"])  # several are joined end to end
+    pooling: list[str] = field(default_factory=lambda: ["mean"])  # several are concatenated
     include_prompt: bool = True  # in the pooling
     normalize: bool = False
     truncate_dim: int | None = None  # The vector is cut to this width, after it is normalised.
@@ -35,7 +35,7 @@ class Recipe:
         return min(whole, self.truncate_dim or whole)
 
     def prompt(self, *names: str) -> str:
-        """The first of these prompts that there is, or else the default one."""
+        """The first of these prompts that exists, or else the default prompt."""
         return next(filter(None, (self.prompts.get(name or "") for name in (*names, self.default_prompt_name))), "")
 
 

@@ -51,7 +51,7 @@ def sentinel(number: int) -> str:
 
 
 def sentinel_ids(tokenizer: Tokenizer) -> list[int]:
-    """In the order of use. They are found by name, since a table is often padded and a vocabulary can be extended."""
+    """The sentinels' ids in order of use. They are found by name, because they need not be the last ids."""
     found = (tokenizer.backend.token_to_id(sentinel(number)) for number in itertools.count())
     return list(iter(found.__next__, None))
 
@@ -71,7 +71,7 @@ def close_texts_with(backend: tokenizers.Tokenizer, end: str) -> None:
 
 
 def with_sentinels(original: tokenizers.Tokenizer, roles: Mapping[str, str]) -> Tokenizer:
-    """Any tokenizer as one for T5. New sentinels take the last ids, counting down."""
+    """Adapt any tokenizer for T5. New sentinels take the last ids, in descending order."""
     backend = tokenizers.Tokenizer.from_str(original.to_str())
     end = roles.get("eos_token") or roles.get("sep_token")
     if end is None:

@@ -137,7 +137,7 @@ def _from_vocabulary(
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, described: Any, listed: Mapping[str, Any], folder: Path) -> None:
-    """Add the tokens that a vocabulary file leaves to its side files, each at the id that they give it."""
+    """Add the tokens that only the tokenizer's config files list, each at its listed id."""
     try:
         entries = {int(index): {"content": token} for token, index in listed.items()}
         entries |= {int(index): dict(entry) for index, entry in (described or {}).items()}
@@ -155,7 +155,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, described: Any, listed: Mapping[s
 
 
 def _roles(backend: tokenizers.Tokenizer, named: Mapping[str, str], model_type: str, path: Path) -> dict[str, str]:
-    """The special tokens that the files name, and for the other roles those that are usual."""
+    """Role -> special token. A role that the files do not name gets the family's usual token."""
     roles: dict[str, str] = {}
     for family in (FAMILIES[model_type], *FAMILIES.values()):  # some models borrow another family's tokenizer
         if backend.token_to_id(named.get("mask_token", family.special_tokens["mask_token"])) is not None:
@@ -254,7 +254,7 @@ def byte_level(vocabulary_path: Path, merges_path: Path, options: Mapping[str, A
             continue
         left, _, right = line.partition(" ")
         if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise MlxMlmError(f"{merges_path}, line {number}, is no pair of tokens from vocab.json. {GET_AGAIN}")
+            raise MlxMlmError(f"{merges_path}, line {number}, is not a pair of tokens from vocab.json. {GET_AGAIN}")
         merges.append((left, right))
     if not all(type(index) is int and 0 <= index < 2**31 for index in vocabulary.values()):
         raise MlxMlmError(f"{vocabulary_path} must map each token to its id. {GET_AGAIN}")

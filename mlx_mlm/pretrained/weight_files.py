@@ -21,20 +21,20 @@ MAX_HEADER = 100_000_000  # the format's own limit
 WEIGHTS = "model.safetensors"
 # In order of preference, as in transformers.
 WEIGHT_FILES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-# The metadata that marks our own names of tensors. It is in the file that it describes, so the two change together.
+# This metadata key marks the MLX layout. It is inside the weight file, so it always matches the tensors' names.
 LAYOUT_KEY = "mlx_mlm_layout"
 LAYOUT_VERSION = 1
 LORA_SCALE_KEY = "lora_scale"  # in the metadata of a file that holds adapters
 
 
 class Stored(NamedTuple):
-    """Two that are equal are the same bytes."""
+    """Where a tensor is on the disk. Two equal entries refer to the same bytes."""
 
     path: Path
     offset: int  # of the first element, in bytes
     dtype: str
     shape: tuple[int, ...]
-    strides: tuple[int, ...] | None = None  # in elements; None when they lie row by row
+    strides: tuple[int, ...] | None = None  # in elements; None for row-major order
     member: str | None = None  # the compressed member of a zip file that ``offset`` counts from
     key: str | None = None  # its name, in a safetensors file
 
@@ -48,7 +48,7 @@ class Stored(NamedTuple):
 
 
 def counts(values: object) -> tuple[int, ...]:
-    """A shape, strides or offsets from a file. Anything but a few whole numbers is a ValueError."""
+    """A shape, strides or offsets from a file. Raises ValueError unless it is a short list of integers."""
     if not isinstance(values, list | tuple) or len(values) > 16:
         raise ValueError("a tensor's layout is not a short list")
     if not all(type(value) is int and 0 <= value < 2**63 for value in values):
@@ -108,8 +108,8 @@ def safetensors_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]], metad
 class Listing(NamedTuple):
     tensors: dict[str, Stored]
     mlx_layout: bool
-    files: list[Path]  # the first is the only one, or the index
-    lora_scale: object = None  # as the file has it
+    files: list[Path]  # a single weight file, or the index and then its shards
+    lora_scale: object = None  # unchecked, from the metadata
 
 
 def first_weight_file(folder: Path) -> Path | None:
@@ -117,7 +117,7 @@ def first_weight_file(folder: Path) -> Path | None:
 
 
 def shards(index: Path) -> list[Path]:
-    """The files that an index names; none for a file that is no index."""
+    """The files that an index names; none if the file is not an index."""
     if index.suffix != ".json":
         return []
     places = read_object(index).get("weight_map")

@@ -76,7 +76,7 @@ class Decoder(ModernBert):
         """What the output matrix is applied to, at the gaps that ``inputs`` select."""
         x = self.embeddings(states, inputs)
         for layer in self.layers:
-            x = self.through(layer, x, inputs if layer is self.layers[-1] else inputs.whole())
+            x = self.apply_layer(layer, x, inputs if layer is self.layers[-1] else inputs.whole())
         return self.head(self.finish(x)).astype(self.dtype)
 
 

@@ -80,7 +80,7 @@ def preset_config(size: str, architecture: str, row_length: int) -> EncoderConfi
         "initializer_range": shape.initializer_range,
         **family.fixed,
     }
-    values |= family.sized(values)
+    values |= family.scratch_fields(values)
     if family.config is ModernBertConfig:
         values["local_attention"] = shape.window
     config = family.config(**values)

@@ -53,7 +53,7 @@ def _is_word(text: str) -> bool:
 
 
 class WholeWords(ABC):
-    """How one tokenizer sees words, and takes new ones."""
+    """How one kind of tokenizer splits text into words, and how new words are added to it."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self.backend = backend
@@ -64,7 +64,7 @@ class WholeWords(ABC):
         return [word for unit in self._units(f" {chunk}") if _is_word(word := self._word(unit))]
 
     def _units(self, text: str) -> list[str]:
-        """What the tokenizer's model is given, one at a time."""
+        """The pre-tokenizer's output for the normalised text."""
         normalizer = self.backend.normalizer
         text = normalizer.normalize_str(text) if normalizer else text
         return [unit for unit, _ in self.backend.pre_tokenizer.pre_tokenize_str(text)]
@@ -82,7 +82,7 @@ class WholeWords(ABC):
 
 
 class _WordPiece(WholeWords):
-    """Spaces are no part of its tokens, so an added token that must stand alone does it."""
+    """Its tokens hold no spaces, so an added token with ``single_word`` matches only whole words."""
 
     def _word(self, unit: str) -> str:
         return unit
@@ -110,7 +110,9 @@ class _Bpe(WholeWords):
     def extended(self, words: Sequence[str]) -> tokenizers.Tokenizer:
         model, added = self.file["model"], {token["content"]: token["id"] for token in self.file["added_tokens"]}
         if not model.get("ignore_merges"):
-            self._retire({token for token in model["vocab"].keys() - added.keys() if self._would_wake(token)})
+            self._make_unreachable(
+                {token for token in model["vocab"].keys() - added.keys() if self._would_become_reachable(token)}
+            )
         # An added token that is not in the model is numbered after the model's last, so it would move.
         model["vocab"] |= added
         first = max(model["vocab"].values()) + 1
@@ -118,12 +120,12 @@ class _Bpe(WholeWords):
         model["ignore_merges"] = True
         return self._built()
 
-    def _would_wake(self, token: str) -> bool:
-        """Whether the merges never lead to an old entry that ``ignore_merges`` would begin to use."""
+    def _would_become_reachable(self, token: str) -> bool:
+        """Whether ``token`` is an old entry that no merge produces, but that ``ignore_merges`` would start to use."""
         return len(self.backend.model.tokenize(token)) > 1 and self._units(self._text(token)) == [token]
 
-    def _retire(self, tokens: set[str]) -> None:
-        """Keep their ids, under names that no text produces."""
+    def _make_unreachable(self, tokens: set[str]) -> None:
+        """Rename these tokens so that no text produces them. They keep their ids."""
         model = self.file["model"]
         for token in tokens:
             index = model["vocab"].pop(token)
@@ -182,7 +184,7 @@ def whole_words(backend: tokenizers.Tokenizer, name: str) -> WholeWords:
 
 @dataclass(frozen=True)
 class Extension:
-    """``words`` are the new tokens in the order of their ids, those that save most first."""
+    """``words`` are the new tokens in the order of their ids, with those that save the most tokens first."""
 
     output: Path
     words: tuple[str, ...]
@@ -205,7 +207,7 @@ def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keyw
     old = pretrained.tokenizer
     rules = whole_words(old.backend, settings.model)
     sample = read_sample(settings.data, settings, settings.sample_size)
-    pieces = _worst_split(sample, old, rules, settings)
+    pieces = _most_split_words(sample, old, rules, settings)
     new = Tokenizer(rules.extended(list(pieces)), old.special_tokens)
     first = max(old.backend.get_vocab().values()) + 1
     _check(old, new, list(pieces), first, settings.model)
@@ -229,10 +231,10 @@ def _ids(tokenizer: Tokenizer, words: Sequence[str]) -> list[list[int]]:
     return ids
 
 
-def _worst_split(
+def _most_split_words(
     sample: Sequence[str], tokenizer: Tokenizer, rules: WholeWords, settings: ExtendSettings
 ) -> dict[str, list[int]]:
-    """The words that would save most tokens, with their present ids."""
+    """The words that would save most tokens, with their current ids."""
     counts: collections.Counter[str] = collections.Counter()
     for chunk, count in collections.Counter(chunk for part in sample for chunk in part.split()).items():
         for word in rules.words(chunk):
@@ -255,7 +257,7 @@ def _worst_split(
 
 
 def _check(old: Tokenizer, new: Tokenizer, words: Sequence[str], first: int, name: str) -> None:
-    """A pipeline can hold rules that nobody has foreseen, and rows at the wrong ids would go unnoticed."""
+    """Check that the new words got the expected ids, and that no added token moved."""
     added = old.backend.get_added_tokens_decoder()
     moved = any(new.backend.token_to_id(token.content) != index for index, token in added.items())
     if moved or _ids(new, words) != [[index] for index in range(first, first + len(words))]:

@@ -41,11 +41,11 @@ log = logging.getLogger(__name__)
 _BRACKET_ORDER = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 _ANGLE_ORDER = ("cls_token", "pad_token", "sep_token", "unk_token", "mask_token")
 _BYTES = 256
-_THREADS = 4  # SentencePiece's sums depend on how the text is shared out, so this does not follow the machine
-_COMMON = 5  # occurrences of a word
+_THREADS = 4  # Fixed, because SentencePiece's result depends on the number of threads.
+_COMMON = 5  # A word is common if it occurs this often.
 _NEVER = -1000.0  # a Unigram score so low that a special token typed in a text is always spelled out instead
 PART_CHARACTERS = 1000
-LEAST_COST = 32  # of a part, in characters: keeping a very short one takes far more memory than its text
+LEAST_COST = 32  # characters that even a very short part counts for, because of its overhead in memory
 MEASURED_PARTS = 5000
 
 
@@ -117,8 +117,8 @@ def _normalizer(form: normalizers.Normalizer, lowercase: bool) -> normalizers.No
     return normalizers.Sequence([form, normalizers.Lowercase()]) if lowercase else form
 
 
-def _merged(backend: tokenizers.Tokenizer, sample: Sequence[str], **options: Any) -> dict[str, Any]:
-    """The model that merging the commonest pairs gives, as in tokenizer.json. ``backend`` splits the words."""
+def _train_merges(backend: tokenizers.Tokenizer, sample: Sequence[str], **options: Any) -> dict[str, Any]:
+    """Train BPE merges, and return the model as tokenizer.json holds it. ``backend`` splits text into words."""
     scratch = tokenizers.Tokenizer(models.BPE())
     scratch.normalizer, scratch.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
     scratch.train_from_iterator(sample, trainers.BpeTrainer(min_frequency=2, show_progress=False, **options))
@@ -133,7 +133,7 @@ def _bpe(sample: Sequence[str], size: int, specials: list[str], unknown: str, lo
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    learned = _merged(backend, sample, vocab_size=size, special_tokens=specials, initial_alphabet=alphabet)
+    learned = _train_merges(backend, sample, vocab_size=size, special_tokens=specials, initial_alphabet=alphabet)
     backend.model = models.BPE(learned["vocab"], [tuple(pair) for pair in learned["merges"]])
     return backend
 
@@ -166,7 +166,7 @@ def _wordpiece(
     alphabet = _alphabet(sample, normalizer, (size - len(specials)) // 2)
     inner = [f"##{c}" for c in alphabet if len(splitter.pre_tokenize_str(normalizer.normalize_str(f"a{c}"))) == 1]
     # The trainer breaks ties by id, and numbers the inner letters in no fixed order unless it is given them first.
-    learned = _merged(
+    learned = _train_merges(
         backend,
         sample,
         vocab_size=size,
@@ -190,13 +190,13 @@ def _unigram(
     alphabet = _alphabet(texts, normalizer, size - len(specials) - 1)
     rare = dict.fromkeys(map(ord, set().union(*texts) - {*alphabet, " "}), " ")
     counts = collections.Counter(word for text in texts for word in (text.translate(rare) if rare else text).split())
-    # SentencePiece considers only strings that go on in two ways, which leaves out common words such as "avec".
-    # One sighting of each with another ending makes them candidates, and hardly changes their probabilities.
-    twins = [(word + word[-1], 1) for word, count in counts.most_common(size) if count >= _COMMON]
+    # SentencePiece considers only strings with two different continuations, which leaves out common words such as "avec".
+    # One extra occurrence with another ending makes each a candidate, and hardly changes its probability.
+    variants = [(word + word[-1], 1) for word, count in counts.most_common(size) if count >= _COMMON]
     written = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(f"{word}\t{count}" for word, count in [*sorted(counts.items()), *twins]),
+            sentence_iterator=(f"{word}\t{count}" for word, count in [*sorted(counts.items()), *variants]),
             input_format="tsv",
             model_writer=written,
             vocab_size=size - len(specials) + 1,
@@ -228,20 +228,20 @@ _LEARNERS = {"bpe": _bpe, "wordpiece": _wordpiece, "unigram": _unigram}
 
 
 def read_sample(sources: Sequence[str], options: ReadOptions, characters: int, *, notices: bool = True) -> list[str]:
-    """Parts of documents, up to ``characters`` in all, in an order that is random but the same every time.
+    """A sample of parts of documents, up to ``characters`` in all. Its random order is the same every time.
 
     Of a source with splits only the training split is read. ``notices`` says what the readers assumed or skipped.
     """
     check_sources(sources)
     draw = random.Random(0).random
     kept: list[tuple[float, str]] = []
-    size, bar = 0, -1.0
+    size, threshold = 0, -1.0
     for part in _parts(_texts(sources, options, notices)):
-        if (rank := draw()) > bar:
+        if (rank := draw()) > threshold:
             heapq.heappush(kept, (rank, part))
             size += max(len(part), LEAST_COST)
             while size > characters:
-                bar, dropped = heapq.heappop(kept)
+                threshold, dropped = heapq.heappop(kept)
                 size -= max(len(dropped), LEAST_COST)
     if not kept:
         raise MlxMlmError(f"There is no text in {', '.join(sources)}. Point --data at files that hold some.")
@@ -259,7 +259,7 @@ def _texts(sources: Sequence[str], options: ReadOptions, notices: bool) -> Itera
 
 
 def _parts(texts: Iterable[str]) -> Iterator[str]:
-    """A cut comes before a space where there is one, since the space belongs to the word after it."""
+    """Split texts into short parts, before a space if possible, since a space belongs to the next word."""
     for text in texts:
         start = 0
         while len(text) - start > PART_CHARACTERS:
@@ -271,7 +271,7 @@ def _parts(texts: Iterable[str]) -> Iterator[str]:
 
 
 def tokens_per_word(tokenizer: Tokenizer, sample: Sequence[str]) -> float:
-    """Over the first parts of a sample. A word is whatever lies between spaces, so that tokenizers can be compared."""
+    """Measured on the first parts of a sample. Words are split at spaces, so that tokenizers can be compared."""
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     backend.encode_special_tokens = True
     parts = list(sample[:MEASURED_PARTS])
@@ -280,7 +280,7 @@ def tokens_per_word(tokenizer: Tokenizer, sample: Sequence[str]) -> float:
 
 
 def output_folder(name: str, *, overwrite: bool) -> Path:
-    """The folder, once it is known that writing there loses nothing unasked. It is not made yet."""
+    """Check that writing to this folder overwrites nothing by accident. The folder is not created."""
     if not name.strip():
         raise MlxMlmError("--output is empty. Name a folder.")
     folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -294,6 +294,6 @@ def output_folder(name: str, *, overwrite: bool) -> Path:
 
 
 def remove_side_files(folder: Path) -> None:
-    """transformers would apply those of a replaced tokenizer to the new one."""
+    """Delete a replaced tokenizer's config files, which transformers would apply to the new one."""
     for name in OLD_SIDE_FILES:
         (folder / name).unlink(missing_ok=True)

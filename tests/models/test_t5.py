@@ -13,7 +13,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.packing import Rows
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.t5 import Writer, buckets
+from mlx_mlm.models.t5 import CachedDecoder, buckets
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.objectives.span_corruption import SpanCorruption
 from mlx_mlm.ops.linear import linear
@@ -96,7 +96,7 @@ def test_distances_fall_in_the_buckets_of_transformers(count, farthest, causal):
 
 def test_writing_a_token_at_a_time_gives_the_logits_of_transformers(t5, path):
     model, reference, source = load(t5).model, their_t5(t5), [7, 30, 9, 1]
-    writer = Writer(model, model(Inputs.of(np.array([source]))))
+    writer = CachedDecoder(model, model(Inputs.of(np.array([source]))))
     for runs in ([(), (5,)], [(5, 6), (8,), (5, 7), (9, 9, 9)], [(9, 9, 9, 4), (5, 6, 3), (5, 4)]):
         expected = [their_output(reference, source, [*run, 1]).logits[0, -1].detach() for run in runs]
         np.testing.assert_allclose(linear(writer.features(runs), *model.vocabulary()), np.stack(expected), atol=2e-4)

@@ -31,7 +31,7 @@ CONFIG = ModernBertConfig(
     layer_types=("full_attention",) * 22,
 )
 BASE = Footprint(
-    passes=(Pass(CONFIG, ModernBert.kept, layers=22, tokens=1000, selected=300, predicted=300),),
+    passes=(Pass(CONFIG, ModernBert.saved_activations, layers=22, tokens=1000, selected=300, predicted=300),),
     sampled=1000,
     length=512,
     program=200 * 2**20,

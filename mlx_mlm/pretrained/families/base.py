@@ -46,22 +46,23 @@ class Family:
     model: Callable[[Any], "MaskedLM"]  # builds it from a config, and imports MLX only then
     config: type[EncoderConfig]
     prefix: str  # of the encoder's tensors; checkpoints of an encoder alone leave it out
-    encoder: Mapping[str, str]  # our module -> theirs, with {} for a layer's number
+    encoder: Mapping[str, str]  # our module name -> transformers' name, with {} for a layer's number
     heads: Mapping[str, Head]  # by name; tasks may define more, see task_heads
     bias_alias: str | None = None  # a second name for the output bias
-    unused: tuple[str, ...] = ()  # beginnings of the names of tensors that no task reads
-    # From config.json's keys and the stored names: beginnings of names, and what replaces each, or None for "unread".
-    respelled: Callable[[Keys, Collection[str]], Mapping[str, str | None]] = lambda source, names: {}
+    unused: tuple[str, ...] = ()  # name prefixes of tensors that no task reads
+    # Given config.json's keys and the tensors' names: a name prefix -> its replacement, or None to skip those tensors.
+    renamed_tensors: Callable[[Keys, Collection[str]], Mapping[str, str | None]] = lambda source, names: {}
     defaults: Keys  # for fields that config.json leaves out
     keys: Mapping[str, str] = field(default_factory=dict)  # field -> its key in config.json, where they differ
-    fixed: Keys = field(default_factory=dict)  # fields that config.json has no say in, and is not told
+    fixed: Keys = field(default_factory=dict)  # fields that are neither read from config.json nor written to it
     # From config.json's keys to the fields that need more than a look-up. It refuses a key by raising BadValue.
     read: Callable[[Keys], Keys] = lambda source: {}
-    # The config as it is to be used, or BadValue if its fields do not go together.
-    settle: Callable[[Any], EncoderConfig] = lambda config: config
+    # Completes the config. It raises BadValue if the fields conflict.
+    resolve: Callable[[Any], EncoderConfig] = lambda config: config
     write: Callable[[Any, dict[str, Any]], None] = lambda config, keys: None  # adds to the keys that are to be saved
-    sized: Callable[[Keys], Keys] = lambda fields: {}  # more fields for a model from scratch, given EncoderConfig's
-    splits_width: bool = True  # The heads share out the model's width, and have no size of their own.
+    # For a model from scratch: the family's other fields, given those of EncoderConfig.
+    scratch_fields: Callable[[Keys], Keys] = lambda fields: {}
+    splits_width: bool = True  # The size of an attention head is the width divided by the number of heads.
     special_tokens: Mapping[str, str]
     input_names: tuple[str, ...] = ("input_ids", "attention_mask")
 
@@ -130,7 +131,7 @@ class BadValue(Exception):
 
 
 def checked(key: str, value: Any, kind: Any) -> Any:
-    """``value`` as a ``kind``. Text is the name of an activation."""
+    """``value`` converted to ``kind``, or BadValue. A string must be the name of an activation."""
     if kind is str:
         if value not in ACTIVATIONS:
             raise BadValue(key, value, f"one of {', '.join(ACTIVATIONS)}")

@@ -138,7 +138,7 @@ BERT = Family(
     defaults=BASE_SIZES,
     fixed=_fixed(),
     read=_read,
-    settle=lambda config: _same_activation(_has_types(config)),
+    resolve=lambda config: _same_activation(_has_types(config)),
     special_tokens=BRACKETS,
     input_names=_WITH_TYPES,
 )
@@ -156,7 +156,7 @@ def _roberta(stem: str, **defaults: int) -> Family:
         defaults=BASE_SIZES | {"pad_token_id": 1} | defaults,
         fixed=_fixed(positions_follow_padding=True),
         read=_read,
-        settle=_has_types,
+        resolve=_has_types,
         special_tokens=_ANGLES,
     )
 
@@ -203,7 +203,7 @@ DISTILBERT = Family(
     },
     fixed=_fixed(drop_attention_output=False, type_vocab_size=0, layer_norm_eps=1e-12),
     read=_read,
-    settle=_same_activation,
+    resolve=_same_activation,
     special_tokens=BRACKETS,
 )
 ALBERT = Family(
@@ -243,8 +243,8 @@ ALBERT = Family(
     | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     fixed=_fixed("embedding_size", "num_hidden_groups", drop_mlp_output=False, always_project=True),
     read=_read,
-    settle=lambda config: _same_activation(_has_types(config)),
-    sized=lambda fields: {"embedding_size": min(128, fields["hidden_size"]), "num_hidden_groups": 1},
+    resolve=lambda config: _same_activation(_has_types(config)),
+    scratch_fields=lambda fields: {"embedding_size": min(128, fields["hidden_size"]), "num_hidden_groups": 1},
     special_tokens=BRACKETS | {"pad_token": "<pad>", "unk_token": "<unk>"},
     input_names=_WITH_TYPES,
 )
@@ -275,8 +275,8 @@ ELECTRA = Family(
     | {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024, "embedding_size": 128},
     fixed=_fixed("embedding_size"),
     read=_read,
-    settle=_has_types,
-    sized=lambda fields: {"embedding_size": 128 if fields["hidden_size"] < 768 else fields["hidden_size"]},
+    resolve=_has_types,
+    scratch_fields=lambda fields: {"embedding_size": 128 if fields["hidden_size"] < 768 else fields["hidden_size"]},
     special_tokens=BRACKETS,
     input_names=_WITH_TYPES,
 )

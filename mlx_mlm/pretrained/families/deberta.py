@@ -91,7 +91,7 @@ def _read(source: Keys) -> Keys:
     return fields if _legacy(source) else fields | {"tie_word_embeddings": True}
 
 
-def _settle(config: DebertaConfig) -> DebertaConfig:
+def _resolve(config: DebertaConfig) -> DebertaConfig:
     kernel, buckets = config.conv_kernel_size, config.position_buckets
     if kernel and (kernel % 2 == 0 or kernel > MAX_KERNEL):
         raise BadValue("conv_kernel_size", kernel, f"an odd number up to {MAX_KERNEL}, or 0")
@@ -107,7 +107,7 @@ def _write(config: DebertaConfig, keys: dict[str, Any]) -> None:
     keys.pop("attention_head_size", None)
 
 
-def _respelled(source: Keys, names: Collection[str]) -> dict[str, str | None]:
+def _renamed_tensors(source: Keys, names: Collection[str]) -> dict[str, str | None]:
     """Microsoft's checkpoints keep parts of their pre-training, which transformers leaves unread too.
 
     Their lm_predictions do not predict from the encoder's output: v2's follow a decoder that is not in the model,
@@ -186,13 +186,13 @@ DEBERTA = Family(
         ENCODER: Head("DebertaV2Model"),
     },
     bias_alias="cls.predictions.decoder.bias",
-    respelled=_respelled,
+    renamed_tensors=_renamed_tensors,
     defaults=_DEFAULTS,
     fixed={name: getattr(DebertaConfig, name) for name in _FIXED},
     read=_read,
-    settle=_settle,
+    resolve=_resolve,
     write=_write,
-    sized=lambda fields: _V3,
+    scratch_fields=lambda fields: _V3,
     special_tokens=BRACKETS,
     input_names=("input_ids", "token_type_ids", "attention_mask"),
 )

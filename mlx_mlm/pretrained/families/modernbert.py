@@ -78,7 +78,7 @@ def _layer_types(source: Keys) -> tuple[str, ...]:
     return tuple(listed)
 
 
-def _settle(config: ModernBertConfig) -> ModernBertConfig:
+def _resolve(config: ModernBertConfig) -> ModernBertConfig:
     if config.hidden_size % (2 * config.num_attention_heads):
         wanted = f"a number that splits the width {config.hidden_size} into equal heads of even width"
         raise BadValue("num_attention_heads", config.num_attention_heads, wanted)
@@ -144,8 +144,8 @@ MODERNBERT = Family(
     },
     defaults=_DEFAULTS,
     read=lambda source: _thetas(source) | {"layer_types": _layer_types(source)},
-    settle=_settle,
+    resolve=_resolve,
     write=_write,
-    sized=lambda fields: {"layer_types": _pattern(3, fields["num_hidden_layers"])},
+    scratch_fields=lambda fields: {"layer_types": _pattern(3, fields["num_hidden_layers"])},
     special_tokens=BRACKETS,
 )

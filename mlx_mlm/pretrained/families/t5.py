@@ -51,7 +51,7 @@ def _read(source: Keys) -> Keys:
     }
 
 
-def _settle(config: T5Config) -> T5Config:
+def _resolve(config: T5Config) -> T5Config:
     count, farthest = config.relative_attention_num_buckets, config.relative_attention_max_distance
     if count < 4:
         raise BadValue("relative_attention_num_buckets", count, "at least 4")
@@ -73,7 +73,7 @@ def _write(config: T5Config, keys: dict[str, Any]) -> None:
         )
 
 
-def _sized(fields: Keys) -> Keys:
+def _scratch_fields(fields: Keys) -> Keys:
     """Version 1.1, which was pre-trained without dropout."""
     version = {"dense_act_fn": "gelu_new", "is_gated_act": True, "dropout_rate": 0.0}
     output = {"tie_word_embeddings": False, "scale_decoder_outputs": False}
@@ -127,9 +127,9 @@ T5 = Family(
     },
     fixed={"initializer_range": T5Config.initializer_range},
     read=_read,
-    settle=_settle,
+    resolve=_resolve,
     write=_write,
-    sized=_sized,
+    scratch_fields=_scratch_fields,
     splits_width=False,
     special_tokens=ROLES,
 )
