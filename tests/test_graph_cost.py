@@ -11,13 +11,13 @@ import pytest
 if sys.platform != "linux":
     pytest.skip("The model's extension is built on Linux only.", allow_module_level=True)
 
-from scripts.graph_cost.counting import kernels_of
-from scripts.graph_cost.graph import given
-from scripts.graph_cost.kernel_flops import FLOPS
-from scripts.graph_cost.report import totals
-from scripts.graph_cost.stand_ins import metal_primitives
+from benchmarks.graph.counting import kernels_of
+from benchmarks.graph.graph import given
+from benchmarks.graph.kernel_flops import FLOPS
+from benchmarks.graph.report import totals
+from benchmarks.graph.stand_ins import metal_primitives
 
-SCRIPT = Path(__file__).parent.parent / "scripts" / "benchmark_graph.py"
+RUNNER = Path(__file__).parent.parent / "benchmarks" / "run.py"
 
 # The most launches, TFLOP and GB. These are counts, the same on any machine. Lower them when a change gains.
 BOUNDS = {
@@ -159,11 +159,12 @@ def test_a_kernel_takes_the_longer_of_its_two_times():
 
 
 def test_the_default_steps_cost_no_more_than_they_did():
-    done = subprocess.run([sys.executable, SCRIPT, *WEIGHTS, "--json"], capture_output=True, text=True, check=False)
+    command = [sys.executable, RUNNER, "graph", *WEIGHTS, "--kinds", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    results = json.loads(done.stdout)
+    results = {result["case"]: result for result in json.loads(done.stdout)["results"]}
     for (workload, path), (launches, teraflops, gigabytes) in BOUNDS.items():
-        found = results[workload][path]
+        found = results[f"{workload}, {path}"]
         assert found["launches"] <= launches, (workload, path)
         assert found["flops"] <= teraflops * 1e12, (workload, path)
         assert found["bytes"] <= gigabytes * 1e9, (workload, path)

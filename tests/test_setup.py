@@ -25,7 +25,7 @@ esac
 class Mac:
     def __init__(self, root):
         self.checkout, self.tools = root / "my clone", root / "my tools"
-        shutil.copytree(ROOT / "scripts", self.checkout / "scripts", ignore=shutil.ignore_patterns("bench*"))
+        shutil.copytree(ROOT / "scripts", self.checkout / "scripts")
         (self.checkout / "mlx_mlm").mkdir()
         (self.checkout / "mlx_mlm/__init__.py").touch()
         (self.checkout / "pyproject.toml").touch()

@@ -1,4 +1,4 @@
-"""The recipes of benchmark_finetune.py on PyTorch: batches padded to their longest text, fused AdamW, no Trainer.
+"""The recipes of the finetune benchmark on PyTorch: batches padded to their longest text, fused AdamW, no Trainer.
 
 It shares no code with mlx-mlm, so its scores are a check of ours too.
 """

@@ -1,7 +1,7 @@
 """Totals of kernels, as data for JSON and as lines of a table."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .kernels import Kernel
@@ -44,10 +44,14 @@ def _line(name: str, total: dict[str, Any]) -> str:
     return f"{name:<{NAME_WIDTH}}{counts}" + "".join(f"{time:>11.3f}" for time in total["modelled_seconds"].values())
 
 
-def lines(name: str, found: dict[str, Any], *, kinds: bool) -> Iterator[str]:
-    """The rows under ``HEADER`` for one :func:`summary`."""
-    yield _line(name, found)
-    if kinds:
-        yield from (_line(f"  {kind}", total) for kind, total in found["kinds"].items())
-    for place, (kernel, total) in enumerate(found["top"].items(), 1):
-        yield f"{_line(f'  kernel {place}', total)}  {kernel}"
+def table(results: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """Each result is a :func:`summary` with a "case"."""
+    yield f"Modelled, not measured.\n{HEADER}"
+    for found in results:
+        if "skipped" in found:
+            yield f"Skipped: {found['skipped']}"
+            continue
+        yield _line(found["case"], found)
+        yield from (_line(f"  {kind}", total) for kind, total in found.get("kinds", {}).items())
+        for place, (kernel, total) in enumerate(found["top"].items(), 1):
+            yield f"{_line(f'  kernel {place}', total)}  {kernel}"

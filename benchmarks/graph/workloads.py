@@ -1,8 +1,10 @@
 """What is counted: the product's own models, objectives and step, on made-up tokens and weights without values."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -11,8 +13,6 @@ import tokenizers
 from mlx.utils import tree_map
 
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.labelled.examples import Example, Examples, Piece
-from mlx_mlm.data.packing import Rows
 from mlx_mlm.models.bert import Bert
 from mlx_mlm.models.classifier import Classifier
 from mlx_mlm.models.config import BertConfig, ClassifierConfig, ModernBertConfig
@@ -22,14 +22,29 @@ from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.objectives.base import Batch, Draw, Objective
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling
 from mlx_mlm.pretrained.tokenizer import Tokenizer
-from mlx_mlm.tasks.classify.task import OneLabel
-from mlx_mlm.tasks.train_settings import TrainSettings
-from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.cluster import Cluster
-from mlx_mlm.training.step import StepBatch, Stepper
 
 from .graph import Arrays, given
 from .pretending import first_evaluation
+
+
+def _imported(name: str, *modules: str) -> Any:
+    """``name`` from the first of these modules that has it. Older commits can be counted too, and they differ."""
+    for module in modules:
+        with suppress(ModuleNotFoundError, AttributeError):
+            return getattr(importlib.import_module(f"mlx_mlm.{module}"), name)
+    raise ImportError(f"{name} is in none of {', '.join(modules)}.")
+
+
+Example = _imported("Example", "data.labelled.examples")
+Examples = _imported("Examples", "data.labelled.examples")
+OneLabel = _imported("OneLabel", "tasks.classify.task", "objectives.classification")
+Piece = _imported("Piece", "data.labelled.examples", "data.labelled.pieces")
+Rows = _imported("Rows", "data.packing", "data.rows")
+State = _imported("State", "training.checkpoints", "training.state")
+StepBatch = _imported("StepBatch", "training.step", "training.batches")
+Stepper = _imported("Stepper", "training.step")
+TrainSettings = _imported("TrainSettings", "tasks.train_settings", "training.settings")
 
 DOCUMENTS = (220, 150, 100, 42)  # the lengths in a row of 512; a longer row has them in proportion
 MASK_RATES = {"modernbert": 0.3, "bert": 0.15}
@@ -93,12 +108,11 @@ def _first_draw(count: int) -> Draw:
 
 
 def _stepper(objective: Objective) -> Stepper:
-    """Older commits can be counted too, and their Stepper takes no precision."""
+    """The Stepper of older commits takes no precision."""
     arguments: list[Any] = [objective, TrainSettings(data=("unread.txt",), dtype="bfloat16"), Cluster()]
     if "precision" in inspect.signature(Stepper).parameters:
-        from mlx_mlm.training.step import Precision
-
-        arguments.append(Precision("bfloat16", [objective.model], State()))
+        precision = _imported("Precision", "training.step", "training.precision")
+        arguments.append(precision("bfloat16", [objective.model], State()))
     return Stepper(*arguments)
 
 

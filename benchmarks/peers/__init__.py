@@ -1,0 +1,1 @@
+"""The other side of each comparison: PyTorch, with nothing from mlx-mlm."""

@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Run a benchmark of mlx-mlm. docs/performance.md gives the methods, the data and the results.
+
+`run.py NAME --help` lists the options of one benchmark. Keep the machine otherwise idle while it runs.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import platform
+import shlex
+import sys
+from contextlib import nullcontext
+
+import click
+import toy
+from measuring import Spread
+
+import mlx_mlm
+
+# Name: its module, and its arguments under --toy. A module is imported only when it is needed.
+BENCHMARKS = {
+    "steps": ("steps", "--chemprot chemprot/train.txt --medquad text.txt --only bert-chemprot evaluation tiny-128"),
+    "savings": ("steps", "text.txt"),
+    "long-rows": ("steps", "text.txt --lengths 1024"),
+    "deberta": ("steps", "text.txt --lengths 128"),
+    "electra": ("steps", "text.txt --rows 2"),
+    "t5": ("steps", "text.txt --rows 2 --length 64"),
+    "lora": ("steps", "text.txt --rows 1"),
+    "objectives": ("steps", "text.txt --size tiny --rows 2 --length 64"),
+    "ops": ("single_ops", "--targets 64 --lengths 512"),
+    "graph": ("graph.command", "bert --path kernels --kinds --top 1"),
+    "memory-plan": ("memory", "text.txt --cases 0"),
+    "lora-memory": ("memory", "text.txt --quantize 8"),
+    "long-run": ("memory", "text.txt --model google-bert/bert-base-uncased --steps 100 --most-growth 1"),
+    "fill-mask": ("inference", ""),
+    "score": ("inference", "pairs.jsonl --sentences 4"),
+    "quantized-quality": ("inference", "text.txt --words 200"),
+    "quantized-speed": ("inference", "text.txt --words 50 --forms 8bit"),
+    "tokenize": ("text", "text.txt --cases 0.1 line:0.1 --sample 0.05"),
+    "masking-speed": ("text", "text.txt --terms terms.txt"),
+    "masking-quality": ("quality", "text.txt --mentions ncbi-disease/train.tsv --output comparison --steps 1"),
+    "finetune": ("quality", ". --seeds 0"),
+    "transformers-loss": ("quality", "google-bert/bert-base-uncased --data terms.txt"),
+    "unigram-entropy": ("quality", "finished-run"),
+}
+
+
+def command_of(name):
+    module = importlib.import_module(BENCHMARKS[name][0])
+    return getattr(module, name.replace("-", "_"))
+
+
+def formatted(value):
+    if isinstance(value, Spread):
+        return f"{formatted(value.median)} ({formatted(value.least)} to {formatted(value.most)})"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {formatted(each)}" for key, each in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(formatted, value))
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return str(value)
+
+
+def table(results):
+    """A result is a dictionary of figures, and its "case" says what was measured."""
+    for result in results:
+        yield result.pop("case")
+        for key, value in result.items():
+            yield f"  {key.replace('_', ' '):<30} {formatted(value)}"
+
+
+def run(name, arguments, *, as_json, defaults=None):
+    """A benchmark is a click command that yields its results. It may have a ``table`` function of its own."""
+    command = command_of(name)
+    results = command.main(arguments, f"run.py {name}", standalone_mode=False, default_map=defaults)
+    if isinstance(results, int):  # It printed its help.
+        return
+    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    if core := os.environ.get("OPENBLAS_CORETYPE"):
+        machine += f", OPENBLAS_CORETYPE={core}"
+    if as_json:
+        whole = {"benchmark": name, "arguments": arguments, "machine": machine, "results": list(results)}
+        print(json.dumps(whole, default=vars), flush=True)
+        return
+    print(f"# {name}, on {machine}", flush=True)
+    for line in getattr(command, "table", table)(results):
+        print(line, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, add_help=False, allow_abbrev=False)
+    parser.add_argument("name", nargs="?", choices=BENCHMARKS, metavar="NAME", help=", ".join(BENCHMARKS))
+    parser.add_argument("--json", action="store_true", help="print one line of JSON for each benchmark")
+    parser.add_argument("--toy", action="store_true", help="use tiny made-up models and text; with no NAME, run all")
+    options, arguments = parser.parse_known_args()
+    if options.name is None and (arguments or not options.toy):
+        parser.print_help()
+        sys.exit(0 if arguments in (["--help"], ["-h"]) else 2)
+    try:
+        with toy.made_up_files() if options.toy else nullcontext():
+            for name in [options.name] if options.name else BENCHMARKS:
+                if options.toy:
+                    run(
+                        name, shlex.split(BENCHMARKS[name][1]) + arguments, as_json=options.json, defaults={"rounds": 1}
+                    )
+                else:
+                    run(name, arguments, as_json=options.json)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except mlx_mlm.MlxMlmError as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()
