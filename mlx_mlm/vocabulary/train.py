@@ -190,7 +190,7 @@ def _unigram(
     alphabet = _alphabet(texts, normalizer, size - len(specials) - 1)
     rare = dict.fromkeys(map(ord, set().union(*texts) - {*alphabet, " "}), " ")
     counts = collections.Counter(word for text in texts for word in (text.translate(rare) if rare else text).split())
-    # SentencePiece considers only strings with two different continuations, which leaves out common words such as "avec".
+    # SentencePiece considers only strings with two different continuations, so it misses common words like "avec".
     # One extra occurrence with another ending makes each a candidate, and hardly changes its probability.
     variants = [(word + word[-1], 1) for word, count in counts.most_common(size) if count >= _COMMON]
     written = io.BytesIO()
