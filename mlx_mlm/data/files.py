@@ -171,52 +171,36 @@ _NOT_TEXT = {
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it",
     rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run git lfs pull",
 }
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_STRAY = re.compile(r"(?m)^\ufeff+|\x1a\Z")
-_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\ufffd]")
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")
-# What other encodings look like when taken for Windows-1252.
-_NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xa0’‘“”«»–—…•·]{5}"  # whole words of accents: Cyrillic, Greek, Chinese, Japanese
-    r"|[a-z][ŽŠŸÕƒˆ‰‹›‡][a-z]|[a-z]Ž|[a-z][³¹¿][a-z]"  # Mac Roman and Central European letters
-    r"|[ÂÃ][\xa1-\xbf]|â€"  # UTF-8
-)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_STRAY_MARKS = re.compile(r"(?m)^\ufeff+|\x1a\Z")
+_CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x19]")
+_NOT_ASCII = re.compile(rb"[\x00\x80-\xff]")  # UTF-16 has zero bytes
 
 
 def text_blocks(file: File, encoding: str | None, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
-    """The text of ``file`` in non-empty blocks, with every line end a line feed. ``advance`` is told of bytes read."""
-    blocks = _byte_blocks(file, advance)
-    head = next(blocks, b"")
-    encoding = _recognise(file, head, encoding)
+    """The text of ``file`` in non-empty blocks, with every line end a line feed. ``advance`` gets the bytes read."""
+    # Detection also sees the following block, because a block can end inside a character.
+    blocks = itertools.pairwise(itertools.chain(_byte_blocks(file, advance), [b"", b""]))
+    head, following = next(blocks)
+    if encoding is None or head.startswith(_BYTE_ORDER_MARKS):
+        encoding = _detect_encoding(head, following, notes)
+    _refuse_if_not_text(file, head, encoding or "utf-8")
     decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, ascii_so_far, guessed = 1, True, False
-    for block in itertools.chain([head], blocks, [b""]):
-        pending = decoder.getstate()[0]
+    line = 1
+    for block, after in itertools.chain([(head, following)], blocks):
+        if encoding is None and not block.isascii():  # All blocks before this one were ASCII.
+            encoding = _detect_encoding(block, after, notes)
+            decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start]
-            # A file with real UTF-8 in it is damaged or mixed, and no one encoding is right for it.
-            if encoding or not ascii_so_far or not (pending + block).decode("utf-8", "ignore").isascii():
-                raise _undecodable(file, line, before.decode(error.encoding, "replace"), encoding) from None
-            decoder, guessed = codecs.getincrementaldecoder("cp1252")("replace"), True
-            text = decoder.decode(pending + block)
-            notes.add("taken for Windows-1252, since it is not UTF-8 (--encoding overrides)")
+            before = error.object[: error.start].decode(encoding or "utf-8", "replace")
+            raise _undecodable(file, line + len(re.findall(r"\r\n?|\n", before)), encoding) from None
         except UnicodeError:
-            raise _undecodable(file, line, "", encoding) from None
-        if guessed and (odd := _NOT_WESTERN.search(text) or re.search("\ufffd", text)):
-            raise _undecodable(file, line, text[: odd.start()], None)
-        ascii_so_far = ascii_so_far and text.isascii()
-        # Byte-order marks turn up inside files that were joined; CR CR LF comes of converting line ends twice.
-        text = _STRAY.sub("", text) if file.verbatim else text.replace("\ufeff", "").replace("\x1a", "")
+            raise _undecodable(file, line, encoding) from None
+        # Byte-order marks occur inside files that were joined. CR CR LF comes from converting line ends twice.
+        text = _STRAY_MARKS.sub("", text) if file.verbatim else text.replace("\ufeff", "").replace("\x1a", "")
         text = newlines.decode(text.replace("\r\r\n", "\n"), final=not block)
         if "\0" in text:
             notes.count("replaced NUL characters with spaces", text.count("\0"))
@@ -272,30 +256,37 @@ def _byte_blocks(file: File, advance: Callable[[float], None]) -> Iterator[bytes
             yield block
 
 
-def _recognise(file: File, head: bytes, chosen: str | None) -> str | None:
-    """The encoding, if a byte-order mark, the user or the look of UTF-16 tells it. Refuses what is not text."""
-    for pattern, what in _NOT_TEXT.items():
-        if re.match(pattern, head):
-            raise NotText(f"{file.name} is {what}.")
-    head = head[:65536]
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), chosen)
-    if encoding is None:
-        # Spaces, digits and line ends have a zero byte in UTF-16, whatever the language, and always on one side.
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(len(head) / 20, 10 * min(even, odd)):
-            wide = "utf-16-be" if even > odd else "utf-16-le"
-            text = head.decode(wide, "replace")
-            if len(head) % 2 == 0 and re.search(r"[ \n]", text) and len(_CONTROLS.findall(text)) <= len(text) / 1000:
-                return wide
-    plain = head.decode(encoding, "ignore").encode(errors="ignore") if encoding else head
-    if len(_CONTROL_BYTES.findall(plain)) > len(plain) / 100:
-        raise NotText(f"{file.name} is binary, not text. If it is text, name its encoding with --encoding.")
+def _detect_encoding(block: bytes, following: bytes, notes: Notes) -> str | None:
+    """chardet's answer, or None for ASCII, which says nothing about the rest of the file."""
+    if block.isascii() and b"\0" not in block:
+        return None
+
+    import chardet
+
+    # chardet reads only the start of what it is given, so give it the part that is not ASCII.
+    first = next(_NOT_ASCII.finditer(block)).start()
+    sample = block[max(0, first - 1024) // 4 * 4 :] + following
+    era = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO | chardet.EncodingEra.LEGACY_MAC
+    encoding = chardet.detect(sample, encoding_era=era, prefer_superset=not sample.isascii())["encoding"] or "utf-8"
+    if encoding == "ascii":
+        return None
+    if not encoding.lower().startswith("utf-8"):
+        notes.add(f"decoded as {encoding}, which was detected (--encoding overrides)")
     return encoding
 
 
-def _undecodable(file: File, line: int, before: str, encoding: str | None) -> MlxMlmError:
-    line += len(re.findall(r"\r\n?|\n", before))
-    cause = f"this is not valid {encoding}" if encoding else "this is not UTF-8, nor is the file plainly Windows-1252"
+def _refuse_if_not_text(file: File, head: bytes, encoding: str) -> None:
+    for pattern, what in _NOT_TEXT.items():
+        if re.match(pattern, head):
+            raise NotText(f"{file.name} is {what}.")
+    start = head[:65536].decode(encoding, "ignore").encode(errors="ignore")
+    if len(_CONTROLS.findall(start)) > len(start) / 100:
+        raise NotText(f"{file.name} is binary, not text. If it is text, name its encoding with --encoding.")
+
+
+def _undecodable(file: File, line: int, encoding: str | None) -> MlxMlmError:
     return file.error(
-        line, f"{cause}. Mend the line, or name the encoding with --encoding (such as cp1252, mac-roman or shift-jis)."
+        line,
+        f"this is not {(encoding or 'utf-8').upper()}. "
+        "Correct the line, or name the encoding with --encoding (such as cp1252, mac-roman or shift-jis).",
     )

@@ -45,7 +45,7 @@ class ReadOptions(Settings):
     )
     encoding: str | None = setting(
         None,
-        "The encoding of text files. Default: UTF-8, UTF-16 or Windows-1252, told from the bytes.",
+        "The encoding of text files. Default: detected, and printed unless it is UTF-8.",
         parse=_known_encoding,
         metavar="NAME",
     )

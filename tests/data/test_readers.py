@@ -191,21 +191,37 @@ def test_skipped_rows_are_counted_with_their_lines(read, caplog):
     assert "no text: 2 (line 5, line 6)" in caplog.text
 
 
-def test_windows_1252_is_recognised_late_in_a_file(read, monkeypatch, caplog):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 16)
-    assert read("a.txt", b"plain\n" * 10 + b"caf\xe9") == ["plain"] * 10 + ["café"]
-    assert "Windows-1252" in caplog.text
+@pytest.mark.parametrize(("encoding", "announced"), [("cp1252", True), ("utf-8", False)])
+@pytest.mark.parametrize("plain_lines", [40_000, 100_000], ids=["late in the first block", "in a later block"])
+def test_the_encoding_is_detected_late_in_a_file(read, caplog, encoding, announced, plain_lines):
+    content = ("some plain words\n" * plain_lines + "\n".join(TEXTS)).encode(encoding)
+    assert read("a.txt", content, split_by="line")[plain_lines:] == TEXTS
+    assert ("Windows-1252" in caplog.text) == announced
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Привет, мир", "cp1251"), ("日本語の文章です", "shift-jis"), ("un café très chaud", "mac-roman")],
+    [
+        ("Привет, мир", "cp1251"),
+        ("日本語の文章です", "shift-jis"),
+        ("un café très chaud", "mac-roman"),
+        ("Bugün hava çok güzel, dışarı çıkıp yürüyüş yapacağız.", "cp1254"),
+        ("Včera večer jsme šli do města a koupili čerstvý chléb a tři housky.", "cp1250"),
+    ],
 )
-def test_another_encoding_is_not_guessed_at_and_the_option_settles_it(read, text, encoding):
+def test_another_encoding_is_detected_and_printed_and_the_option_overrides(read, caplog, text, encoding):
     content = f"plain\n{text}\n".encode(encoding)
-    with pytest.raises(MlxMlmError, match=r"a\.txt, line 2: .*--encoding"):
-        read("a.txt", content)
     assert read("a.txt", content, encoding=encoding) == ["plain", text]
+    assert "--encoding" not in caplog.text
+    assert read("a.txt", content) == ["plain", text]
+    assert "--encoding overrides" in caplog.text
+    with pytest.raises(MlxMlmError, match=r"a\.txt, line 2: .*--encoding"):
+        read("a.txt", content, encoding="utf-8")
+
+
+@pytest.mark.parametrize("text", ["BMI rose.", "BMI rose in Zürich.", "MZ twins differ."])
+def test_text_that_starts_like_an_image_or_a_program_is_text(read, text):
+    assert read("a.txt", text) == [text]
 
 
 @pytest.mark.parametrize(
