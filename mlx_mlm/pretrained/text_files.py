@@ -1,4 +1,4 @@
-"""The small text files of a checkpoint, read however an editor saved them."""
+"""The small text files of a checkpoint, and other files whose encoding must never be guessed."""
 
 import codecs
 import json
@@ -18,7 +18,7 @@ def refuse_pointer(path: Path, start: bytes) -> None:
 
 
 def decode(data: bytes, place: object) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Guessing further could change tokens unseen."""
+    """Decode strictly as UTF-8, or as a byte-order mark says. A wrong guess would change tokens with no warning."""
     encoding = "utf-8-sig"
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
@@ -56,9 +56,9 @@ def read_object(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise MlxMlmError(f"{path} is not valid JSON: {error}. Mend it, or get the checkpoint again.") from None
+        raise MlxMlmError(f"{path} is not valid JSON: {error}. Correct it, or get the checkpoint again.") from None
     if not isinstance(value, dict):
-        raise MlxMlmError(f"{path} must hold one JSON object, in braces. Mend it, or get the checkpoint again.")
+        raise MlxMlmError(f"{path} must hold one JSON object, in braces. Correct it, or get the checkpoint again.")
     return value
 
 

@@ -21,6 +21,7 @@ from mlx_mlm.data.sources import check_sources
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
+from mlx_mlm.pretrained.text_files import decode
 from mlx_mlm.tasks import settings_of
 from mlx_mlm.tasks.settings import LENGTHS, RunSettings
 from mlx_mlm.tasks.train_settings import SIZES, TrainSettings
@@ -53,14 +54,14 @@ def read_config_file(path: str | os.PathLike[str], kind: type[Settings] = TrainS
     try:
         file = Path(path).expanduser() if os.fspath(path).startswith("~/") else Path(path)
         raw = (file if file.is_file() else recipes().get(os.fspath(path), file)).read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode(raw, "the file")
         return kind.canonical(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
     except OSError as error:
         raise MlxMlmError(
             f"The config file {path} cannot be read: {error.strerror}. "
             f"Give a TOML file, or a recipe: {', '.join(recipes())}."
         ) from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise MlxMlmError(f"{path} is not TOML in UTF-8: {error}. Write lines such as `batch-size = 16`.") from None
     except MlxMlmError as error:
         raise MlxMlmError(f"{path}: {error}") from None
