@@ -1,11 +1,6 @@
-"""The pipeline of XLM-R, CamemBERT, ALBERT or DeBERTa from a SentencePiece model, for checkpoints with nothing else.
+"""Builds the tokenizer of XLM-R, CamemBERT, ALBERT, DeBERTa or T5 from a SentencePiece model file."""
 
-The file is a protocol buffer. Its few fields are read here, since the ``sentencepiece`` package does not give out
-the normalisation table without the ``protobuf`` package as well.
-"""
-
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,60 +18,38 @@ _FIRST_TOKENS = {
     "camembert": (["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED"], 1),
 }
 _MOST_SENTINELS = 10_000
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # fields of the model
-_ALGORITHM, _BYTES, _UNKNOWN_ID = 3, 35, 40  # of the trainer
-_UNIGRAM, _CONTROL = 1, 3  # an algorithm, and a kind of piece
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for count in range(10):
-        value |= (data[at + count] & 127) << 7 * count
-        if data[at + count] < 128:
-            return value, at + count + 1
-    raise ValueError("a number has no end")
-
-
-def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with a whole number or bytes."""
-    at = 0
-    while at < len(data):
-        tag, at = _varint(data, at)
-        number, kind = divmod(tag, 8)
-        if kind == 0:
-            value, at = _varint(data, at)
-            yield number, value
-            continue
-        size, at = _varint(data, at) if kind == 2 else ({1: 8, 5: 4}[kind], at)
-        if at + size > len(data):
-            raise ValueError("a field reaches past the end")
-        yield number, data[at : at + size]
-        at += size
 
 
 class _Model(NamedTuple):
     pieces: list[tuple[str, float]]
     controls: list[str]
-    trainer: dict[int, Any]
-    normalizer: list[normalizers.Normalizer]  # its table, if it has one
+    unknown_id: int
+    is_unigram: bool
+    byte_fallback: bool
+    normalizer: list[normalizers.Normalizer]  # empty if the model has no normalisation table
 
 
 def _read(path: Path) -> _Model:
-    pieces, controls, parts = [], [], {}
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
     data = read_bytes(path)
     try:
-        for number, message in _fields(data):
-            if number == _PIECE:
-                fields = dict(_fields(message))
-                pieces.append((fields[1].decode(), struct.unpack("<f", fields.get(2, bytes(4)))[0]))
-                if fields.get(3) == _CONTROL:
-                    controls.append(pieces[-1][0])
-            else:
-                parts[number] = message
-        trainer, table = dict(_fields(parts[_TRAINER])), dict(_fields(parts[_NORMALIZER])).get(2)
-        if trainer.get(_UNKNOWN_ID, 0) >= len(pieces):
-            raise ValueError("the unknown token is no piece")
-        return _Model(pieces, controls, trainer, [normalizers.Precompiled(table)] if table else [])
+        model = ModelProto.FromString(data)
+        trainer = model.trainer_spec
+        table = model.normalizer_spec.precompiled_charsmap
+        complete = model.HasField("trainer_spec") and model.HasField("normalizer_spec")
+        # protobuf gives bytes for a piece that is not valid UTF-8.
+        valid = all(isinstance(piece.piece, str) for piece in model.pieces)
+        if not (complete and valid and 0 <= trainer.unk_id < len(model.pieces)):
+            raise ValueError("a part of the model is missing")
+        return _Model(
+            pieces=[(piece.piece, piece.score) for piece in model.pieces],
+            controls=[piece.piece for piece in model.pieces if piece.type == piece.CONTROL],
+            unknown_id=trainer.unk_id,
+            is_unigram=trainer.model_type == trainer.UNIGRAM,
+            byte_fallback=trainer.byte_fallback,
+            normalizer=[normalizers.Precompiled(table)] if table else [],
+        )
     except Exception:  # tokenizers raises nothing narrower
         raise damaged(path, "it is no complete SentencePiece model") from None
 
@@ -100,9 +73,10 @@ def _deberta_steps(model: _Model, options: Mapping[str, Any]) -> list[normalizer
 
 def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) -> tokenizers.Tokenizer:
     """``options`` are the keys of tokenizer_config.json. ``mask`` follows the pieces where they keep their ids."""
-    model, deberta = _read(path), model_type == "deberta-v2"
+    model = _read(path)
+    deberta = model_type == "deberta-v2"
     # DeBERTa-v3 has pieces for bytes, to which transformers does not fall back either.
-    unsupported = model.trainer.get(_ALGORITHM, _UNIGRAM) != _UNIGRAM or (model.trainer.get(_BYTES) and not deberta)
+    unsupported = not model.is_unigram or (model.byte_fallback and not deberta)
     if unsupported or model_type not in (*_FIRST_TOKENS, "albert", "deberta-v2", "t5"):
         raise MlxMlmError(
             f"{path} can be read only as the unigram model of an XLM-R, a CamemBERT, an ALBERT, a DeBERTa or a T5. "
@@ -120,11 +94,11 @@ def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) 
             raise MlxMlmError(f"The tokenizer in {path.parent} has extra_ids {count!r}. Make it a number, such as 100.")
         sentinels = [sentinel(number) for number in reversed(range(count))]
         vocabulary = [*model.pieces, *((token, 0.0) for token in sentinels)]
-        backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=model.trainer.get(_UNKNOWN_ID, 0)))
+        backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=model.unknown_id))
         backend.normalizer = next(iter(model.normalizer), None)
         backend.add_special_tokens([*model.controls, *sentinels])
     else:
-        backend = tokenizers.Tokenizer(models.Unigram(model.pieces, unk_id=model.trainer.get(_UNKNOWN_ID, 0)))
+        backend = tokenizers.Tokenizer(models.Unigram(model.pieces, unk_id=model.unknown_id))
         backend.normalizer = normalizers.Sequence((_deberta_steps if deberta else _albert_steps)(model, options))
         backend.add_special_tokens([*model.controls, mask])
     scheme = "always" if options.get("add_prefix_space", True) else "first" if deberta else "never"
