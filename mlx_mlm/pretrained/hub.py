@@ -1,4 +1,8 @@
-"""From a model's name to a local folder. A model that is cached costs no network and no import of the Hub's client."""
+"""Finds the local folder of a model from its name, and downloads it if needed.
+
+A cached model needs no network. It is looked up here, and not with ``huggingface_hub.try_to_load_from_cache``,
+because importing that function would add about 0.3 s to every command. ``huggingface_hub.constants`` takes 0.01 s.
+"""
 
 import contextlib
 import functools
@@ -21,12 +25,11 @@ class HubUnavailable(MlxMlmError):
     """The Hub did not answer, failed, or may not be asked."""
 
 
-def hub_cache() -> Path:
-    """The folder that huggingface_hub uses, by its rules."""
-    environment = os.environ
-    home = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    chosen = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(chosen)).expanduser()
+def _repository_folder(name: str) -> Path:
+    """Where huggingface_hub caches the model ``name``."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / constants.REPO_ID_SEPARATOR.join(["models", *name.split("/")])
 
 
 def find_model(name: str, *, weights: bool = True) -> Path:
@@ -44,26 +47,26 @@ def find_model(name: str, *, weights: bool = True) -> Path:
     if path.exists():
         raise MlxMlmError(f"{name} is a file. Give the model's folder, {path.parent}.")
     if not _HUB_ID.fullmatch(name):
-        raise MlxMlmError(f"There is no folder {name!r}, and that is no Hub id, which has the form owner/name.")
+        raise MlxMlmError(f"There is no folder {name!r}, and that is not a Hub id, which has the form owner/name.")
     return _cached(name, weights) or _download(name, weights)
 
 
 def side_file(name: str, folder: Path, file: str) -> Path | None:
     """One more file of the model ``name``, which was found in ``folder``; None if it has no such file.
 
-    The Hub is asked only once for each, since an absent file is noted where its client notes them.
+    The Hub is asked only once for each file: a missing one is recorded in the cache, as huggingface_hub records it.
     """
     if (folder / file).is_file():
         return folder / file
-    repository = hub_cache() / f"models--{name.replace('/', '--')}"
+    repository = _repository_folder(name)
     absent = repository / ".no_exist" / folder.name / file
     if folder.parent != repository / "snapshots" or absent.exists():
         return None
     try:
-        _knock(name)
+        check_hub_reachable(name)
         found = _fetch(name, file, folder.name)
     except Exception as error:  # as in _download
-        raise HubUnavailable(_why_not(f"The cache has no {file} of {name}", error)) from None
+        raise HubUnavailable(_failure_message(f"The cache has no {file} of {name}", error)) from None
     if found is None:
         with contextlib.suppress(OSError):
             absent.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +75,7 @@ def side_file(name: str, folder: Path, file: str) -> Path | None:
 
 
 def _cached(name: str, weights: bool) -> Path | None:
-    repository = hub_cache() / f"models--{name.replace('/', '--')}"
+    repository = _repository_folder(name)
     try:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
@@ -102,7 +105,7 @@ def _download(name: str, weights: bool) -> Path:
     except Exception as error:  # which errors a connection raises depends on the client's HTTP library
         if isinstance(error, OSError) and error.errno and error.filename:
             raise
-        raise HubUnavailable(_why_not(f"{name} is not a folder and is not in the cache", error)) from None
+        raise HubUnavailable(_failure_message(f"{name} is not a folder and is not in the cache", error)) from None
 
 
 def _status(error: Exception) -> int | None:
@@ -110,7 +113,7 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error.__cause__, "response", None) if response is None else response, "status_code", None)
 
 
-def _why_not(start: str, error: Exception) -> str:
+def _failure_message(start: str, error: Exception) -> str:
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
@@ -127,17 +130,17 @@ def _fetch(name: str, file: str, revision: str | None) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, file, revision=revision, cache_dir=hub_cache()))
+        return Path(hf_hub_download(name, file, revision=revision))
     except errors.LocalEntryNotFoundError as error:
         if _status(error) == 404:  # mirrors leave out the header by which the client knows an absent file
             return None
-        raise  # the Hub did not answer, which is not to say that the file is absent
+        raise  # the Hub did not answer, so the file may still exist
     except errors.EntryNotFoundError:
         return None
 
 
-def _knock(name: str) -> None:
-    """Ask once and directly: with no network, a download would try again for half a minute before saying so."""
+def check_hub_reachable(name: str) -> None:
+    """Send one request. With no network, a download would retry for half a minute before it failed."""
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
     with contextlib.suppress(errors.EntryNotFoundError):
@@ -146,7 +149,7 @@ def _knock(name: str) -> None:
 
 def _fetch_model(name: str, weights: bool) -> Path:
     """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
-    _knock(name)
+    check_hub_reachable(name)
     fetch = functools.partial(_fetch, name)
     config = fetch(CONFIG, None)
     if config is None:
@@ -158,7 +161,7 @@ def _fetch_model(name: str, weights: bool) -> Path:
     for file in SIDE_FILES:
         fetch(file, commit)
     if not any(all(fetch(file, commit) for file in group) for group in VOCABULARY_FILES):
-        return config.parent  # reading it says what a tokenizer needs
+        return config.parent  # The tokenizer's reader will name the missing files.
     first = next((path for file in WEIGHT_FILES if (path := fetch(file, commit))), None) if weights else None
     for shard in shards(first) if first else []:
         fetch(shard.name, commit)

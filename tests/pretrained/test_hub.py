@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.pretrained.hub import find_model, hub_cache
+from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.loading import load
 from mlx_mlm.pretrained.sentence_files import recipe_files, replace_files
 from mlx_mlm.pretrained.settings import Recipe
@@ -26,7 +26,7 @@ for name in sys.argv[1:]:
         print(find_model(name))
     except MlxMlmError as error:
         print(error)
-print("huggingface_hub" in sys.modules)
+print("huggingface_hub.file_download" in sys.modules)
 """
 
 
@@ -153,13 +153,8 @@ def test_a_wrong_path_is_never_taken_for_a_hub_id(bert, tmp_path):
             find_model(str(name))
 
 
-@pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"])
-def test_the_cache_is_where_the_hubs_client_keeps_it(variable, monkeypatch):
-    import runpy
-
-    from huggingface_hub import constants
-
-    for name in ("XDG_CACHE_HOME", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, "~/elsewhere")
-    assert str(hub_cache()) == runpy.run_path(constants.__file__)["HF_HUB_CACHE"]
+def test_the_cache_is_where_the_hubs_client_keeps_it(hub, bert, tmp_path):
+    hub.models["acme/tiny"] = bert
+    folder, _ = hub.find("acme/tiny", HF_HUB_CACHE=str(tmp_path / "elsewhere"))
+    assert folder.startswith(str(tmp_path / "elsewhere"))
+    assert hub.find("acme/tiny", HF_HUB_CACHE=str(tmp_path / "elsewhere")) == [folder, "False"]
