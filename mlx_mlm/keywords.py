@@ -25,6 +25,9 @@ class _Reading(TypedDict, total=False):
     split_by: Literal["auto", "line", "paragraph", "file"]
     text_field: str | None
     encoding: str | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None
+    delimiter: str | None
+    header: bool | None
 
 
 class ModelFillMask(TypedDict, total=False):
