@@ -66,7 +66,7 @@ def test_it_needs_neither_weights_nor_mlx(tiny_bert, tmp_path):
 
 @pytest.mark.hub
 def test_it_downloads_no_weights(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     assert results("google/bert_uncased_L-2_H-128_A-2", "Paris")[0]["tokens"] == ["[CLS]", "paris", "[SEP]"]
     assert not [path for path in tmp_path.rglob("*") if path.suffix in (".safetensors", ".bin")]
 

@@ -20,6 +20,6 @@ def test_a_model_from_the_hub_is_named_as_the_base(tiny_bert, corpus, tmp_path, 
     shutil.copytree(tiny_bert, cached / "snapshots" / "abc")
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("abc")
-    monkeypatch.setenv("HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
     card = ModelCard.load(Job("owner/name", corpus, tmp_path, steps=1, valid_fraction=0)().output / "README.md")
     assert card.data.base_model == "owner/name" and "licence applies" in card.text
