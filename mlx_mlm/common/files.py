@@ -1,4 +1,4 @@
-"""Writes that leave either the old state or the new one, whenever the power fails."""
+"""File writes that leave either the old content or the new, even if the power fails."""
 
 import fcntl
 import os
@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".partial"
-LOCK = ".mlx-mlm.lock"  # in every run folder, which is how readers of a corpus know to pass it over
+LOCK = ".mlx-mlm.lock"  # Every run folder has this file, so readers of a corpus know to skip the folder.
 
 
 def cache_folder(name: str) -> Path:
-    """Where things that can be made again are kept. The folder may not exist yet."""
+    """The folder of the cache ``name``. The folder may not exist yet."""
     if chosen := os.environ.get("MLX_MLM_CACHE"):
         return Path(chosen).expanduser() / name
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx-mlm" / name
 
 
 def is_finder_file(name: str) -> bool:
-    """Whether macOS made it unasked. On exFAT and SMB, a file's attributes lie beside it as ``._NAME``."""
+    """Whether macOS created the file by itself. On exFAT and SMB, it stores a file's attributes in ``._NAME``."""
     return name == ".DS_Store" or name.startswith("._")
 
 
@@ -32,7 +32,7 @@ def remove_folder(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Push a file, or a folder's list of names, to the disk."""
+    """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         if sys.platform == "darwin":
@@ -67,7 +67,16 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold a lock that ends with the process, however it ends. Without ``wait``, a held one is a BlockingIOError."""
-    with path.open("a") as handle:
-        fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    """Hold a lock, which is also released if the process dies. Without ``wait``, a busy lock raises BlockingIOError."""
+    import filelock  # Its import takes 0.05 s, which --help must not spend.
+
+    # The file stays after the lock is released, because it marks a run's folder.
+    lock = filelock.FileLock(path, preserve_lock_file=True)
+    try:
+        lock.acquire(blocking=wait)
+    except filelock.Timeout:
+        raise BlockingIOError(f"{path} is locked") from None
+    try:
         yield
+    finally:
+        lock.release()
