@@ -1,13 +1,14 @@
 """report.html: one page with no scripts and no links. It is shared with the model, so it names no folders."""
 
+import functools
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from html import escape
-from importlib import resources
 from typing import NamedTuple, TypedDict
+
+import jinja2
 
 from mlx_mlm.common.units import format_duration, format_size, in_percent, is_share
 from mlx_mlm.data.files import printable
@@ -18,6 +19,10 @@ from mlx_mlm.training.run import Run, TrainResult
 from mlx_mlm.training.run_folder import Record
 
 MOST_POINTS = 400
+MOST_DOTS = 30
+RELOAD_SECONDS = 15
+_LEFT, _RIGHT, _TOP, _BOTTOM = 42, 10, 10, 22  # a chart's margins
+_FULL, _WIDE, _TALL, _SMALL = (1015, 220), (660, 220), (305, 220), (305, 105)  # sizes of charts
 
 Point = tuple[float, float]  # a step and a value
 
@@ -84,10 +89,6 @@ class History:
             self._tokens, self._seconds = entry["tokens"], entry["seconds"]
 
 
-MOST_DOTS = 30
-_LEFT, _RIGHT, _TOP, _BOTTOM = 42, 10, 10, 22
-
-
 class Line(NamedTuple):
     points: Sequence[Point]
     style: str  # a class of the style sheet
@@ -119,11 +120,13 @@ def chart(
     size: tuple[int, int],
     label: Callable[[float], str] = compact,
 ) -> str:
-    """Steps run from 0 to ``last_step``. A chart with an area starts at zero, since the area would mislead if not."""
+    """A line chart as SVG, for steps from 0 to ``last_step``. With a filled area, the axis starts at zero."""
+    template = _templates().get_template("chart.html")
     lines = [line for line in lines if line.points]
     if not lines:
-        return '<p class="empty">Nothing measured yet.</p>'
-    (width, height), values = size, [value for line in lines for _, value in line.points]
+        return template.render(lines=lines)
+    width, height = size
+    values = [value for line in lines for _, value in line.points]
     levels = ticks(0 if any(line.area for line in lines) else min(values), max(values), max(3, height // 32))
     last_step = max(1, last_step)
 
@@ -133,29 +136,9 @@ def chart(
     def y(value: float) -> str:
         return f"{_TOP + (levels[-1] - value) / (levels[-1] - levels[0]) * (height - _TOP - _BOTTOM):.1f}"
 
-    parts = [f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}, by step">']
-    for level in levels:
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{width - _RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 8}" y="{y(level)}" dy="4" text-anchor="end">{label(level)}</text>')
-    for step in ticks(0, last_step, width // 70, smallest=1):
-        if step <= last_step:
-            parts.append(f'<text x="{x(step)}" y="{height - 4}" text-anchor="middle">{compact(step)}</text>')
-    for points, style, dots, area in lines:
-        path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
-        parts.append(f'<g class="{style}">')
-        if area:
-            parts.append(f'<polygon points="{x(points[0][0])},{y(0)} {path} {x(points[-1][0])},{y(0)}"/>')
-        parts.append(f'<polyline points="{path}"/>')
-        if len(points) <= (MOST_DOTS if dots else 1):
-            for step, value in points:
-                tip = f"<title>Step {step:,.0f}: {label(value)}</title>"
-                parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3.5">{tip}</circle>')
-        parts.append("</g>")
-    return "".join(parts) + "</svg>"
-
-
-RELOAD_SECONDS = 15
-_WIDE, _TALL, _SMALL = (660, 220), (305, 220), (305, 105)
+    steps = [step for step in ticks(0, last_step, width // 70, smallest=1) if step <= last_step]
+    frame = {"width": width, "height": height, "left": _LEFT, "right": width - _RIGHT, "most_dots": MOST_DOTS}
+    return template.render(frame, title=title, lines=lines, levels=levels, steps=steps, x=x, y=y, label=label)
 
 
 class Example(TypedDict):
@@ -187,56 +170,92 @@ class View:
     after_step: int = 0
 
 
-def _text(value: object) -> str:
-    """Everything from a user, a corpus or a vocabulary passes through here."""
-    return escape(printable(str(value), 1000))
+class _Tile(NamedTuple):
+    title: str
+    figure: str
+    remark: str
+    before: str = ""
+    change: str = ""
+    improved: bool = False
+
+
+class _Figure(NamedTuple):
+    title: str
+    svg: str
+    span: str = ""  # a class of the style sheet
+    legend: Sequence[tuple[str, str]] = ()  # the style and the name of each line
+
+
+class _Guess(NamedTuple):
+    text: str
+    score: float
+    style: str
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals["compact"] = compact
+    environment.filters["printable"] = lambda value: printable(str(value), 1000)
+    environment.filters["thousands"] = "{:,.0f}".format
+    environment.filters["percent"] = _percent
+    return environment
+
+
+def _percent(score: float) -> str:
+    if score < 0.001:
+        return "<0.1%"
+    return f"{score:.0%}" if score >= 0.095 else f"{score:.1%}"
 
 
 def page(view: View) -> str:
-    run, settings = view.run, shareable_settings(view.run)
-    name = _text(run.folder.path.resolve().name)
-    origin = settings["model"] if run.settings.origin == run.settings.model else run.settings.origin
-    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
-    reload = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' if view.running else ""
-    rows = "".join(
-        f"<div><dt>{key.replace('_', '-')}</dt><dd>{_text(value)}</dd></div>" for key, value in settings.items()
+    run = view.run
+    settings = shareable_settings(run)
+    status, status_style = _status(view)
+    stopped = not view.running and not view.result
+    template = _templates().get_template("page.html")
+    return template.render(
+        name=run.folder.path.resolve().name,
+        origin=settings["model"] if run.settings.origin == run.settings.model else run.settings.origin,
+        settings=settings,
+        reload_seconds=RELOAD_SECONDS if view.running else None,
+        status=status,
+        status_style=status_style,
+        resume_command=f"mlx-mlm {run.settings.command} --output FOLDER --resume" if stopped else None,
+        notes=_notes(view),
+        tiles=_tiles(view),
+        figures=_figures(view),
+        example_headings=["Before", f"After step {view.after_step:,}"] if view.after else ["Before"],
+        examples=_examples(view),
+        version=run.record["mlx_mlm"],
+        device=device.describe(),
+        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
     )
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">{reload}
-<title>{name} · mlx-mlm</title>
-<style>{style}</style></head><body><main>
-<header><div><h1>{name}</h1>
-<p><b>{_text(origin)}</b> trained on <b>{_text(settings["data"])}</b></p></div>
-{_status(view)}</header>
-{_notes(view)}
-<section class="tiles">{_tiles(view)}</section>
-<section class="charts">{_charts(view)}</section>
-{_examples(view)}
-<section class="card"><h2>Settings</h2><dl>{rows}</dl></section>
-<footer>mlx-mlm {_text(run.record["mlx_mlm"])} on {_text(device.describe())} ·
-written {_text(time.strftime("%Y-%m-%d %H:%M:%S %Z"))}</footer>
-</main></body></html>
-"""
 
 
-def _status(view: View) -> str:
-    state, timeline = view.run.state, view.run.timeline
+def _status(view: View) -> tuple[str, str]:
+    """The text and its style."""
+    state = view.run.state
+    timeline = view.run.timeline
     if view.result:
         early = " early" if view.result.stopped_early else ""
-        return f'<p class="status good">Finished{early} at step {state.step:,}</p>'
+        return f"Finished{early} at step {state.step:,}", "good"
     where = f"step {state.step:,}" + (f" of {timeline.total_steps:,}" if timeline.total_steps else "")
     if not view.running:
-        return f'<p class="status bad">Stopped at {where}</p>'
+        return f"Stopped at {where}", "bad"
     left = f", {format_duration(seconds)} left" if (seconds := timeline.seconds_left()) else ""
-    return f'<p class="status">Running at {time.strftime("%H:%M")}: {where}{left}</p>'
+    return f"Running at {time.strftime('%H:%M')}: {where}{left}", ""
 
 
-def _notes(view: View) -> str:
-    result, notes = view.result, []
-    if not view.running and not result:
-        command = f"mlx-mlm {view.run.settings.command} --output FOLDER --resume"
-        notes.append(f"This run did not finish. <code>{command}</code> continues it.")
+def _notes(view: View) -> list[str]:
+    result = view.result
+    notes = []
     if result and result.result_step != result.steps:
         notes.append(f"The saved model is that of step {result.result_step:,}, which had {view.run.task.wording.best}.")
     if result and result.before and result.after and result.after["loss"] > result.before["loss"]:
@@ -245,14 +264,10 @@ def _notes(view: View) -> str:
         notes.append("There is no held-out text, so this page cannot tell learning from memorising.")
     if view.history.skipped:
         notes.append(f"Steps skipped because the loss or the gradient was not finite: {view.history.skipped:,}.")
-    return "".join(f'<p class="note">{note}</p>' for note in notes)
+    return notes
 
 
-def _tile(title: str, figure: str, remark: str) -> str:
-    return f'<div class="card"><h2>{title}</h2><p class="figure">{figure}</p><p class="remark">{remark}</p></div>'
-
-
-def _score(run: Run) -> str:
+def _shown_metric(run: Run) -> str:
     """The held-out metric that is shown beside the loss."""
     known = run.state.before or {}
     return next(
@@ -260,89 +275,89 @@ def _score(run: Run) -> str:
     )
 
 
-def _tiles(view: View) -> str:
-    run, state, tiles = view.run, view.run.state, []
+def _tiles(view: View) -> list[_Tile]:
+    run = view.run
+    state = run.state
+    tiles = []
     after, step = (view.result.after, view.result.result_step) if view.result else (state.latest, state.latest_step)
-    for name, better in (("loss", -1), (_score(run), 1)):
+    for name, better in (("loss", -1), (_shown_metric(run), 1)):
         if not state.before or name not in state.before:
             continue
-        old, title = state.before[name], f"Held-out {name.replace('_', ' ')}"
+        old = state.before[name]
+        title = f"Held-out {name.replace('_', ' ')}"
         form = ".1%" if in_percent(name) else ".3f"
         if not after or not step:
-            tiles.append(_tile(title, f"{old:{form}}", "before training"))
+            tiles.append(_Tile(title, f"{old:{form}}", "before training"))
             continue
         change = after[name] - old
         amount = f"{100 * change:+.1f} points" if in_percent(name) else f"{change:+.3f}"
         amount = amount.replace("-", "−")
-        remark = f'<b class="{"good" if change * better >= 0 else "bad"}">{amount}</b> by step {step:,}'
-        tiles.append(_tile(title, f"<span>{old:{form}} →</span> {after[name]:{form}}", remark))
+        figure = f"{after[name]:{form}}"
+        tiles.append(_Tile(title, figure, f"by step {step:,}", f"{old:{form}}", amount, change * better >= 0))
     if not tiles and (losses := view.history.series["loss"].points(_smoothing(view))):
-        tiles.append(_tile("Training loss", f"{losses[-1][1]:.3f}", "mean of the latest steps"))
+        tiles.append(_Tile("Training loss", f"{losses[-1][1]:.3f}", "mean of the latest steps"))
     passes = f"{state.rows / len(run.train_rows):,.2f} passes over {len(run.corpus.train):,} {run.task.wording.text}s"
-    tiles.append(_tile("Tokens trained on", f"{state.tokens:,}", passes))
+    tiles.append(_Tile("Tokens trained on", f"{state.tokens:,}", passes))
     if state.seconds:
         pace = f"{state.tokens / state.seconds:,.0f} tokens/s, {format_size(view.history.peak_memory)} at most"
-        tiles.append(_tile("Time in steps", format_duration(state.seconds), pace))
-    return "".join(tiles)
+        tiles.append(_Tile("Time in steps", format_duration(state.seconds), pace))
+    return tiles
 
 
 def _smoothing(view: View) -> int:
     return len(view.history.series["loss"].buckets) // 25
 
 
-def _charts(view: View) -> str:
-    series, run = view.history.series, view.run
+def _figures(view: View) -> list[_Figure]:
+    run = view.run
+    series = view.history.series
     last = run.state.step if view.result else max(run.state.step, run.timeline.total_steps or 0)
-    held_out, accuracy = series["eval_loss"].points(), series[f"eval_{_score(run)}"].points()
-
-    def card(title: str, drawing: str, key: str = "", span: str = "") -> str:
-        return f'<figure class="card {span}"><figcaption><h2>{title}</h2>{key}</figcaption>{drawing}</figure>'
-
-    def small(title: str, name: str, unit: float = 1) -> str:
-        points = [(step, value / unit) for step, value in series[name].points()]
-        return card(title, chart(title, [Line(points, "plain", area=True)], last, _SMALL))
-
+    held_out = series["eval_loss"].points()
     losses = [
         Line(series["loss"].points(), "train faint"),
         Line(series["loss"].points(_smoothing(view)), "train"),
         Line(held_out, "held", dots=True),
     ]
-    key = '<span class="key train">training</span>' + '<span class="key held">held out</span>' * bool(held_out)
-    if accuracy:
-        line = Line(accuracy, "held", dots=True)
-        top = card("Loss by step", chart("Loss", losses, last, _WIDE), key, "two")
-        name = _score(run).replace("_", " ")
-        label = (lambda value: f"{compact(100 * value)}%") if in_percent(_score(run)) else compact
-        top += card(f"Held-out {name}", chart(name.capitalize(), [line], last, _TALL, label))
+    legend = [("train", "training"), ("held", "held out")] if held_out else [("train", "training")]
+    metric = _shown_metric(run)
+    if scores := series[f"eval_{metric}"].points():
+        name = metric.replace("_", " ")
+        label = (lambda value: f"{compact(100 * value)}%") if in_percent(metric) else compact
+        svg = chart(name.capitalize(), [Line(scores, "held", dots=True)], last, _TALL, label)
+        figures = [
+            _Figure("Loss by step", chart("Loss", losses, last, _WIDE), "two", legend),
+            _Figure(f"Held-out {name}", svg),
+        ]
     else:
-        top = card("Loss by step", chart("Loss", losses, last, (1015, _WIDE[1])), key, "three")
+        figures = [_Figure("Loss by step", chart("Loss", losses, last, _FULL), "three", legend)]
     unit, size = ("GB", 2**30) if view.history.peak_memory >= 2**30 else ("MB", 2**20)
-    return (
-        top
-        + small("Learning rate", "learning_rate")
-        + small("Tokens per second", "speed")
-        + small(f"Peak memory, {unit}", "peak_memory", size)
-    )
+    for title, name, divisor in (
+        ("Learning rate", "learning_rate", 1),
+        ("Tokens per second", "speed", 1),
+        (f"Peak memory, {unit}", "peak_memory", size),
+    ):
+        points = [(step, value / divisor) for step, value in series[name].points()]
+        figures.append(_Figure(title, chart(title, [Line(points, "plain", area=True)], last, _SMALL)))
+    return figures
 
 
-def _examples(view: View) -> str:
+def _examples(view: View) -> list[tuple[tuple[str, str, str], list[list[_Guess]]]]:
+    """Each sentence, with the guesses before training and, if there are any, after it."""
     if not view.before:
-        return ""
-    tokenizer, rows = view.run.pretrained.tokenizer, []
-    columns = {"Before": view.before} | ({f"After step {view.after_step:,}": view.after} if view.after else {})
+        return []
+    tokenizer = view.run.pretrained.tokenizer
+    columns = [view.before, view.after] if view.after else [view.before]
+    rows = []
     for index, example in enumerate(view.examples):
         right = example["ids"][example["place"]]
-        cells = "".join(f"<td>{_fills(fills[index], right, tokenizer)}</td>" for fills in columns.values())
-        rows.append(f'<tr><td class="sentence" dir="auto">{_sentence(example, tokenizer)}</td>{cells}</tr>')
-    heads = "".join(f"<th>{title}</th>" for title in columns)
-    return (
-        '<section class="card"><table><thead><tr><th>Held-out sentences, with the marked word masked</th>'
-        f"{heads}</tr></thead><tbody>{''.join(rows)}</tbody></table></section>"
-    )
+        rows.append((_sentence(example, tokenizer), [_guesses(fills[index], right, tokenizer) for fills in columns]))
+    return rows
 
 
-def _sentence(example: Example, tokenizer: Tokenizer) -> str:
-    ids, place = example["ids"], example["place"]
+def _sentence(example: Example, tokenizer: Tokenizer) -> tuple[str, str, str]:
+    """The text before the masked word, the word, and the text after it."""
+    ids = example["ids"]
+    place = example["place"]
     # Decoding longer and longer beginnings keeps the spaces as the tokenizer would set them.
     left, through, whole = (
         " ".join(tokenizer.backend.decode(ids[:end], skip_special_tokens=False).split())
@@ -350,21 +365,18 @@ def _sentence(example: Example, tokenizer: Tokenizer) -> str:
     )
     word = through[len(left) :].lstrip()
     start = len(through) - len(word)
-    return f"{_text(whole[:start])}<mark>{_text(word)}</mark>{_text(whole[len(through) :])}"
+    return whole[:start], word, whole[len(through) :]
 
 
-def _fills(fills: Fills, right: int, tokenizer: Tokenizer) -> str:
-    """The right word is always among them: if it is not a likely one, it takes the last place."""
-    guesses = list(zip(fills["ids"], fills["scores"], strict=True))
+def _guesses(fills: Fills, right: int, tokenizer: Tokenizer) -> list[_Guess]:
+    """The likeliest words. If the right word is not among them, it replaces the last."""
+    scored = list(zip(fills["ids"], fills["scores"], strict=True))
+    right_style = "right"
     if right not in fills["ids"]:
-        guesses[-1] = (right, fills["right"])
-    lines = []
-    for token, score in guesses:
+        scored[-1] = (right, fills["right"])
+        right_style = "missed"
+    guesses = []
+    for token, score in scored:
         text = tokenizer.backend.decode([token], skip_special_tokens=False)
-        kind = "" if token != right else " right" if right in fills["ids"] else " missed"
-        percent = f"{score:.0%}" if score >= 0.095 else f"{score:.1%}" if score >= 0.001 else "&lt;0.1%"
-        lines.append(
-            f'<div class="fill{kind}"><bdi>{_text(text.strip() or repr(text))}</bdi>'
-            f'<i><i style="width:{score:.1%}"></i></i><span>{percent}</span></div>'
-        )
-    return "".join(lines)
+        guesses.append(_Guess(text.strip() or repr(text), score, right_style if token == right else ""))
+    return guesses

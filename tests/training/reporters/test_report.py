@@ -22,7 +22,7 @@ class Page(HTMLParser):
             for tag, attributes in self.tags
             if tag == "polyline"
         ]
-        self.table = "".join(re.findall("<table>.*</table>", self.source))
+        self.table = "".join(re.findall("(?s)<table>.*</table>", self.source))
 
     def handle_starttag(self, tag, attrs):
         self.tags.append((tag, dict(attrs)))
@@ -58,7 +58,7 @@ def test_the_fills_are_those_of_transformers_before_and_for_the_saved_model(run,
     tokenizer, page = transformers.AutoTokenizer.from_pretrained(output), Page(output)
     assert f"After step {result.result_step}" in page.table
     examples = json.loads((output / "run.json").read_text())["examples"]["sentences"]
-    rows = re.findall("<tr><td.*?</tr>", page.table)
+    rows = re.findall("(?s)<tr><td.*?</tr>", page.table)
     assert len(rows) == 6
     for column, folder in enumerate((tiny_bert, output), 1):
         model = transformers.AutoModelForMaskedLM.from_pretrained(folder).eval()
