@@ -30,7 +30,7 @@ class _Model(NamedTuple):
 
 
 def _read(path: Path) -> _Model:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     data = read_bytes(path)
     try:
