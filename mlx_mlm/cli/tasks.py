@@ -106,9 +106,7 @@ def predict(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     given = given_or_piped(texts, options)
     PredictSettings(**options)
-    from mlx_mlm.tasks.finetuned import stream_predictions
-
-    for result in stream_predictions(given, **options):
+    for result in mlx_mlm.stream_predictions(given, **options):
         click.echo(json.dumps(result.as_dict()) if as_json else "\n".join(result.lines()))
 
 
