@@ -59,7 +59,8 @@ class Benchmark(click.Command):
         return super().parse_args(ctx, words)
 
 
-benchmark = click.command(cls=Benchmark, context_settings={"show_default": True})
+def benchmark(function):
+    return click.command(cls=Benchmark, context_settings={"show_default": True})(function)
 
 
 @dataclass

@@ -193,7 +193,7 @@ def deberta(text, lengths, rounds):
     """
     import transformers
 
-    shape = DEBERTA_XSMALL | TOY_SHAPE | {"vocab_size": 512} if at_toy_size() else DEBERTA_XSMALL
+    shape = DEBERTA_XSMALL | TOY_SHAPE | {"vocab_size": 256} if at_toy_size() else DEBERTA_XSMALL
     with tempfile.TemporaryDirectory() as model:
         transformers.DebertaV2ForMaskedLM(transformers.DebertaV2Config(**shape)).save_pretrained(model)
         transformers.AutoTokenizer.from_pretrained(BERT_CASED).save_pretrained(model)
