@@ -144,7 +144,7 @@ class Deberta(MaskedLM):
         self.layers = [Layer(config, index) for index in range(config.num_hidden_layers)]
         self.head = bert.Head(config)
 
-    def through(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
+    def apply_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
         relative = self.config.relative_attention and self.config.pos_att_type
         table = [self.embeddings.within(inputs.layout.farthest)] if relative else []
 

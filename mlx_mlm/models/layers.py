@@ -178,9 +178,8 @@ class MaskedLM(nn.Module):
         for depth, layer in enumerate(stack, 1):
             # Every layer but the last must give all tokens, since the next one attends to them.
             layer_inputs = inputs if depth == len(stack) else inputs.whole()
-            if layer_inputs.noise is not None and len(stack) > len(
-                self.layers
-            ):  # A shared layer needs new dropout masks.
+            # A shared layer needs new dropout masks each time.
+            if layer_inputs.noise is not None and len(stack) > len(self.layers):
                 layer_inputs = layer_inputs._replace(noise=draw(layer_inputs.noise, mx.array(depth)))
             x = self.apply_layer(layer, x, layer_inputs)
             yield x

@@ -213,9 +213,8 @@ class Matching:
         problems = []
         if missing := expected - self.tensors.keys():
             problems.append(f"it lacks {_first_names(missing)}")
-        if extra := {
-            n for n in self.tensors.keys() - wanted.keys() if not (n.startswith(ignored) or _POOLER.search(n))
-        }:
+        unwanted = self.tensors.keys() - wanted.keys()
+        if extra := {name for name in unwanted if not (name.startswith(ignored) or _POOLER.search(name))}:
             problems.append(f"the model has no place for {_first_names(extra)}")
         wrong_shape = [n for n in sorted(expected - missing) if self.tensors[n].shape != shapes[wanted[n]]]
         for name in wrong_shape[:2]:
