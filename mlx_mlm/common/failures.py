@@ -67,6 +67,12 @@ _KINDS = (
 )
 
 
+def is_temporary(error: BaseException) -> bool:
+    """Whether the GPU failed because of its load or its memory, so that the same work may succeed later."""
+    pattern = r"Interactivity|Resource limit|Insufficient Memory|OutOfMemory|Unable to allocate|InnocentVictim"
+    return is_gpu_failure(error) and re.search(pattern, str(error)) is not None
+
+
 def is_gpu_failure(error: BaseException) -> bool:
     # MLX raises a plain RuntimeError for every GPU failure, so only the text identifies it.
     # One that happens while MLX is being imported arrives as an ImportError.

@@ -9,10 +9,10 @@ import mlx.nn as nn
 
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.ops.checkpoint import checkpoint
 from mlx_mlm.ops.dropout import draw
 from mlx_mlm.ops.frozen_linear import LowRank, frozen_linear
 from mlx_mlm.ops.gather import gather
+from mlx_mlm.ops.gradients import checkpoint
 from mlx_mlm.ops.layer_norm import layer_norm
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.ops.matrices import Matrix, Quantized, dense, rows_of

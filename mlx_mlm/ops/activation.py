@@ -116,7 +116,7 @@ class _Class(NamedTuple):
 
 
 def _classify(x: mx.array, name: str, gated: bool) -> _Class | None:
-    served = x.ndim == 2 and x.size >= 8 and x.shape[1] % (2 * metal.RUN) == 0
+    served = x.ndim == 2 and x.size >= 8 and x.shape[1] % (2 * metal.RUN) == 0 and dispatch.repays_a_kernel(len(x))
     return _Class(x.dtype, name, gated, dispatch.has_backward()) if served else None
 
 

@@ -11,7 +11,17 @@ import numpy as np
 from mlx_mlm.ops.attention_weights import key_class
 from mlx_mlm.ops.block_attention import Scoring, block_attention, block_cross_attention
 from mlx_mlm.ops.blocks import columns_of
-from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, sample, trial_of, with_backward, with_gradients
+from mlx_mlm.ops.dispatch import (
+    Kernel,
+    Op,
+    Trial,
+    has_backward,
+    repays_a_kernel,
+    sample,
+    trial_of,
+    with_backward,
+    with_gradients,
+)
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import Facing, Layout, Selection
 from mlx_mlm.ops.metal.flash import HEAD_SIZE, flash_attention
@@ -160,6 +170,8 @@ def _classify(
 ) -> _Class | None:
     # With under 8 queries, MLX would build another variant of the kernel than the one that was checked.
     if columns_of(projections)[0].width != heads * HEAD_SIZE or min(map(len, projections)) < 8:
+        return None
+    if not repays_a_kernel(len(projections[-1])):
         return None
     window = radius is not None and radius < layout.longest - 1
     keys = key_class(2 * radius if radius is not None and window else layout.longest)

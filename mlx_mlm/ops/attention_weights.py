@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops.blocks import Spans
-from mlx_mlm.ops.dispatch import Function, Kernel, Op, Trial, has_backward, sample
+from mlx_mlm.ops.dispatch import Function, Kernel, Op, Trial, has_backward, on_gpu, repays_a_kernel, sample
 from mlx_mlm.ops.dropout import Dropout, draw
 from mlx_mlm.ops.functions import softmax
 from mlx_mlm.ops.matrices import matmul, product_dtype
@@ -42,15 +42,19 @@ class Slopes(NamedTuple):
     mean: mx.array
 
 
-def weights_for(dtype: mx.Dtype, keys: int, dropout: bool) -> Function:
-    """The fastest function like :func:`_reference`, for blocks of so many ``keys``."""
-    return _weights.choice(_WeightsClass(dtype, key_class(keys), dropout, has_backward())).function
+def weights_for(dtype: mx.Dtype, tokens: int, keys: int, dropout: bool) -> Function:
+    """The fastest function like :func:`_reference`, for so many ``tokens`` in blocks that read so many ``keys``."""
+    shape_class = _WeightsClass(dtype, key_class(keys), dropout, has_backward())
+    return _weights.choice(shape_class if repays_a_kernel(tokens) else None).function
 
 
 def fused_for(dtype: mx.Dtype, keys: int, head_size: int, masked: bool) -> Function | None:
     """MLX's kernel from ``(q, k, v, sight)`` to a block's result, if it serves and wins. It has no dropout."""
-    shape_class = _FusedClass(dtype, key_class(keys), head_size, masked, has_backward())
-    choice = _fused.choice(shape_class if head_size in FUSED_HEAD_SIZES else None)
+    if head_size not in FUSED_HEAD_SIZES or not on_gpu():
+        return None
+    if not has_backward():  # Then MLX takes the kernel by itself.
+        return _fused_by_mlx
+    choice = _fused.choice(_FusedClass(dtype, key_class(keys), head_size, masked))
     return choice.function if choice.path == "metal" else None
 
 
@@ -91,13 +95,19 @@ def _metal(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, slope
 
 
 def _unfused(q: mx.array, k: mx.array, v: mx.array, sight: Sight) -> mx.array:
-    return matmul(weights_for(q.dtype, k.shape[2], False)(q, k, sight, None, None)[0], v)
+    return matmul(weights_for(q.dtype, len(k) * k.shape[2], k.shape[2], False)(q, k, sight, None, None)[0], v)
+
+
+def _fused_by_mlx(q: mx.array, k: mx.array, v: mx.array, sight: Sight, *, force: bool = False) -> mx.array:
+    wide = [array.astype(product_dtype(q)) for array in (q, k, v)]
+    mixed = mx.fast.scaled_dot_product_attention(*wide, scale=sight.scale, mask=sight.visible(), force_fused=force)
+    return mixed.astype(q.dtype)
 
 
 def _forced(q: mx.array, k: mx.array, v: mx.array, sight: Sight) -> mx.array:
     # While a gradient is traced, MLX takes a mask only if it need not prepare for its own backward kernel.
     with mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1):
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=sight.scale, mask=sight.visible(), force_fused=True)
+        return _fused_by_mlx(q, k, v, sight, force=True)
 
 
 class _WeightsClass(NamedTuple):
@@ -112,7 +122,7 @@ class _FusedClass(NamedTuple):
     keys: int
     head: int
     masked: bool
-    backward: bool
+    backward: bool = True
 
 
 def _case(kind: Any, head_size: int, full_size: bool) -> tuple[list[mx.array], Sight]:
@@ -153,7 +163,7 @@ def _fused_trial(kind: _FusedClass, full_size: bool) -> Trial:
             return mx.stop_gradient(function(*arrays, sight))
 
         # Only the forward pass is MLX's, but what it builds depends on whether a gradient is being traced.
-        return mx.vjp(forward, list(arrays), [arrays[0]])[0] if kind.backward else [forward(*arrays)]
+        return mx.vjp(forward, list(arrays), [arrays[0]])[0]
 
     return Trial(call, arrays)
 
@@ -163,7 +173,7 @@ def _usual_weights(dtype: mx.Dtype) -> list[_WeightsClass]:
 
 
 def _usual_fused(dtype: mx.Dtype) -> list[_FusedClass]:
-    return [_FusedClass(dtype, keys, 64, True, True) for keys in (512, 192)]
+    return [_FusedClass(dtype, keys, 64, True) for keys in (512, 192)]
 
 
 _weights = Op("attention_weights", _reference, metal=Kernel(_metal, _weights_trial, _usual_weights))

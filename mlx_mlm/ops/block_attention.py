@@ -132,12 +132,13 @@ class _Attention:
 
     def __call__(self, projections: Sequence[mx.array]) -> mx.array:
         # Paths are chosen now: a race in the middle of tracing a backward pass would not be compiled.
-        count, width, dtype = len(projections), columns_of(projections)[0].width, projections[0].dtype
-        keys = max(block.keys.size for block in self.blocks(columns_of(projections)))
-        weigh = weights_for(dtype, keys, self.dropout is not None)
+        count, columns, dtype = len(projections), columns_of(projections), projections[0].dtype
+        keys = max(block.keys.size for block in self.blocks(columns))
         fused = None
         if self.dropout is None and self.scoring.terms is None and self.radius is None:
-            fused = fused_for(dtype, keys, width // self.heads, self.masked)
+            fused = fused_for(dtype, keys, columns[0].width // self.heads, self.masked)
+        # After a fused forward pass, only a backward pass has weights to make.
+        weigh = weights_for(dtype, 0 if fused else len(projections[-1]), keys, self.dropout is not None)
 
         @custom_function
         def forward(*primals: mx.array) -> mx.array:

@@ -1,6 +1,5 @@
 """What this installation runs on, and why."""
 
-import importlib
 import os
 import platform
 import re
@@ -14,15 +13,21 @@ from mlx_mlm.ops import device, dispatch, races
 from mlx_mlm.ops.cpu import blas
 from mlx_mlm.ops.dispatch import OPS, Choice, Op
 
-_MODULES = (
-    *("activation", "adamw", "alignment", "attention", "disentangled_attention", "dropout", "frozen_linear"),
-    *("gather", "layer_norm", "linear", "masked_loss", "matrices", "stable_adamw", "teacher_loss"),
-)
-
 
 def every_op() -> list[Op]:
-    for name in _MODULES:
-        importlib.import_module(f"mlx_mlm.ops.{name}")
+    # Importing an op's module lists it. These import all the others.
+    from mlx_mlm.ops import (  # noqa: F401
+        activation,
+        adamw,
+        alignment,
+        disentangled_attention,
+        frozen_linear,
+        gather,
+        layer_norm,
+        masked_loss,
+        teacher_loss,
+    )
+
     return [OPS[name] for name in sorted(OPS)]
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,15 +15,19 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.failures import is_temporary
 from mlx_mlm.ops import races
 
 logger = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
 
+FEWEST_TOKENS = 1024  # A forward pass of fewer would take less time than building and checking a kernel.
+
 OPS: dict[str, "Op"] = {}
 _switched_off = {name.strip() for name in os.environ.get("MLX_MLM_REFERENCE", "").split(",")}
 _said: set[str] = set()
+seconds_choosing = 0.0  # spent so far on building, checking and racing Metal kernels
 _with_backward: ContextVar[bool] = ContextVar("with_backward", default=False)
 _run_paths: ContextVar[dict[str, str] | None] = ContextVar("run_paths", default=None)
 # For tests: take a GPU's defaults and build a GPU's graph, on the CPU.
@@ -91,11 +96,11 @@ def on_linux_cpu() -> bool:
     return sys.platform == "linux" and mx.default_device() == mx.cpu
 
 
-def warn_once(message: str, about: str = "") -> None:
+def warn_once(message: str, about: str = "", level: int = logging.WARNING) -> None:
     """Only the first message ``about`` one thing is shown."""
     if (about or message) not in _said:
         _said.add(about or message)
-        logger.warning(message)
+        logger.log(level, message)
 
 
 @contextmanager
@@ -121,6 +126,10 @@ def with_backward(wanted: bool = True) -> Iterator[None]:
 
 def has_backward() -> bool:
     return _with_backward.get()
+
+
+def repays_a_kernel(tokens: int) -> bool:
+    return has_backward() or tokens >= FEWEST_TOKENS
 
 
 @contextmanager
@@ -196,11 +205,17 @@ class Op:
         racing = earlier is None or (label in self.choices and self.choices[label].path == "metal")
         key = label if racing else f"{label}, kept"
         if key not in self.choices:
+            # The next-best path may choose kernels of its own meanwhile, and their time counts only once.
+            global seconds_choosing
+            before, began = seconds_choosing, time.monotonic()
             try:
                 with with_backward(shape_class.backward):
                     self.choices[key] = self._decide(kernel, shape_class, racing=racing)
             except Exception as error:
+                if is_temporary(error):  # It says nothing about the kernel.
+                    raise
                 self.choices[key] = self._refused("metal", error)
+            seconds_choosing = before + time.monotonic() - began
         if paths is not None:
             paths[label] = self.choices[key].path
         return self.choices[key]
@@ -220,9 +235,11 @@ class Op:
     def _race(self, kernel: Kernel, shape_class: Any) -> races.Result:
         label, (call, arrays) = self.label(shape_class), kernel.trial(shape_class, True)
         ours, theirs = functools.partial(call, kernel.function), functools.partial(call, self.reference)
+        warn_once("Timing the Metal kernels on this GPU. It takes some seconds, once.", level=logging.INFO)
         with keeping_paths({}):  # The next-best path may have kernels of its own, which the run need not use.
             result = races.race(ours, theirs, arrays)
-        races.record(label, result)
+        if _switched_off.isdisjoint(OPS):  # Otherwise the next-best path may have been slower than it can be.
+            races.record(label, result)
         if not result.won:
             logger.info(f"Not using the Metal kernel for {label}. On this GPU it is {result.ratio:.2f} times as fast.")
         return result
@@ -245,6 +262,8 @@ class Op:
 def _compare(got: mx.array, expected: mx.array) -> None:
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"it gave {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}")
+    mx.eval(got, expected)
+    mx.synchronize()  # A GPU can report a failure after its results, and NumPy would not pass the error on.
     ours, theirs = (np.array(array.astype(mx.float32)) for array in (got, expected))
     relative = absolute = 2e-3 if got.dtype.size == 4 else 3e-2  # A wrong kernel is off by far more.
     if not mx.issubdtype(got.dtype, mx.floating):

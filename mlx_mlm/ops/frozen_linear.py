@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops import dispatch
-from mlx_mlm.ops.checkpoint import checkpoint
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
-from mlx_mlm.ops.gradients import after, custom_function, listed
+from mlx_mlm.ops.gradients import after, checkpoint, custom_function, listed
 from mlx_mlm.ops.linear import plain_linear, product
 from mlx_mlm.ops.matrices import BITS, Matrix, Quantized, dense, native_product, product_dtype, quantize
 

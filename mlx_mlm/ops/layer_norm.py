@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
-from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, sample, trial_of, with_gradients
+from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, repays_a_kernel, sample, trial_of, with_gradients
 from mlx_mlm.ops.gradients import custom_function
 from mlx_mlm.ops.metal import layer_norm as metal
 
@@ -66,7 +66,7 @@ class _Class(NamedTuple):
 
 
 def _classify(_eps: float, dtype: mx.Dtype, x: mx.array, _weight: mx.array, *bias: mx.array) -> _Class | None:
-    served = x.ndim == 2 and x.size and 8 <= x.shape[1] <= metal.WIDEST
+    served = x.ndim == 2 and x.size and 8 <= x.shape[1] <= metal.WIDEST and repays_a_kernel(len(x))
     return _Class(dtype, x.shape[1], bool(bias), has_backward()) if served else None
 
 

@@ -57,6 +57,7 @@ def race(kernel: Callable[..., Any], other: Callable[..., Any], arrays: Sequence
     while len(rounds) < FEWEST_ROUNDS or (len(rounds) < MOST_ROUNDS and calls * sum(map(sum, rounds)) < SECONDS):
         order = -1 if len(rounds) % 2 else 1  # Each goes first in turn.
         rounds.append([seconds(side) for side in sides[::order]][::order])
+    mx.synchronize()  # The times of work that failed must not be kept.
     ratio = statistics.median(theirs / ours for ours, theirs in rounds)
     return Result(ratio, *map(statistics.median, zip(*rounds, strict=True)))
 

@@ -19,7 +19,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.failures import explain, is_gpu_failure
 from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.inference.evaluate import total_over
-from mlx_mlm.ops import device
+from mlx_mlm.ops import device, dispatch
 from mlx_mlm.training.cluster import OtherMachineError
 from mlx_mlm.training.plan import Plan
 from mlx_mlm.training.run import Estimate, Reporter, Run
@@ -224,6 +224,7 @@ class Loop:
         if run.valid_rows is None:
             return
         began = now()
+        choosing = dispatch.seconds_choosing
         share = slice(cluster.rank, None, cluster.size)
         own = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
         device.check_work()
@@ -239,7 +240,8 @@ class Loop:
             run.stepper.fall_back(what)
             self.evaluate()
             return
-        state.evaluation_seconds = now() - began
+        # Later evaluations have no kernels to choose.
+        state.evaluation_seconds = now() - began - (dispatch.seconds_choosing - choosing)
         state.latest, state.latest_step = metrics, state.step
         state.latest_tokens, state.latest_progress = state.tokens, state.progress
         if state.step == 0:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from mlx_mlm.ops.adamw import adamw, adamw_factors
-from mlx_mlm.ops.stable_adamw import stable_adamw
+from mlx_mlm.ops.adamw import adamw, adamw_factors, stable_adamw
 
 logger = logging.getLogger(__name__)
 

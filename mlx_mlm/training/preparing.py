@@ -16,6 +16,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.models.layers import compute_in
+from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.tasks import task_for
 from mlx_mlm.tasks.base import Task, name_of
 from mlx_mlm.tasks.settings import LENGTHS, MemorySettings, ReportSettings, RunSettings
@@ -217,9 +218,10 @@ def prepare(
     objective = task.objective(pretrained, corpus)
     models = [objective.model, *(companion.model for companion in task.companions.values())]
     precision = Precision(dtype, models, state)
-    plan = make_plan(
-        settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
-    )
+    with keeping_paths(state.paths if cluster.leads else {}):  # The memory that the loss takes depends on its path.
+        plan = make_plan(
+            settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
+        )
     # Every machine must use the same micro-batch size.
     plan = plan._replace(micro_batch_size=min(cluster.share(plan.micro_batch_size)))
     objective.set_checkpointing(plan.checkpointing)

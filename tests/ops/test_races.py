@@ -70,7 +70,7 @@ def test_each_shape_class_has_its_own_winner_and_is_raced_once(machine, caplog):
     assert {label: result.ratio for label, result in races.recorded().items()} == pytest.approx(
         {"doubling: width 4": 1.25, "doubling: width 10": 0.5}
     )
-    assert caplog.messages == [
+    assert caplog.messages[1:] == [
         "Not using the Metal kernel for doubling: width 10. On this GPU it is 0.50 times as fast."
     ]
     with dispatch.with_backward():
@@ -107,8 +107,26 @@ def test_a_kernel_that_once_won_is_still_checked_and_named_once(kernel, machine,
     assert path_of(machine.start(), 4) == "metal"
     op = machine.start(kernel)
     assert [path_of(op, width) for width in (4, 5, 4)] == ["reference"] * 3
-    assert len(caplog.messages) == 1 and "doubling uses its slower reference" in caplog.text
+    assert len(caplog.messages) == 2 and "Timing the Metal kernels" in caplog.messages[0]
+    assert "doubling uses its slower reference" in caplog.text
     assert path_of(machine.start(), 5) == "metal"  # A failure is not remembered: its cause may pass.
+
+
+def test_a_failure_that_is_not_the_kernels_fault_is_not_held_against_it(machine):
+    def interrupted(_x):
+        raise RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity")
+
+    paths = {}
+    with dispatch.keeping_paths(paths), pytest.raises(RuntimeError, match="Impacting"):
+        path_of(machine.start(interrupted), 4)
+    assert not paths and not races.recorded()
+
+
+def test_a_race_with_another_op_switched_off_is_not_kept(machine):
+    dispatch.Op("halving", lambda x: x / 2)
+    with dispatch.reference_path("halving"):
+        assert path_of(machine.start(), 4) == "metal"
+    assert not races.recorded()
 
 
 def test_a_run_whose_kernel_now_fails_goes_on_without_it(machine):

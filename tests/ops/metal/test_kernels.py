@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mlx_mlm.ops import dispatch
+from mlx_mlm.ops import attention_weights, dispatch, races
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention, cross_attention
 from mlx_mlm.ops.diagnosis import every_op
@@ -28,6 +28,8 @@ def kernels(mac, monkeypatch):
 
     def use(*names):
         used = set()
+        monkeypatch.setattr(dispatch, "FEWEST_TOKENS", 0)
+        monkeypatch.setattr(attention_weights, "FUSED_HEAD_SIZES", ())
 
         def choose(op, kernel, _shape_class):
             if op.name not in names:
@@ -239,6 +241,34 @@ def test_inputs_of_few_elements_pass_the_compile_checks(kernel_sources, kernels)
 def test_the_kernels_of_a_default_step_pass_their_self_checks(op, mac, quick_gpu):
     for shape_class in op.metal.usual(mx.bfloat16):
         assert op.choice(shape_class).path == "metal", op.choice(shape_class).reason
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_every_race_can_be_traced_in_the_middle_of_tracing_a_step(backward, kernel_sources, mac, monkeypatch):
+    def race(kernel, other, arrays):
+        ours, theirs = (mx.compile(side)(*arrays) for side in (kernel, other))
+        assert [(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in theirs]
+        return races.Result(2.0, 1.0, 2.0)
+
+    def step(x):
+        for op in every_op() if backward else OURS:
+            for shape_class in op.metal.usual(mx.float16) if op.metal else ():
+                choice = op.choice(shape_class._replace(backward=backward))
+                assert choice.path == "metal", choice.reason
+        return x.sum()
+
+    monkeypatch.setattr(races, "race", race)
+    monkeypatch.setattr(dispatch.Op, "_check", lambda *_: None)  # These kernels give zeros.
+    mx.compile(mx.grad(step))(mx.ones(3))
+    assert len(races.recorded()) >= len(OURS)
+
+
+def test_one_short_text_builds_no_kernel_and_many_do(kernel_sources, mac, monkeypatch):
+    monkeypatch.setattr(dispatch.Op, "_check", lambda *_: None)
+    for rows, count in ((1, 0), (32, 3)):
+        x = activate(layer_norm(mx.zeros((rows * 32, 3 * WIDTH)), mx.ones(3 * WIDTH), None, 0.1), "gelu")
+        attention([x], Layout.of(np.zeros((rows, 32), int)), heads=HEADS)
+        assert len(kernel_sources) == count
 
 
 # The op, its class among the usual ones, the file, and the edit.
