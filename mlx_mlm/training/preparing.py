@@ -218,7 +218,8 @@ def prepare(
     objective = task.objective(pretrained, corpus)
     models = [objective.model, *(companion.model for companion in task.companions.values())]
     precision = Precision(dtype, models, state)
-    with keeping_paths(state.paths if cluster.leads else {}):  # The memory that the loss takes depends on its path.
+    # The memory that the loss takes depends on its path.
+    with keeping_paths(state.paths if cluster.is_rank_zero else {}):
         plan = make_plan(
             settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
         )
