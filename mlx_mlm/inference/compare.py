@@ -101,10 +101,8 @@ class Words:
     def _edges(self, token: int) -> _Edges:
         if token not in self._known:
             backend = self.tokenizer.backend
-            piece, text = (
-                backend.id_to_token(token) or "",
-                backend.decode([token]).removeprefix(self._subword_prefix or ""),
-            )
+            piece = backend.id_to_token(token) or ""
+            text = backend.decode([token]).removeprefix(self._subword_prefix or "")
             joins = piece.startswith(self._subword_prefix) if self._subword_prefix else not piece.startswith(("Ġ", "▁"))
             self._known[token] = _Edges(joins and _may_be_in_words(text[:1]), _may_be_in_words(text[-1:]))
         return self._known[token]
