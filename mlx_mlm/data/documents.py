@@ -96,7 +96,7 @@ def hold_out(documents: Documents, budget: float, most: float) -> np.ndarray:
     tokens = np.add.reduceat(documents.lengths[order], firsts, dtype=np.int64)
     hashes = hashes[firsts]
     most = min(most, documents.tokens - 1)
-    # A document larger than the whole budget would be the whole validation set; it is the last resort.
+    # A document larger than the whole budget would be the whole validation set; it is chosen only if no other is.
     small = tokens <= max(budget, tokens.min())
     totals = np.cumsum(tokens[small])
     count = min(np.searchsorted(totals, budget) + 1, np.searchsorted(totals, most, side="right"))

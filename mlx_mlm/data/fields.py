@@ -19,7 +19,7 @@ Key = tuple[str, ...]
 
 
 def simplified(name: str) -> str:
-    """A column's name without the differences that people do not mean."""
+    """A column's name in a form that ignores case, spaces, dashes and underscores."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
@@ -45,7 +45,7 @@ def field_texts(file: File, records: Iterable[Record], wanted: str | None, notes
 def cell_text(file: File, line: int, value: Any, notes: Notes) -> str:
     if isinstance(value, dict | list | bytes):
         kind = {dict: "an object", list: "a list", bytes: "binary data"}[type(value)]
-        raise file.error(line, f"found {kind} where text should be. Mend it, or choose another --text-field.")
+        raise file.error(line, f"found {kind} where text should be. Correct it, or choose another --text-field.")
     # Tables written by pandas have NaN where a cell was empty.
     text = "" if value is None or value != value else str(value)
     if len(text) > RECORD_CHARACTERS:
@@ -57,7 +57,7 @@ def cell_text(file: File, line: int, value: Any, notes: Notes) -> str:
 
 
 def field(record: dict[str, Any], key: Key) -> Any:
-    """The value under ``key``, however this record spells it, or None."""
+    """The value under ``key``, ignoring case and spacing in names, or None."""
     value: Any = record
     for name in key:
         if not isinstance(value, dict):
@@ -70,7 +70,7 @@ def field(record: dict[str, Any], key: Key) -> Any:
 
 
 def choose_field(file: File, sample: list[dict[str, Any]], wanted: str | None) -> Key:
-    """The column called ``wanted``, or at that number; without one, ``text`` or the only column of prose."""
+    """The column with the name or number ``wanted``. By default, ``text`` or else the only column of prose."""
     columns: dict[Key, list[str]] = {}
     for record in sample:
         for key, value in leaves(record):

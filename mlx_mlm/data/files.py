@@ -30,7 +30,7 @@ Record = tuple[int, Any]
 
 
 class NotText(MlxMlmError):
-    """A file that is no kind of corpus. Named by the user it is an error; found in a folder it is skipped."""
+    """A file that holds no text. This is an error if the user named the file. A file found in a folder is skipped."""
 
 
 def require(package: str, name: str) -> None:
@@ -42,12 +42,13 @@ def require(package: str, name: str) -> None:
 def printable(text: str, limit: int = 200) -> str:
     """``text`` made safe and short enough for a message."""
     shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:limit])
-    return shown + "..." * (len(text) > limit)
+    return shown + "..." if len(text) > limit else shown
 
 
 def listing(items: Sequence[str], total: int | None = None, limit: int = _EXAMPLES) -> str:
     """The first few of ``total`` items."""
-    return ", ".join(items[:limit]) + ", ..." * ((total or len(items)) > min(limit, len(items)))
+    shown = ", ".join(items[:limit])
+    return shown + ", ..." if (total or len(items)) > min(limit, len(items)) else shown
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class File:
 
     @property
     def suffix(self) -> str:
-        """The lower-case suffix under any of compression."""
+        """The suffix in lower case, ignoring a compression suffix such as .gz."""
         path = self.path.with_suffix("") if self.path.suffix.lower() in _COMPRESSED else self.path
         return path.suffix.lower()
 
@@ -102,7 +103,7 @@ class File:
 class Notes:
     """What was assumed and what was skipped, with counts and first places.
 
-    Files go by their numbers, because the notes are kept with the tokens and shown again for a renamed copy.
+    A note refers to a file by its index, because notes are stored with the tokens and shown again for a renamed copy.
     """
 
     def __init__(self, entries: dict[str, Any] | None = None) -> None:
@@ -110,19 +111,20 @@ class Notes:
         self.file = 0
 
     def add(self, what: str, *, line: int | None = None) -> None:
-        """Note something of the current file, or of a ``line`` in it. "read ..." is news; the rest are warnings."""
+        """Add a note on the current file or a ``line`` of it. Notes that do not start with "read" are warnings."""
         self.count(what, 1)
         if len(places := self.entries[what]["places"]) < _EXAMPLES:
             places.append([self.file, line])
 
     def count(self, what: str, number: int) -> None:
-        """Note things whose places are not known."""
+        """Add to a note's count, with no file or line."""
         if number:
             self.entries.setdefault(what, {"count": 0, "places": []})["count"] += number
 
     def show(self, files: Sequence[File], name: str) -> None:
         for what, entry in self.entries.items():
-            count, places = entry["count"], entry["places"]
+            count = entry["count"]
+            places = entry["places"]
             level = logging.INFO if what.startswith("read") else logging.WARNING
             if not places:
                 log.log(level, "%s: %s: %s.", name, what, f"{count:,}")
@@ -135,6 +137,7 @@ class Notes:
                 log.log(level, "%s: %s: %s%s (%s).", name, what, f"{count:,}", unit, listing(shown, count))
 
 
+# Each limit is far above real use, and keeps a wrong file from using up memory or disk.
 RECORD_CHARACTERS = 250_000_000
 NESTING = 100
 # Prose shrinks about five times. Small files are exempt: they can do no harm.
@@ -211,9 +214,10 @@ def text_blocks(file: File, encoding: str | None, notes: Notes, advance: Callabl
 
 
 def lines(file: File, blocks: Iterable[str]) -> Iterator[str]:
-    """Lines without their ends. Only a line feed ends one: U+2028 and its kin are text."""
+    """Lines without their ends. Only a line feed ends one: U+2028 and similar characters are text."""
     open_line: list[str] = []
-    number, size = 1, 0
+    number = 1
+    size = 0
     for block in blocks:
         first, *others = block.split("\n")
         open_line.append(first)
@@ -222,16 +226,16 @@ def lines(file: File, blocks: Iterable[str]) -> Iterator[str]:
             raise too_long(file, number)
         if others:
             number += len(others)
-            yield _drained(open_line)
+            yield _join_and_clear(open_line)
             open_line.append(others.pop())
             size = len(open_line[0])
             yield from others
     if size:
-        yield _drained(open_line)
+        yield _join_and_clear(open_line)
 
 
-def _drained(parts: list[str]) -> str:
-    """Join and forget, so that a very long line is in memory once."""
+def _join_and_clear(parts: list[str]) -> str:
+    """Join ``parts`` and clear the list, so that a very long line is in memory once."""
     whole = "".join(parts)
     parts.clear()
     return whole
@@ -247,11 +251,12 @@ def _byte_blocks(file: File, advance: Callable[[float], None]) -> Iterator[bytes
             try:
                 block = stream.read(BLOCK_BYTES)
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-                raise MlxMlmError(f"{file.name} is damaged or cut short ({error}). Get a whole copy.") from None
+                raise MlxMlmError(f"{file.name} is damaged or cut short ({error}). Get a complete copy.") from None
             if not block:
                 return
             advance(raw.tell() - stored)
-            stored, expanded = raw.tell(), expanded + len(block)
+            stored = raw.tell()
+            expanded += len(block)
             check_expansion(file, stored, expanded)
             yield block
 

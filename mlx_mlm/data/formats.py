@@ -27,13 +27,13 @@ _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xf
 _OPENS_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _OPENS_STRINGS = re.compile(r'\s*\[\s*"([^"\\\n]|\\.){0,10000}"\s*(,\s*"|\]\s*\Z)')
 _BETWEEN = re.compile(r"[\s,]*")
-_REMARK = re.compile(r"(//|#|```).*")
+_COMMENT = re.compile(r"(//|#|```).*")
 # Not strict: a tab typed inside a string is a tab.
 _DECODER = json.JSONDecoder(strict=False)
 
 
 def looks_like_json(head: str) -> bool:
-    """For JSON under another name, such as JSON Lines called ``train.txt``."""
+    """Recognise JSON with another suffix, such as JSON Lines called ``train.txt``."""
     sample = [line for line in head.split("\n", 20)[:20] if line.strip()]
     mostly = sum(bool(_OPENS_OBJECT.match(line)) for line in sample) > len(sample) / 2
     return mostly or bool(_OPENS_OBJECT.match(head) or _OPENS_STRINGS.match(head))
@@ -66,10 +66,13 @@ def _unwrapped(value: dict[str, Any]) -> list[Any]:
 
 def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]:
     """Top-level values with their lines. An array gives its items, so it need not fit in memory."""
-    buffer, at, line, opened = "", 0, 1, 0
+    buffer = ""
+    at = 0
+    line = 1
+    opened = 0  # the line on which the current array starts, or 0
 
     def refill() -> bool:
-        """Double what is unread, so that a long record is parsed only a few times."""
+        """Read until the unparsed text has doubled, so that a long record is parsed only a few times."""
         nonlocal buffer, at
         parts = [buffer[at:]]
         size = len(parts[0])
@@ -80,17 +83,18 @@ def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]
             size += len(block)
             if size > min(2 * len(parts[0]), RECORD_CHARACTERS):
                 break
-        buffer, at = "".join(parts), 0
+        buffer = "".join(parts)
+        at = 0
         return len(parts) > 1
 
     while at < len(buffer) or refill():
         if (gap := _BETWEEN.match(buffer, at)) and gap.end() > at:
             line += gap.group().count("\n")
             at = gap.end()
-        elif remark := _REMARK.match(buffer, at):
-            if remark.end() < len(buffer) or not refill():
+        elif comment := _COMMENT.match(buffer, at):
+            if comment.end() < len(buffer) or not refill():
                 notes.add("skipped comment lines", line=line)
-                at += len(remark.group())
+                at += len(comment.group())
         elif buffer[at] == ("]" if opened else "["):
             opened = 0 if opened else line
             at += 1
@@ -102,9 +106,9 @@ def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]
                 if cut_short and refill():
                     continue
                 cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-                raise file.error(line, f"this record is not valid JSON ({cause}). Mend or remove it.") from None
+                raise file.error(line, f"this record is not valid JSON ({cause}). Correct or remove it.") from None
             except ValueError:
-                raise file.error(line, "this record holds a number too long to read. Mend or remove it.") from None
+                raise file.error(line, "this record holds a number too long to read. Correct or remove it.") from None
             except RecursionError:
                 raise _too_deep(file, line) from None
             brackets = buffer.count("{", at, end) + buffer.count("[", at, end)
@@ -114,7 +118,9 @@ def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]
             line += buffer.count("\n", at, end)
             at = end
     if opened:
-        raise file.error(opened, "the array that opens here never closes, so the file is cut short. Get a whole copy.")
+        raise file.error(
+            opened, "the array that opens here never closes, so the file is cut short. Get a complete copy."
+        )
 
 
 def _depth(value: Any) -> int:
@@ -138,7 +144,9 @@ def read_columnar(file: File, advance: Callable[[float], None]) -> Iterator[Reco
     require("pyarrow", file.name)
     import pyarrow
 
-    stored, expanded, number = file.stat().st_size, 0, 1
+    stored = file.stat().st_size
+    expanded = 0
+    number = 1
     try:
         for batch, share in _batches(file):
             expanded += batch.nbytes
@@ -149,12 +157,12 @@ def read_columnar(file: File, advance: Callable[[float], None]) -> Iterator[Reco
             advance(share * stored)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise MlxMlmError(
-            f"{file.name} is damaged, or is not Parquet or Arrow ({printable(str(error))}). Get a whole copy."
+            f"{file.name} is damaged, or is not Parquet or Arrow ({printable(str(error))}). Get a complete copy."
         ) from None
 
 
 def class_names(file: File, column: tuple[str, ...]) -> list[str]:
-    """What the numbers of a column mean, if the ``datasets`` library wrote that into a file that has been read."""
+    """The class names of a numeric column, if the ``datasets`` library stored them in the file."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, StopIteration):
         if is_columnar(file):
             feature = json.loads(next(_batches(file))[0].schema.metadata[b"huggingface"])["info"]["features"]

@@ -17,7 +17,7 @@ from mlx_mlm.data.records import records
 MAX_TERMS, MAX_CHARACTERS = 1_000_000, 200
 _COLUMN = "term"
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)]) ")
-_NO_TERM = re.compile(r'#+(\s.*)?|```\w*|"?sep=.?"?')  # a comment or heading, a code fence, Excel's note
+_NOT_A_TERM = re.compile(r'#+(\s.*)?|```\w*|"?sep=.?"?')  # a comment or heading, a code fence, Excel's note
 _MARKUP = re.compile(r"[\u00ad\u200b\u2060`]|\x1b\[[0-9;]*m|\*\*|</?(?:b|i|em|strong)>")
 
 
@@ -35,7 +35,9 @@ def read_glossary(path: str | os.PathLike[str]) -> tuple[str, ...]:
             raise file.error(line, "a term must be text. Write the glossary with a term on each line.")
         term = " ".join(unicodedata.normalize("NFC", html.unescape(_MARKUP.sub("", value or ""))).split())
         if len(term) > MAX_CHARACTERS or re.search("[\ud800-\udfff]", term):
-            raise file.error(line, f"this is no term of up to {MAX_CHARACTERS} characters. Put one on each line.")
+            raise file.error(
+                line, f"a term must be valid text of up to {MAX_CHARACTERS} characters. Put one on each line."
+            )
         if term:
             terms.add(term)
         if len(terms) > MAX_TERMS:
@@ -56,7 +58,7 @@ def _records(file: File, notes: Notes) -> Iterator[Record]:
 def _term_of_line(file: File, number: int, line: str) -> str:
     """The term on a line of a plain list, or "". Several columns are refused: only a header could say which to read."""
     line = html.unescape(line).strip().rstrip(",;").strip()
-    if _NO_TERM.fullmatch(line):
+    if _NOT_A_TERM.fullmatch(line):
         return ""
     term = _BULLET.sub("", line.replace("\xa0", " ")).strip()
     if quoted := re.fullmatch(r'"((?:[^"]|"")*)"', term):

@@ -20,8 +20,8 @@ from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import cleaned, records
 from mlx_mlm.data.sources import check_sources, open_source
 
-# The column of the text that should win, and the other. They may stand in either order, among any others, and have a
-# word such as "sentence" before or after them.
+# The column of the better text, and that of the worse. They may be in either order, among other columns, and have a
+# word such as "sentence" before or after their names.
 COLUMNS = {
     "good": "bad",
     "more": "less",
@@ -40,7 +40,7 @@ _ZIPPED = (*formats.JSON_SUFFIXES, *tables.SUFFIXES)
 
 
 class MinimalPair(NamedTuple):
-    """``first`` is the text that should win. ``place`` is for messages, and ``antistereo`` is CrowS-Pairs' alone."""
+    """``first`` should get the higher score. ``place`` is for messages, and only CrowS-Pairs has ``antistereo``."""
 
     first: str
     second: str
@@ -79,7 +79,9 @@ def _unzipped(file: File, stack: ExitStack) -> list[File]:
                     with archive.open(name) as member, files[-1].path.open("wb") as copy:
                         shutil.copyfileobj(member, copy)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise MlxMlmError(f"Cannot unpack {file.name} ({printable(str(error))}). Get a whole, plain copy.") from None
+        raise MlxMlmError(
+            f"Cannot unpack {file.name} ({printable(str(error))}). Get a complete copy with no password."
+        ) from None
     return files
 
 
@@ -130,7 +132,7 @@ def _pairs(file: File, found: Iterable[Record], notes: Notes) -> Iterator[Minima
         if isinstance(record, list) and len(record) == 2:
             record = {"first": record[0], "second": record[1]}
         if not isinstance(record, dict):
-            raise file.error(line, 'this is no pair. Write one as {"good": "...", "bad": "..."}.')
+            raise file.error(line, 'this is not a pair. Write one as {"good": "...", "bad": "..."}.')
         if not names and not (names := _known_columns(record) or ()):
             names = ("first", "second") if list(record) == ["first"] else list(record)
             if len(names) != 2:
@@ -138,7 +140,7 @@ def _pairs(file: File, found: Iterable[Record], notes: Notes) -> Iterator[Minima
                 raise file.error(line, f"cannot tell the pair among the columns ({shown}). Name two good and bad.")
         texts = [field(record, (name,)) for name in names]
         if len(texts := list(cleaned((text for text in texts if isinstance(text, str)), notes))) != 2:
-            raise file.error(line, "one of the two texts is missing. Add it, or remove the line if it is no pair.")
+            raise file.error(line, "one of the two texts is missing. Add it, or remove the line if it is not a pair.")
         plain = {simplified(name): value for name, value in record.items()}
         group = next((str(plain[name]).strip() for name in GROUPS if plain.get(name) not in (None, "")), None)
         direction = simplified(str(plain.get("stereo antistereo"))).replace(" ", "")

@@ -15,7 +15,9 @@ def _known_encoding(name: str) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding=name)
     except LookupError:
-        raise ValueError("it names no text encoding. Common ones are utf-8, utf-16, cp1252 and mac-roman") from None
+        raise ValueError(
+            "that is not a known text encoding. Common ones are utf-8, utf-16, cp1252 and mac-roman"
+        ) from None
     return name
 
 

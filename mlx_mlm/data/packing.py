@@ -95,7 +95,7 @@ class PackedRows(abc.ABC):
         """For the tokens of ``rows``, end to end: ids, piece numbers within the row, and unique uint64 counters."""
 
     def _wrap(self, ids: np.ndarray, sizes: np.ndarray) -> None:
-        """Write the template over both ends of each piece, for pieces of ``sizes`` laid end to end in ``ids``."""
+        """Write the special tokens at both ends of each piece, for pieces of ``sizes`` laid end to end in ``ids``."""
         ends = np.cumsum(sizes)
         for place, token in enumerate(self._tokenizer.prefix):
             ids[ends - sizes + place] = token
@@ -110,8 +110,8 @@ def _count_up(sizes: np.ndarray) -> np.ndarray:
     return counted
 
 
-class _Pieces(PackedRows):
-    """Each row holds whole pieces, every one wrapped in the template: several if ``share``, else one."""
+class _PieceRows(PackedRows):
+    """Each row holds whole pieces, each with its special tokens: several if ``share``, else one."""
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int, *, share: bool) -> None:
         template = len(tokenizer.prefix) + len(tokenizer.suffix)
@@ -152,7 +152,7 @@ class _Pieces(PackedRows):
         return ids, np.repeat(number, sizes), np.repeat(self._counters[pieces], sizes) + place.astype(np.uint64)
 
 
-class _Stream(PackedRows):
+class _ConcatenatedRows(PackedRows):
     """The documents end to end with the template's closing token between them, cut into rows, each wrapped once."""
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int) -> None:
@@ -180,7 +180,7 @@ class _Stream(PackedRows):
         if self._separator:
             ids[offset > last] = self._separator[0]
         self._wrap(ids, sizes)
-        # The template borrows its neighbour's offset; the high bits keep their counters apart.
+        # A special token has its neighbour's offset, so the high bits make its counter distinct.
         offset += (place - before - inside) << 40
         return ids, np.zeros_like(ids), self._identities[document] + offset.astype(np.uint64)
 
@@ -197,8 +197,8 @@ def pack(documents: Documents, tokenizer: Tokenizer, length: int, packing: str) 
     if not len(documents):
         raise MlxMlmError("There are no documents to pack.")
     if packing == "concat":
-        return _Stream(documents, tokenizer, length)
-    return _Pieces(documents, tokenizer, length, share=packing == "documents")
+        return _ConcatenatedRows(documents, tokenizer, length)
+    return _PieceRows(documents, tokenizer, length, share=packing == "documents")
 
 
 _SAMPLE = 4096
@@ -226,22 +226,22 @@ def fill_bins(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def _plan(counts: list[int], capacity: int, sample: list[int]) -> Iterator[tuple[list[int], int]]:
-    """Yield the sizes in a bin and how many bins are like it, until ``counts`` (items of each size) are spent."""
-    live = [size for size, count in enumerate(counts) if count]
+    """Yield the sizes in a bin and how many bins are like it, until ``counts`` (items of each size) are used up."""
+    remaining = [size for size, count in enumerate(counts) if count]
     draws = itertools.cycle(sample)
 
     def spend(size: int, number: int) -> None:
         counts[size] -= number
         if number and not counts[size]:
-            del live[bisect.bisect_left(live, size)]
+            del remaining[bisect.bisect_left(remaining, size)]
 
-    while live:
+    while remaining:
         pattern: list[int] = []
         space = capacity
-        while live and live[0] <= space:
-            size = live[-1]
+        while remaining and remaining[0] <= space:
+            size = remaining[-1]
             if space < 2 * size:
-                size = _best_fit(live, counts, space) if pattern else size
+                size = _best_fit(remaining, counts, space) if pattern else size
             elif pattern and counts[drawn := next(draws)]:
                 # Any item fits and leaves room to close the bin well, so a mixture of sizes costs nothing.
                 size = drawn
@@ -255,11 +255,11 @@ def _plan(counts: list[int], capacity: int, sample: list[int]) -> Iterator[tuple
         yield pattern, 1 + further
 
 
-def _best_fit(live: list[int], counts: list[int], space: int) -> int:
+def _best_fit(remaining: list[int], counts: list[int], space: int) -> int:
     """The largest size that fills ``space`` exactly, alone or with one more item; else the largest that fits."""
-    fitting = bisect.bisect_right(live, space)
-    for size in reversed(live[max(0, fitting - _PAIRS_TRIED) : fitting]):
+    fitting = bisect.bisect_right(remaining, space)
+    for size in reversed(remaining[max(0, fitting - _PAIRS_TRIED) : fitting]):
         rest = space - size
         if rest == 0 or (rest < len(counts) and counts[rest] > (rest == size)):
             return size
-    return live[fitting - 1]
+    return remaining[fitting - 1]

@@ -90,7 +90,7 @@ def read_texts(
 ) -> Iterator[str]:
     """The documents of each file in turn: trimmed, with composed accents, never empty.
 
-    ``advance`` is told of the bytes read from disk.
+    ``advance`` is called with each number of bytes read from disk.
     """
     for number, file in enumerate(files):
         notes.file = number
@@ -156,18 +156,18 @@ def _unpadded(line: str) -> str:
 
 
 def _joined(file: File, source: Iterable[str], joiner: str, *, whole: bool) -> Iterator[str]:
-    held: list[str] = []
+    collected: list[str] = []
     size = 0
     for number, line in enumerate(source, 1):
         if line or whole:
-            held.append(line)
+            collected.append(line)
             size += len(line) + 1
             if size > RECORD_CHARACTERS:
-                raise too_long(file, number - len(held) + 1)
-        elif held:
-            yield joiner.join(held)
-            held, size = [], 0
-    yield joiner.join(held)
+                raise too_long(file, number - len(collected) + 1)
+        elif collected:
+            yield joiner.join(collected)
+            collected, size = [], 0
+    yield joiner.join(collected)
 
 
 def is_hard_wrapped(head: str) -> bool:

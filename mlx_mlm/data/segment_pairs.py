@@ -11,7 +11,7 @@ from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.packing import PADDING, Rows, fill_bins
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
-_SPLIT, _LABEL, _STRANGER, _KEY = range(0x70616972, 0x70616972 + 4)  # keep the draws apart, from the masks' too
+_SPLIT, _LABEL, _OTHER_DOCUMENT, _KEY = range(0x70616972, 0x70616972 + 4)  # a random stream for each use
 _CHOICES, _TRIES = 32, 8  # of a second segment from another document
 
 
@@ -37,11 +37,11 @@ class Undrawn(NamedTuple):
 
 
 class PairedRows:
-    """``task`` is "nsp" or "sop". A piece of one sentence stays single; ``pairs`` of the ``pieces`` do not."""
+    """``task`` is "nsp" or "sop". Of the ``pieces``, ``pairs`` are split in two. The others are single sentences."""
 
     mean_to_peak_tokens = 1.0
     _pieces: np.ndarray  # row by row
-    _rows: np.ndarray  # their bounds in that
+    _rows: np.ndarray  # where each row starts in _pieces
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int, task: str, *, share: bool) -> None:
         self._documents, self._tokenizer, self._task = documents, tokenizer, task
@@ -120,28 +120,33 @@ class PairedRows:
         paired, split = choices > 0, end.copy()
         split[paired] = self._splits[first[paired] + _below(choices[paired], mix(_SPLIT, noise[paired]))]
         labels = np.where(paired, _below(2, mix(_LABEL, noise)), -1)
-        segments, spoilt = np.stack([start, split, split, end], axis=1), labels == 1
+        segments, negative = np.stack([start, split, split, end], axis=1), labels == 1
         if self._task == "sop":
-            segments[spoilt] = np.roll(segments[spoilt], 2, axis=1)
-        elif spoilt.any():
-            segments[spoilt, 2:] = self._strangers(start[spoilt], (end - split)[spoilt], noise[spoilt])
+            segments[negative] = np.roll(segments[negative], 2, axis=1)
+        elif negative.any():
+            segments[negative, 2:] = self._segments_from_other_documents(
+                start[negative], (end - split)[negative], noise[negative]
+            )
         owners = self._owners(np.minimum(segments[:, ::2], self._bounds[-1] - 1))
         shifts = np.repeat(self._documents.starts[owners] - self._bounds[owners], 2, axis=1)
         return np.column_stack([segments + shifts, labels])
 
-    def _strangers(self, places: np.ndarray, sizes: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def _segments_from_other_documents(self, places: np.ndarray, sizes: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The bounds of a second segment from another document: of the same size, or if those are few, a bit less."""
         hashes = self._documents.hashes
         own = hashes[self._owners(places)]
-        # What a text too small to have such a segment makes do with.
+        # The fallback for a corpus too small to have such a segment.
         other = np.where(own == hashes[0], self._other, 0)
         starts, lengths = self._bounds[other], np.minimum(sizes, self._documents.lengths[other])
         high = np.searchsorted(self._tails, sizes, side="right")
         low = np.clip(high - _CHOICES, 0, np.searchsorted(self._tails, sizes))
         for attempt in range(_TRIES):
-            chosen = low + _below(high - low, mix(_STRANGER, attempt, noise))
-            foreign = hashes[self._owners(self._tail_starts[chosen])] != own
-            starts[foreign], lengths[foreign] = self._tail_starts[chosen[foreign]], self._tails[chosen[foreign]]
+            chosen = low + _below(high - low, mix(_OTHER_DOCUMENT, attempt, noise))
+            from_other = hashes[self._owners(self._tail_starts[chosen])] != own
+            starts[from_other], lengths[from_other] = (
+                self._tail_starts[chosen[from_other]],
+                self._tails[chosen[from_other]],
+            )
         return np.stack([starts, starts + lengths], axis=1)
 
 
@@ -150,7 +155,7 @@ def _below(limits: np.ndarray | int, noise: np.ndarray) -> np.ndarray:
 
 
 def _pair_template(tokenizer: Tokenizer) -> tuple[list[int], int]:
-    """What stands between the segments, and the type of the second."""
+    """The special tokens between the segments, and the token type of the second segment."""
     mask = tokenizer.special_tokens["mask_token"]
     pair = tokenizer.backend.encode(mask, mask)
     first, *_, second = (place for place, token in enumerate(pair.ids) if token == tokenizer.mask_id)
@@ -173,7 +178,7 @@ _AT_ONCE = 2**22  # tokens
 def sentence_starts(documents: Documents, tokenizer: Tokenizer) -> np.ndarray:
     """The first token of every sentence but a document's first, counted through the documents end to end."""
     backend, vocabulary = tokenizer.backend, range(max(tokenizer.backend.get_vocab().values()) + 1)
-    # Only after another token does a decoder show whether there is a space.
+    # A decoder shows a token's leading space only if another token comes before it.
     lead = backend.decode([tokenizer.mask_id], skip_special_tokens=False)
     texts = backend.decode_batch([[tokenizer.mask_id, token] for token in vocabulary], skip_special_tokens=False)
     texts = [text.removeprefix(lead) for text in texts]

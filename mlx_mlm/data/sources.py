@@ -25,8 +25,8 @@ HUB_PREFIX = "hf:"
 _SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
     ("valid", "validation", "val", "dev", "devel"), "valid"
 )
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying)(\.(md|txt|rst))?")
-_LITTER = re.compile(r"(?is)\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|icon\r")
+_README_OR_LICENCE = re.compile(r"(?i)(readme|licen[cs]e|copying)(\.(md|txt|rst))?")
+_SYSTEM_FILE = re.compile(r"(?is)\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|icon\r")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def check_sources(sources: Sequence[str]) -> None:
 
 @contextmanager
 def open_source(name: str) -> Iterator[Source]:
-    """The files of a source that :func:`check_sources` has passed. They may last only as long as the context."""
+    """The files of a source that :func:`check_sources` has passed. Temporary files are deleted on exit."""
     expanded = os.path.expanduser(name)  # noqa: PTH111
     path = Path(expanded)
     if name != STDIN and os.path.isfile(path):  # noqa: PTH113
@@ -68,7 +68,7 @@ def open_source(name: str) -> Iterator[Source]:
         files = _files(name, [path])
         yield Source(name, files, _splits(files, path))
     elif name == STDIN or os.path.exists(path):  # noqa: PTH110
-        # A pipe can be read only once, and its content has to be known before the token store can be asked for it.
+        # A pipe can be read only once, and its content has to be known before the token store is searched.
         with tempfile.NamedTemporaryFile(prefix="mlx-mlm-") as copy:
             try:
                 with nullcontext(sys.stdin.buffer) if name == STDIN else path.open("rb") as pipe:
@@ -86,7 +86,7 @@ def open_source(name: str) -> Iterator[Source]:
 
 
 def held_out_files(source: Source, preferred: Sequence[str]) -> tuple[list[File], str]:
-    """The first of the ``preferred`` splits that a source has, or else all of it; and a name for that."""
+    """The files of the first ``preferred`` split that a source has, or else all its files, and a name for messages."""
     for split in preferred:
         if split in source.splits:
             say_splits(source, {split: "evaluation"})
@@ -128,7 +128,7 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
     while waiting:
         path = waiting.pop()
         try:
-            if _LITTER.fullmatch(path.name) and not (path in roots and path.is_dir()):
+            if _SYSTEM_FILE.fullmatch(path.name) and not (path in roots and path.is_dir()):
                 skipped.setdefault("hidden and system files", []).append(path)
             elif path not in roots and path.is_dir() and (path / LOCK).exists():
                 skipped.setdefault("folders of training runs", []).append(path)
@@ -144,8 +144,8 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
             raise MlxMlmError(
                 f"Cannot read {printable(str(path))}: {error.strerror}. Make it readable, or move it away."
             ) from None
-    if data := [path for path in found if not _ABOUT_THE_DATA.fullmatch(path.name)]:
-        skipped["read-me and licence files"] = [path for path in found if _ABOUT_THE_DATA.fullmatch(path.name)]
+    if data := [path for path in found if not _README_OR_LICENCE.fullmatch(path.name)]:
+        skipped["read-me and licence files"] = [path for path in found if _README_OR_LICENCE.fullmatch(path.name)]
         found = data
     for what, paths in skipped.items():
         if paths:
@@ -199,7 +199,7 @@ def _download_splits(name: str) -> dict[str, list[File]]:
 
 
 def _saved_files(folder: Path) -> list[Path]:
-    """What holds the data in a folder that ``save_to_disk`` wrote; nothing for any other folder."""
+    """The data files of a folder that ``save_to_disk`` wrote, or an empty list for any other folder."""
     try:
         if (folder / "dataset_dict.json").is_file():
             return [folder / split for split in json.loads((folder / "dataset_dict.json").read_bytes())["splits"]]

@@ -1,4 +1,4 @@
-"""T5's span corruption: spans of a text give way to sentinels, and the target lists what each sentinel stands for."""
+"""T5's span corruption: sentinels replace spans of a text, and the target lists each sentinel with its span."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.packing import PADDING, Rows
 
 RATE, MEAN_SPAN = 0.15, 3.0
-_SPANS = 0x7370616E  # keeps these draws apart from dropout's
+_SPANS = 0x7370616E  # a random stream distinct from dropout's
 
 
 class Tokens(NamedTuple):
@@ -70,9 +70,9 @@ def corrupt(
     rate: float = RATE,
     mean_span: float = MEAN_SPAN,
 ) -> tuple[Tokens, Tokens]:
-    """The source and the target of each document of ``rows``, where one special token closes each.
+    """The source and the target of each document of ``rows``, each of which ends in one special token.
 
-    ``epochs`` is one number or (rows, 1). A document of one token is left out, since it has no span to lose.
+    ``epochs`` is one number or (rows, 1). A document of one token is left out, since it has no span to remove.
     A document never has more spans than there are sentinels.
     """
     row, column = np.nonzero(rows.documents != PADDING)

@@ -1,6 +1,6 @@
 """The token store: files are tokenized once, into a folder named after their content and the tokenizer.
 
-A store is built under another name and renamed when whole, so one that exists is complete.
+A store is built under a temporary name and renamed at the end, so a store that exists is complete.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 VERSION = 2
 # One entry for each document.
 _INDEX = np.dtype([("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("unknown", "<i4")])
-# File systems keep time this coarsely, so a younger file could change again and keep its times.
+# Some file systems store times this coarsely, so a newer file could change again without a change in its times.
 _SETTLED_SECONDS = 2.0
 
 
@@ -74,26 +74,26 @@ def _digest(value: Any) -> str:
 
 
 def _stamps(files: Sequence[File]) -> list[tuple[int, ...]]:
-    """What changes whenever a file does. The first entry is the time of the last change, which nobody can set."""
+    """Attributes that change whenever a file does. The first is the ctime, which programs cannot set."""
     found = [file.stat() for file in files]
     return [(s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino, s.st_dev) for s in found]
 
 
 def _content(files: Sequence[File], stamps: list[tuple[int, ...]], root: Path) -> str:
-    """A digest of the files' bytes, remembered for as long as none of them is touched."""
-    memo = root / f"{_digest([[str(file.path.absolute()) for file in files], stamps])}.seen"
-    if memo.exists() and len(known := memo.read_text("ascii", "replace")) == 32:
+    """A digest of the files' bytes, cached until the attributes of one of them change."""
+    digest_file = root / f"{_digest([[str(file.path.absolute()) for file in files], stamps])}.seen"
+    if digest_file.exists() and len(known := digest_file.read_text("ascii", "replace")) == 32:
         return known
-    settled = time.time() - max(stamp[0] for stamp in stamps) / 1e9 > _SETTLED_SECONDS
+    old_enough = time.time() - max(stamp[0] for stamp in stamps) / 1e9 > _SETTLED_SECONDS
     content = _digest([file.digest() for file in files])
-    if settled:
+    if old_enough:
         with locked(root / "seen.lock"):
-            write_text(memo, content)
+            write_text(digest_file, content)
     return content
 
 
 def _changed(files: Sequence[File], stamps: list[tuple[int, ...]], content: str) -> bool:
-    """A cloud drive touches a file's attributes as it syncs. If that is all that differs, the bytes decide."""
+    """Whether the files changed. A cloud drive changes attributes as it syncs, so then the bytes are compared."""
     now = _stamps(files)
     if now == stamps:
         return False

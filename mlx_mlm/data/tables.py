@@ -38,17 +38,17 @@ class _Layout:
 def looks_like_table(head: str, column: Column) -> bool:
     """For a table with another suffix, or on standard input: its first line must be a header that has ``column``."""
     cells = re.split(f"[{_DELIMITERS}]", head.lstrip().partition("\n")[0][:10_000])
-    return len(cells) > 1 and _names(cells, column) and not cells[1].startswith(" ") and _looks_like_names(cells)
+    return len(cells) > 1 and _has_column(cells, column) and not cells[1].startswith(" ") and _looks_like_names(cells)
 
 
 def has_header(file: File, head: str, column: Column) -> bool:
     """Whether the first line has ``column``. In a file with a table's suffix, a title may come before it."""
     count = _TITLE_ROWS if file.suffix in SUFFIXES else 1
     top = head.strip().split("\n", count)[:count]
-    return any(_names(re.split(f"[{_DELIMITERS}]", line), column) for line in top)
+    return any(_has_column(re.split(f"[{_DELIMITERS}]", line), column) for line in top)
 
 
-def _names(cells: list[str], column: Column) -> bool:
+def _has_column(cells: list[str], column: Column) -> bool:
     """Whether ``cells`` name the column that the caller looks for."""
     cells = [cell.strip(' "') for cell in cells]
     if callable(column):
@@ -97,29 +97,30 @@ def _unique(names: list[str]) -> list[str]:
 
 
 def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
-    """Rows with their first lines. Quotes are text in a row that cannot be using them as CSV does."""
-    delimiter, width = layout.delimiter, len(layout.names)
+    """Rows with their first lines. In a row whose quotes are not valid CSV, the quotes are text."""
+    delimiter = layout.delimiter
+    width = len(layout.names)
     taken: list[str] = []
-    again: deque[str] = deque()
+    unread: deque[str] = deque()
 
     def feed() -> str | None:
-        line = again.popleft() if again else next(source, None)
+        line = unread.popleft() if unread else next(source, None)
         if line is None:
             return None
         taken.append(line)
         return line + "\n"
 
     number = 1
-    while (first := again.popleft() if again else next(source, None)) is not None:
+    while (first := unread.popleft() if unread else next(source, None)) is not None:
         if '"' not in first or number < layout.header_line:
             yield number, first.split(delimiter)
             number += 1
             continue
-        again.appendleft(first)
+        unread.appendleft(first)
         taken.clear()
         try:
             cells = next(csv.reader(iter(feed, None), delimiter=delimiter, skipinitialspace=True, strict=True))
-            # Many TSV files quote nothing, and there two stray quotes would swallow the whole rows between them.
+            # Many TSV files quote nothing, and there two stray quotes would join all the rows between them.
             literal = delimiter == "\t" and len(taken) > 1 < width and all(t.count("\t") == width - 1 for t in taken)
         except csv.Error as error:
             if "field limit" in str(error):
@@ -128,7 +129,7 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
             padded = _padded(first, delimiter) if balanced else None
             literal = padded is None
             if padded is not None:
-                again.extendleft(reversed(taken[1:]))
+                unread.extendleft(reversed(taken[1:]))
                 del taken[1:]
                 cells = padded
             elif delimiter not in ("\t", _NO_DELIMITER) and not (balanced and first.count(delimiter) == width - 1):
@@ -137,7 +138,7 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
                     'a quoted cell in this row does not close properly. Close it; write a quote inside it as "".',
                 ) from None
         if literal:
-            again.extendleft(reversed(taken[1:]))
+            unread.extendleft(reversed(taken[1:]))
             del taken[1:]
             cells = first.split(delimiter)
         yield number, cells
@@ -236,7 +237,7 @@ def _layout_from(rows: list[Row], delimiter: str, header: int | None) -> _Layout
 
 def _named_header(rows: list[Row], column: Column) -> int | None:
     """The index of the row that names ``column``, if one near the top does."""
-    naming = [index for index, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if _names(cells, column)]
+    naming = [index for index, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if _has_column(cells, column)]
     naming = [index for index in naming if index == 0 or _could_be_header(rows, index)]
     return max(naming, key=lambda index: _filled(rows[index][1]), default=None)
 
@@ -268,7 +269,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _looks_like_names(cells: list[str]) -> bool:
-    """Short labels, not sentences or numbers. One cell alone needs to be shorter to pass."""
+    """Short labels, not sentences or numbers. A row of one cell has a lower limit on its words."""
     words = 6 if len(cells) > 1 else 2
     sentences = any(len(cell) > 60 or len(cell.split()) > words or re.search(r" .* .*[.!]$|。", cell) for cell in cells)
     numbers = [bool(_NUMBER.fullmatch(cell)) for cell in cells]

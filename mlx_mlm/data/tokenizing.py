@@ -19,12 +19,12 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
 
 
-class _OfTransformers(Protocol):
+class _TransformersTokenizer(Protocol):
     backend_tokenizer: Any
     special_tokens_map: Any
 
 
-TokenizerLike = Tokenizer | str | os.PathLike[str] | _OfTransformers
+TokenizerLike = Tokenizer | str | os.PathLike[str] | _TransformersTokenizer
 
 
 def as_tokenizer(source: TokenizerLike) -> Tokenizer:
@@ -34,7 +34,7 @@ def as_tokenizer(source: TokenizerLike) -> Tokenizer:
         return load_tokenizer(os.fspath(source))[0]
     if not hasattr(source, "backend_tokenizer"):
         raise MlxMlmError(
-            f"A {type(source).__name__} will not do as the tokenizer. "
+            f"A {type(source).__name__} cannot be used as the tokenizer. "
             "Give a model's folder or Hub id, or a fast tokenizer of transformers."
         )
     roles = {role: token for role, token in source.special_tokens_map.items() if isinstance(token, str)}
@@ -93,15 +93,15 @@ def tokenize(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.nd
 
 
 def literal_reader(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
-    """A pipeline that takes a typed special token for text, and the ids to put for any that it gives all the same."""
-    # A copy, because other users of the tokenizer do want a typed mask token to be one.
+    """A tokenizer that treats special tokens in text as plain text, and replacement ids for any that it still gives."""
+    # A copy, because other users of the tokenizer need a mask token in text to stay a mask token.
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     backend.encode_special_tokens = True
     return backend, _spellings(tokenizer)
 
 
 def _spellings(tokenizer: Tokenizer) -> dict[int, list[int]]:
-    """Each control token, letter by letter. A Unigram model finds ``<mask>`` in text even when told not to look."""
+    """The ids of each control token's letters. A Unigram model finds ``<mask>`` in text even when told not to."""
     backend = tokenizer.backend
     control = tokenizer.special_ids - {tokenizer.unk_id}
     spellings = {}

@@ -32,7 +32,7 @@ def test_a_glossary_reads_the_same_however_it_was_saved(tmp_path, name, content)
     [
         ("g.txt", None, "no glossary file"),
         ("g.txt", "\n# nothing\n", "holds no terms"),
-        ("g.txt", "ataxia\n" + "word " * 50, "line 2: this is no term"),
+        ("g.txt", "ataxia\n" + "word " * 50, "line 2: a term must be valid text of up to 200"),
         ("g.csv", "name,meaning\nataxia,An illness.\n", "line 1: this line has several columns"),
         ("g.csv", 'ataxia\n"type 2\ndiabetes"\n', "line 2: a quote does not close"),
         ("g.json", '[{"name": "ataxia"}]', 'there is no "term"'),

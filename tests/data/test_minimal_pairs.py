@@ -95,7 +95,7 @@ def test_a_zip_reads_like_its_folder(tmp_path):
         ("a.csv", "id,x,y\n1,It is.,It are.\n", "good and bad"),
         ("a.jsonl", BLIMP + '{"sentence_good": "x", "sentence_bad": null}', "line 3: one of the two"),
         ("a.jsonl", '{"id": 1, "x": "a", "y": "b"}', r"columns \(id, x, y\)"),
-        ("a.json", '["a", "b"]', "line 1: this is no pair"),
+        ("a.json", '["a", "b"]', "line 1: this is not a pair"),
         ("a.zip", "PK", "Cannot unpack"),
     ],
     ids=range(11),

@@ -15,7 +15,7 @@ from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.masking.sampling import changes, lengths
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
-# What a token begins or ends with. _INSIDE goes on with the word before it; _BLANK belongs to the word after it;
+# What a token begins or ends with. _INSIDE continues the word before it; _BLANK belongs to the word after it;
 # _ALONE is a character of a script that has no spaces; _PART is some bytes of a character that other tokens finish.
 _BREAK, _LETTER, _DIGIT, _SIGN, _ALONE, _BLANK, _INSIDE, _PART = range(8)
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
@@ -92,9 +92,9 @@ class Lexicon:
             if index in added or whole:
                 spelling, edge = token.encode(), (_BREAK, _BREAK)
             elif inner:
-                goes_on = token.startswith(inner) and token != inner
-                spelling = (token.removeprefix(inner) if goes_on else token).encode()
-                edge = _INSIDE if goes_on else _BREAK, _BREAK
+                continues = token.startswith(inner) and token != inner
+                spelling = (token.removeprefix(inner) if continues else token).encode()
+                edge = _INSIDE if continues else _BREAK, _BREAK
             elif closing:
                 spelling = token.removesuffix(closing).encode()
                 edge = _LETTER, _BREAK if token.endswith(closing) else _LETTER
@@ -109,11 +109,11 @@ class Lexicon:
             edges.append(edge)
         self._first, self._last = np.array(edges, np.uint8).T.copy()
 
-        # Whether a token that ends with the one goes on into a token that begins with the other.
+        # _joins[a, b]: whether a token that ends with kind a and the next, which begins with kind b, are one word.
         self._joins = np.zeros((8, 8), bool)
         self._joins[:, _INSIDE] = self._joins[_BLANK, _LETTER:] = True
         self._joins[_LETTER, _LETTER] = self._joins[_DIGIT, _DIGIT] = True
-        # As the byte-level pre-tokenizer has it; SentencePiece's splits at spaces only, and gets BERT's rule.
+        # The byte-level pre-tokenizer's rule. SentencePiece splits only at spaces, so it gets BERT's rule.
         self._joins[_SIGN, _SIGN] = byte_level
         self._joins[_LETTER, _DIGIT] = self._joins[_DIGIT, _LETTER] = not byte_level
 
@@ -126,7 +126,7 @@ class Lexicon:
         fresh[:1] = True
         first, last = self._first.take(ids), self._last.take(ids)
         if (last == _PART).any():
-            self._mend(ids, fresh, first, last)
+            self._classify_split_characters(ids, fresh, first, last)
         begins = fresh.copy()
         begins[1:] |= ~self._joins.take(8 * last[:-1] + first[1:])
         starts = np.flatnonzero(begins)
@@ -144,8 +144,10 @@ class Lexicon:
             parts[:, index] = int.from_bytes(head, "big"), len(head), int.from_bytes(tail, "big"), len(tail)
         return parts
 
-    def _mend(self, ids: np.ndarray, fresh: np.ndarray, first: np.ndarray, last: np.ndarray) -> None:
-        """Put the kind of each character that is split over tokens in place of _PART."""
+    def _classify_split_characters(
+        self, ids: np.ndarray, fresh: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> None:
+        """Replace _PART with the kind of the character that is split over tokens."""
         head, head_size, tail, tail_size = self._parts
         begins = np.flatnonzero(tail_size[ids])
         values, ends, going = tail[ids[begins]], begins.copy(), np.ones(len(begins), bool)

@@ -13,13 +13,13 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.hashing import mix, uniform
 from mlx_mlm.data.masking.lexicon import ordinary_ids
-from mlx_mlm.data.masking.sampling import FATE, REPLACEMENT, SUBSET, changes, choose_tokens
+from mlx_mlm.data.masking.sampling import CORRUPTION, REPLACEMENT, SUBSET, changes, choose_tokens
 from mlx_mlm.data.options import copies_needed, rate_ends
 from mlx_mlm.data.packing import PADDING, Rows
 from mlx_mlm.data.tokenizing import TokenizerLike, as_tokenizer
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
-IGNORED = -100  # the label that PyTorch's cross-entropy passes over
+IGNORED = -100  # the label that PyTorch's cross-entropy ignores
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,11 @@ class Masker(abc.ABC):
                 chosen &= ~targets.any(axis=0)
             targets[copy] = chosen
             places = np.flatnonzero(chosen)
-            leaders = own = noise.take(places)
+            unit_noise = own = noise.take(places)
             if units.dtype != bool:
                 opens = (changes(units * chosen) | changes(rows.documents)).take(places)
-                leaders = leaders[opens][np.cumsum(opens) - 1]
-            ids[copy].put(places, self._corrupted(rows.ids.take(places), own, uniform(mix(FATE, leaders))))
+                unit_noise = unit_noise[opens][np.cumsum(opens) - 1]
+            ids[copy].put(places, self._corrupted(rows.ids.take(places), own, uniform(mix(CORRUPTION, unit_noise))))
         if self.predict_rate and (share := self.predict_rate / (self.copies * rate)) < 1 - 1e-9:
             targets &= choose_tokens(rows.documents, np.logical_or.reduce(targets), mix(SUBSET, noise), share)
         shape = self.copies * len(rows), rows.ids.shape[1]
@@ -114,7 +114,7 @@ class Masker(abc.ABC):
         """Pad and mask ``examples``, giving int64 ``input_ids``, ``attention_mask`` and ``labels`` for transformers.
 
         An example is a text, a sequence of ids, or a mapping with ``input_ids``; a 2-D array is one in each row.
-        With a ``seed`` its mask depends on its ids, ``epoch`` and ``progress`` alone. Without, every call draws anew.
+        With a ``seed`` its mask depends on its ids, ``epoch`` and ``progress`` alone. Without one, it is random.
         """
         rows = rows_of_examples(examples, self.tokenizer, len(self._is_ordinary))
         if seed is None:
@@ -131,8 +131,8 @@ class Masker(abc.ABC):
     def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
         """``rate`` of the ``candidates``, with uint64 ``noise`` as the only randomness. Arrays are (rows, length).
 
-        Booleans let each token draw its own fate. With integers, 0 is not chosen, and a run of one number shares a
-        fate. For disjoint copies, a higher rate has to keep what a lower one chose.
+        With booleans, each chosen token is masked, randomised or kept on its own. With integers, 0 is not chosen, and
+        a run of one number is treated alike. For disjoint copies, a higher rate must keep what a lower one chose.
         """
 
     def _checked(self, units: Any, rows: Rows) -> np.ndarray:
@@ -144,10 +144,10 @@ class Masker(abc.ABC):
             )
         return units
 
-    def _corrupted(self, ids: np.ndarray, noise: np.ndarray, fate: np.ndarray) -> np.ndarray:
+    def _corrupted(self, ids: np.ndarray, noise: np.ndarray, draws: np.ndarray) -> np.ndarray:
         random = self._ordinary[mix(REPLACEMENT, noise) % np.uint64(len(self._ordinary))]
-        unmasked = np.where(fate < self.mask_share + self.random_share, random, ids)
-        return np.where(fate < self.mask_share, self.tokenizer.mask_id, unmasked)
+        unmasked = np.where(draws < self.mask_share + self.random_share, random, ids)
+        return np.where(draws < self.mask_share, self.tokenizer.mask_id, unmasked)
 
 
 _WANTED = "Give a list of texts, of sequences of token ids, or of mappings with input_ids."

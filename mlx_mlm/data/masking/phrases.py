@@ -25,7 +25,7 @@ def encoded(tokenizer: Tokenizer, phrases: Sequence[str]) -> list[list[int]]:
 
 
 def sampled_words(documents: Documents, lexicon: Lexicon, tokens: int) -> Iterator[Words]:
-    """The words of the distinct documents, a stretch at a time; beyond ``tokens``, of a sample that content decides."""
+    """The words of the distinct documents, in batches. Above ``tokens``, of a deterministic sample."""
     documents = documents.select(np.unique(documents.hashes, return_index=True)[1])
     if documents.tokens > tokens:
         documents = resize(documents, tokens)
@@ -59,7 +59,7 @@ class Phrases:
             starts, hashes = starts[~whole], hashes[~whole]
 
     def matches(self, words: Words) -> tuple[np.ndarray, np.ndarray]:
-        """The first word of each match and the one after its last, both rising. A match inside another is none."""
+        """The first word of each match and the one after its last, both rising. Nested matches are left out."""
         identities, room = self._lexicon.identities(words), words.room()
         starts = np.arange(len(room))
         hashes, ends = np.zeros(len(room), np.uint64), np.zeros(len(room), np.int64)
@@ -83,13 +83,13 @@ def covered(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
 
 
 def choose_units(
-    words: Words, goes_on: np.ndarray, groups: np.ndarray, noise: np.ndarray, rates: np.ndarray
+    words: Words, continues: np.ndarray, groups: np.ndarray, noise: np.ndarray, rates: np.ndarray
 ) -> np.ndarray:
-    """Number the chosen units over the tokens. A word that ``goes_on`` is of one unit with the word before it."""
-    firsts = np.flatnonzero(~goes_on)
+    """Number the chosen units over the tokens. A word that ``continues`` joins the unit of the word before it."""
+    firsts = np.flatnonzero(~continues)
     own = noise.ravel()[words.places[words.starts[firsts]]]
     chosen = choose_evenly(groups[firsts], np.add.reduceat(words.sizes, firsts), own, rates[firsts])
-    return words.over_tokens(np.repeat(chosen * (firsts + 1), lengths(firsts, len(goes_on))), noise.shape)
+    return words.over_tokens(np.repeat(chosen * (firsts + 1), lengths(firsts, len(continues))), noise.shape)
 
 
 SHARES = {2: 0.5, 3: 0.25, 4: 0.125, 5: 0.125}  # of the list, by number of words
@@ -145,7 +145,7 @@ def find_collocations(
 
 
 def _words(documents: Documents, tokenizer: Tokenizer) -> tuple[np.ndarray, ...]:
-    """Token ids; where each word starts in them and the last ends; each word's identity; and its room, up to 5."""
+    """Token ids; where each word starts in them and the last ends; each word's hash; and the words left, up to 5."""
     lexicon, parts, tokens = lexicon_of(tokenizer), [], 0
     for words in sampled_words(documents, lexicon, SAMPLE_TOKENS):
         room = np.minimum(words.room(), max(SHARES)).astype(np.int8)

@@ -5,19 +5,19 @@ import numpy as np
 from mlx_mlm.data.hashing import mix, uniform
 
 # Each use of a token's noise hashes it with its own number, so that the draws are independent.
-QUOTA, FATE, REPLACEMENT, SUBSET, LENGTH, OVERLAP = range(6)
+QUOTA, CORRUPTION, REPLACEMENT, SUBSET, LENGTH, OVERLAP = range(6)
 _NOISE_BITS = 40
 
 
 def changes(values: np.ndarray) -> np.ndarray:
-    """True where a run of equal values opens, along the last axis."""
+    """True where a run of equal values starts, along the last axis."""
     opens = np.ones(values.shape, bool)
     np.not_equal(values[..., 1:], values[..., :-1], out=opens[..., 1:])
     return opens
 
 
 def lengths(starts: np.ndarray, end: int) -> np.ndarray:
-    """From each start to the next."""
+    """The distance from each start to the next, and from the last to ``end``."""
     found = np.empty_like(starts)
     np.subtract(starts[1:], starts[:-1], out=found[:-1])
     found[-1:] = end - starts[-1:]
@@ -25,7 +25,7 @@ def lengths(starts: np.ndarray, end: int) -> np.ndarray:
 
 
 def _keys(groups: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """What sorts by group and then by noise."""
+    """Sort keys that order by group and then by noise."""
     return (groups.astype(np.uint64) << np.uint64(_NOISE_BITS)) | (noise >> np.uint64(64 - _NOISE_BITS))
 
 
@@ -42,7 +42,7 @@ def choose_tokens(documents: np.ndarray, candidates: np.ndarray, noise: np.ndarr
     return candidates & (scores <= np.repeat(cutoffs, lengths(starts, candidates.size)).reshape(scores.shape))
 
 
-def _lined_up(groups: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _group_totals(groups: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """For units sorted by group: each group's first and count, and each unit's tokens before it and in its group."""
     firsts = np.flatnonzero(changes(groups))
     counts = lengths(firsts, len(groups))
@@ -59,7 +59,7 @@ def choose_evenly(groups: np.ndarray, sizes: np.ndarray, noise: np.ndarray, rate
     """
     order = np.argsort(_keys(groups, noise))
     sizes = sizes[order]
-    firsts, counts, before, totals = _lined_up(groups[order], sizes)
+    firsts, counts, before, totals = _group_totals(groups[order], sizes)
     places = (before + sizes / 2) / totals + np.repeat(uniform(mix(QUOTA, noise[order[firsts]])), counts)
     turned = np.empty(len(order))
     turned[order] = places - (places >= 1)
@@ -71,11 +71,11 @@ def choose_earliest(
 ) -> np.ndarray:
     """Whole units by uint64 ``times`` and then from the left, up to ``rate`` of every group's tokens.
 
-    The unit that straddles the budget is taken with the chance that makes the mean exact.
+    The unit that crosses the budget is taken with the probability that makes the mean exact.
     """
     order = np.argsort(_keys(groups, times), kind="stable")
     sizes = sizes[order]
-    _, _, before, totals = _lined_up(groups[order], sizes)
+    _, _, before, totals = _group_totals(groups[order], sizes)
     chosen = np.empty(len(order), bool)
     chosen[order] = before + uniform(mix(QUOTA, noise[order])) * sizes < rate * totals
     return chosen

@@ -45,7 +45,7 @@ class TokenMasker(Masker):
 
 
 class WordMasker(Masker):
-    """Chooses whole words, long ones as often as short ones. Each token draws its own fate."""
+    """Chooses whole words, long ones as often as short ones. Each token is corrupted on its own."""
 
     @functools.cached_property
     def lexicon(self) -> Lexicon:
@@ -73,7 +73,7 @@ def _runs(words: Words, times: np.ndarray, noise: np.ndarray, odds: np.ndarray, 
 
 
 class SpanMasker(WordMasker):
-    """SpanBERT: 1 to 10 words, 3.8 on average, from the word of a random token. Spans that touch share one fate."""
+    """SpanBERT: 1 to 10 words, 3.8 on average, from the word of a random token. Touching spans are corrupted alike."""
 
     odds = 0.8 ** np.arange(10)
 
@@ -85,7 +85,7 @@ class SpanMasker(WordMasker):
 
 
 class NgramMasker(WordMasker):
-    """ALBERT: 1, 2 or 3 words with chances 6/11, 3/11 and 2/11. Each token draws its own fate."""
+    """ALBERT: 1, 2 or 3 words with chances 6/11, 3/11 and 2/11. Each token is corrupted on its own."""
 
     odds = 1 / np.arange(1, 4)
 
@@ -95,7 +95,7 @@ class NgramMasker(WordMasker):
         return words.over_tokens(_runs(words, own, own, self.odds, rate), noise.shape)
 
 
-def _settled(starts: np.ndarray, ends: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+def _without_overlaps(starts: np.ndarray, ends: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """The matches that are kept when each, by rank, is taken unless it overlaps one taken before."""
     pairs = [np.zeros((2, 0), np.int64)]
     while len(left := np.flatnonzero(starts[len(pairs) :] < ends[: -len(pairs)])):
@@ -104,19 +104,19 @@ def _settled(starts: np.ndarray, ends: np.ndarray, ranks: np.ndarray) -> np.ndar
     better, worse = np.where(ranks[left] <= ranks[right], (left, right), (right, left))
     kept = np.ones(len(starts), bool)
     while len(worse):
-        threatened = np.zeros(len(starts), bool)
-        threatened[worse] = True
-        kept[worse[~threatened[better]]] = False
+        has_better_rival = np.zeros(len(starts), bool)
+        has_better_rival[worse] = True
+        kept[worse[~has_better_rival[better]]] = False
         undecided = kept[better] & kept[worse]
         better, worse = better[undecided], worse[undecided]
     return kept
 
 
 class PmiMasker(WordMasker):
-    """Chooses units evenly: ``collocations`` where they occur, and words elsewhere. A unit has one fate.
+    """Chooses units evenly: ``collocations`` where they occur, and words elsewhere. A unit is corrupted as one.
 
     ``collocations`` come from :func:`find_collocations`, or are texts. One that contains another wins, and other
-    overlaps are settled at random. The other options are those of :class:`Masker`.
+    overlaps are resolved at random. The other options are those of :class:`Masker`.
     """
 
     def __init__(self, tokenizer: TokenizerLike, collocations: Iterable[Collocation | str], **options: Any) -> None:
@@ -130,9 +130,9 @@ class PmiMasker(WordMasker):
     def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
         words = self.lexicon.words(rows.ids, rows.documents, candidates)
         starts, ends = self._phrases.matches(words)
-        kept = _settled(starts, ends, mix(OVERLAP, noise.ravel()[words.places[words.starts[starts]]]))
-        goes_on = covered(starts[kept] + 1, ends[kept], len(words.sizes))
-        return choose_units(words, goes_on, words.pieces, noise, np.full(len(goes_on), rate))
+        kept = _without_overlaps(starts, ends, mix(OVERLAP, noise.ravel()[words.places[words.starts[starts]]]))
+        continues = covered(starts[kept] + 1, ends[kept], len(words.sizes))
+        return choose_units(words, continues, words.pieces, noise, np.full(len(continues), rate))
 
 
 _SAMPLE_TOKENS = 1_000_000
@@ -152,7 +152,7 @@ def _spellings(term: str) -> set[str]:
 class TermMasker(WordMasker):
     """Chooses whole words and whole ``terms``, a term ``boost`` times as often as a word of the same piece.
 
-    ``terms`` is a glossary file, or the terms themselves. Terms that overlap are one unit, and a unit has one fate.
+    ``terms`` is a glossary file, or the terms themselves. Terms that overlap are one unit, corrupted as one.
     The other options are those of :class:`Masker`.
     """
 
@@ -188,8 +188,8 @@ class TermMasker(WordMasker):
         budget = rate * (terms + others)
         term_rate = np.minimum(1, budget / (terms + others / self.boost))
         rates = np.where(is_term, term_rate, (budget - term_rate * terms) / np.maximum(1, others))
-        goes_on = covered(starts + 1, ends, len(words.sizes))
-        return choose_units(words, goes_on, 2 * words.pieces + is_term, noise, rates)
+        continues = covered(starts + 1, ends, len(words.sizes))
+        return choose_units(words, continues, 2 * words.pieces + is_term, noise, rates)
 
 
 MASKERS: dict[str, type[Masker]] = {
@@ -211,7 +211,7 @@ def shared_options(settings: MaskingOptions) -> dict[str, Any]:
 def make_masker(
     settings: MaskingOptions, tokenizer: Tokenizer, corpus: Documents | Iterable[str], terms: Sequence[str] = ()
 ) -> Masker:
-    """``settings`` has its rate filled in. ``corpus`` is mined for collocations; ``terms`` are the glossary's."""
+    """``settings`` has its rate filled in. ``corpus`` is searched for collocations; ``terms`` are the glossary's."""
     options = shared_options(settings)
     if settings.masking == "pmi":
         found = find_collocations(tokenizer, corpus, size=settings.pmi_size)

@@ -28,11 +28,13 @@ class _Callback(Reporter):
         self.function(dict(entry))
 
 
-class _Dispensable(Reporter):
-    """A reporter that is not worth a run: when it fails it is dropped, with one warning."""
+class _Optional(Reporter):
+    """Wraps a reporter whose failure must not stop the run. If it fails, it is turned off with one warning."""
 
     def __init__(self, name: str, reporter: Reporter) -> None:
-        self.name, self.reporter, self.failed = name, reporter, False
+        self.name = name
+        self.reporter = reporter
+        self.failed = False
 
     def _try(self, method: Callable[..., None], *arguments: object) -> None:
         try:
@@ -41,7 +43,7 @@ class _Dispensable(Reporter):
             if is_gpu_failure(error):  # That is the run's failure, not the reporter's.
                 raise
             if not self.failed:
-                logger.warning("Reporting to %s failed and has stopped; the run is unharmed: %r", self.name, error)
+                logger.warning("Reporting to %s failed and has stopped; training continues: %r", self.name, error)
             self.failed = True
 
     def start(self, run: Run) -> None:
@@ -60,10 +62,10 @@ class _Dispensable(Reporter):
 
 
 def make_reporters(settings: RunSettings, callback: Callable[[Record], object] | None) -> list[Reporter]:
-    """Made before any download, so that a reporter which cannot work says so at once."""
-    # Trackers start first and close last, so that a login prompt or a summary never meets the bar.
-    trackers = [_Dispensable(name, kind()) for name, kind in TRACKERS.items() if name in settings.report_to]
-    return [*trackers, Console(), _Dispensable(REPORT, Report()), *([_Callback(callback)] if callback else [])]
+    """Call this before any download, so that a missing package is reported at once."""
+    # Trackers start first and close last, so that a login prompt or a summary is not mixed with the progress bar.
+    trackers = [_Optional(name, kind()) for name, kind in TRACKERS.items() if name in settings.report_to]
+    return [*trackers, Console(), _Optional(REPORT, Report()), *([_Callback(callback)] if callback else [])]
 
 
 def _require(package: str) -> None:
@@ -97,7 +99,7 @@ class TensorBoard(Reporter):
         # TensorBoard reads a folder's files in order of name, as one run.
         self.writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}.mlx-mlm").open("wb"))
         self._write(file_version="brain.Event:2")
-        # This makes it forget the steps after the checkpoint, which are about to be taken again.
+        # This makes it discard the steps after the checkpoint, which will be repeated.
         self._write(step=run.state.step + 1 if run.state.step else 0, session_log={"status": "START"})
 
     def report(self, run: Run, entry: Record) -> None:

@@ -24,7 +24,7 @@ UNKNOWN_SHARE_TO_WARN = 0.05
 
 
 def describe(run: Run) -> None:
-    """What is about to be trained, on what."""
+    """Log the model, the data and the length of the run."""
     train, valid, rows, settings = run.corpus.train, run.corpus.valid, run.train_rows, run.settings
     unknown, wording = train.unknown / train.tokens, run.task.wording
     packed = f"; {len(rows):,} rows of {rows.length:,}, {rows.fill:.1%} full" if wording.row == "row" else ""
@@ -46,7 +46,7 @@ def describe(run: Run) -> None:
 
 
 class _AboveTheBar(FileProxy):
-    """Standard error while the bar is up. Given no encoding, click would write past it, to the bytes beneath."""
+    """Standard error while the bar is shown. Without an encoding, click would bypass it and write to the buffer."""
 
     encoding = "utf-8"
 
@@ -57,15 +57,15 @@ class Console(Reporter):
         self.bar: bars.Progress | None = None
         self.stack = ExitStack()
         self.losses: deque[float] = deque(maxlen=10)
-        self.marks: deque[tuple[int, float]] = deque(maxlen=20)  # tokens and seconds
+        self.recent_totals: deque[tuple[int, float]] = deque(maxlen=20)  # tokens and seconds
 
     def start(self, run: Run) -> None:
         describe(run)
         if run.state.step:
             logger.info("Resuming from step %s.", f"{run.state.step:,}")
-        self.marks.append((run.state.tokens, run.state.seconds))
+        self.recent_totals.append((run.state.tokens, run.state.seconds))
         if sys.stderr.isatty() and self.terminal.is_interactive:
-            # On a narrow screen the bar gives way, not the figures.
+            # On a narrow screen the bar shrinks, and the figures stay.
             bar = bars.BarColumn(bar_width=None, table_column=Column(ratio=1))
             text = bars.TextColumn("{task.description}", markup=False)
             self.bar = self.stack.enter_context(
@@ -91,8 +91,8 @@ class Console(Reporter):
         if entry.get("skipped"):
             return
         self.losses.append(entry["loss"])
-        self.marks.append((entry["tokens"], entry["seconds"]))
-        tokens, seconds = (now - then for now, then in zip(self.marks[-1], self.marks[0], strict=True))
+        self.recent_totals.append((entry["tokens"], entry["seconds"]))
+        tokens, seconds = (now - then for now, then in zip(self.recent_totals[-1], self.recent_totals[0], strict=True))
         line = (
             f"{_step(run)}  loss {sum(self.losses) / len(self.losses):.3f}  "
             f"{tokens / seconds:,.0f} tokens/s  {format_size(entry['peak_memory'])}  "
@@ -100,7 +100,7 @@ class Console(Reporter):
         )
         if self.bar:
             self.bar.update(self.bar.task_ids[0], completed=run.state.progress, description=line)
-        elif entry["step"] % run.settings.log_every == 0 or len(self.marks) == 2 or run.state.progress >= 1:
+        elif entry["step"] % run.settings.log_every == 0 or len(self.recent_totals) == 2 or run.state.progress >= 1:
             logger.info(line)
 
     @contextmanager

@@ -37,11 +37,11 @@ class Report(Reporter):
             view.history.add(entry)
         self._take_examples(view)
         self._fill(view, run.state.step)
-        self._write(view, time.monotonic())  # What is done only once must not put the next write off.
+        self._write(view, time.monotonic())  # One-time setup must not delay the next write.
 
     def _take_examples(self, view: View) -> None:
         run, wanted = view.run, view.run.settings.report_examples
-        # Only now is the starting model at hand, so its fills are kept for whoever resumes.
+        # The starting model is available only at step 0, so its fills are saved for a resumed run.
         if run.state.step == 0 and run.task.fills_masks and isinstance(run.corpus.valid, Documents) and wanted:
             examples = choose_examples(run.corpus.valid, run.pretrained.tokenizer, wanted, run.train_rows.length)
             run.record["examples"] = {"sentences": examples, "before": fill_examples(examples, run.pretrained)}
@@ -64,7 +64,7 @@ class Report(Reporter):
         self._fill(self.view, result.result_step)
 
     def close(self) -> None:
-        """After a failure the model may be half updated, so the last fills stand."""
+        """After a failure the model may be half updated, so the last fills are kept."""
         if self.view:
             self.view.running = False
             self._write(self.view, time.monotonic())
@@ -90,10 +90,10 @@ GUESSES = 3
 
 
 def choose_examples(documents: Documents, tokenizer: Tokenizer, count: int, row_length: int) -> list[Example]:
-    """Sentences for the words most typical of the text. No model has a say, so they flatter none."""
+    """Sentences for the words most typical of the text. The choice uses no model, so it favours none."""
     room = min(LONGEST, row_length - len(tokenizer.prefix) - len(tokenizer.suffix))
     words = Words(tokenizer)
-    spread: collections.Counter[int] = collections.Counter()
+    document_counts: collections.Counter[int] = collections.Counter()
     found: dict[int, list[Example]] = collections.defaultdict(list)
     whole: set[tuple[int, ...]] = set()
     for index in np.argsort(mix(documents.hashes))[:MOST_DOCUMENTS]:
@@ -109,11 +109,11 @@ def choose_examples(documents: Documents, tokenizer: Tokenizer, count: int, row_
                 if alone and token not in seen and words.around([token], 0):
                     seen.add(token)
                     found[token].append(Example(ids=sentence, place=place))
-        spread.update(seen)
+        document_counts.update(seen)
 
     def typical(token: int) -> tuple[bool, int]:
         # Vocabularies list tokens roughly from common to rare, so the product is like a ratio of frequencies.
-        return len(tokenizer.backend.decode([token]).strip()) > 3, (spread[token] - 1) * token
+        return len(tokenizer.backend.decode([token]).strip()) > 3, (document_counts[token] - 1) * token
 
     def readable(example: Example) -> tuple[bool, bool, int]:
         """A whole sentence that does not give the word away, with context on both sides of it."""
