@@ -128,7 +128,8 @@ def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
         cause = "; ".join(_changes(record, settings, COMPARED_BY_CONTENT - {"model"}))
         raise MlxMlmError(
             f"The data has changed since the run in {settings.output} began: "
-            f"{cause or f'{sources} no longer gives the same documents'}. Go back to the same text, or {_START_AGAIN}"
+            f"{cause or f'{sources} no longer gives the same documents'}. Go back to the same text, or {_START_AGAIN} "
+            "If nothing has changed, an earlier release may have read the files with another --encoding or --delimiter."
         )
 
 
