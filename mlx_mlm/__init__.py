@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mlx_mlm.tasks.classify.task import Prediction
     from mlx_mlm.tasks.finetuned import evaluate_task, predict, stream_predictions, task_of
     from mlx_mlm.tasks.ner.prediction import Entity, Tagged
+    from mlx_mlm.tasks.qa.task import Answer
     from mlx_mlm.tasks.rerank.task import Passage
     from mlx_mlm.training.run import TrainResult
     from mlx_mlm.training.train import finetune, train
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Answer",
     "Comparison",
     "Entity",
     "Evaluation",
@@ -100,6 +102,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.tasks.classify import task as module
         case "Entity" | "Tagged":
             from mlx_mlm.tasks.ner import prediction as module
+        case "Answer":
+            from mlx_mlm.tasks.qa import task as module
         case "Passage":
             from mlx_mlm.tasks.rerank import task as module
         case "train" | "finetune" | "TrainResult":

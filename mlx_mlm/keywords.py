@@ -78,6 +78,12 @@ class ModelPredict(ModelHiddenStates, total=False):
     top_k: int | None
     pair: str | None
     query: str | None
+    question_field: str | None
+    window_overlap: int | None
+    max_answer_length: int | None
+    abstain: bool | None
+    abstain_threshold: float | None
+    question: str | None
 
 
 class Predict(ModelPredict, total=False):
@@ -104,10 +110,15 @@ class EvaluateTask(_Reading, total=False):
     batch_size: int | None
     dtype: Literal["float32", "float16", "bfloat16"]
     model: PathLike
-    task: Literal["classify", "ner", "embed", "rerank"] | None
+    task: Literal["classify", "ner", "embed", "rerank", "qa"] | None
     pair_field: str | None
     label_field: str | None
     tag_names: str | None
+    question_field: str | None
+    window_overlap: int | None
+    max_answer_length: int | None
+    abstain: bool | None
+    abstain_threshold: float | None
 
 
 class Compare(_Reading, total=False):
@@ -230,3 +241,8 @@ class Finetune(_Run, total=False):
     document_prompt: str | None
     hard_negatives: int
     temperature: float
+    question_field: str | None
+    window_overlap: int | None
+    max_answer_length: int | None
+    abstain: bool | None
+    abstain_threshold: float | None

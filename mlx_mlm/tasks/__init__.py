@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, declarations, redeclared, setting
 from mlx_mlm.inference.settings import InputSettings
-from mlx_mlm.tasks import classify, embed, ner, rerank
+from mlx_mlm.tasks import classify, embed, ner, qa, rerank
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, TaskSpec
 from mlx_mlm.tasks.train_settings import TrainSettings
 
@@ -78,6 +78,7 @@ TASKS = {
     "ner": ner.TASK,
     "embed": embed.TASK,
     "rerank": rerank.TASK,
+    "qa": qa.TASK,
 }
 FINETUNING_TASKS = {name: spec for name, spec in TASKS.items() if issubclass(spec.settings, FinetuneSettings)}
 

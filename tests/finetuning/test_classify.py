@@ -236,7 +236,7 @@ def test_the_commands_go_from_a_table_of_pairs_to_a_line_for_each_row(job, tmp_p
 
 
 def test_a_masked_lm_cannot_predict(tiny_bert):
-    with pytest.raises(MlxMlmError, match="is no classifier, tagger or reranker"):
+    with pytest.raises(MlxMlmError, match="is no classifier, tagger, reranker or question"):
         predict("A text.", model=tiny_bert)
 
 

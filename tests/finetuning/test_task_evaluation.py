@@ -24,6 +24,7 @@ RECORDS = {
     "ner": ("ner", tagged),
     "embed": ("embed", lambda rng: {"sentence1": sentence(rng), "sentence2": sentence(rng), "score": rng.random()}),
     "rerank": ("rerank", lambda rng: {"query": sentence(rng), "pos": sentence(rng), "neg": sentence(rng)}),
+    "qa": ("qa", lambda rng: {"question": "who", "context": (text := sentence(rng)), "answers": text.split()[1]}),
 }
 
 
