@@ -1,4 +1,4 @@
-"""From what the user typed after ``--data`` to documents for training and validation."""
+"""Loads the sources of ``--data`` as documents for training and validation."""
 
 import hashlib
 import logging
@@ -11,17 +11,15 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.documents import Documents, among, hold_out, join, resize
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.sources import check_sources, held_out_files, open_source, say_splits
+from mlx_mlm.data.sources import check_sources, held_out_files, log_splits, open_source
 from mlx_mlm.data.store import tokenized
 from mlx_mlm.pretrained.tokenizer import Tokenizer
-
-__all__ = ["Corpus", "Documents", "check_sources", "load_corpus", "load_documents"]
 
 log = logging.getLogger(__name__)
 
 # The automatic split: a share of the tokens, within bounds that keep evaluation meaningful and quick.
-VALID_SHARE, VALID_SHARE_AT_MOST = 0.05, 0.25
-VALID_TOKENS_AT_LEAST, VALID_TOKENS_AT_MOST = 20, 50_000
+VALID_SHARE, MAX_VALID_SHARE = 0.05, 0.25
+MIN_VALID_TOKENS, MAX_VALID_TOKENS = 20, 50_000
 MAX_REPEATS = 1000
 
 
@@ -32,7 +30,7 @@ class Corpus:
     train: Documents
     valid: Documents | None
     terms: tuple[str, ...] = ()
-    """The glossary that masking prefers, if there is one."""
+    """The glossary's terms, which are masked more often than other words."""
 
     @property
     def fingerprint(self) -> str:
@@ -42,7 +40,7 @@ class Corpus:
 
 
 def load_documents(sources: Sequence[str], tokenizer: Tokenizer, options: ReadOptions) -> Documents:
-    """Documents to evaluate on. Of a source with splits, that is its test split, or else its validation split."""
+    """Documents to evaluate on. If a source has splits, its test split is used, or else its validation split."""
     check_sources(sources)
     return join([_held_out_part(source, ("test", "valid"), tokenizer, options) for source in sources])
 
@@ -65,24 +63,28 @@ def load_corpus(
     check_sources(sources)
     check_sources([*sources, *valid_sources])
     _check_settings(sources, valid_sources, valid_fraction, weights)
-    parts, held = [], []
+    parts, valid_parts = [], []
     for name in sources:
         with open_source(name) as source:
-            own = "train" in source.splits and "valid" in source.splits and valid_fraction is None and not valid_sources
+            has_valid_split = (
+                "train" in source.splits and "valid" in source.splits and valid_fraction is None and not valid_sources
+            )
             if "train" in source.splits:
-                say_splits(source, {"train": "training"} | ({"valid": "validation"} if own else {}))
+                log_splits(source, {"train": "training"} | ({"valid": "validation"} if has_valid_split else {}))
             parts.append(tokenized(source.splits.get("train", source.files), name, tokenizer, options))
-            if own:
-                held.append(tokenized(source.splits["valid"], f"the validation split of {name}", tokenizer, options))
+            if has_valid_split:
+                valid_parts.append(
+                    tokenized(source.splits["valid"], f"the validation split of {name}", tokenizer, options)
+                )
     if valid_fraction != 0:
-        held += [_held_out_part(name, ("valid", "test"), tokenizer, options) for name in valid_sources]
+        valid_parts += [_held_out_part(name, ("valid", "test"), tokenizer, options) for name in valid_sources]
 
     shares = [weight / sum(weights) for weight in weights]
     if not shares:
         parts = [join(parts)]
     valid = None
-    if held:
-        valid = join(held)
+    if valid_parts:
+        valid = join(valid_parts)
     elif valid_fraction != 0:
         valid = _split(parts, shares or [1.0], valid_fraction)
     if valid is not None:
@@ -93,7 +95,7 @@ def load_corpus(
                 "Every document of a training source is also in the validation data, so nothing is left to train on. "
                 "Validate on other text, or pass --valid-fraction 0."
             )
-        if held and (dropped := before - sum(map(len, parts))):
+        if valid_parts and (dropped := before - sum(map(len, parts))):
             log.warning("Training documents left out because the validation data has them too: %s.", f"{dropped:,}")
     return Corpus(_mixed(sources, parts, shares) if shares else parts[0], valid)
 
@@ -118,21 +120,21 @@ def _held_out_part(name: str, preferred: Sequence[str], tokenizer: Tokenizer, op
 
 def _split(parts: Sequence[Documents], shares: Sequence[float], fraction: float | None) -> Documents | None:
     """Validation documents from each part, in the proportions of training as far as the parts' sizes allow."""
-    epoch = parts[0].tokens / shares[0]
+    epoch_tokens = parts[0].tokens / shares[0]
     chosen = []
     for part, share in zip(parts, shares, strict=True):
-        tokens = min(part.tokens, share * epoch)
+        tokens = min(part.tokens, share * epoch_tokens)
         if fraction is None:
-            budget = max(min(VALID_SHARE * tokens, share * VALID_TOKENS_AT_MOST), VALID_TOKENS_AT_LEAST)
-            most = VALID_SHARE_AT_MOST * part.tokens
-            if most >= VALID_TOKENS_AT_LEAST:
-                chosen.append(hold_out(part, budget, most))
+            budget = max(min(VALID_SHARE * tokens, share * MAX_VALID_TOKENS), MIN_VALID_TOKENS)
+            limit = MAX_VALID_SHARE * part.tokens
+            if limit >= MIN_VALID_TOKENS:
+                chosen.append(hold_out(part, budget, limit))
         else:
             chosen.append(hold_out(part, fraction * tokens, part.tokens))
     if not any(map(len, chosen)):
         log.warning(
             "There are too few distinct documents to hold any out, so there will be no validation. "
-            "For one, add text or pass --valid-data."
+            "To validate, add text or pass --valid-data."
         )
         return None
     hashes = np.concatenate(chosen)

@@ -1,4 +1,4 @@
-"""Tokenized documents, as views into token stores, and ways to select them that depend only on their content."""
+"""Tokenized documents, as views into token stores. Selections depend only on the documents' content."""
 
 import functools
 import hashlib
@@ -15,7 +15,7 @@ class Documents:
     """Non-empty documents without special tokens. Every array but ``stores`` has one entry per document."""
 
     stores: tuple[np.ndarray, ...]
-    """Token ids, usually memory-mapped. A position counts through all the stores, end to end."""
+    """Token ids, usually memory-mapped. A position is an index into the concatenation of all stores."""
     starts: np.ndarray
     lengths: np.ndarray
     hashes: np.ndarray
@@ -60,12 +60,12 @@ class Documents:
         return Documents(self.stores, self.starts[which], self.lengths[which], self.hashes[which], self.unknowns[which])
 
     def identities(self) -> np.ndarray:
-        """A uint64 per document that depends on its content alone, except that each further copy gets its own."""
+        """A uint64 id for each document, derived from its content. Each duplicate gets a different id."""
         order = np.argsort(self.hashes, kind="stable")
         copies = np.flatnonzero(np.diff(self.hashes[order]) == 0) + 1
         identities = np.array(self.hashes)
         if len(copies):
-            # Consecutive places in the sorted order are copies of one document.
+            # Duplicates are adjacent in the sorted order. Number them within each group.
             first = np.maximum.accumulate(np.where(np.diff(copies, prepend=-1) > 1, copies, 0))
             identities[order[copies]] = mix(copies - first, self.hashes[order[copies]])
         return identities
@@ -85,8 +85,8 @@ def join(parts: Sequence[Documents]) -> Documents:
     )
 
 
-def hold_out(documents: Documents, budget: float, most: float) -> np.ndarray:
-    """The hashes of documents that, with all their copies, come to about ``budget`` tokens and at most ``most``.
+def hold_out(documents: Documents, budget: float, limit: float) -> np.ndarray:
+    """The hashes of documents that total about ``budget`` tokens and at most ``limit``, duplicates included.
 
     Something is always left to train on, so the result may be empty.
     """
@@ -95,11 +95,11 @@ def hold_out(documents: Documents, budget: float, most: float) -> np.ndarray:
     firsts = np.flatnonzero(np.concatenate([[True], hashes[1:] != hashes[:-1]]))
     tokens = np.add.reduceat(documents.lengths[order], firsts, dtype=np.int64)
     hashes = hashes[firsts]
-    most = min(most, documents.tokens - 1)
+    limit = min(limit, documents.tokens - 1)
     # A document larger than the whole budget would be the whole validation set; it is chosen only if no other is.
     small = tokens <= max(budget, tokens.min())
     totals = np.cumsum(tokens[small])
-    count = min(np.searchsorted(totals, budget) + 1, np.searchsorted(totals, most, side="right"))
+    count = min(np.searchsorted(totals, budget) + 1, np.searchsorted(totals, limit, side="right"))
     return hashes[small][:count]
 
 

@@ -11,9 +11,9 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, NotText, Record, listing, printable, too_long
 
 SAMPLE = 200
-# Three words, or a stretch of a script that is written without spaces.
+# Three words, or six characters of a script that is written without spaces.
 PROSE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
-_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Key = tuple[str, ...]
 
@@ -24,7 +24,7 @@ def simplified(name: str) -> str:
 
 
 def field_texts(file: File, records: Iterable[Record], wanted: str | None, notes: Notes) -> Iterator[str]:
-    """The text of each record that has one. A record that is a string is its own text."""
+    """The text of each record that has one. A record that is a string is used as it is."""
     records = iter(records)
     sample = list(itertools.islice(records, SAMPLE))
     key: Key = ()
@@ -50,9 +50,9 @@ def cell_text(file: File, line: int, value: Any, notes: Notes) -> str:
     text = "" if value is None or value != value else str(value)
     if len(text) > RECORD_CHARACTERS:
         raise too_long(file, line)
-    if not text.isascii() and _HALF_CHARACTER.search(text):
+    if not text.isascii() and _LONE_SURROGATE.search(text):
         notes.add("replaced half of a character (a lone surrogate) with U+FFFD", line=line)
-        text = _HALF_CHARACTER.sub("\ufffd", text)
+        text = _LONE_SURROGATE.sub("\ufffd", text)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -81,34 +81,37 @@ def choose_field(file: File, sample: list[dict[str, Any]], wanted: str | None) -
     name = wanted or "text"
     if (named := named_column(list(columns), name)) is not None:
         return named
-    worded = [key for key, strings in columns.items() if strings]
-    prose = [key for key in worded if sum(bool(PROSE.search(text)) for text in columns[key]) > len(columns[key]) / 2]
-    if wanted is None and len(obvious := prose or worded) == 1:
-        return obvious[0]
+    with_words = [key for key, strings in columns.items() if strings]
+    prose = [
+        key for key in with_words if sum(bool(PROSE.search(text)) for text in columns[key]) > len(columns[key]) / 2
+    ]
+    if wanted is None and len(candidates := prose or with_words) == 1:
+        return candidates[0]
     shown = listing([printable(other, 40) for other in names], limit=30)
     problem = f'{file.name} has no column "{printable(name)}". '
     if not names:
         raise MlxMlmError(problem + "Its records are empty. Point --data at a file that holds text.")
-    if not worded:
+    if not with_words:
         raise NotText(problem + f"Its columns, {shown}, hold no words. Point --data at a file that holds text.")
-    wordiest = max(prose or worded, key=lambda key: len(re.findall(r"\w \w", "\n".join(columns[key]))))
-    example = shlex.quote(printable(".".join(wordiest), 60))
+    most_words = max(prose or with_words, key=lambda key: len(re.findall(r"\w \w", "\n".join(columns[key]))))
+    example = shlex.quote(printable(".".join(most_words), 60))
     raise MlxMlmError(problem + f"Its columns are {shown}. Choose one with --text-field {example}.")
 
 
 def named_column(columns: list[Key], name: str) -> Key | None:
-    """The column of this name, however it is spelled, or at this number."""
+    """The column with this name (compared as in :func:`simplified`), or with this number, counted from 1."""
     names = {".".join(key): key for key in columns}
     if name in names:
         return names[name]
-    if alike := [key for other, key in names.items() if simplified(other) == simplified(name)]:
-        return alike[0]
+    if similar := [key for other, key in names.items() if simplified(other) == simplified(name)]:
+        return similar[0]
     return columns[int(name) - 1] if name.isdecimal() and len(name) < 6 and 1 <= int(name) <= len(columns) else None
 
 
-def leaves(record: dict[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
+def leaves(record: dict[str, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The path and value of every entry of a nested record that is not itself an object."""
     for name, value in record.items():
         if isinstance(value, dict):
-            yield from leaves(value, (*above, name))
+            yield from leaves(value, (*prefix, name))
         else:
-            yield (*above, name), value
+            yield (*prefix, name), value

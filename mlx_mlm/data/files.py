@@ -1,4 +1,4 @@
-"""A file of the user's data: its bytes, its text, the limits on reading it, and notes for the user."""
+"""Opens, decompresses and decodes a data file, within size limits, and collects notes for the user."""
 
 import bz2
 import codecs
@@ -46,7 +46,7 @@ def printable(text: str, limit: int = 200) -> str:
 
 
 def listing(items: Sequence[str], total: int | None = None, limit: int = _EXAMPLES) -> str:
-    """The first few of ``total`` items."""
+    """The first ``limit`` items, separated by commas, with "..." if ``total`` says that there are more."""
     shown = ", ".join(items[:limit])
     return shown + ", ..." if (total or len(items)) > min(limit, len(items)) else shown
 
@@ -101,7 +101,7 @@ class File:
 
 
 class Notes:
-    """What was assumed and what was skipped, with counts and first places.
+    """What reading assumed or skipped, with counts and the first few locations.
 
     A note refers to a file by its index, because notes are stored with the tokens and shown again for a renamed copy.
     """
@@ -140,7 +140,7 @@ class Notes:
 # Each limit is far above real use, and keeps a wrong file from using up memory or disk.
 RECORD_CHARACTERS = 250_000_000
 NESTING = 100
-# Prose shrinks about five times. Small files are exempt: they can do no harm.
+# Prose compresses to about a fifth of its size. Files that stay small are exempt from the limit.
 EXPANSION = 200
 EXPANSION_EXEMPT_BYTES = 64_000_000
 
@@ -215,23 +215,23 @@ def text_blocks(file: File, encoding: str | None, notes: Notes, advance: Callabl
 
 def lines(file: File, blocks: Iterable[str]) -> Iterator[str]:
     """Lines without their ends. Only a line feed ends one: U+2028 and similar characters are text."""
-    open_line: list[str] = []
+    line_parts: list[str] = []
     number = 1
     size = 0
     for block in blocks:
         first, *others = block.split("\n")
-        open_line.append(first)
+        line_parts.append(first)
         size += len(first)
         if size > RECORD_CHARACTERS:
             raise too_long(file, number)
         if others:
             number += len(others)
-            yield _join_and_clear(open_line)
-            open_line.append(others.pop())
-            size = len(open_line[0])
+            yield _join_and_clear(line_parts)
+            line_parts.append(others.pop())
+            size = len(line_parts[0])
             yield from others
     if size:
-        yield _join_and_clear(open_line)
+        yield _join_and_clear(line_parts)
 
 
 def _join_and_clear(parts: list[str]) -> str:
@@ -262,7 +262,7 @@ def _byte_blocks(file: File, advance: Callable[[float], None]) -> Iterator[bytes
 
 
 def _detect_encoding(block: bytes, following: bytes, notes: Notes) -> str | None:
-    """chardet's answer, or None for ASCII, which says nothing about the rest of the file."""
+    """The encoding that chardet detects, or None for ASCII, because a later block may have other characters."""
     if block.isascii() and b"\0" not in block:
         return None
 

@@ -28,7 +28,7 @@ _OPENS_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _OPENS_STRINGS = re.compile(r'\s*\[\s*"([^"\\\n]|\\.){0,10000}"\s*(,\s*"|\]\s*\Z)')
 _BETWEEN = re.compile(r"[\s,]*")
 _COMMENT = re.compile(r"(//|#|```).*")
-# Not strict: a tab typed inside a string is a tab.
+# Not strict: allow control characters, such as a tab, inside strings.
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -67,14 +67,14 @@ def _unwrapped(value: dict[str, Any]) -> list[Any]:
 def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]:
     """Top-level values with their lines. An array gives its items, so it need not fit in memory."""
     buffer = ""
-    at = 0
+    position = 0
     line = 1
-    opened = 0  # the line on which the current array starts, or 0
+    array_line = 0  # the line on which the current array starts, or 0
 
     def refill() -> bool:
         """Read until the unparsed text has doubled, so that a long record is parsed only a few times."""
-        nonlocal buffer, at
-        parts = [buffer[at:]]
+        nonlocal buffer, position
+        parts = [buffer[position:]]
         size = len(parts[0])
         if size > RECORD_CHARACTERS:
             raise too_long(file, line)
@@ -84,23 +84,23 @@ def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]
             if size > min(2 * len(parts[0]), RECORD_CHARACTERS):
                 break
         buffer = "".join(parts)
-        at = 0
+        position = 0
         return len(parts) > 1
 
-    while at < len(buffer) or refill():
-        if (gap := _BETWEEN.match(buffer, at)) and gap.end() > at:
+    while position < len(buffer) or refill():
+        if (gap := _BETWEEN.match(buffer, position)) and gap.end() > position:
             line += gap.group().count("\n")
-            at = gap.end()
-        elif comment := _COMMENT.match(buffer, at):
+            position = gap.end()
+        elif comment := _COMMENT.match(buffer, position):
             if comment.end() < len(buffer) or not refill():
                 notes.add("skipped comment lines", line=line)
-                at += len(comment.group())
-        elif buffer[at] == ("]" if opened else "["):
-            opened = 0 if opened else line
-            at += 1
+                position += len(comment.group())
+        elif buffer[position] == ("]" if array_line else "["):
+            array_line = 0 if array_line else line
+            position += 1
         else:
             try:
-                value, end = _DECODER.raw_decode(buffer, at)
+                value, end = _DECODER.raw_decode(buffer, position)
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
                 if cut_short and refill():
@@ -111,15 +111,15 @@ def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]
                 raise file.error(line, "this record holds a number too long to read. Correct or remove it.") from None
             except RecursionError:
                 raise _too_deep(file, line) from None
-            brackets = buffer.count("{", at, end) + buffer.count("[", at, end)
+            brackets = buffer.count("{", position, end) + buffer.count("[", position, end)
             if brackets > NESTING and _depth(value) > NESTING:
                 raise _too_deep(file, line)
             yield line, value
-            line += buffer.count("\n", at, end)
-            at = end
-    if opened:
+            line += buffer.count("\n", position, end)
+            position = end
+    if array_line:
         raise file.error(
-            opened, "the array that opens here never closes, so the file is cut short. Get a complete copy."
+            array_line, "the array that opens here never closes, so the file is cut short. Get a complete copy."
         )
 
 

@@ -1,4 +1,4 @@
-"""A user's list of terms."""
+"""Reads the glossary of ``--masking terms``."""
 
 import html
 import os
@@ -17,7 +17,7 @@ from mlx_mlm.data.records import records
 MAX_TERMS, MAX_CHARACTERS = 1_000_000, 200
 _COLUMN = "term"
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)]) ")
-_NOT_A_TERM = re.compile(r'#+(\s.*)?|```\w*|"?sep=.?"?')  # a comment or heading, a code fence, Excel's note
+_NOT_A_TERM = re.compile(r'#+(\s.*)?|```\w*|"?sep=.?"?')  # a comment or heading, a code fence, Excel's sep= line
 _MARKUP = re.compile(r"[\u00ad\u200b\u2060`]|\x1b\[[0-9;]*m|\*\*|</?(?:b|i|em|strong)>")
 
 
@@ -56,7 +56,7 @@ def _records(file: File, notes: Notes) -> Iterator[Record]:
 
 
 def _term_of_line(file: File, number: int, line: str) -> str:
-    """The term on a line of a plain list, or "". Several columns are refused: only a header could say which to read."""
+    """The term on a line of a plain list, or "" if it has none. A line with several columns is an error."""
     line = html.unescape(line).strip().rstrip(",;").strip()
     if _NOT_A_TERM.fullmatch(line):
         return ""

@@ -1,4 +1,4 @@
-"""Counter-based randomness: a value depends on what is hashed, never on what was drawn before."""
+"""Counter-based random numbers: a value depends only on the inputs of the hash, not on earlier draws."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Files of minimal pairs: BLiMP's and CrowS-Pairs' as they are published, and plain ones of two columns."""
+"""Reads minimal pairs: the published files of BLiMP and CrowS-Pairs, and tables with two columns."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import formats, tables
 from mlx_mlm.data.fields import field, simplified
 from mlx_mlm.data.files import File, Notes, Record, check_expansion, listing, printable
-from mlx_mlm.data.labelled.reading import each_in
+from mlx_mlm.data.labelled.reading import read_files
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import cleaned, records
 from mlx_mlm.data.sources import check_sources, open_source
@@ -60,12 +60,12 @@ def read_pairs(sources: Sequence[str], options: ReadOptions | None = None) -> li
     for name in sources:
         with ExitStack() as stack:
             files = [inner for file in stack.enter_context(open_source(name)).files for inner in _unzipped(file, stack)]
-            pairs += each_in(files, name, read, "are no pairs", "Give a file with two texts in each row.")
+            pairs += read_files(files, name, read, "are no pairs", "Give a file with two texts in each row.")
     return pairs
 
 
 def _unzipped(file: File, stack: ExitStack) -> list[File]:
-    """``file`` itself, or copies of the JSON files and tables in it, which last as long as ``stack``."""
+    """``file`` itself, or for a zip archive, temporary copies of its JSON files and tables. ``stack`` deletes them."""
     if file.suffix != ".zip":
         return [file]
     folder, files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mlx-mlm-"))), list[File]()
@@ -86,7 +86,7 @@ def _unzipped(file: File, stack: ExitStack) -> list[File]:
 
 
 def _records(file: File, options: ReadOptions, notes: Notes) -> Iterator[Record]:
-    """A short pair looks much like a header, so a first row with unknown names is judged here, by the second row."""
+    """A short pair looks like a header. So a first row with unknown names is compared with the second row."""
     found = (
         each for each in records(file, options, notes, column=_known_columns, expect="rows") if not _is_fence(each)
     )
@@ -105,7 +105,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def _is_fence(record: Record) -> bool:
-    """Whether it is one of the lines that surround a table copied from Markdown."""
+    """Whether the record is a Markdown code fence, as around a copied table."""
     _, row = record
     return isinstance(row, dict) and len(cells := _cells(row)) == 1 and bool(_FENCE.fullmatch(cells[0]))
 
@@ -121,7 +121,7 @@ def _two_columns(file: File, line: int, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _known_columns(names: Iterable[str]) -> tuple[str, str] | None:
-    """Of ``good`` and ``good sentence``, the longer is the text: the other may be a rating of it."""
+    """The columns of the two texts. If both ``good`` and ``good sentence`` exist, the longer name is the text."""
     present = {_NOUN.sub("", simplified(name)): name for name in sorted(names, key=len)}
     return next(((present[a], present[b]) for a, b in COLUMNS.items() if a in present and b in present), None)
 

@@ -93,7 +93,7 @@ class LabelledOptions(PairOptions, ReadOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class SimilarityOptions(LabelledOptions):
-    """How files become what an embedder learns from."""
+    """How files become training examples for an embedding model."""
 
     text_field: str | None = redeclared(
         ReadOptions, "text_field", "The column of the anchor or the text. Default: anchor, query, or the obvious one."
@@ -126,7 +126,7 @@ def default_rate(model_type: str) -> float:
 
 
 def rate_ends(rate: object) -> tuple[float, float]:
-    """The first and the last rate of 0.15, "15%", "0.3:0.15" or (0.3, 0.15). Anything else is a ValueError."""
+    """Parse 0.15, "15%", "0.3:0.15" or (0.3, 0.15) as a first and a last rate. Raise ValueError for other input."""
     text = str(rate).strip()
     parts = text[1:-1].split(",") if text[:1] + text[-1:] in ("()", "[]") else text.split(":")
     try:
@@ -149,10 +149,10 @@ def copies_needed(rates: tuple[float, float], predict_rate: float | None) -> int
     if rates[0] != rates[1]:
         raise MlxMlmError(f"With a schedule of mask rates, --predict-rate must be at most the lower one, {min(rates)}.")
     copies = math.ceil(predict_rate / rates[0] - 1e-9)
-    if copies > (most := min(MAX_COPIES, int(1 / rates[0] + 1e-9))):
+    if copies > (limit := min(MAX_COPIES, int(1 / rates[0] + 1e-9))):
         raise MlxMlmError(
             f"--predict-rate {predict_rate} needs {copies} copies of each row with disjoint masks of {rates[0]}, and "
-            f"there can be {most}. It must be at most {most * rates[0]:g}."
+            f"there can be {limit}. It must be at most {limit * rates[0]:g}."
         )
     return copies
 

@@ -26,9 +26,9 @@ class Rows:
     ids: np.ndarray
     """int32."""
     documents: np.ndarray
-    """int32. A run of equal numbers is one piece, which attends only to itself; -1 is padding."""
+    """int32. Equal numbers mark one piece (a document, or part of one), which attends only to itself. -1 is padding."""
     keys: np.ndarray
-    """uint64. A well-mixed identity of each token in the corpus, the same in whichever batch it comes."""
+    """uint64. A hash that identifies each token in the corpus. It does not depend on the batch."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -39,7 +39,7 @@ class RowSource(Protocol):
 
     length: int  # of a row, in tokens
     fill: float  # the share that is not padding
-    mean_to_peak_tokens: float  # the tokens that are computed for an average row, as a share of those for the heaviest
+    mean_to_peak_tokens: float  # the tokens in an average row, divided by those in the largest row
 
     def __len__(self) -> int: ...
 
@@ -48,16 +48,16 @@ class RowSource(Protocol):
         ...
 
     def heaviest(self, count: int) -> np.ndarray:
-        """The indices of ``count`` rows that need as much memory as any."""
+        """The indices of a batch of ``count`` rows that needs the most memory."""
         ...
 
     def take(self, indices: np.ndarray) -> Any:
-        """The rows at ``indices``, as the objective wants them. Index -1 gives a row of padding."""
+        """The rows at ``indices``, in the objective's format. Index -1 gives a row of padding."""
         ...
 
 
 class PackedRows(abc.ABC):
-    """Every token of a corpus, once. ``length`` is the row length in use; ``fill`` the share that is not padding."""
+    """Rows that hold each token of a corpus once. ``fill`` is the share of their tokens that is not padding."""
 
     mean_to_peak_tokens = 1.0
 
@@ -94,7 +94,7 @@ class PackedRows(abc.ABC):
     def _contents(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For the tokens of ``rows``, end to end: ids, piece numbers within the row, and unique uint64 counters."""
 
-    def _wrap(self, ids: np.ndarray, sizes: np.ndarray) -> None:
+    def _add_special_tokens(self, ids: np.ndarray, sizes: np.ndarray) -> None:
         """Write the special tokens at both ends of each piece, for pieces of ``sizes`` laid end to end in ``ids``."""
         ends = np.cumsum(sizes)
         for place, token in enumerate(self._tokenizer.prefix):
@@ -103,7 +103,7 @@ class PackedRows(abc.ABC):
             ids[ends - place] = token
 
 
-def _count_up(sizes: np.ndarray) -> np.ndarray:
+def _ranges(sizes: np.ndarray) -> np.ndarray:
     """0, 1, ..., size - 1 for each size in turn."""
     counted = np.arange(sizes.sum(dtype=np.int64))
     counted -= np.repeat(np.cumsum(sizes, dtype=np.int64) - sizes, sizes)
@@ -114,16 +114,16 @@ class _PieceRows(PackedRows):
     """Each row holds whole pieces, each with its special tokens: several if ``share``, else one."""
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int, *, share: bool) -> None:
-        template = len(tokenizer.prefix) + len(tokenizer.suffix)
-        room = limit - template
+        special_count = len(tokenizer.prefix) + len(tokenizer.suffix)
+        room = limit - special_count
         self._documents = documents
         self._counters = documents.identities()
         cuts = -(-documents.lengths // room)
         self._counters = np.repeat(self._counters, cuts)
         self._starts = np.repeat(documents.starts, cuts)
         self._sizes = np.full(len(self._starts), limit, np.int32)
-        self._sizes[np.cumsum(cuts) - 1] = (documents.lengths - 1) % room + 1 + template
-        number = _count_up(cuts)
+        self._sizes[np.cumsum(cuts) - 1] = (documents.lengths - 1) % room + 1 + special_count
+        number = _ranges(cuts)
         later = np.flatnonzero(number)
         number = number[later]
         self._starts[later] += number * room
@@ -136,40 +136,40 @@ class _PieceRows(PackedRows):
         super().__init__(tokenizer, limit, np.add.reduceat(self._sizes[self._pieces], self._bounds[:-1]))
 
     def heaviest(self, count: int) -> np.ndarray:
-        """Some objectives add tokens for each piece."""
+        """The row with the most pieces, because some objectives add tokens for each piece."""
         return np.full(count, np.diff(self._bounds).argmax())
 
     def _contents(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         per_row = self._bounds[rows + 1] - self._bounds[rows]
-        number = _count_up(per_row)
+        number = _ranges(per_row)
         pieces = self._pieces[np.repeat(self._bounds[rows], per_row) + number]
         sizes = self._sizes[pieces]
-        place = _count_up(sizes)
+        place = _ranges(sizes)
         before, after = len(self._tokenizer.prefix), len(self._tokenizer.suffix)
         inside = np.clip(place - before, 0, np.repeat(sizes - before - after - 1, sizes))
         ids = self._documents.gather(np.repeat(self._starts[pieces], sizes) + inside)
-        self._wrap(ids, sizes)
+        self._add_special_tokens(ids, sizes)
         return ids, np.repeat(number, sizes), np.repeat(self._counters[pieces], sizes) + place.astype(np.uint64)
 
 
 class _ConcatenatedRows(PackedRows):
-    """The documents end to end with the template's closing token between them, cut into rows, each wrapped once."""
+    """The documents are joined with a separator token and cut into rows. Each row then gets the special tokens."""
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, limit: int) -> None:
-        template = len(tokenizer.prefix) + len(tokenizer.suffix)
-        self._room = limit - template
+        special_count = len(tokenizer.prefix) + len(tokenizer.suffix)
+        self._room = limit - special_count
         self._documents = documents
         self._identities = documents.identities()
         self._separator = tokenizer.suffix[:1]
         self._bounds = np.concatenate([[0], np.cumsum(documents.lengths + len(self._separator), dtype=np.int64)])
         total = int(self._bounds[-1]) - len(self._separator)
         used = np.full(-(-total // self._room), limit, np.int32)
-        used[-1] = (total - 1) % self._room + 1 + template
+        used[-1] = (total - 1) % self._room + 1 + special_count
         super().__init__(tokenizer, limit, used)
 
     def _contents(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         sizes = self._used[rows]
-        place = _count_up(sizes)
+        place = _ranges(sizes)
         before, after = len(self._tokenizer.prefix), len(self._tokenizer.suffix)
         inside = np.clip(place - before, 0, np.repeat(sizes - before - after - 1, sizes))
         position = np.repeat(rows * self._room, sizes) + inside
@@ -179,7 +179,7 @@ class _ConcatenatedRows(PackedRows):
         ids = self._documents.gather(self._documents.starts[document] + np.minimum(offset, last))
         if self._separator:
             ids[offset > last] = self._separator[0]
-        self._wrap(ids, sizes)
+        self._add_special_tokens(ids, sizes)
         # A special token has its neighbour's offset, so the high bits make its counter distinct.
         offset += (place - before - inside) << 40
         return ids, np.zeros_like(ids), self._identities[document] + offset.astype(np.uint64)
@@ -189,10 +189,10 @@ def pack(documents: Documents, tokenizer: Tokenizer, length: int, packing: str) 
     """Plan rows of at most ``length`` tokens. Long documents are cut into pieces; no token is dropped."""
     if packing not in PACKINGS:
         raise MlxMlmError(f"--packing must be one of {', '.join(PACKINGS)}, not {packing!r}.")
-    template = len(tokenizer.prefix) + len(tokenizer.suffix)
-    if length <= template:
+    special_count = len(tokenizer.prefix) + len(tokenizer.suffix)
+    if length <= special_count:
         raise MlxMlmError(
-            f"--max-seq-length {length} leaves no room for text beside {template} special tokens. Raise it."
+            f"--max-seq-length {length} leaves no room for text beside {special_count} special tokens. Raise it."
         )
     if not len(documents):
         raise MlxMlmError("There are no documents to pack.")
@@ -212,7 +212,7 @@ def fill_bins(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]
     """
     # NumPy sorts 16-bit integers in linear time.
     sizes = sizes.astype(np.min_scalar_type(capacity))
-    # Neighbours in a corpus resemble each other, so shuffle. RandomState's stream is the same in every NumPy.
+    # Adjacent documents are similar, so shuffle. RandomState gives the same numbers in every NumPy version.
     shuffled = np.arange(len(sizes), dtype=np.min_scalar_type(-len(sizes)))
     np.random.RandomState(0).shuffle(shuffled)
     sizes = sizes[shuffled]
@@ -226,11 +226,11 @@ def fill_bins(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def _plan(counts: list[int], capacity: int, sample: list[int]) -> Iterator[tuple[list[int], int]]:
-    """Yield the sizes in a bin and how many bins are like it, until ``counts`` (items of each size) are used up."""
+    """Yield the item sizes of a bin and the number of such bins, until ``counts`` (items of each size) are used up."""
     remaining = [size for size, count in enumerate(counts) if count]
     draws = itertools.cycle(sample)
 
-    def spend(size: int, number: int) -> None:
+    def use_items(size: int, number: int) -> None:
         counts[size] -= number
         if number and not counts[size]:
             del remaining[bisect.bisect_left(remaining, size)]
@@ -243,16 +243,16 @@ def _plan(counts: list[int], capacity: int, sample: list[int]) -> Iterator[tuple
             if space < 2 * size:
                 size = _best_fit(remaining, counts, space) if pattern else size
             elif pattern and counts[drawn := next(draws)]:
-                # Any item fits and leaves room to close the bin well, so a mixture of sizes costs nothing.
+                # Any item fits, with enough space left to fill the bin well. So take a random size, to mix sizes.
                 size = drawn
             pattern.append(size)
-            spend(size, 1)
+            use_items(size, 1)
             space -= size
         needed = Counter(pattern)
-        further = min(counts[size] // number for size, number in needed.items())
+        extra_bins = min(counts[size] // number for size, number in needed.items())
         for size, number in needed.items():
-            spend(size, number * further)
-        yield pattern, 1 + further
+            use_items(size, number * extra_bins)
+        yield pattern, 1 + extra_bins
 
 
 def _best_fit(remaining: list[int], counts: list[int], space: int) -> int:

@@ -30,8 +30,8 @@ def records(
 ) -> Iterator[Record]:
     """The rows, JSON values or documents of a file, each with its line. Documents are numbered from 1 instead.
 
-    A row of a table that has ``column`` in it is the header. ``expect`` says how to read a text file that has no such
-    header and is not JSON, unless ``options`` say so:
+    A table's header is the row that contains ``column``. If a text file has no such header, is not JSON, and
+    ``options`` give no format, then ``expect`` says how to read it:
 
     - "documents": as a table if its suffix is that of one, otherwise as plain text.
     - "lines": as plain text, whatever its suffix.
@@ -109,7 +109,7 @@ def read_texts(
 
 
 def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
-    # Each step rebinds the one name, so that a very long text never has more than two copies.
+    # Each step assigns to ``text``, so that at most two copies of a very long text are in memory.
     for text in texts:
         if "\x1b" in text:
             text, count = _TERMINAL_CODE.subn("", text)
@@ -119,7 +119,7 @@ def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
             text = text.replace("\0", " ")
         if not text.isascii():
             text = unicodedata.normalize("NFC", text)
-            # A byte-level tokenizer would not take a no-break space for the end of a word.
+            # A byte-level tokenizer does not treat a no-break space as the end of a word.
             for space in "\xa0\u202f":
                 text = text.replace(space, " ")
         if text := text.strip():
@@ -171,7 +171,7 @@ def _joined(file: File, source: Iterable[str], joiner: str, *, whole: bool) -> I
 
 
 def is_hard_wrapped(head: str) -> bool:
-    """Whether lines mostly end in mid-sentence, at a margin that the next word would have crossed."""
+    """Whether most lines end inside a sentence, at a width where the next word would not have fitted."""
     sample = [line.rstrip() for line in head.strip().split("\n", 5000)[:5000]]
     widths = sorted(len(line) for line in sample if line)
     if len(widths) < 2 or (margin := widths[len(widths) * 9 // 10]) not in _WRAP_WIDTHS:
@@ -184,9 +184,11 @@ def is_hard_wrapped(head: str) -> bool:
         and len(line) <= 1.15 * margin
         and not _ENDS_SENTENCE.search(line)
     ]
-    running_on = sum(letter.isalpha() and not letter.isupper() for letter in continuations) > len(continuations) / 3
+    sentences_continue = (
+        sum(letter.isalpha() and not letter.isupper() for letter in continuations) > len(continuations) / 3
+    )
     if len(sample) - len(widths) >= len(widths) / 50:
-        return running_on and len(continuations) > len(pairs) / 3
-    # With no blank lines a mistake would make the file one document, and records of one length look wrapped too.
+        return sentences_continue and len(continuations) > len(pairs) / 3
+    # Be stricter with no blank lines: a wrong answer makes the file one document, and equal-length lines look wrapped.
     punctuated = _ENDS_SENTENCE.search(sample[-1]) or sum(bool(_ENDS_SENTENCE.search(line)) for line in sample) > 2
-    return running_on and bool(punctuated) and len(continuations) > 0.6 * len(pairs)
+    return sentences_continue and bool(punctuated) and len(continuations) > 0.6 * len(pairs)

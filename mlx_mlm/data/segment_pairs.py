@@ -12,13 +12,13 @@ from mlx_mlm.data.packing import PADDING, Rows, fill_bins
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 _SPLIT, _LABEL, _OTHER_DOCUMENT, _KEY = range(0x70616972, 0x70616972 + 4)  # a random stream for each use
-_CHOICES, _TRIES = 32, 8  # of a second segment from another document
+_CHOICES, _TRIES = 32, 8  # candidates and attempts, when a second segment is sampled from another document
 
 
 class Pairs(NamedTuple):
     """``types`` and ``labels`` have the shape of the rows. A pair's label is at its first token, and -1 at all others.
 
-    As in BERT and ALBERT, 0 is the text as it was written, and 1 a second segment from elsewhere, or a swap.
+    As in BERT and ALBERT, 0 means the original text. 1 means a second segment from another document, or swapped order.
     """
 
     rows: Rows
@@ -26,8 +26,8 @@ class Pairs(NamedTuple):
     labels: np.ndarray
 
 
-class Undrawn(NamedTuple):
-    """Rows whose pairs are still to be drawn."""
+class DeferredPairs(NamedTuple):
+    """Rows whose pairs are sampled later, when the seed and the epoch are known."""
 
     source: "PairedRows"
     indices: np.ndarray
@@ -37,7 +37,10 @@ class Undrawn(NamedTuple):
 
 
 class PairedRows:
-    """``task`` is "nsp" or "sop". Of the ``pieces``, ``pairs`` are split in two. The others are single sentences."""
+    """Rows of segment pairs. ``task`` is "nsp" or "sop".
+
+    ``pieces`` counts the pieces, and ``pairs`` those that are split in two. The others are single sentences.
+    """
 
     mean_to_peak_tokens = 1.0
     _pieces: np.ndarray  # row by row
@@ -58,9 +61,9 @@ class PairedRows:
         if task == "nsp" and not self._other:
             self._splits = self._splits[:0]
         self._first_split = np.searchsorted(self._splits, self._cuts)
-        owners = self._owners(self._cuts[:-1])
+        owners = self._document_indices(self._cuts[:-1])
         self._identities = mix(self._cuts[:-1] - self._bounds[owners], documents.identities()[owners])
-        # Every second segment that there can be, from the shortest.
+        # All possible second segments, sorted by length.
         choices = np.diff(self._first_split)
         tails = np.repeat(self._cuts[1:], choices) - self._splits
         by_length = np.argsort(tails, kind="stable")
@@ -73,7 +76,7 @@ class PairedRows:
         self.length = min(limit, -(-int(used.max()) // 8) * 8)
         self.fill = int(used.sum()) / (len(used) * self.length)
         self.pieces, self.pairs = len(sizes), int((choices > 0).sum())
-        self.most_in_row = int(np.add.reduceat(choices[self._pieces] > 0, self._rows[:-1], dtype=np.int64).max())
+        self.max_pairs_per_row = int(np.add.reduceat(choices[self._pieces] > 0, self._rows[:-1], dtype=np.int64).max())
 
     def __len__(self) -> int:
         return len(self._rows) - 1
@@ -84,8 +87,8 @@ class PairedRows:
     def heaviest(self, count: int) -> np.ndarray:
         return np.zeros(count, int)
 
-    def take(self, indices: np.ndarray) -> Undrawn:
-        return Undrawn(self, np.asarray(indices))
+    def take(self, indices: np.ndarray) -> DeferredPairs:
+        return DeferredPairs(self, np.asarray(indices))
 
     def draw(self, indices: np.ndarray, seed: int, epochs: np.ndarray) -> Pairs:
         """The rows at ``indices``, where -1 is padding. A pair depends on ``seed``, its row's epoch and its text."""
@@ -110,7 +113,7 @@ class PairedRows:
                 types[row, end - len(suffix) - (b_end - b) : end] = self._second_type
         return Pairs(Rows(ids, documents, mix(_KEY, counters)), types, labels)
 
-    def _owners(self, places: np.ndarray) -> np.ndarray:
+    def _document_indices(self, places: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._bounds, places, side="right") - 1
 
     def _segments(self, pieces: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -118,8 +121,8 @@ class PairedRows:
         start, end, first = self._cuts[pieces], self._cuts[pieces + 1], self._first_split[pieces]
         choices = self._first_split[pieces + 1] - first
         paired, split = choices > 0, end.copy()
-        split[paired] = self._splits[first[paired] + _below(choices[paired], mix(_SPLIT, noise[paired]))]
-        labels = np.where(paired, _below(2, mix(_LABEL, noise)), -1)
+        split[paired] = self._splits[first[paired] + _random_below(choices[paired], mix(_SPLIT, noise[paired]))]
+        labels = np.where(paired, _random_below(2, mix(_LABEL, noise)), -1)
         segments, negative = np.stack([start, split, split, end], axis=1), labels == 1
         if self._task == "sop":
             segments[negative] = np.roll(segments[negative], 2, axis=1)
@@ -127,22 +130,22 @@ class PairedRows:
             segments[negative, 2:] = self._segments_from_other_documents(
                 start[negative], (end - split)[negative], noise[negative]
             )
-        owners = self._owners(np.minimum(segments[:, ::2], self._bounds[-1] - 1))
+        owners = self._document_indices(np.minimum(segments[:, ::2], self._bounds[-1] - 1))
         shifts = np.repeat(self._documents.starts[owners] - self._bounds[owners], 2, axis=1)
         return np.column_stack([segments + shifts, labels])
 
     def _segments_from_other_documents(self, places: np.ndarray, sizes: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The bounds of a second segment from another document: of the same size, or if those are few, a bit less."""
         hashes = self._documents.hashes
-        own = hashes[self._owners(places)]
+        own = hashes[self._document_indices(places)]
         # The fallback for a corpus too small to have such a segment.
         other = np.where(own == hashes[0], self._other, 0)
         starts, lengths = self._bounds[other], np.minimum(sizes, self._documents.lengths[other])
         high = np.searchsorted(self._tails, sizes, side="right")
         low = np.clip(high - _CHOICES, 0, np.searchsorted(self._tails, sizes))
         for attempt in range(_TRIES):
-            chosen = low + _below(high - low, mix(_OTHER_DOCUMENT, attempt, noise))
-            from_other = hashes[self._owners(self._tail_starts[chosen])] != own
+            chosen = low + _random_below(high - low, mix(_OTHER_DOCUMENT, attempt, noise))
+            from_other = hashes[self._document_indices(self._tail_starts[chosen])] != own
             starts[from_other], lengths[from_other] = (
                 self._tail_starts[chosen[from_other]],
                 self._tails[chosen[from_other]],
@@ -150,7 +153,7 @@ class PairedRows:
         return np.stack([starts, starts + lengths], axis=1)
 
 
-def _below(limits: np.ndarray | int, noise: np.ndarray) -> np.ndarray:
+def _random_below(limits: np.ndarray | int, noise: np.ndarray) -> np.ndarray:
     return (noise >> np.uint64(1)).astype(np.int64) % limits
 
 
@@ -169,30 +172,32 @@ def _pair_template(tokenizer: Tokenizer) -> tuple[list[int], int]:
 
 
 SHORTEST = 4  # tokens in a sentence; fewer are an abbreviation or the number of an item
-_STOP = re.compile(r"""[.!?…؟।][\"'”’»)\]]*\s*$""")
-_UNSPACED_STOP = re.compile(r"[。！？][”』」]*\s*$")
-_OPENING = re.compile(r"\s+($|[^.,;:!?)\]”’»])")
-_AT_ONCE = 2**22  # tokens
+_SENTENCE_END = re.compile(r"""[.!?…؟।][\"'”’»)\]]*\s*$""")
+_UNSPACED_SENTENCE_END = re.compile(r"[。！？][”』」]*\s*$")
+_SENTENCE_START = re.compile(r"\s+($|[^.,;:!?)\]”’»])")
+_CHUNK_TOKENS = 2**22
 
 
 def sentence_starts(documents: Documents, tokenizer: Tokenizer) -> np.ndarray:
-    """The first token of every sentence but a document's first, counted through the documents end to end."""
+    """Where each sentence starts in the concatenated documents. A document's first sentence is left out."""
     backend, vocabulary = tokenizer.backend, range(max(tokenizer.backend.get_vocab().values()) + 1)
     # A decoder shows a token's leading space only if another token comes before it.
     lead = backend.decode([tokenizer.mask_id], skip_special_tokens=False)
     texts = backend.decode_batch([[tokenizer.mask_id, token] for token in vocabulary], skip_special_tokens=False)
     texts = [text.removeprefix(lead) for text in texts]
-    stop, unspaced = (np.array([bool(kind.search(text)) for text in texts]) for kind in (_STOP, _UNSPACED_STOP))
-    opening = np.array([bool(_OPENING.match(text)) for text in texts])
+    stop, unspaced = (
+        np.array([bool(kind.search(text)) for text in texts]) for kind in (_SENTENCE_END, _UNSPACED_SENTENCE_END)
+    )
+    opening = np.array([bool(_SENTENCE_START.match(text)) for text in texts])
     number = np.array([text.strip().isdigit() for text in texts])
 
     bounds, found = document_bounds(documents), []
-    for first in range(0, documents.tokens, _AT_ONCE):
-        places = np.arange(max(0, first - 2), min(first + _AT_ONCE, documents.tokens))
+    for first in range(0, documents.tokens, _CHUNK_TOKENS):
+        places = np.arange(max(0, first - 2), min(first + _CHUNK_TOKENS, documents.tokens))
         owners = np.searchsorted(bounds, places, side="right") - 1
         ids = documents.gather(documents.starts[owners] + places - bounds[owners])
         earlier, last, following = ids[:-2], ids[1:-1], ids[2:]
-        # WordPiece spells "3.5" as it does "3. 5".
+        # WordPiece gives the same tokens for "3.5" and "3. 5".
         ends = (stop[last] & opening[following] & ~(number[earlier] & number[following])) | unspaced[last]
         places, owners = places[2:][ends], owners[2:][ends]
         found.append(places[(places - bounds[owners] >= SHORTEST) & (bounds[owners + 1] - places >= SHORTEST)])
@@ -201,19 +206,19 @@ def sentence_starts(documents: Documents, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def document_bounds(documents: Documents) -> np.ndarray:
-    """Each document's first token, counted through them end to end, and then the number of tokens."""
+    """Where each document starts in the concatenated documents, followed by the total number of tokens."""
     return np.concatenate([[0], np.cumsum(documents.lengths, dtype=np.int64)])
 
 
 def cut_at_sentences(documents: np.ndarray, sentences: np.ndarray, room: int) -> np.ndarray:
-    """The bounds of pieces of as many whole sentences as fit ``room``. A longer sentence is cut where it has to be.
+    """The bounds of pieces that each hold as many whole sentences as fit in ``room``. A longer sentence is cut.
 
     ``documents`` are as :func:`document_bounds` gives them, and ``sentences`` as :func:`sentence_starts` does.
     """
     cuts, places, ends = [documents], documents[:-1], documents[1:]
     sentences = np.concatenate([[0], sentences])
-    while (going := ends - places > room).any():
-        places, ends = places[going], ends[going]
+    while (too_long := ends - places > room).any():
+        places, ends = places[too_long], ends[too_long]
         last = sentences[np.searchsorted(sentences, places + room, side="right") - 1]
         places = np.where(last > places, last, places + room)
         cuts.append(places)

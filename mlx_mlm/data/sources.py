@@ -31,7 +31,7 @@ _SYSTEM_FILE = re.compile(r"(?is)\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|
 
 @dataclass(frozen=True)
 class Source:
-    """``splits`` has some of ``files`` under "train", "valid" and "test", if the source is divided so."""
+    """If the source is divided into splits, ``splits`` maps "train", "valid" and "test" to their files."""
 
     name: str
     files: list[File]
@@ -89,12 +89,12 @@ def held_out_files(source: Source, preferred: Sequence[str]) -> tuple[list[File]
     """The files of the first ``preferred`` split that a source has, or else all its files, and a name for messages."""
     for split in preferred:
         if split in source.splits:
-            say_splits(source, {split: "evaluation"})
+            log_splits(source, {split: "evaluation"})
             return source.splits[split], f"the {split} split of {source.name}"
     return source.files, source.name
 
 
-def say_splits(source: Source, uses: dict[str, str]) -> None:
+def log_splits(source: Source, uses: dict[str, str]) -> None:
     used = ", ".join(f"its {split} split for {use}" for split, use in uses.items())
     unread = len(source.files) - sum(len(source.splits[split]) for split in uses)
     log.info("%s: using %s%s.", source.name, used, f" (other files left unread: {unread:,})" if unread else "")
@@ -120,13 +120,13 @@ def _not_found(name: str, path: Path) -> str:
 
 
 def _files(name: str, roots: Sequence[Path]) -> list[File]:
-    """The files at and under ``roots`` in order of name, each once however many links lead to it."""
+    """The files at and under ``roots``, sorted by name. A file with several links to it is listed once."""
     found: list[Path] = []
     skipped: dict[str, list[Path]] = {}
     seen = set()
-    waiting = list(reversed(roots))
-    while waiting:
-        path = waiting.pop()
+    stack = list(reversed(roots))
+    while stack:
+        path = stack.pop()
         try:
             if _SYSTEM_FILE.fullmatch(path.name) and not (path in roots and path.is_dir()):
                 skipped.setdefault("hidden and system files", []).append(path)
@@ -137,7 +137,7 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
             elif (real := path.resolve()) not in seen:
                 seen.add(real)
                 if path.is_dir():
-                    waiting += reversed(_saved_files(path) or sorted(path.iterdir()))
+                    stack += reversed(_saved_files(path) or sorted(path.iterdir()))
                 else:
                     found.append(path)
         except OSError as error:
@@ -157,7 +157,7 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
 
 
 def _splits(files: Sequence[File], folder: Path) -> dict[str, list[File]]:
-    """Files by split, if the folder is laid out so. ``blood-test.txt`` among other notes must not count."""
+    """The files of each split, if their names show splits. ``blood-test.txt`` among other notes is not a test split."""
     exact: dict[str, list[File]] = {}
     loose: dict[str, list[File]] = {}
     for file in files:

@@ -39,7 +39,7 @@ def noise_counts(lengths: np.ndarray | int, rate: float, mean_span: float) -> tu
 
 
 def corrupted_lengths(length: int, rate: float, mean_span: float) -> tuple[int, int]:
-    """Of the source and the target for a text of ``length`` tokens. Both include the closing token."""
+    """The lengths of the source and the target for a text of ``length`` tokens. Both include the end token."""
     noise, spans = map(int, noise_counts(length, rate, mean_span))
     return length - noise + spans + 1, noise + spans + 1
 
@@ -47,8 +47,8 @@ def corrupted_lengths(length: int, rate: float, mean_span: float) -> tuple[int, 
 def _span_numbers(lengths: np.ndarray, noise: np.ndarray, spans: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """For each token of texts laid end to end, the number of its span, or -1 if it is clean.
 
-    A text's clean tokens and its noise tokens are each cut into ``spans`` parts, before the tokens that draw lowest.
-    That makes every split equally likely. The parts then alternate, clean first.
+    A text's clean tokens and its noise tokens are each cut into ``spans`` parts, at the tokens with the lowest
+    ``draws``. That makes every split equally likely. The parts then alternate, clean first.
     """
     sizes = np.stack([lengths - noise, noise], axis=1).reshape(-1)
     groups = np.repeat(np.arange(len(sizes)), sizes)
@@ -76,27 +76,27 @@ def corrupt(
     A document never has more spans than there are sentinels.
     """
     row, column = np.nonzero(rows.documents != PADDING)
-    opens = (column == 0) | (rows.documents[row, column] != rows.documents[row, column - 1])
-    sizes = np.diff(np.flatnonzero(opens), append=len(row))
+    is_start = (column == 0) | (rows.documents[row, column] != rows.documents[row, column - 1])
+    sizes = np.diff(np.flatnonzero(is_start), append=len(row))
     usable = np.repeat(sizes > 2, sizes)
     at, sizes = (row[usable], column[usable]), sizes[sizes > 2]
-    text = np.ones(usable.sum(), bool)
-    text[np.cumsum(sizes) - 1] = False
+    is_text = np.ones(usable.sum(), bool)
+    is_text[np.cumsum(sizes) - 1] = False
 
     noise, spans = noise_counts(sizes - 1, rate, mean_span)
-    draws = mix(_SPANS, seed, epochs, rows.keys)[at][text]
-    numbers = np.full(len(text), -1)
-    numbers[text] = _span_numbers(sizes - 1, noise, np.minimum(spans, len(sentinels)), draws)
+    draws = mix(_SPANS, seed, epochs, rows.keys)[at][is_text]
+    numbers = np.full(len(is_text), -1)
+    numbers[is_text] = _span_numbers(sizes - 1, noise, np.minimum(spans, len(sentinels)), draws)
     hidden = numbers >= 0
     first = hidden & ~np.roll(hidden, 1)
-    marks = np.asarray(sentinels, np.int32)[numbers[first]]
+    sentinel_ids = np.asarray(sentinels, np.int32)[numbers[first]]
 
     whole = Tokens(rows.ids[at], at[0], rows.documents[at], rows.keys[at])
     kept = ~hidden | first
     source = Tokens(*(array[kept] for array in whole))
-    source.ids[first[kept]] = marks
-    copies = (hidden | ~text) + first.astype(int)  # The first token of a span comes twice, to make room for its mark.
+    source.ids[first[kept]] = sentinel_ids
+    copies = (hidden | ~is_text) + first.astype(int)  # A span's first token is repeated, to make room for the sentinel.
     target = Tokens(*(np.repeat(array, copies) for array in whole))
-    marked = (np.cumsum(copies) - copies)[first]
-    target.ids[marked], target.keys[marked] = marks, mix(target.keys[marked])
+    sentinel_places = (np.cumsum(copies) - copies)[first]
+    target.ids[sentinel_places], target.keys[sentinel_places] = sentinel_ids, mix(target.keys[sentinel_places])
     return source, target

@@ -1,4 +1,4 @@
-"""Reads CSV and TSV as spreadsheets and people save them. CleverCSV finds the delimiter, and ``csv`` parses."""
+"""Reads CSV and TSV, including irregular files. CleverCSV finds the delimiter, and ``csv`` parses."""
 
 import csv
 import itertools
@@ -100,14 +100,14 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
     """Rows with their first lines. In a row whose quotes are not valid CSV, the quotes are text."""
     delimiter = layout.delimiter
     width = len(layout.names)
-    taken: list[str] = []
+    consumed: list[str] = []
     unread: deque[str] = deque()
 
-    def feed() -> str | None:
+    def next_line() -> str | None:
         line = unread.popleft() if unread else next(source, None)
         if line is None:
             return None
-        taken.append(line)
+        consumed.append(line)
         return line + "\n"
 
     number = 1
@@ -117,20 +117,22 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
             number += 1
             continue
         unread.appendleft(first)
-        taken.clear()
+        consumed.clear()
         try:
-            cells = next(csv.reader(iter(feed, None), delimiter=delimiter, skipinitialspace=True, strict=True))
+            cells = next(csv.reader(iter(next_line, None), delimiter=delimiter, skipinitialspace=True, strict=True))
             # Many TSV files quote nothing, and there two stray quotes would join all the rows between them.
-            literal = delimiter == "\t" and len(taken) > 1 < width and all(t.count("\t") == width - 1 for t in taken)
+            literal = (
+                delimiter == "\t" and len(consumed) > 1 < width and all(t.count("\t") == width - 1 for t in consumed)
+            )
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_long(file, number) from None
             balanced = first.count('"') % 2 == 0
-            padded = _padded(first, delimiter) if balanced else None
+            padded = _parse_padded(first, delimiter) if balanced else None
             literal = padded is None
             if padded is not None:
-                unread.extendleft(reversed(taken[1:]))
-                del taken[1:]
+                unread.extendleft(reversed(consumed[1:]))
+                del consumed[1:]
                 cells = padded
             elif delimiter not in ("\t", _NO_DELIMITER) and not (balanced and first.count(delimiter) == width - 1):
                 raise file.error(
@@ -138,15 +140,15 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
                     'a quoted cell in this row does not close properly. Close it; write a quote inside it as "".',
                 ) from None
         if literal:
-            unread.extendleft(reversed(taken[1:]))
-            del taken[1:]
+            unread.extendleft(reversed(consumed[1:]))
+            del consumed[1:]
             cells = first.split(delimiter)
         yield number, cells
-        number += len(taken)
+        number += len(consumed)
 
 
-def _padded(line: str, delimiter: str) -> list[str] | None:
-    """The cells of a line whose only fault is spaces after a closing quote."""
+def _parse_padded(line: str, delimiter: str) -> list[str] | None:
+    """Parse a line whose only error is spaces after a closing quote. None if it has other errors."""
     tight = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line)
     try:
         return next(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
@@ -247,9 +249,9 @@ def _likely_header(rows: list[Row]) -> int | None:
     if not rows:
         return None
     # A title is narrower than the table under it.
-    usual = max(Counter(_filled(cells) for _, cells in rows).items(), key=lambda pair: pair[::-1])[0]
+    common_width = max(Counter(_filled(cells) for _, cells in rows).items(), key=lambda pair: pair[::-1])[0]
     top = enumerate(rows[:_TITLE_ROWS])
-    first = next((index for index, (_, cells) in top if _filled(cells) + (not cells[0]) >= usual), 0)
+    first = next((index for index, (_, cells) in top if _filled(cells) + (not cells[0]) >= common_width), 0)
     prose = first > 0 and (first == len(rows) - 1 or rows[first][1][-1].endswith((".", "!")))
     if _could_be_header(rows, first) and not prose:
         return first

@@ -40,7 +40,7 @@ def as_tokenizer(source: TokenizerLike) -> Tokenizer:
     roles = {role: token for role, token in source.special_tokens_map.items() if isinstance(token, str)}
     if not {"mask_token", "pad_token"} <= roles.keys():
         raise MlxMlmError("The tokenizer needs a mask_token and a pad_token. Set both.")
-    # A copy, so that the caller's keeps its padding and truncation.
+    # Make a copy, so that the caller's tokenizer keeps its padding and truncation.
     return Tokenizer(tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str()), roles)
 
 
@@ -51,9 +51,9 @@ def load_tokenizer(name: str) -> tuple[Tokenizer, str]:
     return read_tokenizer(folder, model_type if model_type in FAMILIES else "bert")[0], model_type
 
 
-# The library spends about a hundred bytes on each character of a text, and gives a text to one core.
+# The tokenizers library needs about 100 bytes of memory for each character, and uses one core for each text.
 PART_CHARACTERS = 16_384
-# It is quickest on short texts, so a text that has to be cut is cut small where there are spaces.
+# It is fastest on short texts, so a long text is cut into parts of this size if it has spaces.
 SHORT_PART_CHARACTERS = 2048
 BATCH_CHARACTERS = 1_000_000
 BATCH_TEXTS = 16_384
@@ -65,12 +65,12 @@ _CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S(?=\s)"), re.compi
 def tokenize(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield batches of ``ids`` (tokens,), and the offsets in them at which a text ends (texts,).
 
-    A long text goes on through several batches. No special token comes out, other than the unknown token.
+    A long text can continue over several batches. The ids hold no special token except the unknown token.
     """
-    backend, spellings = literal_reader(tokenizer)
+    backend, spellings = plain_text_tokenizer(tokenizer)
     special = np.array(list(spellings))
 
-    def collect(encoding: Future, closes: list[bool]) -> tuple[np.ndarray, np.ndarray]:
+    def collect(encoding: Future, is_last: list[bool]) -> tuple[np.ndarray, np.ndarray]:
         parts = [part.ids for part in encoding.result()]
         ends = np.cumsum([len(part) for part in parts])
         ids = np.fromiter(itertools.chain.from_iterable(parts), np.int32, ends[-1])
@@ -78,21 +78,21 @@ def tokenize(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.nd
             parts = [[new for old in part for new in spellings.get(old, (old,))] for part in parts]
             ends = np.cumsum([len(part) for part in parts])
             ids = np.fromiter(itertools.chain.from_iterable(parts), np.int32, ends[-1])
-        return ids, ends[closes]
+        return ids, ends[is_last]
 
-    # The library releases the interpreter's lock, so reading and writing overlap with its work.
+    # The library releases the GIL, so reading and writing overlap with its work.
     with ThreadPoolExecutor(1) as pool:
-        waiting = None
-        for parts, closes in _batches(texts):
-            started = pool.submit(backend.encode_batch_fast, parts, add_special_tokens=False), closes
-            if waiting:
-                yield collect(*waiting)
-            waiting = started
-        if waiting:
-            yield collect(*waiting)
+        previous = None
+        for parts, is_last in _batches(texts):
+            started = pool.submit(backend.encode_batch_fast, parts, add_special_tokens=False), is_last
+            if previous:
+                yield collect(*previous)
+            previous = started
+        if previous:
+            yield collect(*previous)
 
 
-def literal_reader(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
+def plain_text_tokenizer(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
     """A tokenizer that treats special tokens in text as plain text, and replacement ids for any that it still gives."""
     # A copy, because other users of the tokenizer need a mask token in text to stay a mask token.
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
@@ -113,23 +113,23 @@ def _spellings(tokenizer: Tokenizer) -> dict[int, list[int]]:
 
 
 def _batches(texts: Iterable[str]) -> Iterator[tuple[list[str], list[bool]]]:
-    """Parts of texts, and for each whether it is its text's last."""
+    """Batches of parts of texts, with a flag for each part that says whether it ends its text."""
     parts: list[str] = []
-    closes: list[bool] = []
+    is_last: list[bool] = []
     size = 0
     for text in texts:
         start = 0
         while start < len(text):
             end = len(text) if len(text) - start <= PART_CHARACTERS else _cut(text, start)
             parts.append(text[start:end])
-            closes.append(end == len(text))
+            is_last.append(end == len(text))
             size += end - start
             start = end
             if size >= BATCH_CHARACTERS or len(parts) >= BATCH_TEXTS:
-                yield parts, closes
-                parts, closes, size = [], [], 0
+                yield parts, is_last
+                parts, is_last, size = [], [], 0
     if parts:
-        yield parts, closes
+        yield parts, is_last
 
 
 def _cut(text: str, start: int) -> int:

@@ -10,7 +10,7 @@ from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes
 from mlx_mlm.data.labelled.columns import Table
 from mlx_mlm.data.labelled.examples import Piece, Row
-from mlx_mlm.data.labelled.reading import each_in
+from mlx_mlm.data.labelled.reading import read_files
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.forward import SHORTEST_ROW
 from mlx_mlm.inference.masked_text import check_text
@@ -57,7 +57,7 @@ def file_inputs(settings: InputSettings, read: Callable[[File, Notes], Iterable[
     """What is ``read`` from each file of ``settings.data``. Of splits, the test split."""
     for name in settings.data:
         with open_source(name) as source:
-            yield from each_in(*held_out_files(source, ("test", "valid")), read, "is no text")
+            yield from read_files(*held_out_files(source, ("test", "valid")), read, "is no text")
 
 
 def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:

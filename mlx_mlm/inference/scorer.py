@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.progress import progress
-from mlx_mlm.data.tokenizing import literal_reader
+from mlx_mlm.data.tokenizing import plain_text_tokenizer
 from mlx_mlm.inference.forward import Forward, Packed, features, finite, packed
 from mlx_mlm.inference.settings import PSEUDO_LIKELIHOODS, ScoreSettings, length_within
 from mlx_mlm.models.config import Ability
@@ -47,7 +47,7 @@ class Copy(NamedTuple):
     targets: np.ndarray
 
 
-_reader = functools.lru_cache(maxsize=2)(literal_reader)
+_reader = functools.lru_cache(maxsize=2)(plain_text_tokenizer)
 
 
 def encode(text: str, tokenizer: Tokenizer) -> Text:

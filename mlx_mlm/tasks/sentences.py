@@ -11,7 +11,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Corpus
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.packing import PADDING
-from mlx_mlm.data.segment_pairs import PairedRows, Undrawn
+from mlx_mlm.data.segment_pairs import DeferredPairs, PairedRows
 from mlx_mlm.models.classifier import Classifier
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
 from mlx_mlm.models.layers import MaskedLM, initialize
@@ -40,13 +40,13 @@ class SentencePrediction(WithSecondLoss):
         super().__init__(model, tokenizer, second=task, extras=new, **masking)
         self.classifier = model.classifier if new is None else new
 
-    def batch(self, rows: Undrawn, draw: Draw | None) -> Batch:  # type: ignore[override]
+    def batch(self, rows: DeferredPairs, draw: Draw | None) -> Batch:  # type: ignore[override]
         pairs = rows.drawn(EVALUATION_SEED, 0) if draw is None else rows.drawn(draw.seed, draw.epochs)
         masked = self.mask(pairs.rows, draw)
         inputs, targets = self.in_slots(pairs.rows, masked, draw)
         types, labels = (np.resize(array, masked.ids.shape) for array in (pairs.types, pairs.labels))
         labelled = labels >= 0
-        in_row = max(1, rows.source.most_in_row)
+        in_row = max(1, rows.source.max_pairs_per_row)
 
         assert inputs.selection
         capacity = targets.ids.size

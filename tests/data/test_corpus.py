@@ -53,7 +53,7 @@ def test_the_split_does_not_depend_on_the_order_of_documents(tmp_path, sides):
 
 
 def test_the_automatic_split_is_capped_and_passes_over_huge_documents(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(corpus, "VALID_TOKENS_AT_MOST", 200)
+    monkeypatch.setattr(corpus, "MAX_VALID_TOKENS", 200)
     path = write(tmp_path / "a.txt", sentences(100) + [f"{n}" + " cat" * 500 for n in range(100)])
     assert 200 <= load_corpus([path], tokenizer, AUTO).valid.tokens < 230
 

@@ -37,7 +37,7 @@ def test_a_pair_is_what_the_tokenizer_makes_of_its_two_sentences(tiny_of, family
 
 @pytest.mark.parametrize("length", [16, 40, 160])
 def test_undoing_the_swaps_restores_the_text(tokenizer, length, monkeypatch):
-    monkeypatch.setattr(segment_pairs, "_AT_ONCE", 97)
+    monkeypatch.setattr(segment_pairs, "_CHUNK_TOKENS", 97)
     documents = tokenized(tokenizer, lines(200))
     documents = documents.select(np.arange(200)[::-2])  # as a split leaves them: apart, and out of order
     source = PairedRows(documents, tokenizer, length, "sop", share=False)

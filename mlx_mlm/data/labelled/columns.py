@@ -27,9 +27,9 @@ _ARRAY = re.compile(rf"\[\s*(?:{_ENTRY})(?:\s+(?:{_ENTRY}))+\s*\]")  # NumPy wri
 
 
 class Table:
-    """One file's records, of which the first are looked at to choose columns. A column can be chosen only once.
+    """One file's records. Columns are chosen from a sample of the first records, each for at most one role.
 
-    A file that is neither JSON nor a table by its name is read as a table all the same; or with ``plain``, as
+    A file whose name shows neither JSON nor a table is still read as a table. With ``plain``, it is read as
     documents in a column called ``text``. ``header`` is a name that the header row is likely to have.
     """
 
@@ -62,7 +62,7 @@ class Table:
         return itertools.chain(self._sample, self._rest)
 
     def named(self, role: str, flag: str, given: str | None, usual: Sequence[str] = ()) -> Key | None:
-        """The column that the user has ``given`` with ``flag``; or else a free one with a ``usual`` name."""
+        """Choose the column that the user has ``given`` with ``flag``, or else an unused one with a ``usual`` name."""
         if given is not None:
             if (key := named_column(list(self.columns), given)) is None:
                 raise self.missing(f'column "{printable(given)}"', flag)
@@ -76,13 +76,13 @@ class Table:
         self._chosen[key] = role
         return key
 
-    def free(self, suits: Callable[[list[Any]], bool] = bool) -> list[Key]:
-        """The columns not yet chosen whose values ``suits`` accepts, other than empty ones and identifiers."""
+    def free(self, accepts: Callable[[list[Any]], bool] = bool) -> list[Key]:
+        """The unused columns whose values pass ``accepts``. Empty columns and identifiers are left out."""
         return [
             key
             for key, values in self.columns.items()
             if values and key not in self._chosen and not _IDENTIFIER.fullmatch(simplified(".".join(key)))
-            if suits(values)
+            if accepts(values)
         ]
 
     def only(self, role: str, flag: str, candidates: Sequence[Key]) -> Key:
@@ -99,7 +99,7 @@ class Table:
         return self.clean(line, field(record, key))
 
     def texts(self, line: int, record: dict[str, Any], key: Key) -> list[str]:
-        """The texts of a cell that holds one text or a list of them. None is empty."""
+        """The non-empty texts of a cell that holds one text or a list of them."""
         value = field(record, key)
         if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
             value = listed(value)
@@ -110,7 +110,7 @@ class Table:
 
 
 def listed(value: Any) -> Any:
-    """In CSV a list is text, as JSON, Python or NumPy writes it. Anything else is returned as it is."""
+    """Parse a cell that holds a list as JSON, Python or NumPy writes it. Other values are returned unchanged."""
     if isinstance(value, str) and (cell := value.strip()).startswith("["):
         if _ARRAY.fullmatch(cell):
             cell = f"[{','.join(re.findall(_ENTRY, cell))}]"
@@ -126,7 +126,7 @@ def is_empty(value: Any) -> bool:
 
 
 def is_prose(values: Iterable[Any]) -> bool:
-    """Whether a column's values are mostly sentences. A few that come again and again are labels, however long."""
+    """Whether a column's values are mostly sentences. A few short phrases that are often repeated are labels."""
     values = list(values)
     sentences = [value for value in values if isinstance(value, str) and PROSE.search(value[:200])]
     repeated = len(set(sentences)) < len(sentences) / 4 and max(map(len, sentences)) < 30
@@ -138,22 +138,22 @@ def has_words(values: Iterable[Any]) -> bool:
 
 
 def text_columns(table: Table, text: str | None, pair: str | None) -> list[Key]:
-    """The column of the text, and for pairs that of the second. Unnamed, they are the one or two columns of prose.
+    """The column of the text, and for pairs also that of the second text. By default, the columns of prose.
 
-    Two are a pair only if they are numbered, as those of a file with no header are.
+    Two columns of prose are a pair only if their names have numbers, as in a file with no header.
     """
     second = table.named("second text", "--pair-field", pair)
     first = table.named("text", "--text-field", text, TEXT)
     if first is None:
-        # Short texts are told from labels by their variety.
-        worded = sorted(table.free(has_words), key=lambda key: -len(set(map(str, table.columns[key]))))
-        prose = table.free(is_prose) or worded[:1]
+        # Short texts have more distinct values than labels do.
+        with_words = sorted(table.free(has_words), key=lambda key: -len(set(map(str, table.columns[key]))))
+        prose = table.free(is_prose) or with_words[:1]
         if len(prose) == 2 and second is None and all(re.search(r"\d", key[-1]) for key in prose):
             return [table.choose("text", prose[0]), table.choose("second text", prose[1])]
         first = table.only("text", "--text-field", prose)
     if second is None and text is None:
-        also = {"question": ("sentence", "answer", "passage"), "sentence": ("question",), "query": ("passage",)}
-        second = table.named("second text", "--pair-field", None, (*PAIR, *also.get(simplified(first[-1]), ())))
+        second_names = {"question": ("sentence", "answer", "passage"), "sentence": ("question",), "query": ("passage",)}
+        second = table.named("second text", "--pair-field", None, (*PAIR, *second_names.get(simplified(first[-1]), ())))
         if second and simplified(second[-1]) == "question":  # It comes first.
             first, second = table.choose("text", second), table.choose("second text", first)
     return [first] if second is None else [first, second]

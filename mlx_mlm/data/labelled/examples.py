@@ -22,8 +22,8 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-_CHARACTERS_A_TOKEN = 50  # No text has more on average, so what lies beyond need not be tokenized to be cut off.
-_AT_ONCE = 4096
+_MAX_CHARACTERS_PER_TOKEN = 50  # Real text averages fewer, so a long text can be cut before it is tokenized.
+_BATCH_TEXTS = 4096
 
 
 class Piece(NamedTuple):
@@ -43,15 +43,15 @@ class PieceEncoder:
 
     def __call__(self, texts: Sequence[tuple[str, ...]]) -> list[Piece]:
         """One piece for each text, or pair of texts."""
-        most = _CHARACTERS_A_TOKEN * self.length
+        max_characters = _MAX_CHARACTERS_PER_TOKEN * self.length
         pieces = []
         if any(len(each) > 1 for each in texts) and self.length < (
-            least := self._backend.num_special_tokens_to_add(True) + 2
+            minimum := self._backend.num_special_tokens_to_add(True) + 2
         ):
-            raise MlxMlmError(f"A pair needs at least {least} tokens. Raise --max-seq-length.")
-        for first in range(0, len(texts), _AT_ONCE):
-            some = [tuple(text[:most] for text in each) for each in texts[first : first + _AT_ONCE]]
-            for encoding in self._backend.encode_batch_fast([each if len(each) > 1 else each[0] for each in some]):
+            raise MlxMlmError(f"A pair needs at least {minimum} tokens. Raise --max-seq-length.")
+        for first in range(0, len(texts), _BATCH_TEXTS):
+            batch = [tuple(text[:max_characters] for text in each) for each in texts[first : first + _BATCH_TEXTS]]
+            for encoding in self._backend.encode_batch_fast([each if len(each) > 1 else each[0] for each in batch]):
                 types = encoding.type_ids
                 pieces.append(Piece(np.array(encoding.ids, np.int32), types.index(1) if 1 in types else 0))
                 self.cut += bool(encoding.overflowing)
@@ -72,7 +72,7 @@ class Row(NamedTuple):
     owners: np.ndarray  # each token's piece; -1 for padding
     starts: np.ndarray
     lengths: np.ndarray
-    longest: int  # No piece is longer, in this row or in another that is to share its compiled graph.
+    longest: int  # an upper bound on the pieces' lengths, equal for rows that share a compiled graph
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], pad_id: int, length: int | None = None, longest: int | None = None) -> "Row":
@@ -80,12 +80,12 @@ class Row(NamedTuple):
         lengths = np.array([len(piece.ids) for piece in pieces], np.int64)
         starts = np.cumsum(lengths) - lengths
         used = int(lengths.sum())
-        spare = (0, (length or used) - used)
+        padding = (0, (length or used) - used)
         owners = np.repeat(np.arange(len(pieces)), lengths)
         seconds = starts + np.array([piece.second or len(piece.ids) for piece in pieces], np.int64)
-        ids = np.concatenate([*(piece.ids for piece in pieces), np.full(spare[1], pad_id, np.int32)])
-        types = np.pad(np.arange(used) >= seconds[owners], spare).astype(np.int32)
-        owners = np.pad(owners, spare, constant_values=PADDING)
+        ids = np.concatenate([*(piece.ids for piece in pieces), np.full(padding[1], pad_id, np.int32)])
+        types = np.pad(np.arange(used) >= seconds[owners], padding).astype(np.int32)
+        owners = np.pad(owners, padding, constant_values=PADDING)
         return cls(ids[None], types[None], owners[None], starts, lengths, longest or int(lengths.max(initial=1)))
 
     @property
@@ -119,27 +119,28 @@ class PromptedEncoder:
         return size - bool(self._tokenizer.suffix) if prompt and not self._recipe.include_prompt else 0
 
 
-# A row's lengths, in standard deviations from the mean of a batch's tokens. Beyond them, each is a quarter longer.
+# Rows are padded to a few lengths, so that few graphs are compiled. These are in standard deviations from a batch's
+# mean number of tokens. Each further length is _GROWTH times the one before.
 _TIERS = (-0.7, 0.0, 0.6, 1.3, 2.3)
 _GROWTH = 1.25
-_LEAST_BOUND = 64  # on a batch's pieces. Each further bound is twice as high, so that there are few.
+_MIN_PIECE_BOUND = 64  # Bounds on the length of a batch's pieces are powers of two, from this one.
 
 
 class Example(NamedTuple):
-    """``target`` is made of numbers, strings, lists and tuples."""
+    """``target`` may hold only numbers, strings, lists and tuples, because the fingerprint hashes its ``repr``."""
 
     pieces: tuple[Piece, ...]
     target: Any = None
 
 
 class Taken(NamedTuple):
-    """Examples for a batch with room for ``size``. The arrays have an entry for each token of the ``row``."""
+    """The examples of a batch of up to ``size``. ``places`` and ``keys`` have an entry for each token of ``row``."""
 
     examples: list[Example]
     size: int
-    row: Row  # of all their pieces, in order
-    places: np.ndarray  # of a token's example in the batch
-    keys: np.ndarray  # uint64: a token's identity in the data, the same in whichever batch it comes
+    row: Row  # all their pieces, in order
+    places: np.ndarray  # the index of a token's example in the batch
+    keys: np.ndarray  # uint64: a hash that identifies a token in the data, independent of the batch
 
 
 class Examples:
@@ -178,15 +179,15 @@ class Examples:
         return np.full(count, self._sizes.argmax())
 
     def capacity(self, count: int, tokens: int) -> int:
-        """The length of a row for ``count`` examples, when this batch has so many ``tokens``."""
+        """The padded length of the row for a batch of ``count`` examples with ``tokens`` tokens in total."""
         tiers = [count * self._mean + tier * self._deviation * math.sqrt(count) for tier in _TIERS]
         while tiers[-1] < tokens:
             tiers.append(_GROWTH * tiers[-1])
         return 8 * math.ceil(min(next(tier for tier in tiers if tier >= max(1, tokens)), count * self.length) / 8)
 
     def _bound(self, pieces: Sequence[Piece]) -> int:
-        """A length that none of ``pieces`` exceeds. Attention reads fewer keys under a lower one."""
-        longest = max([_LEAST_BOUND, *(len(piece.ids) for piece in pieces)])
+        """An upper bound on the lengths of ``pieces``. The smaller it is, the fewer keys attention reads."""
+        longest = max([_MIN_PIECE_BOUND, *(len(piece.ids) for piece in pieces)])
         return min(self._longest, 2 ** math.ceil(math.log2(longest)))
 
     def take(self, indices: np.ndarray) -> Taken:
@@ -198,14 +199,14 @@ class Examples:
         pieces = [piece for each in examples for piece in each.pieces]
         row = Row.of(pieces, self._tokenizer.pad_id, length, self._bound(pieces))
         places = np.repeat(np.arange(len(real)), sizes)
-        spare = (0, length - row.tokens)
+        padding = (0, length - row.tokens)
         keys = mix(real[places], np.arange(row.tokens) - (np.cumsum(sizes) - sizes)[places])
-        return Taken(examples, len(indices), row, np.pad(places, spare), np.pad(keys, spare))
+        return Taken(examples, len(indices), row, np.pad(places, padding), np.pad(keys, padding))
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """``labels`` give the targets their meaning."""
+    """The examples for training and validation. ``labels`` are the names of the classes in their targets."""
 
     train: Examples
     valid: Examples | None

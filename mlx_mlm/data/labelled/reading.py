@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.files import File, Notes, NotText, printable
-from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, say_splits
+from mlx_mlm.data.sources import Source, check_sources, held_out_files, log_splits, open_source
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-VALID_SHARE, VALID_AT_MOST = 0.1, 5000
-MOST_ITEMS = 20_000_000
+VALID_SHARE, MAX_VALID_ITEMS = 0.1, 5000
+MAX_ITEMS = 20_000_000
 
 
 class Item(NamedTuple):
@@ -26,7 +26,7 @@ class Item(NamedTuple):
     line: int
     texts: tuple[str, ...]
     value: Any = None
-    names: Sequence[str] = ()  # of the classes that its file gives by number
+    names: Sequence[str] = ()  # the class names, if the file gives classes by number
 
     def error(self, cause: str) -> MlxMlmError:
         return self.file.error(self.line, cause)
@@ -36,21 +36,21 @@ Reader = Callable[[File, Notes], Iterable[Item]]
 
 
 class Items(NamedTuple):
-    """``given`` is all that ``--data`` offers for training, before any of it is held out."""
+    """``given`` holds all the training items of ``--data``, before some are held out for validation."""
 
     given: list[Item]
     train: list[Item]
     valid: list[Item]
 
 
-def each_in(
+def read_files(
     files: Sequence[File],
     name: str,
     read: Callable[[File, Notes], Iterable[T]],
     what: str,
     advice: str = "Point --data at files that hold some.",
 ) -> Iterator[T]:
-    """All that ``read`` yields from the files. ``what`` goes in the error if there is none, as in "are no examples"."""
+    """Yield the results of ``read`` for each file. If there are none, raise "There ``what`` in ..."."""
     notes = Notes()
     found = False
     for notes.file, file in enumerate(files):
@@ -69,14 +69,14 @@ def each_in(
 
 
 def read_items(files: Sequence[File], name: str, reader: Reader) -> list[Item]:
-    items = list(itertools.islice(each_in(files, name, reader, "are no examples"), MOST_ITEMS + 1))
-    if len(items) > MOST_ITEMS:
-        raise MlxMlmError(f"{name} has over {MOST_ITEMS:,} examples, which is the limit. Give a sample.")
+    items = list(itertools.islice(read_files(files, name, reader, "are no examples"), MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise MlxMlmError(f"{name} has over {MAX_ITEMS:,} examples, which is the limit. Give a sample.")
     return items
 
 
 def read_held_out(sources: Sequence[str], reader: Reader, preferred: Sequence[str] = ("test", "valid")) -> list[Item]:
-    """All of each source; or of one with splits, the first of those ``preferred`` that it has."""
+    """The items of each source. If a source has splits, only those of the first ``preferred`` split that it has."""
     items = []
     for name in sources:
         with open_source(name) as source:
@@ -94,34 +94,34 @@ def read_splits(
 ) -> Items:
     """Validation is ``valid_sources``, ``fraction`` of the items, a source's own split, or an automatic share.
 
-    Items of one ``group`` stay on the same side. ``valid_reader`` is for ``valid_sources``, if they need their own.
+    Items of one ``group`` stay in the same split. ``valid_reader`` is for ``valid_sources``, if they need their own.
     """
     check_sources([*sources, *valid_sources])
     given, valid = [], []
     for name in sources:
         with open_source(name) as source:
-            own = _own_validation(source, wanted=fraction is None and not valid_sources)
+            valid_files = _validation_files(source, wanted=fraction is None and not valid_sources)
             given += read_items(source.splits.get("train", source.files), name, reader)
-            valid += read_items(own, f"the validation split of {name}", reader) if own else []
+            valid += read_items(valid_files, f"the validation split of {name}", reader) if valid_files else []
     if fraction == 0:
         return Items(given, given, [])
     if valid := valid + read_held_out(valid_sources, valid_reader or reader, ("valid", "test")):
         seen = {item.texts for item in given}
-        if twice := sum(item.texts in seen for item in valid):
+        if overlap := sum(item.texts in seen for item in valid):
             log.warning(
-                "Held-out examples that are also in the training data: %s of %s.", f"{twice:,}", f"{len(valid):,}"
+                "Held-out examples that are also in the training data: %s of %s.", f"{overlap:,}", f"{len(valid):,}"
             )
         return Items(given, given, valid)
-    budget = min(VALID_SHARE * len(given), VALID_AT_MOST) if fraction is None else fraction * len(given)
+    budget = min(VALID_SHARE * len(given), MAX_VALID_ITEMS) if fraction is None else fraction * len(given)
     return Items(given, *_held_out(given, budget, group))
 
 
-def _own_validation(source: Source, *, wanted: bool) -> list[File]:
+def _validation_files(source: Source, *, wanted: bool) -> list[File]:
     if "train" not in source.splits:
         return []
-    own = wanted and "valid" in source.splits
-    say_splits(source, {"train": "training"} | ({"valid": "validation"} if own else {}))
-    return source.splits["valid"] if own else []
+    use_valid = wanted and "valid" in source.splits
+    log_splits(source, {"train": "training"} | ({"valid": "validation"} if use_valid else {}))
+    return source.splits["valid"] if use_valid else []
 
 
 def _held_out(items: list[Item], budget: float, group: Callable[[Item], object]) -> tuple[list[Item], list[Item]]:

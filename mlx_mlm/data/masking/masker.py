@@ -43,7 +43,7 @@ class Masker(abc.ABC):
     """
 
     spread = 1.0
-    """A batch seldom has more targets than their mean plus this many times its square root."""
+    """A batch seldom has more targets than mean + spread * sqrt(mean)."""
 
     def __init__(
         self,
@@ -98,11 +98,13 @@ class Masker(abc.ABC):
                 chosen &= ~targets.any(axis=0)
             targets[copy] = chosen
             places = np.flatnonzero(chosen)
-            unit_noise = own = noise.take(places)
+            unit_noise = token_noise = noise.take(places)
             if units.dtype != bool:
-                opens = (changes(units * chosen) | changes(rows.documents)).take(places)
-                unit_noise = unit_noise[opens][np.cumsum(opens) - 1]
-            ids[copy].put(places, self._corrupted(rows.ids.take(places), own, uniform(mix(CORRUPTION, unit_noise))))
+                is_start = (changes(units * chosen) | changes(rows.documents)).take(places)
+                unit_noise = unit_noise[is_start][np.cumsum(is_start) - 1]
+            ids[copy].put(
+                places, self._corrupted(rows.ids.take(places), token_noise, uniform(mix(CORRUPTION, unit_noise)))
+            )
         if self.predict_rate and (share := self.predict_rate / (self.copies * rate)) < 1 - 1e-9:
             targets &= choose_tokens(rows.documents, np.logical_or.reduce(targets), mix(SUBSET, noise), share)
         shape = self.copies * len(rows), rows.ids.shape[1]
@@ -113,7 +115,7 @@ class Masker(abc.ABC):
     ) -> dict[str, np.ndarray]:
         """Pad and mask ``examples``, giving int64 ``input_ids``, ``attention_mask`` and ``labels`` for transformers.
 
-        An example is a text, a sequence of ids, or a mapping with ``input_ids``; a 2-D array is one in each row.
+        An example is a text, a sequence of ids, or a mapping with ``input_ids``; a 2-D array has one in each row.
         With a ``seed`` its mask depends on its ids, ``epoch`` and ``progress`` alone. Without one, it is random.
         """
         rows = rows_of_examples(examples, self.tokenizer, len(self._is_ordinary))
@@ -129,10 +131,11 @@ class Masker(abc.ABC):
 
     @abc.abstractmethod
     def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
-        """``rate`` of the ``candidates``, with uint64 ``noise`` as the only randomness. Arrays are (rows, length).
+        """Choose ``rate`` of the ``candidates``, with uint64 ``noise`` as the only randomness.
 
-        With booleans, each chosen token is masked, randomised or kept on its own. With integers, 0 is not chosen, and
-        a run of one number is treated alike. For disjoint copies, a higher rate must keep what a lower one chose.
+        Arrays are (rows, length). Return booleans to have each chosen token masked, randomised or kept independently.
+        Or return integers: 0 is not chosen, and adjacent tokens with the same number get the same treatment.
+        For disjoint copies, a higher rate must choose every token that a lower rate chose.
         """
 
     def _checked(self, units: Any, rows: Rows) -> np.ndarray:
@@ -150,7 +153,7 @@ class Masker(abc.ABC):
         return np.where(draws < self.mask_share, self.tokenizer.mask_id, unmasked)
 
 
-_WANTED = "Give a list of texts, of sequences of token ids, or of mappings with input_ids."
+_EXAMPLES_HINT = "Give a list of texts, of sequences of token ids, or of mappings with input_ids."
 
 
 def rows_of_examples(examples: Any, tokenizer: Tokenizer, size: int) -> Rows:
@@ -174,7 +177,7 @@ def _padded(examples: Any, tokenizer: Tokenizer) -> np.ndarray:
         encoded = iter(tokenizer.backend.encode_batch_fast(texts))
         items = [next(encoded).ids if isinstance(item, str) else item for item in items]
     if not items:
-        raise MlxMlmError(f"There are no examples to mask. {_WANTED}")
+        raise MlxMlmError(f"There are no examples to mask. {_EXAMPLES_HINT}")
     # The standard library reads a list of integers several times as fast as NumPy does.
     flat, sizes = array.array("q"), []
     for item in items:
@@ -193,14 +196,14 @@ def _ids_of(example: Any) -> Any:
     if not isinstance(example, Mapping):
         return example
     if "input_ids" not in example:
-        raise MlxMlmError(f"An example has the keys {', '.join(map(repr, example))}. {_WANTED}")
+        raise MlxMlmError(f"An example has the keys {', '.join(map(repr, example))}. {_EXAMPLES_HINT}")
     return example["input_ids"]
 
 
 def _integers(values: Any, dimensions: int) -> np.ndarray:
     found = np.asarray(values)
     if found.ndim != dimensions or found.dtype.kind not in "iu" or not found.size:
-        raise MlxMlmError(f"An example is {found.dtype} of shape {found.shape}. {_WANTED}")
+        raise MlxMlmError(f"An example is {found.dtype} of shape {found.shape}. {_EXAMPLES_HINT}")
     return found
 
 
@@ -225,9 +228,9 @@ class CheckedMasker:
         return {"progress": progress} if self._wants_progress else {}
 
     def __call__(self, rows: Rows, seed: int, epochs: np.ndarray, progress: float = 0.0) -> Masked:
-        # Copies, since the labels are read from ``rows`` afterwards, and masking in place is a natural thing to write.
-        own = Rows(rows.ids.copy(), rows.documents.copy(), rows.keys.copy())
-        result = self._masker(own, seed, epochs.copy(), **self._extra(progress))
+        # Pass copies: the masker may change them in place, and the labels are read from ``rows`` afterwards.
+        copies = Rows(rows.ids.copy(), rows.documents.copy(), rows.keys.copy())
+        result = self._masker(copies, seed, epochs.copy(), **self._extra(progress))
         pair = (result.ids, result.targets) if isinstance(result, Masked) else result
         if not (isinstance(pair, tuple) and len(pair) == 2):
             raise self._error(f"a {type(result).__name__}", "Return Masked(ids, targets)")

@@ -1,4 +1,4 @@
-"""Choosing a share of each piece. Every function here keeps at a higher rate what it chose at a lower one."""
+"""Samples a share of each piece. At a higher rate, each function chooses all that it chose at a lower rate."""
 
 import numpy as np
 
@@ -11,9 +11,9 @@ _NOISE_BITS = 40
 
 def changes(values: np.ndarray) -> np.ndarray:
     """True where a run of equal values starts, along the last axis."""
-    opens = np.ones(values.shape, bool)
-    np.not_equal(values[..., 1:], values[..., :-1], out=opens[..., 1:])
-    return opens
+    is_start = np.ones(values.shape, bool)
+    np.not_equal(values[..., 1:], values[..., :-1], out=is_start[..., 1:])
+    return is_start
 
 
 def lengths(starts: np.ndarray, end: int) -> np.ndarray:
@@ -30,20 +30,24 @@ def _keys(groups: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 
 def choose_tokens(documents: np.ndarray, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
-    """rate x candidates of each piece, rounded up or down at random. All arrays are (rows, length)."""
-    opens = changes(documents)
-    starts = np.flatnonzero(opens)
+    """Choose ``rate`` of each piece's candidates, rounded up or down at random. All arrays are (rows, length)."""
+    is_start = changes(documents)
+    starts = np.flatnonzero(is_start)
     available = np.add.reduceat(candidates.ravel(), starts, dtype=np.int64)
     quotas = (rate * available + uniform(mix(QUOTA, noise.ravel()[starts]))).astype(np.int64)
 
     # One sort of each row ranks all its pieces: by piece, then candidates first, then by noise.
-    scores = _keys(2 * np.cumsum(opens, axis=1) + ~candidates, noise)
+    scores = _keys(2 * np.cumsum(is_start, axis=1) + ~candidates, noise)
     cutoffs = np.where(quotas > 0, np.sort(scores, axis=1).ravel()[starts + quotas - 1], np.uint64(0))
     return candidates & (scores <= np.repeat(cutoffs, lengths(starts, candidates.size)).reshape(scores.shape))
 
 
 def _group_totals(groups: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """For units sorted by group: each group's first and count, and each unit's tokens before it and in its group."""
+    """For units sorted by group, return four arrays.
+
+    For each group: its first unit, and its number of units. For each unit: the tokens before it in its group, and all
+    the tokens of its group.
+    """
     firsts = np.flatnonzero(changes(groups))
     counts = lengths(firsts, len(groups))
     before = np.cumsum(sizes) - sizes
@@ -52,24 +56,24 @@ def _group_totals(groups: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np
 
 
 def choose_evenly(groups: np.ndarray, sizes: np.ndarray, noise: np.ndarray, rate: float | np.ndarray) -> np.ndarray:
-    """Whole units, each with chance ``rate`` whatever its size, and within one unit of that share of every group.
+    """Choose whole units, each with probability ``rate``. Every group gets that share, to within one unit.
 
-    A group's units are shuffled into a circle, and those whose middles lie on a random arc are taken. Filling a
-    budget with the units that still fit would favour short ones, and fall short on short documents.
+    A group's units are placed on a circle in random order. Those whose centres are on a random arc are chosen.
+    Filling a budget with the units that still fit would favour short units, and mask too little of short documents.
     """
     order = np.argsort(_keys(groups, noise))
     sizes = sizes[order]
     firsts, counts, before, totals = _group_totals(groups[order], sizes)
     places = (before + sizes / 2) / totals + np.repeat(uniform(mix(QUOTA, noise[order[firsts]])), counts)
-    turned = np.empty(len(order))
-    turned[order] = places - (places >= 1)
-    return turned < rate
+    on_circle = np.empty(len(order))
+    on_circle[order] = places - (places >= 1)
+    return on_circle < rate
 
 
 def choose_earliest(
     groups: np.ndarray, sizes: np.ndarray, times: np.ndarray, noise: np.ndarray, rate: float
 ) -> np.ndarray:
-    """Whole units by uint64 ``times`` and then from the left, up to ``rate`` of every group's tokens.
+    """Choose whole units in order of uint64 ``times``, then of position, up to ``rate`` of every group's tokens.
 
     The unit that crosses the budget is taken with the probability that makes the mean exact.
     """

@@ -54,34 +54,36 @@ class WordMasker(Masker):
     def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
         words = self.lexicon.words(rows.ids, rows.documents, candidates)
         chosen = choose_evenly(words.pieces, words.sizes, noise.ravel()[words.places[words.starts]], rate)
-        return words.over_tokens(chosen, noise.shape)
+        return words.to_tokens(chosen, noise.shape)
 
 
 _NEVER = np.uint64(2**64 - 1)
 
 
-def _runs(words: Words, times: np.ndarray, noise: np.ndarray, odds: np.ndarray, rate: float) -> np.ndarray:
-    """Mask a run of 1, 2, ... words, by ``odds``, from each word in order of ``times`` until the budget is spent.
+def _choose_spans(words: Words, times: np.ndarray, noise: np.ndarray, odds: np.ndarray, rate: float) -> np.ndarray:
+    """Start a span at each word, in order of ``times``, until ``rate`` is reached. ``odds`` weight lengths 1, 2, ...
 
-    No loop over runs is needed: a word is masked at the time of the earliest run that reaches it.
+    No loop over spans is needed: each word gets the time of the earliest span that covers it.
     """
     drawn = 1 + np.searchsorted(np.cumsum(odds)[:-1] / odds.sum(), uniform(mix(LENGTH, noise)), side="right")
-    reach, earliest = np.minimum(drawn, words.room()), times.copy()
+    reach, earliest = np.minimum(drawn, words.words_left()), times.copy()
     for step in range(1, len(odds)):
         np.minimum(earliest[step:], np.where(reach[:-step] > step, times[:-step], _NEVER), out=earliest[step:])
     return choose_earliest(words.pieces, words.sizes, earliest, noise, rate)
 
 
 class SpanMasker(WordMasker):
-    """SpanBERT: 1 to 10 words, 3.8 on average, from the word of a random token. Touching spans are corrupted alike."""
+    """SpanBERT: 1 to 10 words, 3.8 on average, from the word of a random token. Adjacent spans count as one."""
 
     odds = 0.8 ** np.arange(10)
 
     def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
         words = self.lexicon.words(rows.ids, rows.documents, candidates)
-        own = noise.ravel()[words.places]
-        chosen = _runs(words, np.minimum.reduceat(own, words.starts), own[words.starts], self.odds, rate)
-        return words.over_tokens(chosen.astype(np.int8), noise.shape)
+        unit_noise = noise.ravel()[words.places]
+        chosen = _choose_spans(
+            words, np.minimum.reduceat(unit_noise, words.starts), unit_noise[words.starts], self.odds, rate
+        )
+        return words.to_tokens(chosen.astype(np.int8), noise.shape)
 
 
 class NgramMasker(WordMasker):
@@ -91,12 +93,12 @@ class NgramMasker(WordMasker):
 
     def choose(self, rows: Rows, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
         words = self.lexicon.words(rows.ids, rows.documents, candidates)
-        own = noise.ravel()[words.places[words.starts]]
-        return words.over_tokens(_runs(words, own, own, self.odds, rate), noise.shape)
+        unit_noise = noise.ravel()[words.places[words.starts]]
+        return words.to_tokens(_choose_spans(words, unit_noise, unit_noise, self.odds, rate), noise.shape)
 
 
 def _without_overlaps(starts: np.ndarray, ends: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """The matches that are kept when each, by rank, is taken unless it overlaps one taken before."""
+    """Which matches to keep: in order of rank, each is kept unless it overlaps one that is already kept."""
     pairs = [np.zeros((2, 0), np.int64)]
     while len(left := np.flatnonzero(starts[len(pairs) :] < ends[: -len(pairs)])):
         pairs.append(np.stack([left, left + len(pairs)]))
@@ -104,9 +106,9 @@ def _without_overlaps(starts: np.ndarray, ends: np.ndarray, ranks: np.ndarray) -
     better, worse = np.where(ranks[left] <= ranks[right], (left, right), (right, left))
     kept = np.ones(len(starts), bool)
     while len(worse):
-        has_better_rival = np.zeros(len(starts), bool)
-        has_better_rival[worse] = True
-        kept[worse[~has_better_rival[better]]] = False
+        overlaps_better = np.zeros(len(starts), bool)
+        overlaps_better[worse] = True
+        kept[worse[~overlaps_better[better]]] = False
         undecided = kept[better] & kept[worse]
         better, worse = better[undecided], worse[undecided]
     return kept
@@ -139,7 +141,7 @@ _SAMPLE_TOKENS = 1_000_000
 
 
 def _spellings(term: str) -> set[str]:
-    """As written, and with the other cases, apostrophes and dashes of running text. An acronym keeps its capitals."""
+    """The term, and its variants with other cases, apostrophes and dashes. An acronym keeps its capitals."""
     words = term.split()
     plain = " ".join(word.lower() if word[1:].islower() else word for word in words)
     titled = " ".join(word[:1].upper() + word[1:] for word in words)
