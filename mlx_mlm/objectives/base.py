@@ -18,11 +18,11 @@ from mlx_mlm.ops.compiling import Traces
 
 T = TypeVar("T")
 
-_DROPOUT = 0x64726F70  # keeps dropout's seeds apart from the masks'
+_DROPOUT = 0x64726F70  # makes dropout's random stream independent of masking's
 
 
 class Draw(NamedTuple):
-    """All that a batch's randomness may depend on, beside the rows themselves."""
+    """The inputs of a batch's randomness, in addition to the rows."""
 
     seed: int
     epochs: np.ndarray  # (rows, 1): how often each row has been seen before
@@ -42,11 +42,11 @@ class Batch(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One run of a stack of layers over a batch, as the memory plan sees it."""
+    """The sizes of one forward pass through a stack of layers, for the memory plan."""
 
     config: EncoderConfig
-    kept: tuple[int, int, int]  # see MaskedLM
-    layers: int  # that the backward pass goes through
+    kept: tuple[int, int, int]  # see MaskedLM.saved_activations
+    layers: int  # the layers that the backward pass goes through
     tokens: int
     selected: int  # tokens that the last layer computes
     predicted: int  # rows that are scored against the vocabulary
@@ -63,14 +63,7 @@ class Pass(NamedTuple):
         selected = tokens if inputs.selection is None else inputs.selection.index.size
         if predicted is None:
             predicted = selected if "head" in model else 0
-        return cls(
-            model.config,
-            model.saved_activations,
-            layers,
-            tokens,
-            selected,
-            predicted,
-        )
+        return cls(model.config, model.saved_activations, layers, tokens, selected, predicted)
 
 
 class _EncoderAndExtras(nn.Module):
@@ -138,8 +131,8 @@ class Objective(abc.ABC):
         sums: dict[str, float] = {}
         counts: Counter[str] = Counter()
         for batch in batches:
-            own = self.forward(self._held_out_sums, batch.arrays)
-            sums = {name: sums.get(name, 0.0) + float(value) for name, value in own.items()}
+            batch_sums = self.forward(self._held_out_sums, batch.arrays)
+            sums = {name: sums.get(name, 0.0) + float(value) for name, value in batch_sums.items()}
             counts.update(batch.counts)
         return sums, dict(counts)
 
@@ -160,10 +153,10 @@ class Objective(abc.ABC):
 
 
 class Joint(Objective):
-    """The loss is not a sum over rows, but a function of a few features of all of them.
+    """An objective whose loss depends on all rows of a step together, through a few features of each row.
 
-    When a step is split, its features are computed first, then the loss's gradient for each, and then each part again
-    with its backward pass (gradient caching, Gao et al. 2021). Dropout follows the batch's noise, so the passes agree.
+    A step with several micro-batches uses gradient caching (Gao et al. 2021): compute all features, then the loss's
+    gradient for them, then each micro-batch again with its backward pass. Both passes use the same dropout seeds.
     """
 
     @abc.abstractmethod
@@ -172,7 +165,7 @@ class Joint(Objective):
 
     @abc.abstractmethod
     def joint_sums(self, values: mx.array, labels: mx.array) -> dict[str, mx.array]:
-        """From the features of all of a step's rows, in any order and with any padding. It uses no weights."""
+        """The summed losses, from the features of all of a step's rows, in any order. It must use no parameters."""
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
         return self.joint_sums(*self.features(arrays))

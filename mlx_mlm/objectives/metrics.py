@@ -6,7 +6,7 @@ import numpy as np
 
 
 def f1(right: np.ndarray, predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
-    """From counts for each class. As in scikit-learn, the macro mean is over the classes that occur on either side."""
+    """F1 from counts for each class. As in scikit-learn, macro F1 is over the predicted or expected classes."""
     both = predicted + expected
     if not both.any():
         return {"micro_f1": 1.0, "macro_f1": 1.0}
@@ -17,7 +17,7 @@ def f1(right: np.ndarray, predicted: np.ndarray, expected: np.ndarray) -> dict[s
 
 
 def correlations(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
-    """Both are 0 where one side is constant."""
+    """Spearman's and Pearson's correlation. Both are 0 if either array is constant."""
     return {"spearman": _pearson(_ranks(predicted), _ranks(expected)), "pearson": _pearson(predicted, expected)}
 
 
@@ -43,36 +43,36 @@ def ranking(queries: np.ndarray, scores: np.ndarray, relevant: np.ndarray) -> di
     order = np.lexsort((relevant, -scores, queries))
     groups = np.split(relevant[order], np.flatnonzero(np.diff(queries[order])) + 1)
     ranks = [np.flatnonzero(group) + 1 for group in groups if group.any() and not group.all()]
-    precisions = [np.mean(np.arange(1, len(own) + 1) / own) for own in ranks]
-    return {"mrr": float(np.mean([1 / own[0] for own in ranks])), "map": float(np.mean(precisions))}
+    precisions = [np.mean(np.arange(1, len(query_ranks) + 1) / query_ranks) for query_ranks in ranks]
+    return {"mrr": float(np.mean([1 / query_ranks[0] for query_ranks in ranks])), "map": float(np.mean(precisions))}
 
 
-_AT_ONCE = 2**22  # similarities
+_BLOCK_SIMILARITIES = 2**22
 
 
 def retrieval(examples: Sequence[Sequence[int]], vectors: np.ndarray, temperature: float) -> dict[str, float]:
-    """An example is the numbers of its anchor, its positive and its negatives. ``vectors`` has a row for each of them.
+    """Each example lists the ids of its anchor, positive and negatives. ``vectors`` has a row for each of those texts.
 
     The anchor's own text and its other positives are left out. A tie counts against the model.
     """
     texts = np.concatenate(examples)
     firsts = np.cumsum([0, *map(len, examples[:-1])])
-    offered = np.delete(np.arange(len(texts)), firsts)
-    numbers, places = np.unique(texts[offered], return_index=True)
-    candidates = vectors[offered[places]]
+    not_anchors = np.delete(np.arange(len(texts)), firsts)
+    numbers, places = np.unique(texts[not_anchors], return_index=True)
+    candidates = vectors[not_anchors[places]]
     columns = {number: column for column, number in enumerate(numbers.tolist())}
     left_out: dict[int, set[int]] = {}
     for anchor, positive, *_ in examples:
         left_out.setdefault(anchor, set()).update(columns[text] for text in (anchor, positive) if text in columns)
     ranks, losses = [], []
-    for start in range(0, len(examples), size := max(1, _AT_ONCE // len(candidates))):
+    for start in range(0, len(examples), size := max(1, _BLOCK_SIMILARITIES // len(candidates))):
         block = vectors[firsts[start : start + size]] @ candidates.T / temperature
         for logits, (anchor, positive, *_) in zip(block, examples[start : start + size], strict=True):
-            own = logits[columns[positive]]
+            positive_logit = logits[columns[positive]]
             others = np.delete(logits, list(left_out[anchor]))
-            ranks.append(1 + np.count_nonzero(others >= own))
-            top = others.max(initial=own)
-            losses.append(top - own + np.log(np.exp(own - top) + np.exp(others - top).sum()))
+            ranks.append(1 + np.count_nonzero(others >= positive_logit))
+            top = others.max(initial=positive_logit)
+            losses.append(top - positive_logit + np.log(np.exp(positive_logit - top) + np.exp(others - top).sum()))
     reciprocals = 1 / np.array(ranks)
     return {
         "loss": float(np.mean(losses)),

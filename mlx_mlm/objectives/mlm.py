@@ -27,11 +27,11 @@ def _round_up(value: float) -> int:
 
 def _slots(count: int, length: int, rate: float, spread: float) -> tuple[int, int]:
     """The number of target slots in a batch, and in one row."""
-    in_all = rate * count * length
-    in_row = rate * length
+    per_batch = rate * count * length
+    per_row = rate * length
     return (
-        min(count * length, _round_up(in_all + max(4, spread * math.sqrt(in_all)))),
-        min(length, _round_up(1.25 * in_row + 4 + spread * math.sqrt(in_row))),
+        min(count * length, _round_up(per_batch + max(4, spread * math.sqrt(per_batch)))),
+        min(length, _round_up(1.25 * per_row + 4 + spread * math.sqrt(per_row))),
     )
 
 
@@ -44,11 +44,11 @@ def coarse(*layouts: Layout) -> list[Layout]:
 def static_inputs(
     rows: Rows, masked: Masked, rate: float | tuple[float, float], spread: float = 0.0
 ) -> tuple[Inputs, Targets]:
-    """Inputs that select the targets, in one of a few shapes. No target is dropped, and spare slots have weight 0.
+    """Inputs that select the targets, padded to one of a few shapes so that few graphs are compiled.
 
-    Nearly every batch fits the slots that ``rate`` and a masker's ``spread`` predict: one size in five layouts. The
-    two ends of a schedule get three sizes in two layouts, or on long rows, where the layout matters more, two in
-    three. Two larger sizes give up the layout's shortcuts, so that they add one graph each.
+    A slot holds one target. No target is dropped, and unused slots have weight 0. With a constant ``rate`` there is one
+    number of slots, which nearly every batch fits. A schedule has three (two for long rows), and uses fewer layouts.
+    Two larger sizes serve the other batches. Each has only the most general layout, so it adds one graph.
     """
     count, length = masked.ids.shape
     by_row = masked.targets.sum(axis=1)
@@ -148,7 +148,7 @@ def in_slots(values: np.ndarray, capacity: int) -> mx.array:
 
 
 def selecting(inputs: Inputs, wanted: np.ndarray, capacity: int, width: int) -> tuple[Inputs, np.ndarray]:
-    """Inputs that select ``wanted`` (rows, length) instead, and (tokens,) the slot of each wanted token."""
+    """Change ``inputs`` to select ``wanted`` (rows, length). Also return each wanted token's slot, as (tokens,)."""
     selection = Selection.of(wanted, min(capacity, wanted.size), min(width, wanted.shape[1]))
     return inputs._replace(selection=selection), np.cumsum(wanted) - 1
 
@@ -170,12 +170,12 @@ class WithSecondLoss(MaskedLanguageModelling):
         return metrics
 
 
-def respaced(
-    rows: Rows, masked: Masked, repeats: np.ndarray, length: int, draw: Draw | None, *, most: int = 1
+def repeat_tokens(
+    rows: Rows, masked: Masked, repeats: np.ndarray, length: int, draw: Draw | None, *, max_repeats: int = 1
 ) -> tuple[Inputs, np.ndarray]:
-    """Rows of ``length`` that have each token of ``masked`` as often as ``repeats`` says, which is up to ``most``.
+    """Build rows of ``length`` in which each token of ``masked`` occurs ``repeats`` times, from 0 to ``max_repeats``.
 
-    Also gives (rows, length): where each token came from, counted row by row, or -1 for padding.
+    Also return (rows, length): each token's index in the flattened original rows, or -1 for padding.
     """
     shape = masked.ids.shape
     documents = np.resize(rows.documents, shape)
@@ -191,12 +191,14 @@ def respaced(
         return np.where(real, values.take(sources), values.dtype.type(padding))
 
     places = moved(np.array(Layout.of(documents).offsets))
-    layout = Layout.of(moved(documents, PADDING)).placed(places, copies if most > 1 else None, limit=shape[1] - 1)
-    # Left to vary with the batch, each of these would compile more graphs.
-    layout = layout._replace(whole=False, repeats=most)
+    layout = Layout.of(moved(documents, PADDING)).placed(
+        places, copies if max_repeats > 1 else None, limit=shape[1] - 1
+    )
+    # These are constant, because each new value would compile another graph.
+    layout = layout._replace(whole=False, repeats=max_repeats)
     noise = None
     if draw is not None:
-        streams = np.arange(shape[0] // len(rows) * most).reshape(-1, most, 1, 1)
-        seeds = draw.noise(rows.keys, streams).swapaxes(0, 1).reshape(most, -1)
+        streams = np.arange(shape[0] // len(rows) * max_repeats).reshape(-1, max_repeats, 1, 1)
+        seeds = draw.noise(rows.keys, streams).swapaxes(0, 1).reshape(max_repeats, -1)
         noise = mx.array(seeds[copies, sources].reshape(-1))
     return Inputs(mx.array(moved(masked.ids).reshape(-1)), layout, noise=noise), sources

@@ -1,4 +1,4 @@
-"""From a row of pieces to the encoder's inputs, and from its states to one vector for each piece."""
+"""Builds the encoder's inputs from a row of pieces, and pools its hidden states into one vector for each piece."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from mlx_mlm.pretrained.settings import Recipe
 
 
 def row_inputs(model: MaskedLM, row: Row, noise: np.ndarray | None = None) -> Inputs:
-    """Their shape depends only on the row's length and its ``longest``."""
+    """The encoder's inputs for ``row``. Their shape depends only on the row's length and its ``longest``."""
     length = row.ids.size
     layout = Layout.of(row.owners.copy())._replace(longest=min(length, row.longest), whole=False)
     types = mx.array(row.types[0]) if getattr(model.config, "type_vocab_size", 0) > 1 else None
@@ -28,7 +28,7 @@ def noise_of(taken: Taken, draw: Draw | None) -> np.ndarray | None:
 
 
 class Pooled(NamedTuple):
-    """Inputs whose result is a vector in each of some slots: a piece's first state, or the mean of its states."""
+    """Inputs that give one vector for each piece: its first hidden state, or the mean of its states."""
 
     inputs: Inputs
     firsts: mx.array  # (slots,)
@@ -53,7 +53,7 @@ class Pooled(NamedTuple):
         return cls(inputs._replace(selection=Selection.of(selected, slots, slots)), firsts, None)
 
     def vectors(self, model: MaskedLM) -> mx.array:
-        """(slots, width). For first states, the last layer computes no others."""
+        """(slots, width). With "cls" pooling, the last layer computes only the first token of each piece."""
         states = model(self.inputs)
         return states if self.shares is None else self.shares @ states
 
@@ -69,7 +69,7 @@ def unit(vectors: mx.array) -> mx.array:
 
 
 def slots_for(row: Row) -> int:
-    """Room for a result for each piece. Where passes are compiled, it mostly follows from the row's length."""
+    """The number of output slots, at least one for each piece. It is rounded up if passes are compiled."""
     return rounded(max(len(row.starts), row.ids.size // 32, 8), 1) if compiles() else len(row.starts)
 
 
@@ -130,8 +130,8 @@ class Vectors(NamedTuple):
         return (unit(vectors) if recipe.normalize else vectors)[:, : recipe.truncate_dim]
 
     def _maxima(self, states: mx.array, owners: mx.array) -> mx.array:
-        """One more slot takes the tokens that do not count."""
+        """Max pooling. Tokens that are not pooled go to an extra slot, which is dropped."""
         maxima = mx.full((self.slots + 1, states.shape[1]), -mx.inf).at[owners].maximum(states)[:-1]
         maxima = mx.where(mx.isneginf(maxima), 0, maxima)
-        # A scattered maximum may pass over NaN, which would hide an overflow.
+        # A scattered maximum may ignore NaN, which would hide an overflow.
         return mx.where(mx.isnan(states).any(), mx.nan, maxima)

@@ -1,4 +1,4 @@
-"""T5's objective: the decoder writes the spans that were taken from the encoder's text."""
+"""T5's objective: the decoder predicts the spans that were removed from the encoder's input."""
 
 import math
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ class SpanCorruption(Objective):
         self.rates, self.mean_span, self.static_masks = rates, mean_span, static_masks
         self.label_smoothing, self.pad_id = label_smoothing, tokenizer.pad_id
         self.sentinels = sentinel_ids(tokenizer)
-        self._marks = [*self.sentinels, *tokenizer.suffix]
+        self._special_ids = [*self.sentinels, *tokenizer.suffix]
         self.weights = {"written": 1.0}
 
     def corrupted(self, rows: Rows, draw: Draw | None) -> tuple[Tokens, Tokens]:
@@ -74,7 +74,7 @@ class SpanCorruption(Objective):
         return corrupt(rows, self.sentinels, draw.seed, epochs, rate=rate, mean_span=self.mean_span)
 
     def _shapes(self, length: int) -> list[tuple[int, int]]:
-        """Four lengths for a row's source and target. The first suits one full document, and the last anything."""
+        """Four (source, target) lengths for a row. The first fits one full document, and the last fits any row."""
         ends = (corrupted_lengths(max(2, length - 1), rate, self.mean_span) for rate in self.rates)
         source, target = (max(pair) for pair in zip(*ends, strict=True))
         shapes = [(_round_up(source + (length - source) * (g - 1)), _round_up(target * g)) for g in _GROWTH]
@@ -90,17 +90,19 @@ class SpanCorruption(Objective):
 
         real = target.documents != PADDING
         follows = np.diff(target.documents, axis=1, prepend=PADDING) == 0
-        written = np.where(follows, np.roll(target.ids, 1, axis=1), self.encoder.config.start_id)
+        decoder_ids = np.where(follows, np.roll(target.ids, 1, axis=1), self.encoder.config.start_id)
         # With two layouts for the encoder and one for the decoder, there are at most eight graphs.
         layout = Layout.of(source.documents)
         quarter = lengths[0] // 4
-        reading = layout._replace(longest=quarter if layout.longest <= quarter else lengths[0], whole=False)
-        writing = Layout.of(target.documents)._replace(longest=lengths[1], whole=False)
+        encoder_layout = layout._replace(longest=quarter if layout.longest <= quarter else lengths[0], whole=False)
+        decoder_layout = Layout.of(target.documents)._replace(longest=lengths[1], whole=False)
         noises = [draw and mx.array(draw.noise(side.keys, n).reshape(-1)) for n, side in enumerate((source, target))]
         pairs = Pairs(
-            Inputs(mx.array(source.ids.reshape(-1)), reading, noise=noises[0]),
+            Inputs(mx.array(source.ids.reshape(-1)), encoder_layout, noise=noises[0]),
             # The selection puts the padding last, where the loss skips it.
-            Inputs(mx.array(written.reshape(-1)), writing, Selection.of(real, real.size, lengths[1]), noises[1]),
+            Inputs(
+                mx.array(decoder_ids.reshape(-1)), decoder_layout, Selection.of(real, real.size, lengths[1]), noises[1]
+            ),
             Facing.of(target.documents, source.documents),
         )
         counts = {"written": len(sides[1].ids)}
@@ -108,7 +110,7 @@ class SpanCorruption(Objective):
         weights = (np.arange(real.size) < counts["written"]).astype(np.float32)
         in_spans = None
         if draw is None:
-            text = weights * ~np.isin(ids, self._marks)
+            text = weights * ~np.isin(ids, self._special_ids)
             counts["spans"] = int(np.count_nonzero(text))
             in_spans = mx.array(text)
         arrays = Arrays(pairs, Targets(mx.array(ids), mx.array(weights)), in_spans)
@@ -136,13 +138,13 @@ class SpanCorruption(Objective):
 
     def passes(self, arrays: Any) -> list[Pass]:
         model = self.encoder
-        source, written, _ = arrays.pairs
-        residual, narrow, wide = model.saved_activations
+        source, target, _ = arrays.pairs
+        residual, hidden, mlp = model.saved_activations
         layers = len(model.decoder_layers)
-        tokens = written.ids.size
+        tokens = target.ids.size
         # The encoder's states and their gradient, and each decoder layer's keys and values of them.
         cross_attention = 4 * source.ids.size * 2 * (model.config.hidden_size + layers * model.config.attention_width)
         decoding = Pass(
-            model.config, (residual + 1, -(-3 * narrow // 2), wide), layers, tokens, tokens, tokens, cross_attention
+            model.config, (residual + 1, -(-3 * hidden // 2), mlp), layers, tokens, tokens, tokens, cross_attention
         )
         return [Pass.of(model, source, predicted=0), decoding]

@@ -1,4 +1,4 @@
-"""What the training loop asks of a task, and what all fine-tuning tasks share."""
+"""The interface between the training loop and a task, and the base class of fine-tuning tasks."""
 
 import abc
 import dataclasses
@@ -82,7 +82,7 @@ class Task(abc.ABC, Generic[S]):
     """
 
     wording: Wording
-    fills_masks = False  # whether the report can try the result's masked-LM head on held-out sentences
+    fills_masks = False  # whether the report can show filled masks in held-out sentences
 
     def __init__(self, settings: S, masker: object = None) -> None:
         self.settings, self.masker = settings, masker
@@ -163,7 +163,7 @@ class Finetuning(Task[F]):
     def predict(cls, pretrained: Pretrained, given: list[Texts] | None, settings: Any) -> Iterator[Result]:
         """A result for each of the ``given`` inputs; or with None, for each record of ``settings.data``.
 
-        Only a task with ``predict_settings`` is asked, and ``settings`` is an instance of those.
+        This is called only if the task has ``predict_settings``. ``settings`` is an instance of that class.
         """
         raise NotImplementedError
 
@@ -200,9 +200,9 @@ class Finetuning(Task[F]):
         config, keys = config_of(settings.model)
         require(Ability.TAKES_HEADS, config.model_type, settings.model)
         if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
-            own = labels_in(keys)
-            if set(labels) <= set(own) or len(labels) == len(own) == 1:
-                labels = own
+            saved = labels_in(keys)
+            if set(labels) <= set(saved) or len(labels) == len(saved) == 1:
+                labels = saved
                 logger.info("%s has these labels already, so its classifier is trained further.", settings.model)
         return load_for(
             settings.model, task, labels=labels, training=True, seed=settings.seed, dropout=settings.dropout
@@ -210,7 +210,7 @@ class Finetuning(Task[F]):
 
     def read(self, pretrained: Pretrained) -> Labelled:
         _, train, valid = self.items
-        held_out = self.examples(pretrained, valid, training=False) if valid else None  # first: it fails more often
+        held_out = self.examples(pretrained, valid, training=False) if valid else None  # first, to report errors early
         return Labelled(
             Examples(self.examples(pretrained, train, training=True), pretrained.tokenizer),
             Examples(held_out, pretrained.tokenizer) if held_out else None,

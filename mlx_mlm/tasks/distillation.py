@@ -1,4 +1,4 @@
-"""Masked language modelling that also follows a teacher: its distribution at the targets, and its hidden states."""
+"""Distillation: masked language modelling that also matches a teacher's predictions and hidden states."""
 
 import dataclasses
 import itertools
@@ -46,7 +46,7 @@ def _standardised(x: mx.array) -> mx.array:
 
 
 class Distillation(MaskedLanguageModelling):
-    """``teacher`` has the student's token ids, and is never changed. ``seed`` draws a projection if one is needed."""
+    """``teacher`` has the student's token ids, and is never changed. ``seed`` initialises the projection, if any."""
 
     def __init__(
         self,
@@ -97,35 +97,37 @@ class Distillation(MaskedLanguageModelling):
     def _with_states(self, inputs: Inputs, real: mx.array) -> tuple[list[mx.array], mx.array]:
         """Both models' last states at the targets; and over all tokens, the sum of the mean squared difference.
 
-        States are standardised first, since a pre-norm model's grow a thousandfold with depth.
+        States are standardised first, because in a pre-norm model they grow about 1,000 times with depth.
         """
-        ours = _states(self.encoder, inputs, range(len(self.depths)))
-        theirs = _states(self.teacher, inputs._replace(noise=None), self.depths)
+        student_states = _states(self.encoder, inputs, range(len(self.depths)))
+        teacher_states = _states(self.teacher, inputs._replace(noise=None), self.depths)
         errors = mx.zeros_like(real)
-        for depth, x in ours.items():
+        for depth, x in student_states.items():
             x = x if self.projection is None else self.projection(x)
-            errors += mx.square(_standardised(x) - _standardised(theirs[self.depths[depth]])).mean(axis=1)
-        return [selected(states[max(states)], inputs) for states in (ours, theirs)], (errors * real).sum() / len(ours)
+            errors += mx.square(_standardised(x) - _standardised(teacher_states[self.depths[depth]])).mean(axis=1)
+        return [selected(states[max(states)], inputs) for states in (student_states, teacher_states)], (
+            errors * real
+        ).sum() / len(student_states)
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
         inputs, targets, real = arrays
         student = self.encoder
         teacher = self.teacher
-        own = {}
+        hidden_sums = {}
         if self.depths:
-            (ours, theirs), own["hidden"] = self._with_states(inputs, real)
+            (student_states, teacher_states), hidden_sums["hidden"] = self._with_states(inputs, real)
         else:
-            ours = student(inputs)
-            theirs = teacher(inputs._replace(noise=None))
+            student_states = student(inputs)
+            teacher_states = teacher(inputs._replace(noise=None))
         gradients = gradients_for(student, training=training)
         sums = teacher_loss(
-            Logits(student.head(ours).astype(student.dtype), *student.vocabulary()),
-            Logits(teacher.head(theirs).astype(teacher.dtype), *self.output),
+            Logits(student.head(student_states).astype(student.dtype), *student.vocabulary()),
+            Logits(teacher.head(teacher_states).astype(teacher.dtype), *self.output),
             targets,
             self.mixture._replace(label_smoothing=self.label_smoothing if training else 0.0),
             gradients=gradients,
         )
-        return own | dict(zip(("tokens", "mlm", "teacher", "correct", "agreeing"), sums, strict=True))
+        return hidden_sums | dict(zip(("tokens", "mlm", "teacher", "correct", "agreeing"), sums, strict=True))
 
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         targets = max(1, counts.get("tokens", 0))

@@ -1,4 +1,4 @@
-"""Replaced-token detection: a generator fills the masks, and the encoder tells which tokens are not the original."""
+"""ELECTRA's replaced-token detection: a generator fills the masks, and a discriminator finds the replaced tokens."""
 
 import dataclasses
 import functools
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 def common_tables(discriminator: MaskedLM, generator: MaskedLM) -> dict[str, tuple[Embedding, Embedding]]:
-    """The tables whose rows mean the same to both, by name. Empty unless that of the tokens is among them."""
+    """The embedding tables that both models can share, by name. Empty if the token table cannot be shared."""
     models = (discriminator, generator)
     names = ["tokens", "types"]
     if len({getattr(model.config, "first_position", 0) for model in models}) == 1:
@@ -56,9 +56,9 @@ def common_tables(discriminator: MaskedLM, generator: MaskedLM) -> dict[str, tup
 
 
 class Pairing(nn.Module):
-    """The ``generator``, which owns the common tables; and if they are disentangled, the discriminator's differences.
+    """Holds the ``generator``, which owns the shared tables, and the discriminator's differences if disentangled.
 
-    The discriminator's own copies then stay frozen and unused, until :meth:`write_back` brings them up to date.
+    The discriminator's own tables stay frozen and unused, until :meth:`write_back` updates them.
     ``sharing`` is "shared", "disentangled" or "none". Tables that are to be shared must be equal already.
     """
 
@@ -86,7 +86,7 @@ class Pairing(nn.Module):
 
     @contextmanager
     def sharing_with(self, discriminator: MaskedLM) -> Iterator[None]:
-        """While this lasts, the discriminator reads the common tables."""
+        """Inside this context, the discriminator reads the shared tables."""
         embeddings = discriminator.embeddings
         own = {name: embeddings[name] for name in self.shared}
         try:
@@ -106,7 +106,7 @@ class Pairing(nn.Module):
 
 
 DISCRIMINATOR_WEIGHT = 50.0
-# Streams of noise, beyond those of the generator's dropout.
+# Numbers of random streams, above those of the generator's dropout.
 _DISCRIMINATOR = 1 << 16
 _SAMPLING = 2 << 16
 
@@ -114,9 +114,9 @@ _SAMPLING = 2 << 16
 class Arrays(NamedTuple):
     masked: Inputs  # for the generator
     targets: Targets
-    seeds: mx.array  # of each slot's sample
-    original: Inputs  # for the discriminator, once the samples are in
-    slots: mx.array  # each token's, or -1 if it is not a target
+    seeds: mx.array  # for sampling each slot's token
+    original: Inputs  # for the discriminator, after the sampled tokens are inserted
+    slots: mx.array  # each token's slot, or -1 if it is not a target
     real: mx.array  # 1 for each token, and 0 for padding
 
 
@@ -224,8 +224,8 @@ _SHARING = {"shared": "shared embeddings", "disentangled": "disentangled embeddi
 def generator_config(config: EncoderConfig, share: float | None) -> EncoderConfig:
     """A new generator for a discriminator of ``config``, with ``share`` of its width.
 
-    For the BERT-like families it is an ELECTRA, whose projection lets a narrow model read a wide table. Any other
-    has one of its own family, by default of the full width and half the depth, as in DeBERTaV3.
+    For the BERT-like families it is an ELECTRA, whose projection lets a narrow model read a wide table. Other families
+    get one of the same family, by default with the full width and half the depth, as in DeBERTaV3.
     """
     family = FAMILIES[config.model_type]
     bert_like = family.model == FAMILIES["electra"].model
@@ -270,7 +270,7 @@ class ElectraTask(MaskedLMTask):
 
     def starting_model(self) -> Pretrained:
         pretrained = super().starting_model()
-        # A new head starts at the share that is replaced. If it started at 50%, its first gradients would
+        # A new head's bias predicts the mask rate. If it started at 50%, its first gradients would
         # only push the whole encoder to predict "original".
         if not mx.any((out := pretrained.model.classifier.out).bias):
             rate = min(0.5, max(0.01, rate_ends(super().resolved(pretrained).mask_rate)[0]))
@@ -312,10 +312,10 @@ class ElectraTask(MaskedLMTask):
             return "none"
         if not tables:
             ours, theirs = (side.embeddings.tokens.matrix.shape for side in (model, self.generator.model))
-            way = "choose another --generator" if settings.generator else "leave out --generator-size"
+            advice = "choose another --generator" if settings.generator else "leave out --generator-size"
             raise MlxMlmError(
                 f"--embedding-sharing {asked} needs tables of one shape, but the model's is {ours} and the "
-                f"generator's {theirs}. Use --embedding-sharing none, or {way}."
+                f"generator's {theirs}. Use --embedding-sharing none, or {advice}."
             )
         frozen = not model.embeddings.tokens.trainable_parameters()
         if frozen and asked == "disentangled":
@@ -333,11 +333,11 @@ class ElectraTask(MaskedLMTask):
                 )
             return asked or ("disentangled" if deberta and not frozen else "none")
         # A new discriminator's first gradients would damage a trained generator's table.
-        apart = deberta or (settings.generator and settings.from_scratch)
-        return asked or ("disentangled" if apart and not frozen else "shared")
+        disentangle = deberta or (settings.generator and settings.from_scratch)
+        return asked or ("disentangled" if disentangle and not frozen else "shared")
 
     def _copy_shared_tables(self, pretrained: Pretrained) -> None:
-        """A model of random weights takes the other's tables."""
+        """Copy the shared tables to the model that has random weights."""
         for ours, theirs in common_tables(pretrained.model, self.generator.model).values():
             if not self.settings.generator:
                 theirs.set_matrix(ours.matrix)

@@ -22,7 +22,7 @@ from mlx_mlm.objectives.mlm import (
     MaskedLanguageModelling,
     coarse,
     gradients_for,
-    respaced,
+    repeat_tokens,
 )
 from mlx_mlm.ops.alignment import Graphs, alignment_losses
 from mlx_mlm.ops.gather import gather
@@ -35,9 +35,9 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.tasks.mlm import MaskedLMTask
 from mlx_mlm.tasks.train_settings import TrainSettings
 
-# Subtracted from a transition's score for each mask between its end and the next mask. Without it, the likeliest
-# paths jump to a document's last nodes, where no state knows the tokens that it is asked for.
-LEAP_COST = 2.0
+# Subtracted from a transition's score for each mask that it skips. Without it, the likeliest paths jump to a
+# document's last nodes, whose states have no information about the tokens that they must predict.
+SKIP_PENALTY = 2.0
 
 
 class Lattice(NamedTuple):
@@ -46,8 +46,8 @@ class Lattice(NamedTuple):
     graphs: Graphs
     ids: mx.array  # (rows, targets)
     shares: mx.array  # (rows, targets): one over the number of targets in the document
-    homes: mx.array  # (rows, nodes): the target in whose place each node stands
-    own: Targets  # that target's token, for each slot of the selection
+    homes: mx.array  # (rows, nodes): the target at whose position each node is
+    own: Targets  # the token at each node's position, for each slot of the selection
 
 
 class Transitions(nn.Module):
@@ -57,19 +57,19 @@ class Transitions(nn.Module):
         self.query, self.key = (Linear(width, width, bias=False, std=config.initializer_range) for _ in range(2))
 
     def __call__(self, states: mx.array, grid: mx.array, homes: mx.array) -> mx.array:
-        """Scores (rows, nodes, nodes), from ``states`` in slots and the ``grid`` that names each node's."""
+        """Scores (rows, nodes, nodes), from ``states`` in slots and the ``grid`` of each node's slot."""
         q, k = (_by_row(layer(states), grid) for layer in (self.query, self.key))
-        leaps = mx.abs(homes[:, None] - homes[:, :, None] - 1)
-        return (q * states.shape[1] ** -0.5) @ k.swapaxes(1, 2) - LEAP_COST * leaps
+        skipped = mx.abs(homes[:, None] - homes[:, :, None] - 1)
+        return (q * states.shape[1] ** -0.5) @ k.swapaxes(1, 2) - SKIP_PENALTY * skipped
 
 
 def _by_row(table: mx.array, index: mx.array) -> mx.array:
     return gather(table, index.reshape(-1)).astype(mx.float32).reshape(*index.shape, -1)
 
 
-def _left_aligned(values: np.ndarray, chosen: np.ndarray, width: int, spare: int = 0) -> np.ndarray:
-    """(rows, width): each row's ``chosen`` values, and then ``spare``."""
-    result = np.full((len(chosen), width), spare, values.dtype)
+def _left_aligned(values: np.ndarray, chosen: np.ndarray, width: int, fill: int = 0) -> np.ndarray:
+    """(rows, width): each row's ``chosen`` values, and then ``fill``."""
+    result = np.full((len(chosen), width), fill, values.dtype)
     result[np.arange(width) < chosen.sum(axis=1)[:, None]] = values[chosen]
     return result
 
@@ -91,10 +91,10 @@ class ExLM(MaskedLanguageModelling):
         initialize(self.extras, seed + 2)
         self.states = states
         self.weights = {"alignment": 1.0}
-        self.hider = TokenMasker(tokenizer, rate=EVALUATION_RATE, mask_share=1, random_share=0)
+        self.alignment_masker = TokenMasker(tokenizer, rate=EVALUATION_RATE, mask_share=1, random_share=0)
 
     def batch(self, rows: Rows, draw: Draw | None) -> Batch:
-        masked = self.hider(rows, EVALUATION_SEED) if draw is None else self.mask(rows, draw)
+        masked = self.alignment_masker(rows, EVALUATION_SEED) if draw is None else self.mask(rows, draw)
         inputs, lattice, documents = self.expanded(rows, masked, draw)
         counts = {"alignment": documents, "mlm": int(masked.targets.sum())}
         plain = self.in_slots(rows, self.mask(rows, None), None) if draw is None else None
@@ -103,15 +103,15 @@ class ExLM(MaskedLanguageModelling):
     def expanded(self, rows: Rows, masked: Masked, draw: Draw | None) -> tuple[Inputs, Lattice, int]:
         """Longer rows that select the nodes, their lattice, and how many documents have anything hidden."""
         count, length = shape = masked.ids.shape
-        opens = changes(np.resize(rows.documents, shape))
-        numbers = (np.cumsum(opens, dtype=np.int32) - 1).reshape(shape)
-        hiding = np.bincount(numbers[masked.targets], minlength=opens.sum()) > 0
+        is_start = changes(np.resize(rows.documents, shape))
+        numbers = (np.cumsum(is_start, dtype=np.int32) - 1).reshape(shape)
+        has_targets = np.bincount(numbers[masked.targets], minlength=is_start.sum()) > 0
         # Every path goes through a document's two ends, so each has one state.
-        ends = (opens | np.roll(opens, -1)) & hiding[numbers]
+        ends = (is_start | np.roll(is_start, -1)) & has_targets[numbers]
         inner = masked.targets & ~ends
         wanted = masked.targets | ends
 
-        # A schedule goes through three sizes, so all else must vary less.
+        # A schedule of rates already needs three sizes, so the other dimensions get fewer, to limit the graphs.
         rate = EVALUATION_RATE if draw is None else self.rate
         low = np.min(rate)
         high = np.max(rate)
@@ -123,19 +123,21 @@ class ExLM(MaskedLanguageModelling):
         longer = length + (self.states - 1) * masks
         width = min(longer, self.states * masks + anchors)
         steps = min(length, masks + anchors)
-        inputs, sources = respaced(rows, masked, np.where(inner, self.states, 1), longer, draw, most=self.states)
+        inputs, sources = repeat_tokens(
+            rows, masked, np.where(inner, self.states, 1), longer, draw, max_repeats=self.states
+        )
         if low < high:
             inputs = inputs._replace(layout=coarse(inputs.layout)[0])
         nodes = (sources != PADDING) & wanted.take(sources)
 
-        def of_nodes(values: np.ndarray, spare: int = 0) -> mx.array:
-            return mx.array(_left_aligned(values.take(sources), nodes, width, spare))
+        def of_nodes(values: np.ndarray, fill: int = 0) -> mx.array:
+            return mx.array(_left_aligned(values.take(sources), nodes, width, fill))
 
-        def of_targets(values: np.ndarray, spare: int = 0) -> mx.array:
-            return mx.array(_left_aligned(values, wanted, steps, spare))
+        def of_targets(values: np.ndarray, fill: int = 0) -> mx.array:
+            return mx.array(_left_aligned(values, wanted, steps, fill))
 
         ids = np.resize(rows.ids, shape)
-        sizes = np.bincount(numbers[wanted], minlength=len(hiding))[numbers]
+        sizes = np.bincount(numbers[wanted], minlength=len(has_targets))[numbers]
         own = np.zeros(count * width, np.int32)
         own[: nodes.sum()] = ids.take(sources[nodes])
         lattice = Lattice(
@@ -145,12 +147,12 @@ class ExLM(MaskedLanguageModelling):
             of_nodes(np.cumsum(wanted, axis=1, dtype=np.int32) - 1),
             Targets(mx.array(own), mx.array((np.arange(len(own)) < nodes.sum()).astype(np.float32))),
         )
-        return inputs._replace(selection=Selection.of(nodes, len(own), width)), lattice, int(hiding.sum())
+        return inputs._replace(selection=Selection.of(nodes, len(own), width)), lattice, int(has_targets.sum())
 
     def own_losses(self, features: mx.array, own: Targets) -> mx.array:
         """(slots,): each node's cross-entropy, with no logits kept.
 
-        How much a node counts is known only after the alignment, so the fused loss runs in the backward pass, with
+        A node's weight is known only after the alignment, so the fused loss runs in the backward pass, with
         the cotangents as its weights.
         """
         model = self.encoder
@@ -173,7 +175,7 @@ class ExLM(MaskedLanguageModelling):
         return forward(features, matrix, or_zeros(bias, matrix))
 
     def emissions(self, states: mx.array, grid: mx.array, lattice: Lattice) -> mx.array:
-        """Log-probabilities (rows, targets, nodes): a node's own token's, plus the difference of two logits."""
+        """Log-probabilities (rows, targets, nodes), as that of the node's own token plus a difference of two logits."""
         model = self.encoder
         features = model.head(states).astype(model.dtype)
         matrix, bias = model.vocabulary()

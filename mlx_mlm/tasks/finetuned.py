@@ -97,7 +97,7 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
 
 
 def task_of(model: str) -> str | None:
-    """What a model was fine-tuned for, as far as its small files tell."""
+    """The task that a model was fine-tuned for, from its config files. The weights are not read."""
     folder = find_model(model, weights=False)
     saved = SavedModel(model, folder, *read_config(folder / CONFIG))
     head = FAMILIES[saved.config.model_type].task_named(saved.config_keys)
@@ -118,10 +118,10 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
             f"{given.model} is not fine-tuned for a task. Give --task: one of {', '.join(FINETUNING_TASKS)}."
         )
     kind = settings_of(task)
-    own = ("task", "batch_size", "dtype")
-    chosen = {name: value for name, value in values.items() if value is not None and name not in own}
-    if odd := chosen.keys() - declarations(kind).keys():
-        raise MlxMlmError(f"--{odd.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
+    eval_only = ("task", "batch_size", "dtype")
+    chosen = {name: value for name, value in values.items() if value is not None and name not in eval_only}
+    if unknown := chosen.keys() - declarations(kind).keys():
+        raise MlxMlmError(f"--{unknown.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
     job = task_for(kind.build(chosen))
     assert isinstance(job, Finetuning)
     items = read_held_out(given.data, job.read_held_out)

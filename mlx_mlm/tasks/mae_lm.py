@@ -1,4 +1,4 @@
-"""MAE-LM (Meng et al. 2023): the encoder reads only the tokens that are left, and a light decoder fills the gaps."""
+"""MAE-LM (Meng et al. 2023): the encoder reads only unmasked tokens, and a small decoder predicts the masked ones."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, MatrixModule
 from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.objectives.base import Batch, Draw, Pass
-from mlx_mlm.objectives.mlm import EVALUATION_RATE, MaskedLanguageModelling, coarse, respaced
+from mlx_mlm.objectives.mlm import EVALUATION_RATE, MaskedLanguageModelling, coarse, repeat_tokens
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM
 from mlx_mlm.pretrained.loading import Pretrained
@@ -37,17 +37,17 @@ class Gaps(nn.Module):
         self.norm = LayerNorm(config.hidden_size, eps=config.norm_eps, bias=False)
 
     def __call__(self, states: mx.array, inputs: Inputs) -> mx.array:
-        """``inputs.ids`` name rows of ``states``; the number after the last is a gap."""
+        """``inputs.ids`` are indices into ``states``. The index ``len(states)`` means a gap."""
         x = gather(mx.concatenate([states, self.gap.weight]), inputs.ids)
         return self.norm(x + self.positions(inputs.layout.positions(0)))
 
 
 class Decoder(ModernBert):
-    """Pre-norm layers of the encoder's width, which train at the rates of any family, under that family's ``head``."""
+    """Pre-norm layers of the encoder's width, and the encoder's ``head``. Pre-norm suits any learning rate."""
 
     def __init__(self, encoder: MaskedLM, head: nn.Module, *, layers: int, length: int, seed: int) -> None:
         given, width = encoder.config, encoder.config.hidden_size
-        # Rotary positions turn pairs, so a head's size is even.
+        # Rotary embeddings need an even head size.
         heads = max(count for count in range(1, given.num_attention_heads + 1) if width % (2 * count) == 0)
         config = ModernBertConfig(
             model_type="modernbert",
@@ -65,7 +65,7 @@ class Decoder(ModernBert):
         self.embeddings = Gaps(config)
         self.initialize(seed)
         self.head = head
-        # A function and not the module, which would then be a parameter of both.
+        # Store a function: storing the module would make it a parameter of both the encoder and the decoder.
         self._output = lambda: encoder.embeddings.tokens if given.tie_word_embeddings else self.head.decoder
 
     @property
@@ -73,7 +73,7 @@ class Decoder(ModernBert):
         return self._output()
 
     def restored(self, states: mx.array, inputs: Inputs) -> mx.array:
-        """What the output matrix is applied to, at the gaps that ``inputs`` select."""
+        """The features for the output matrix, at the gaps that ``inputs`` select."""
         x = self.embeddings(states, inputs)
         for layer in self.layers:
             x = self.apply_layer(layer, x, inputs if layer is self.layers[-1] else inputs.whole())
@@ -101,17 +101,17 @@ class MaeLM(MaskedLanguageModelling):
         full, targets = self.in_slots(rows, masked, draw)
         real = rows.documents != PADDING
         # A user's own masker may hide tokens that it does not predict.
-        left = np.resize(real, masked.ids.shape) & ~masked.targets & (masked.ids != self.tokenizer.mask_id)
+        visible = np.resize(real, masked.ids.shape) & ~masked.targets & (masked.ids != self.tokenizer.mask_id)
         rate = EVALUATION_RATE if draw is None else self.rate
-        length = shorter_length(left.sum(axis=1).max(), left.shape[1], rate)
-        inputs, sources = respaced(rows, masked, left, length, draw)
+        length = shorter_length(visible.sum(axis=1).max(), visible.shape[1], rate)
+        inputs, sources = repeat_tokens(rows, masked, visible, length, draw)
         if np.ptp(rate):
-            reading, restoring = coarse(inputs.layout, full.layout._replace(whole=False))
-            inputs = inputs._replace(layout=reading)
-            full = full._replace(layout=restoring)
-        back = np.full(left.size, sources.size, np.int32)
-        back[left.ravel()] = np.flatnonzero(sources != PADDING)
-        arrays = inputs, full._replace(ids=mx.array(back), noise=None), targets
+            encoder_layout, decoder_layout = coarse(inputs.layout, full.layout._replace(whole=False))
+            inputs = inputs._replace(layout=encoder_layout)
+            full = full._replace(layout=decoder_layout)
+        sources_back = np.full(visible.size, sources.size, np.int32)
+        sources_back[visible.ravel()] = np.flatnonzero(sources != PADDING)
+        arrays = inputs, full._replace(ids=mx.array(sources_back), noise=None), targets
         return Batch(arrays, {"mlm": int(masked.targets.sum())}, int(real.sum()))
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
@@ -124,7 +124,7 @@ class MaeLM(MaskedLanguageModelling):
         return [Pass.of(self.encoder, arrays[0]), Pass.of(self.extras, arrays[1])]
 
 
-MOST_DECODER_LAYERS = 4  # unless more are asked for
+MAX_DEFAULT_DECODER_LAYERS = 4
 
 
 class MaeLMTask(MaskedLMTask):
@@ -150,8 +150,8 @@ class MaeLMTask(MaskedLMTask):
         return pretrained
 
     def resolved(self, pretrained: Pretrained) -> TrainSettings:
-        usual = min(MOST_DECODER_LAYERS, max(1, pretrained.config.num_hidden_layers // 3))
-        return dataclasses.replace(super().resolved(pretrained), decoder_layers=self.settings.decoder_layers or usual)
+        default = min(MAX_DEFAULT_DECODER_LAYERS, max(1, pretrained.config.num_hidden_layers // 3))
+        return dataclasses.replace(super().resolved(pretrained), decoder_layers=self.settings.decoder_layers or default)
 
     def objective(self, pretrained: Pretrained, data: Corpus) -> MaeLM:
         settings, model = self.settings, pretrained.model
@@ -161,7 +161,7 @@ class MaeLMTask(MaskedLMTask):
         decoder = Decoder(model, head, seed=settings.seed + 2, **shape)
         if settings.lora_rank:
             decoder.decoder.freeze()
-        # The loss makes the gradients of the output matrix and its bias together, so the bias alone would cost both.
+        # The loss computes the gradients of the output matrix and its bias together. Freeze both to save that work.
         if not decoder.decoder.trainable_parameters():
             head.freeze(keys="bias", recurse=False)
         return MaeLM(model, pretrained.tokenizer, decoder, **self.masking(pretrained.tokenizer, data))
@@ -171,7 +171,7 @@ class MaeLMTask(MaskedLMTask):
 
 
 def _in_floats(head: nn.Module) -> nn.Module:
-    """Without the quantisation or the adapters of the checkpoint that it came from."""
+    """Convert ``head`` to float32, with any adapters merged in and any quantisation removed."""
     for module in head.modules():
         if isinstance(module, MatrixModule):
             module.set_matrix(module.merged().astype(mx.float32))

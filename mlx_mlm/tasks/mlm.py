@@ -66,7 +66,7 @@ class MaskedLMTask(Task[TrainSettings]):
     def masking(self, tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
         """The arguments of :class:`MaskedLanguageModelling` that follow its model and tokenizer.
 
-        The user's own masker is a :class:`Masker`, a subclass to make from the settings, or a function.
+        The user's own masker is a :class:`Masker`, a subclass that is built from the settings, or a function.
         """
         settings, masker = self.settings, self.masker
         if masker is None:
@@ -108,10 +108,12 @@ class MaskedLMTask(Task[TrainSettings]):
         settings = self.settings
         if self.masker is not None:
             return f"masking with {name_of(self.masker)}"
-        rates = " to ".join(f"{100 * rate:.3g}%" for rate in dict.fromkeys(rate_ends(settings.mask_rate)))
         units = f" in {_UNITS[settings.masking]}" if settings.masking in _UNITS else ""
         predicted = f" and predicting {100 * settings.predict_rate:.3g}%" if settings.predict_rate else ""
-        return f"masking {rates}{units}{predicted}"
+        return f"masking {self.describe_rates()}{units}{predicted}"
+
+    def describe_rates(self) -> str:
+        return " to ".join(f"{100 * rate:.3g}%" for rate in dict.fromkeys(rate_ends(self.settings.mask_rate)))
 
 
 def read_corpus(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:
@@ -135,10 +137,10 @@ def check_companion(settings: TrainSettings, role: str, pretrained: Pretrained) 
         raise MlxMlmError(f"--{role} {name} is a {config.model_type}. Choose one of type {', '.join(ENCODERS)}.")
     ours, theirs = (tokenizer.backend.get_vocab() for tokenizer in (pretrained.tokenizer, load_tokenizer(name)[0]))
     if ours != theirs:
-        alike = sum(theirs.get(token) == index for token, index in ours.items())
+        same_ids = sum(theirs.get(token) == index for token, index in ours.items())
         raise MlxMlmError(
             f"--{role} {name} has another vocabulary than {settings.origin}: {len(theirs):,} tokens against "
-            f"{len(ours):,}, and {alike:,} with the same id in both. Choose a {role} with the same tokenizer; or "
+            f"{len(ours):,}, and {same_ids:,} with the same id in both. Choose a {role} with the same tokenizer; or "
             f"use --from-scratch with no --tokenizer, which takes the {role}'s."
         )
     if (settings.max_seq_length or 0) > config.max_length:

@@ -122,7 +122,7 @@ def _trained_tokenizer(settings: TrainSettings, config: EncoderConfig) -> Tokeni
 
 
 def _fitted(config: EncoderConfig, tokenizer: Tokenizer, *, keep_padding: bool) -> EncoderConfig:
-    """``config`` with the tokenizer's size and padding id, and the same longest row."""
+    """``config`` with the tokenizer's size and padding id. The maximum sequence length stays the same."""
     size = max(tokenizer.backend.get_vocab().values()) + 1
     if keep_padding and size <= config.vocab_size <= size + MAX_SPARE_ROWS:
         size = config.vocab_size

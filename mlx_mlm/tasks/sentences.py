@@ -46,19 +46,19 @@ class SentencePrediction(WithSecondLoss):
         inputs, targets = self.in_slots(pairs.rows, masked, draw)
         types, labels = (np.resize(array, masked.ids.shape) for array in (pairs.types, pairs.labels))
         labelled = labels >= 0
-        in_row = max(1, rows.source.max_pairs_per_row)
+        per_row = max(1, rows.source.max_pairs_per_row)
 
         assert inputs.selection
         capacity = targets.ids.size
         width = inputs.selection.grid.shape[1]
-        in_all = len(labels) * in_row
-        inputs, slots = selecting(inputs, masked.targets | labelled, capacity + in_all, width + in_row)
+        per_batch = len(labels) * per_row
+        inputs, slots = selecting(inputs, masked.targets | labelled, capacity + per_batch, width + per_row)
         arrays = (
             inputs._replace(types=mx.array(types.reshape(-1))),
             in_slots(slots[masked.targets.ravel()], capacity),
             targets,
-            in_slots(slots[labelled.ravel()], in_all),
-            Targets(in_slots(labels[labelled], in_all), in_slots(labelled[labelled], in_all)),
+            in_slots(slots[labelled.ravel()], per_batch),
+            Targets(in_slots(labels[labelled], per_batch), in_slots(labelled[labelled], per_batch)),
         )
         counts = {"mlm": int(masked.targets.sum()), self.second: int(labelled.sum())}
         return Batch(arrays, counts, int((pairs.rows.documents != PADDING).sum()))
@@ -84,7 +84,7 @@ class SentencePrediction(WithSecondLoss):
 
 
 NAMES = {"nsp": "next-sentence prediction", "sop": "sentence-order prediction"}
-FEW_PAIRS = 0.25  # of the pieces
+FEW_PAIRS = 0.25  # warn if a smaller share of the pieces are pairs
 
 
 class SentencesTask(MaskedLMTask):

@@ -33,7 +33,7 @@ class ModelChoice(CorpusSettings):
 
     @property
     def origin(self) -> str:
-        """The starting point, in words."""
+        """A description of the starting model, for messages."""
         return str(self.model)
 
 
@@ -59,7 +59,7 @@ class AdapterSettings(Settings):
         f"Default: {','.join(DEFAULT_TARGETS)}.",
         metavar="PART",
     )
-    quantize: int | None = setting(None, "Hold the model under the adapters in this many bits.", choices=(4, 8))
+    quantize: int | None = setting(None, "Quantise the frozen base model to this many bits.", choices=(4, 8))
     freeze_embeddings: bool = setting(False, "Do not train the embeddings, nor an output layer that is tied to them.")
     freeze_layers: int | None = setting(
         None, "Neither train nor adapt this many of the lowest layers, nor the embeddings below them.", minimum=0
@@ -87,7 +87,7 @@ class MemorySettings(Settings):
 
     max_memory: str | None = setting(
         None,
-        "The most memory to use, such as 6GB. Default: the machine's, less room for the desktop.",
+        "The most memory to use, such as 6GB. Default: the machine's, minus a reserve for other programs.",
         parse=_size,
         metavar="SIZE",
     )
@@ -227,8 +227,8 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
     )
     dtype: str | None = setting(
         None,
-        "The precision of products; the weights stay float32. Default: float16 on an M1 or M2, bfloat16 on other "
-        "GPUs, float32 on a CPU. If float16 overflows, the run goes on in bfloat16.",
+        "The precision of matrix multiplications; the weights stay float32. Default: float16 on an M1 or M2, bfloat16 "
+        "on other GPUs, float32 on a CPU. If float16 overflows, the run continues in bfloat16.",
         choices=tuple(_DTYPES.values()),
         parse=lambda name: _DTYPES.get(name, name),
         group="Steps",
@@ -252,7 +252,7 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
     )
     keep_checkpoints: int = setting(
         2,
-        "How many of the latest checkpoints to keep, beside the best.",
+        "How many of the latest checkpoints to keep, in addition to the best.",
         aliases=("save_total_limit",),
         minimum=1,
         group=_CHECKPOINTS,

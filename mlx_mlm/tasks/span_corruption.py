@@ -75,5 +75,4 @@ class SpanCorruptionTask(MaskedLMTask):
         )
 
     def describe(self) -> str:
-        rates = " to ".join(f"{100 * rate:.3g}%" for rate in dict.fromkeys(rate_ends(self.settings.mask_rate)))
-        return f"removing {rates} in spans of {self._mean_span:g} tokens on average"
+        return f"removing {self.describe_rates()} in spans of {self._mean_span:g} tokens on average"

@@ -21,12 +21,12 @@ from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.tasks.mlm import MaskedLMTask
 
-MOST_IN_SPAN = 15  # tokens that the boundaries predict
-PLACE_WIDTH = 200
+MAX_SPAN_TOKENS = 15  # The boundary loss covers this many tokens at the start of a span.
+POSITION_WIDTH = 200
 
 
 class Spans(NamedTuple):
-    """For each target: the slots of its state and its span's neighbours, its place in the span, and if that counts."""
+    """For each target: its slot, the slots before and after its span, its position in the span, and its weight."""
 
     own: mx.array
     before: mx.array
@@ -39,8 +39,8 @@ class BoundaryHead(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width, std = config.hidden_size, config.initializer_range
-        sizes = [(2 * width + PLACE_WIDTH, width), (width, config.embedding_width)]
-        self.places = Embedding(MOST_IN_SPAN, PLACE_WIDTH, std=std)
+        sizes = [(2 * width + POSITION_WIDTH, width), (width, config.embedding_width)]
+        self.places = Embedding(MAX_SPAN_TOKENS, POSITION_WIDTH, std=std)
         self.dense = [Linear(inputs, outputs, bias=True, std=std) for inputs, outputs in sizes]
         self.norms = [LayerNorm(outputs, eps=1e-12) for _, outputs in sizes]
 
@@ -79,25 +79,25 @@ class SpanBert(WithSecondLoss):
     def batch(self, rows: Rows, draw: Draw | None) -> Batch:
         masked = self.mask(rows, draw)
         inputs, targets = self.in_slots(rows, masked, draw)
-        own = np.flatnonzero(masked.targets)
+        target_places = np.flatnonzero(masked.targets)
         before, after, enclosed = neighbours(masked.targets, np.resize(rows.documents, masked.ids.shape))
-        places = own - before - 1
-        counted = enclosed & (places < MOST_IN_SPAN)
-        before = np.where(counted, before, own)
-        after = np.where(counted, after, own)
+        places = target_places - before - 1
+        counted = enclosed & (places < MAX_SPAN_TOKENS)
+        before = np.where(counted, before, target_places)
+        after = np.where(counted, after, target_places)
         wanted = masked.targets.copy()
         wanted.put(np.concatenate([before, after]), True)
 
-        # A target brings at most two neighbours, and in spans of several tokens less than one.
+        # Each target adds at most two boundary tokens. With span masking, it adds less than one on average.
         assert inputs.selection
         capacity = targets.ids.size
         width = inputs.selection.grid.shape[1]
         few = wanted.sum() <= 2 * capacity and wanted.sum(axis=1).max() <= 2 * width
-        times = 2 if few and isinstance(self.masker, SpanMasker) else 3
-        inputs, slots = selecting(inputs, wanted, times * capacity, times * width)
-        columns = (slots[own], slots[before], slots[after], places * counted, counted)
+        factor = 2 if few and isinstance(self.masker, SpanMasker) else 3
+        inputs, slots = selecting(inputs, wanted, factor * capacity, factor * width)
+        columns = (slots[target_places], slots[before], slots[after], places * counted, counted)
         spans = Spans(*(in_slots(column, capacity) for column in columns))
-        counts = {"mlm": len(own), "boundary": int(counted.sum())}
+        counts = {"mlm": len(target_places), "boundary": int(counted.sum())}
         return Batch((inputs, targets, spans), counts, int((rows.documents != PADDING).sum()))
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
@@ -118,7 +118,7 @@ class SpanBert(WithSecondLoss):
     def passes(self, arrays: Any) -> list[Pass]:
         count = arrays[1].ids.size
         config = self.encoder.config
-        head = 4 * count * (8 * config.hidden_size + PLACE_WIDTH)
+        head = 4 * count * (8 * config.hidden_size + POSITION_WIDTH)
         return [Pass.of(self.encoder, arrays[0], count)._replace(extra=head, tables=2)]
 
 

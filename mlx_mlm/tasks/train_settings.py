@@ -34,7 +34,7 @@ HEAD_WIDTH = 64
 class Preset(NamedTuple):
     width: int
     layers: int
-    inner: int  # of the MLP
+    inner: int  # the MLP's width
     vocab_size: int
     learning_rate: float
     row_length: int = 512
@@ -42,7 +42,7 @@ class Preset(NamedTuple):
     window: int = 128  # of ModernBERT's local layers
 
 
-# base and large have the published shapes. A narrow model needs larger first weights or its signal fades.
+# base and large have the published shapes. A narrow model needs larger initial weights, or its activations vanish.
 _MODERN = {
     "tiny": Preset(128, 4, 192, 4096, 3e-3, row_length=128, initializer_range=0.05, window=32),
     "small": Preset(384, 7, 576, 16_384, 1e-3, row_length=128, initializer_range=0.03),
@@ -56,7 +56,7 @@ _POST_NORM = {
     "base": Preset(768, 12, 3072, 30_522, 1e-4),
     "large": Preset(1024, 24, 4096, 30_522, 1e-4),
 }
-# The layers are those of the encoder, and as many again for the decoder.
+# The encoder and the decoder each have this number of layers.
 _T5 = {
     "tiny": Preset(128, 2, 256, 4096, 3e-3, row_length=128),
     "small": Preset(384, 4, 768, 16_384, 1e-3, row_length=128),
@@ -72,7 +72,7 @@ def preset(size: str, architecture: str) -> Preset:
 
 
 def training_defaults(size: str, architecture: str) -> dict[str, Any]:
-    """Defaults for a new model. The ordinary ones suit adapting, and would hardly train it."""
+    """Defaults for training from scratch. The usual ones are for a pre-trained model, and would train too slowly."""
     shared = {"schedule": "wsd", "adam_beta2": 0.98, "adam_epsilon": 1e-6}
     if size not in SIZES:
         return shared | {"learning_rate": CONFIG_FILE_RATE}
@@ -91,7 +91,7 @@ def _size_or_file(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class StartSettings(ModelChoice):
-    """The model that a run starts from. Exactly one is set of ``model`` and ``from_scratch``."""
+    """The model that a run starts from. Exactly one of ``model`` and ``from_scratch`` is set."""
 
     group = "Training from scratch"
 
@@ -172,7 +172,7 @@ class Rules:
 
     architectures: tuple[str, ...] = ENCODERS
     maskings: tuple[str, ...] = STRATEGIES
-    own: tuple[str, ...] = ()  # settings that mean nothing to any other objective
+    own: tuple[str, ...] = ()  # settings that only this objective accepts
     defaults: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that can have no other value
 
@@ -287,10 +287,10 @@ class ObjectiveSettings(MaskingOptions):
             if getattr(self, name) != value:
                 raise MlxMlmError(f"With {chosen}, {_flag(name)} can only be {value:g}. Leave it out.")
         if self.masking not in rules.maskings:
-            able = [name for name, other in OBJECTIVES.items() if self.masking in other.maskings]
+            supported = [name for name, other in OBJECTIVES.items() if self.masking in other.maskings]
             raise MlxMlmError(
                 f"{chosen} cannot use --masking {self.masking}. It takes --masking {', '.join(rules.maskings)}; "
-                f"and that masking suits --objective {', '.join(able)}."
+                f"and that masking suits --objective {', '.join(supported)}."
             )
         if self.sentence_task and self.teacher:
             raise MlxMlmError("--sentence-task and --teacher cannot be combined. Keep one.")
@@ -298,10 +298,10 @@ class ObjectiveSettings(MaskingOptions):
     def check_architecture(self, model_type: str) -> None:
         suited = OBJECTIVES[self.objective].architectures
         if model_type not in suited:
-            able = [name for name, rules in OBJECTIVES.items() if model_type in rules.architectures]
+            supported = [name for name, rules in OBJECTIVES.items() if model_type in rules.architectures]
             raise MlxMlmError(
                 f"--objective {self.objective} cannot train a model of type {model_type}. For {model_type}, choose "
-                f"--objective {', '.join(able)}; or for {self.objective}, a model of type {', '.join(suited)}."
+                f"--objective {', '.join(supported)}; or for {self.objective}, a model of type {', '.join(suited)}."
             )
 
 
@@ -360,7 +360,7 @@ class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
 
     @classmethod
     def build(cls: type[S], values: Mapping[str, Any]) -> S:
-        """Settings from keyword arguments or a config file. An objective, and a run from scratch, have own defaults."""
+        """Settings from keyword arguments or a config file. The objective and ``from_scratch`` change defaults."""
         given = cls.canonical(values)
         rules = OBJECTIVES.get(str(given.get("objective")), OBJECTIVES["mlm"])
         defaults = {**rules.defaults, **rules.fixed}

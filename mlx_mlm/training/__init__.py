@@ -2,5 +2,5 @@
 
 from contextvars import ContextVar
 
-# The ``time.monotonic`` at which a command began. ``--time`` counts from it, or without one from the call to ``train``.
+# The ``time.monotonic`` at which the command began. ``--time`` counts from it; if None, from the call to ``train``.
 command_start: ContextVar[float | None] = ContextVar("command_start", default=None)

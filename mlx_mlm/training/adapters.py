@@ -1,4 +1,4 @@
-"""Which of a model's parameters are trained, and how such a model is stored."""
+"""LoRA and freezing: chooses the trained parameters, and saves and loads such a model."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 ADAPTER = "adapter"
 ORIGIN = "origin.json"  # in a LoRA checkpoint: facts about the starting model
 _POOLING_FILES = (MODULES, ENCODER_FILE, MODEL_FILE, "1_Pooling/config.json")
-# All that a result may consist of, relative to the run folder.
+# Every file that a result can have, relative to the run folder.
 RESULT_FILES = (
     *(f"{ADAPTER}/{name}" for name in PEFT_FILES),
     *(f"{GENERATOR}/{name}" for name in MODEL_FILES),
@@ -33,7 +33,7 @@ RESULT_FILES = (
 
 
 def adapted(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
-    """The starting model, made ready to train."""
+    """Prepare the starting model for training: merge old adapters, add new ones, and freeze layers."""
     model = pretrained.model
     frozen = settings.freeze_layers or 0
     if frozen > len(model.layers):
@@ -54,11 +54,11 @@ def _add_lora(pretrained: Pretrained, settings: RunSettings, rank: int) -> None:
     if rank > model.config.hidden_size:
         raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {model.config.hidden_size}. Try 8.")
     layers = targeted(model, settings.lora_targets or DEFAULT_TARGETS, settings.freeze_layers or 0)
-    if pretrained.new_head:  # It is trained whole.
+    if pretrained.new_head:  # A new head is fully trained, so it needs no adapter.
         layers = [layer for layer in layers if layer is not model.head.dense]
     if not layers:
-        way = "Lower --freeze-layers, or give" if settings.freeze_layers else "A new head is trained whole. Give"
-        raise MlxMlmError(f"No layer is left to adapt. {way} other --lora-targets.")
+        advice = "Lower --freeze-layers, or give" if settings.freeze_layers else "A new head is trained whole. Give"
+        raise MlxMlmError(f"No layer is left to adapt. {advice} other --lora-targets.")
     if settings.quantize:
         quantize_model(model, settings.quantize, head=not pretrained.new_head)
         pretrained.portable = False
@@ -80,7 +80,7 @@ def _frozen(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
     if settings.freeze_embeddings or settings.freeze_layers:
         for part in (model.embeddings, *model.layers[: settings.freeze_layers or 0]):
             part.freeze()
-    # The loss makes the gradients of the output matrix and its bias together, so the bias alone would cost both.
+    # The loss computes the gradients of the output matrix and its bias together. Freeze both to save that work.
     if "head" in model and not model.decoder.trainable_parameters():
         model.head.freeze(keys="bias", recurse=False)
     return pretrained
@@ -109,7 +109,7 @@ def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
 
 
 def save_result(pretrained: Pretrained, folder: Path, settings: RunSettings) -> None:
-    """A folder that transformers loads; and after LoRA, one inside it for PEFT."""
+    """Write a folder that transformers loads. After LoRA, it has a subfolder for PEFT."""
     device.release_memory()
     if settings.lora_rank:
         source = Path(os.path.expanduser(settings.origin))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -118,7 +118,7 @@ def save_result(pretrained: Pretrained, folder: Path, settings: RunSettings) -> 
             pretrained, folder / ADAPTER, base if pretrained.portable and "classifier" not in pretrained.model else None
         )
     folders = {inner for name in RESULT_FILES for inner in Path(name).parents[:-1]}
-    for emptied in sorted(folders, reverse=True):  # by --overwrite; the deepest first
+    for emptied in sorted(folders, reverse=True):  # Remove folders that --overwrite left empty, the deepest first.
         with suppress(OSError):
             (folder / emptied).rmdir()
     save(pretrained, folder)

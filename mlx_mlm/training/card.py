@@ -19,7 +19,7 @@ def _code(value: Any) -> str:
 
 
 def shareable_settings(run: Run) -> dict[str, Any]:
-    """The settings that shaped the result, with no paths of this machine."""
+    """The settings that affect the result, with local paths reduced to file names."""
 
     def short(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -37,7 +37,7 @@ def shareable_settings(run: Run) -> dict[str, Any]:
 
 
 def _origin(run: Run, settings: dict[str, Any]) -> str:
-    """Where the weights come from, up to the words that say how they were trained."""
+    """The start of the card's first sentence, which says where the weights come from."""
     data = _code(settings["data"])
     if not settings.get("from_scratch"):
         return f"{_code(settings['model'])}, adapted to {data}"

@@ -1,4 +1,4 @@
-"""Checkpoints: folders that appear whole or not at all, and are checked before they are trusted."""
+"""Checkpoints. Each is written atomically, and verified with checksums before it is loaded."""
 
 import dataclasses
 import errno
@@ -38,14 +38,14 @@ class State:
 
     step: int = 0
     updates: int = 0  # steps that were not skipped
-    failures: int = 0  # skipped steps in a row
-    rows: int = 0  # the place in the stream of epochs
+    failures: int = 0  # consecutive skipped steps
+    rows: int = 0  # rows trained on, over all epochs
     tokens: int = 0
     seconds: float = 0.0  # spent on steps
-    elapsed: float = 0.0  # spent on everything, which is what --time limits
+    elapsed: float = 0.0  # seconds in total; --time limits this
     progress: float = 0.0  # from 0 to 1
     stride: float = 1e-3  # the progress that the next step is expected to make
-    length: str | None = None  # what progress is a share of, such as "--time 45m"
+    length: str | None = None  # the run's length as a flag, such as "--time 45m"
     loss_scale: float = INITIAL_LOSS_SCALE  # for float16 only
     steady_steps: int = 0  # since the loss scale last changed
     bfloat16_from: int | None = None  # the first step in bfloat16, of a run in which float16 overflowed
@@ -65,8 +65,8 @@ class State:
 
 FORMAT_VERSION = 1
 OPTIMIZER, EXTRAS, MANIFEST = "optimizer.safetensors", "objective.safetensors", "state.json"
-_WHOLE = re.compile(r"step-([0-9]{7}|[1-9][0-9]{7,})")
-_LEFT_OVER = re.compile(rf"\.step-\d+{re.escape(PARTIAL)}")
+_COMPLETE_NAME = re.compile(r"step-([0-9]{7}|[1-9][0-9]{7,})")
+_PARTIAL_NAME = re.compile(rf"\.step-\d+{re.escape(PARTIAL)}")
 
 
 class Checkpoint(NamedTuple):
@@ -79,7 +79,7 @@ class Checkpoint(NamedTuple):
         return self._arrays(OPTIMIZER)
 
     def restore_extras(self, objective: Objective) -> None:
-        """Give the objective what it had trained beside the model."""
+        """Load the objective's ``extras``, the parameters that are trained but are not part of the model."""
         if objective.extras is not None:
             objective.extras.update(tree_unflatten(self._arrays(EXTRAS)))
 
@@ -122,7 +122,7 @@ def _write_manifest(folder: Path, state: State, checksums: dict[str, int]) -> No
 
 
 class Checkpoints:
-    """The folder ``checkpoints`` of a run. Only names that a run makes are ever removed from it."""
+    """The ``checkpoints`` folder of a run. Only entries that are named like checkpoints are ever removed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -132,11 +132,11 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        found = (_WHOLE.fullmatch(path.name) for path in self.folder.glob("step-*") if path.is_dir())
+        found = (_COMPLETE_NAME.fullmatch(path.name) for path in self.folder.glob("step-*") if path.is_dir())
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def write(self, pretrained: Pretrained, objective: Objective, optimizer: Arrays, state: State, keep: int) -> None:
-        """Add a checkpoint; only then remove all but the ``keep`` latest, and the best one that each of those names."""
+        """Add a checkpoint, then remove old ones. Keep the ``keep`` latest, and the best step that each records."""
         final = self.path(state.step)
         if final.exists():  # The same weights, now with an evaluation.
             _write_manifest(final, state, self._read_manifest(state.step)[1])
@@ -148,28 +148,28 @@ class Checkpoints:
             self.remove(step)
 
     def _add(self, final: Path, pretrained: Pretrained, objective: Objective, optimizer: Arrays, state: State) -> None:
-        draft = _partial_path(final)
+        partial = _partial_path(final)
         try:
             self.folder.mkdir(exist_ok=True)
             self.remove_partial()
-            draft.mkdir()
+            partial.mkdir()
             objective.write_back_weights()
-            save_snapshot(pretrained, draft)
+            save_snapshot(pretrained, partial)
             if objective.extras is not None:
                 write_tensors(
-                    draft / EXTRAS, dict(tree_flatten(objective.extras.parameters())), {"format": "mlx"}, None
+                    partial / EXTRAS, dict(tree_flatten(objective.extras.parameters())), {"format": "mlx"}, None
                 )
-            write_tensors(draft / OPTIMIZER, optimizer, {"format": "mlx"}, None)
+            write_tensors(partial / OPTIMIZER, optimizer, {"format": "mlx"}, None)
             device.check_work()
-            files = sorted(path for path in draft.iterdir() if not is_finder_file(path.name))
+            files = sorted(path for path in partial.iterdir() if not is_finder_file(path.name))
             for path in files:
                 sync(path)
-            _write_manifest(draft, state, {path.name: _checksum(path) for path in files})
-            draft.rename(final)
+            _write_manifest(partial, state, {path.name: _checksum(path) for path in files})
+            partial.rename(final)
             sync(self.folder)
             sync(self.folder.parent)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)
 
     def _best_known_at(self, step: int) -> int | None:
         try:
@@ -183,12 +183,12 @@ class Checkpoints:
         check_version(path, manifest, FORMAT_VERSION)
         if manifest["state_crc32"] != _state_checksum(manifest["state"]) or manifest["state"]["step"] != step:
             raise ValueError(f"{MANIFEST} has changed")
-        # Release 0.1.0 listed macOS's own files too, which change, and which a copy may lack.
+        # Release 0.1.0 also listed Finder's files. They can change, and a copy may not have them.
         checksums = {name: value for name, value in dict(manifest["files_crc32"]).items() if not is_finder_file(name)}
         return State(**manifest["state"]), checksums
 
     def verified(self, step: int) -> Checkpoint | None:
-        """The checkpoint of that step; or None, with a warning, if it is not as it was written."""
+        """The checkpoint of ``step``. If it is damaged, warn and return None."""
         folder = self.path(step)
         download(folder.glob("*"), str(folder))
         try:
@@ -199,7 +199,7 @@ class Checkpoints:
         except FileNotFoundError as error:
             cause = f"{Path(error.filename).name} is missing"
         except OSError as error:
-            if error.errno != errno.EIO:  # Lacking permission, say, is no reason to give a checkpoint up.
+            if error.errno != errno.EIO:  # Other errors, such as permissions, do not mean that it is damaged.
                 raise
             cause = "the disk cannot read it"
         except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -219,7 +219,7 @@ class Checkpoints:
         return None
 
     def remove(self, step: int) -> None:
-        """Rename first, so that a half-removed checkpoint is never taken for a whole one."""
+        """Rename first, so that a partly removed checkpoint never looks complete."""
         self.remove_partial()
         self.path(step).rename(_partial_path(self.path(step)))
         self.remove_partial()
@@ -227,7 +227,7 @@ class Checkpoints:
     def remove_partial(self) -> None:
         """Remove what a killed process left."""
         for path in self.folder.glob(".step-*"):
-            if _LEFT_OVER.fullmatch(path.name):
+            if _PARTIAL_NAME.fullmatch(path.name):
                 if path.is_symlink():
                     path.unlink()
                 else:

@@ -1,4 +1,4 @@
-"""The machines of a run. With one machine, everything here does nothing."""
+"""Communication between the machines of a run. With one machine, nothing is sent."""
 
 import io
 import json
@@ -17,7 +17,10 @@ from mlx_mlm.common.failures import explain, is_gpu_failure
 from mlx_mlm.ops import device
 from mlx_mlm.training.optimizers import Arrays
 
-_LAUNCHED = ("MLX_RANK", "OMPI_COMM_WORLD_SIZE")  # Without either, MLX would start any MPI that happens to be there.
+_LAUNCHER_VARIABLES = (
+    "MLX_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+)  # Set by a launcher. Without one, MLX would start any installed MPI.
 
 
 class OtherMachineError(MlxMlmError):
@@ -30,11 +33,11 @@ class _Discard(io.StringIO):
 
 
 class Cluster:
-    """Every exchange begins with :meth:`share`, so a machine that has failed can answer any of them with its error."""
+    """Every exchange begins with :meth:`share`, so a machine that has failed can always send its error instead."""
 
     def __init__(self) -> None:
         try:
-            self._group = mx.distributed.init() if any(name in os.environ for name in _LAUNCHED) else None
+            self._group = mx.distributed.init() if any(name in os.environ for name in _LAUNCHER_VARIABLES) else None
         except (RuntimeError, ValueError) as error:
             raise MlxMlmError(f"The machines could not connect: {error} Check the hostfile and the cables.") from None
         self.rank: int = self._group.rank() if self._group else 0
@@ -87,7 +90,7 @@ class Cluster:
         return [json.loads(row.tobytes()) for row in np.array(gathered)]
 
     def share(self, value: Any) -> list[Any]:
-        """Every machine's ``value``, which must suit JSON, in order of rank."""
+        """Every machine's ``value``, which must be JSON-serializable, in order of rank."""
         if self.size == 1:
             return [value]
         messages = self._gather({"value": value})
@@ -116,7 +119,7 @@ class Cluster:
         return {name: by_name[name] for name in arrays}
 
     def joined(self, arrays: Sequence[mx.array]) -> tuple[list[mx.array], int]:
-        """Each array with the rows of every machine, in order of rank; and where this machine's begin."""
+        """Concatenate each array over all machines, by rank. Also return the index of this machine's first row."""
         mx.eval(arrays)
         device.check_work()
         counts = self.share(len(arrays[0]))
@@ -125,8 +128,8 @@ class Cluster:
         whole = []
         with self._communicating():
             for own in arrays:
-                spare = mx.zeros((max(counts) - len(own), *own.shape[1:]), own.dtype)
-                each = mx.distributed.all_gather(mx.concatenate([own, spare])[None], group=self._group, stream=mx.cpu)
+                padding = mx.zeros((max(counts) - len(own), *own.shape[1:]), own.dtype)
+                each = mx.distributed.all_gather(mx.concatenate([own, padding])[None], group=self._group, stream=mx.cpu)
                 whole.append(mx.concatenate([each[rank, :count] for rank, count in enumerate(counts)]))
                 mx.eval(whole)
         return whole, sum(counts[: self.rank])

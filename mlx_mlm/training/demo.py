@@ -1,4 +1,4 @@
-"""A first run that needs no data of the user's: a tiny BERT learns the Python language reference."""
+"""``mlx-mlm demo``: trains a tiny BERT on the Python language reference, so it needs no data from the user."""
 
 import logging
 import re
@@ -58,13 +58,13 @@ def _choose_start() -> tuple[dict[str, Any], int]:
 def demo(output: str, steps: int | None = None) -> Demo:
     """Train into ``output``, replacing an earlier demo there but nothing else."""
     record = RunFolder(output).read_record()
-    again = record is not None and [Path(path).name for path in record["settings"]["data"]] == [DATA]
-    start, usual_steps = _choose_start()
+    is_earlier_demo = record is not None and [Path(path).name for path in record["settings"]["data"]] == [DATA]
+    start, default_steps = _choose_start()
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / DATA
         data.write_text("\n".join(_paragraphs()), encoding="utf-8")
         options: dict[str, Any] = {"max_seq_length": 128, "log_every": 50, "split_by": "line", **start}
-        result = train(data, output=output, steps=steps or usual_steps, overwrite=again, **options)
+        result = train(data, output=output, steps=steps or default_steps, overwrite=is_earlier_demo, **options)
     if "model" not in start:
         start = {"from_scratch": start["from_scratch"], "tokenizer": result.output}
     untrained = task_for(TrainSettings.build({"data": DATA, **start})).starting_model()

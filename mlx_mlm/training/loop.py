@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-ECHO_SECONDS = 0.5  # A launcher may pass on the Ctrl-C that the terminal has sent already.
+DUPLICATE_SIGNAL_SECONDS = 0.5  # A launcher may forward a Ctrl-C that the terminal has already sent.
 
 
 @dataclass
@@ -44,7 +44,7 @@ def exception_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def say(message: str) -> None:
+def _warn(message: str) -> None:
     """Warn, ignoring a closed standard error. The signal may have closed it, and the run must still save."""
     with suppress(OSError):
         logger.warning(message)
@@ -52,13 +52,13 @@ def say(message: str) -> None:
 
 @contextmanager
 def deferred_stop() -> Iterator[StopRequest]:
-    """Note the first signal, for the caller to act on. A second Ctrl-C stops at once."""
+    """Record the first signal, so that the caller can stop between steps. A second Ctrl-C stops at once."""
     request = StopRequest()
     first = math.inf
 
     def note(number: int, _frame: object) -> None:
         nonlocal first
-        if number == signal.SIGINT and time.monotonic() - first >= ECHO_SECONDS:
+        if number == signal.SIGINT and time.monotonic() - first >= DUPLICATE_SIGNAL_SECONDS:
             raise KeyboardInterrupt
         request.signal = request.signal or number
         first = min(first, time.monotonic())
@@ -69,13 +69,13 @@ def deferred_stop() -> Iterator[StopRequest]:
             caught = [number for number in _SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
             for number in caught:
                 stack.callback(signal.signal, number, signal.signal(number, note))
-            stack.enter_context(_announcing(caught))
+            stack.enter_context(_announce_signals(caught))
         yield request
 
 
 @contextmanager
-def _announcing(signals: Collection[int]) -> Iterator[None]:
-    """Python runs a handler only when MLX returns, which can take a whole step. A thread can answer at once."""
+def _announce_signals(signals: Collection[int]) -> Iterator[None]:
+    """Print "Stopping" from a thread, because Python runs a signal handler only after MLX returns."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     previous = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
@@ -89,7 +89,7 @@ def _announcing(signals: Collection[int]) -> Iterator[None]:
             elif not said:
                 said = True
                 again = " Press Ctrl-C again to quit without saving." if byte[0] == signal.SIGINT else ""
-                say(f"Stopping after this step.{again}")
+                _warn(f"Stopping after this step.{again}")
 
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
@@ -102,7 +102,7 @@ def _announcing(signals: Collection[int]) -> Iterator[None]:
         os.close(reading)
 
 
-MOST_FAILURES = 3  # skipped steps in a row
+MAX_FAILURES = 3  # consecutive skipped steps
 
 
 def resume_command(run: Run, flags: str = "") -> str:
@@ -167,11 +167,11 @@ class Loop:
         run, state, timeline = self.run, self.state, self.run.timeline
         evaluate = run.corpus.valid is not None and timeline.evaluation_due(run.corpus.valid.tokens)
         # Rank 0's clock decides, and a signal to any machine stops them all.
-        views = run.cluster.share([state.progress, state.stride, evaluate, request.signal])
-        state.progress, state.stride, evaluate, _ = views[0]
-        if signal := max(view[3] for view in views):
+        reports = run.cluster.share([state.progress, state.stride, evaluate, request.signal])
+        state.progress, state.stride, evaluate, _ = reports[0]
+        if signal := max(report[3] for report in reports):
             self.save()  # An evaluation that is due now is made when the run resumes.
-            say(f"Stopped and saved at step {state.step:,}. To go on: {resume_command(run)}")
+            _warn(f"Stopped and saved at step {state.step:,}. To go on: {resume_command(run)}")
             run.cluster.share(None)  # A launcher ends every machine once one has exited.
             raise exception_for(signal)
         if evaluate:
@@ -203,20 +203,20 @@ class Loop:
         if not failed:
             return
         what = "gradient" if math.isfinite(metrics["loss"]) else "loss"
-        if state.failures >= MOST_FAILURES or (state.progress >= 1 and not state.updates):
+        if state.failures >= MAX_FAILURES or (state.progress >= 1 and not state.updates):
             first = state.step - state.failures + 1
             when = f"from step {first} to step {state.step}" if first < state.step else f"at step {first}"
             raise self.diverged(f"The {what} was not finite {when}")
         logger.warning("The %s of step %s is not finite, so the step was skipped.", what, state.step)
 
     def diverged(self, what: str) -> MlxMlmError:
-        narrow = self.run.settings.dtype != "float32"
+        low_precision = self.run.settings.dtype != "float32"
         if not self.state.updates:
-            advice = "try --dtype float32" if narrow else "its weights are damaged"
+            advice = "try --dtype float32" if low_precision else "its weights are damaged"
             return MlxMlmError(f"{what}. The model had not been changed yet: {advice}.")
         checkpoints = self.run.folder.checkpoints
         kept = f" Earlier checkpoints are kept in {checkpoints.folder}." if checkpoints.steps() else ""
-        advice = "Start again with a lower --learning-rate" + (", or with --dtype float32" if narrow else "")
+        advice = "Start again with a lower --learning-rate" + (", or with --dtype float32" if low_precision else "")
         return MlxMlmError(f"{what}, so training stopped.{kept} {advice}.")
 
     def evaluate(self) -> None:
@@ -224,11 +224,11 @@ class Loop:
         if run.valid_rows is None:
             return
         began = now()
-        choosing = dispatch.seconds_choosing
+        seconds_choosing = dispatch.seconds_choosing
         share = slice(cluster.rank, None, cluster.size)
-        own = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
+        tally = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
         device.check_work()
-        metrics = run.objective.evaluation(cluster.share(own))
+        metrics = run.objective.evaluation(cluster.share(tally))
         if metrics is None:
             logger.warning(run.task.wording.no_evaluation)
             run.valid_rows = None
@@ -241,7 +241,7 @@ class Loop:
             self.evaluate()
             return
         # Later evaluations have no kernels to choose.
-        state.evaluation_seconds = now() - began - (dispatch.seconds_choosing - choosing)
+        state.evaluation_seconds = now() - began - (dispatch.seconds_choosing - seconds_choosing)
         state.latest, state.latest_step = metrics, state.step
         state.latest_tokens, state.latest_progress = state.tokens, state.progress
         if state.step == 0:
@@ -273,11 +273,11 @@ class Loop:
         return self.state.step > 0 and not self.state.failures and not self.run.stepper.updating
 
     def save_after_failure(self) -> None:
-        """Save after a failure that was not the run's own."""
+        """Save after a failure outside training, such as on another machine or in a callback."""
         if self.run.cluster.is_rank_zero and self.can_save:
             with device.without_gpu():
                 self.save()
-            say(f"Saved at step {self.state.step:,}. To go on: {resume_command(self.run)}")
+            _warn(f"Saved at step {self.state.step:,}. To go on: {resume_command(self.run)}")
 
     def report(self, entry: Record) -> None:
         if self.run.cluster.is_rank_zero:
@@ -301,7 +301,9 @@ def saving_after_gpu_failure(loop: Loop) -> Iterator[None]:
         lines = [explain(error, _memory_advice(loop.run.plan))]
         if loop.run.cluster.is_rank_zero:
             traceback.clear_frames(error.__traceback__)  # They hold the failed step's arrays, and saving needs room.
-            lines.append(f"{_try_to_save(loop)}{_what_is_kept(loop)} To go on: {resume_command(loop.run)}")
+            lines.append(
+                f"{_try_to_save(loop)}{_describe_latest_checkpoint(loop)} To go on: {resume_command(loop.run)}"
+            )
         raise MlxMlmError("\n".join(lines)) from error
 
 
@@ -329,29 +331,29 @@ def _try_to_save(loop: Loop) -> str:
     return ""
 
 
-def _what_is_kept(loop: Loop) -> str:
+def _describe_latest_checkpoint(loop: Loop) -> str:
     if steps := loop.run.folder.checkpoints.steps():
         return f"The checkpoint of step {steps[0]:,} is kept."
     return "There is no checkpoint yet, so the run will start from the beginning."
 
 
-MOST_STEPS = 6
-ENOUGH_SECONDS = 10.0
+DRY_RUN_STEPS = 6
+DRY_RUN_SECONDS = 10.0
 
 
 def estimate(run: Run) -> Estimate:
-    """Time full-sized steps. The weights in memory are changed by them; nothing is written."""
+    """Time a few full-sized steps. They change the weights in memory, but nothing is written."""
     timeline, state = run.timeline, run.state
     if run.cluster.is_rank_zero and state.progress < 1:
         timeline.check_time()
     budget = max(0.0, timeline.seconds_to_train())
     times = list[float]()
     paces = itertools.repeat(Pace(run.batch_size, state.progress))
-    for batch in prefetched(itertools.islice(batches_of(run, paces, None), MOST_STEPS)):
+    for batch in prefetched(itertools.islice(batches_of(run, paces, None), DRY_RUN_STEPS)):
         began = now()
         run.stepper(batch, timeline.learning_rate() if state.progress < 1 else 0.0, state)
         times.append(run.cluster.share(now() - began)[0])
-        if len(times) > 1 and sum(times) > ENOUGH_SECONDS:
+        if len(times) > 1 and sum(times) > DRY_RUN_SECONDS:
             break
     step_seconds = statistics.median(times[1:])  # The first step also compiles.
     if timeline.total_steps is not None:

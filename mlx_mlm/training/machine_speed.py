@@ -1,4 +1,4 @@
-"""How fast this machine multiplies, moves memory and trains, for ``doctor --benchmark``. Nothing is downloaded."""
+"""Measures matrix multiplication, memory bandwidth and training speed, for ``doctor --benchmark``."""
 
 import statistics
 import time

@@ -10,7 +10,7 @@ from mlx_mlm.ops.adamw import adamw, adamw_factors, stable_adamw
 logger = logging.getLogger(__name__)
 
 Arrays = dict[str, mx.array]
-HEAVY_STABLE_DECAY = 1e-3
+MAX_SAFE_STABLE_DECAY = 1e-3
 
 
 class AdamW:
@@ -55,7 +55,7 @@ class AdamW:
 
 
 class StableAdamW(AdamW):
-    """ModernBERT's optimizer: a tensor's rate is cut when its gradient is larger than its second moment expects.
+    """ModernBERT's optimizer. It lowers a tensor's learning rate when the gradient is large for its second moment.
 
     Its decay is independent of the peak rate: at the peak, a matrix shrinks by ``weight_decay`` in each step.
     """
@@ -64,7 +64,7 @@ class StableAdamW(AdamW):
 
     @staticmethod
     def _decay_per_rate(weight_decay: float, peak_rate: float) -> float:
-        if weight_decay > HEAVY_STABLE_DECAY:
+        if weight_decay > MAX_SAFE_STABLE_DECAY:
             logger.warning(
                 "With stable-adamw, --weight-decay %s shrinks every matrix by that share in each step, which soon "
                 "erases a model. ModernBERT was trained with 1e-5.",

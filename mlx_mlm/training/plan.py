@@ -24,14 +24,14 @@ from mlx_mlm.tasks.settings import RunSettings
 
 logger = logging.getLogger(__name__)
 
-SAMPLE = 4  # rows that are made into a batch, to see what the objective does with them
+SAMPLE = 4  # rows in the sample batch from which sizes are measured
 PROGRAM = 250 * 2**20  # Python, the libraries and the tokenizer, where the process cannot be measured
-GRAPHS = 20 * 2**20  # compiled graphs, threads and their scratch
+GRAPHS = 20 * 2**20  # compiled graphs, threads and their temporary memory
 # On a GPU, MLX runs up to eleven command buffers ahead, and each keeps its kernels' inputs until it has finished. A
-# buffer ends after so many kernels or so many elements, so what they hold grows with a layer's arrays up to a cap.
-# Both numbers are fitted to a model of Metal's scheduler, given what the other parts of the plan allow.
+# buffer has a limit on kernels and on elements, so this memory grows with the size of a layer's arrays, up to a cap.
+# Both numbers are fitted to a model of Metal's scheduler, together with the other parts of the plan.
 QUEUED_LAYERS = 8
-MOST_QUEUED = 450 * 2**20
+MAX_QUEUED_BYTES = 450 * 2**20
 
 
 def _bytes(tree: dict) -> int:
@@ -44,7 +44,7 @@ def _trained(module: nn.Module) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes in bytes. ``passes`` are those of a batch of ``sampled`` tokens; any other is taken to be in proportion."""
+    """Sizes in bytes. ``passes`` are for a batch of ``sampled`` tokens, and are scaled linearly for other batches."""
 
     passes: tuple[Pass, ...]
     sampled: int
@@ -95,13 +95,13 @@ class Footprint:
         config = each.config
         tokens = scale * each.tokens
         width, inner = config.hidden_size, config.intermediate_size
-        residual, narrow, wide = each.kept
+        residual, hidden, mlp = each.kept
         size = 4 if self.native else self.dtype.size
-        kept = 4 * residual * width + size * (narrow * width + wide * inner)
-        temporary = size * (3 * width + 2 * wide * inner)  # what one layer's backward pass adds for a moment
+        kept = 4 * residual * width + size * (hidden * width + mlp * inner)
+        temporary = size * (3 * width + 2 * mlp * inner)  # held during one layer's backward pass
         if not self.native:  # Rotated and 16-bit copies are kept too, and a block of attention scores is temporary.
             kept += size * 3 * width
-            temporary += 4 * (4 * wide * inner + 6 * config.num_attention_heads * min(BLOCK, self.length))
+            temporary += 4 * (4 * mlp * inner + 6 * config.num_attention_heads * min(BLOCK, self.length))
         # The last layer keeps its input, keys and values for every token, and the rest only for those selected.
         last = 12 * width + each.selected / each.tokens * (kept + 16 * width)
         if checkpointing:
@@ -137,14 +137,14 @@ class Footprint:
             "activations": activations,
         }
         if self.on_gpu:
-            parts["queued"] = min(MOST_QUEUED, round(QUEUED_LAYERS * max(one_layer)))
+            parts["queued"] = min(MAX_QUEUED_BYTES, round(QUEUED_LAYERS * max(one_layer)))
         return parts
 
 
 MARGIN = 1.1  # for the error of a prediction
 BASE_WIDTH = 768
 CACHE_SHARE = 1 / 16  # of the limit, at most
-SPARE = 32 * 2**20  # in a suggested limit, since the program's own size differs a little from run to run
+SPARE = 32 * 2**20  # added to a suggested limit, because the program's size varies a little between runs
 
 
 class Plan(NamedTuple):
@@ -170,15 +170,15 @@ class Plan(NamedTuple):
 
 
 def _candidates(settings: RunSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[Plan]:
-    """The fastest first. Checkpointing costs a third more work, so it comes after even one row at a time."""
+    """Plans, the fastest first. Checkpointing adds a third to the work, so it is tried only after every size."""
     tokens = device.efficient_tokens() * max(1, BASE_WIDTH // footprint.passes[0].config.hidden_size) ** 0.5
     if 2 * footprint.trained < footprint.weights:
         tokens /= 2  # With few gradients to add up, smaller micro-batches cost nothing.
-    most = settings.micro_batch_size or max(
+    max_rows = settings.micro_batch_size or max(
         1, int(tokens / (footprint.length * footprint.mean_to_peak_tokens * footprint.copies))
     )
-    # Even sizes, so that the last micro-batch is not mostly padding.
-    sizes = sorted({-(-rows // -(-rows // size)) for size in range(1, min(rows, most) + 1)}, reverse=True)
+    # Sizes that divide the rows evenly, so that the last micro-batch is not mostly padding.
+    sizes = sorted({-(-rows // -(-rows // size)) for size in range(1, min(rows, max_rows) + 1)}, reverse=True)
     for checkpointing in (False, True) if settings.grad_checkpoint is None else (settings.grad_checkpoint,):
         for size in sizes[:1] if settings.micro_batch_size else sizes:
             memory = footprint.parts(size, checkpointing=checkpointing, accumulating=size < rows)
@@ -189,12 +189,12 @@ def _candidates(settings: RunSettings, footprint: Footprint, rows: int, limit: i
 def choose(settings: RunSettings, footprint: Footprint, rows: int, limit: int, earlier: list | None = None) -> Plan:
     """A plan for this machine's ``rows`` of each step.
 
-    A resumed run keeps its ``earlier`` size and checkpointing while they fit, since another would round differently.
+    A resumed run keeps its ``earlier`` size and checkpointing while they fit, since a change affects rounding.
     """
     plans = list(_candidates(settings, footprint, rows, limit))
     if fitting := [plan for plan in plans if plan.fits]:
         return next((plan for plan in fitting if [plan.micro_batch_size, plan.checkpointing] == earlier), fitting[0])
-    need = min(map(_least_limit, plans))
+    need = min(map(_minimum_limit, plans))
     allowed = f"--max-memory is {settings.max_memory}" if settings.max_memory else f"{format_size(limit)} can be spared"
     ways = [*_ways_to_fit(settings, footprint, rows, limit), "a smaller model"]
     if need < device.total_memory():
@@ -204,7 +204,7 @@ def choose(settings: RunSettings, footprint: Footprint, rows: int, limit: int, e
     )
 
 
-def _least_limit(plan: Plan) -> float:
+def _minimum_limit(plan: Plan) -> float:
     """The lowest limit under which the plan fits. A higher limit also allows a larger cache, up to its default."""
     rest = plan.peak - plan.memory["cache"]
     return min(MARGIN * rest / (1 - MARGIN * CACHE_SHARE), MARGIN * (rest + device.default_cache()))
@@ -247,7 +247,7 @@ def make_plan(
     footprint = Footprint.of(objective, rows, machines)
     plan = choose(settings, footprint, -(-batch_size // machines), limit, earlier)
     if isinstance(objective, Joint) and machines == 1 and not settings.micro_batch_size:
-        # A step that is split is computed twice, so it is kept whole if it fits.
+        # Gradient caching runs the forward pass twice, so use a single micro-batch if it fits.
         whole = next(
             _candidates(dataclasses.replace(settings, micro_batch_size=batch_size), footprint, batch_size, limit)
         )

@@ -83,7 +83,7 @@ def _changes(record: Record, settings: RunSettings, names: set[str]) -> list[str
 
 
 def check_settings(record: Record, settings: RunSettings, masker: object = None) -> None:
-    """Refuse settings that would make this another run."""
+    """Refuse to resume with settings that change what is learned."""
     changes = _changes(record, settings, learning_settings(settings).keys() - set(LENGTHS))
     if (was := record.get("masker")) != (now := name_of(masker)):
         changes.append(f"the masker given to train() was {was or 'none'} and is now {now or 'none'}")
@@ -95,9 +95,9 @@ def check_settings(record: Record, settings: RunSettings, masker: object = None)
 
 
 def check_model(record: Record, task: Task) -> None:
-    """Refuse to resume if the base model has changed. It may be gone, since a checkpoint has all the weights.
+    """Refuse to resume if the base model has changed. It may be missing: a checkpoint has all the weights.
 
-    A run from scratch goes on with the shape and the tokenizer in its checkpoint, and never makes them again.
+    A run from scratch takes its config and its tokenizer from the checkpoint.
     """
     settings = task.settings
     was = record["settings"]["model"]
@@ -134,7 +134,7 @@ def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
 
 
 def change_length(settings: RunSettings, state: State) -> None:
-    """Note the run's length; and if it has been extended or cut short, say so."""
+    """Record the run's length, and log a message if it has changed."""
     if state.length not in (None, settings.length):
         logger.info(
             "The run's length was %s and is now %s. From here on, the learning rate follows the new schedule.",
@@ -145,11 +145,9 @@ def change_length(settings: RunSettings, state: State) -> None:
 
 
 def find_checkpoint(folder: RunFolder, task: Task, record: Record | None) -> Checkpoint | None:
-    """The checkpoint to go on from, or None if the run may start from the beginning in this folder."""
+    """The checkpoint to resume from, or None if the run may start from the beginning in this folder."""
     settings = task.settings
-    if folder.is_empty() or (record and record.get(CLEARING)):
-        return None
-    if settings.overwrite:
+    if folder.is_empty() or (record and record.get(CLEARING)) or settings.overwrite:
         return None
     if settings.dry_run and not settings.resume:
         logger.warning("%s is not empty, so the real run needs --resume, --overwrite or another --output.", folder.path)
@@ -187,8 +185,8 @@ def prepare(
     saved = cluster.share(dataclasses.asdict(checkpoint.state) if checkpoint else None)[0]
     state = State(**saved or {})
     pretrained = load_snapshot(checkpoint.folder, settings) if checkpoint else adapted(task.starting_model(), settings)
-    kept = {key: value for key, value in (record or {}).items() if saved and key != "result"}
-    task.resume_state |= kept.get("method", {})
+    earlier = {key: value for key, value in (record or {}).items() if saved and key != "result"}
+    task.resume_state |= earlier.get("method", {})
     settings = task.resolve_settings(pretrained)
     # Every machine takes part in this, even one that was given a dtype.
     default = default_dtype([model.config for model in (pretrained, *task.companions.values())], cluster)
@@ -222,7 +220,7 @@ def prepare(
     # The memory that the loss takes depends on its path.
     with keeping_paths(state.paths if cluster.is_rank_zero else {}):
         plan = make_plan(
-            settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=kept.get("plan")
+            settings, objective, train_rows, batch_size=batch_size, machines=cluster.size, earlier=earlier.get("plan")
         )
     # Every machine must use the same micro-batch size.
     plan = plan._replace(micro_batch_size=min(cluster.share(plan.micro_batch_size)))
@@ -240,7 +238,7 @@ def prepare(
         began=began,
     )
     change_length(settings, state)
-    own = {
+    current = {
         "mlx_mlm": __version__,
         "command": settings.command,
         "method": task.resume_state,
@@ -252,7 +250,7 @@ def prepare(
         settings=settings,
         cluster=cluster,
         folder=folder,
-        record=kept | own | ({} if masker is None else {"masker": name_of(masker)}),
+        record=earlier | current | ({} if masker is None else {"masker": name_of(masker)}),
         pretrained=pretrained,
         task=task,
         corpus=corpus,
@@ -271,28 +269,28 @@ def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints:
     flags = learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
     first, *others = cluster.share(flags | fingerprints)
     for rank, other in enumerate(others, 1):
-        if unlike := [f"--{name.replace('_', '-')}" for name in first if other.get(name) != first[name]]:
+        if different := [f"--{name.replace('_', '-')}" for name in first if other.get(name) != first[name]]:
             raise MlxMlmError(
-                f"Rank {rank} differs from rank 0 in {', '.join(unlike)}. "
+                f"Rank {rank} differs from rank 0 in {', '.join(different)}. "
                 "Give every machine the same files, the same settings and the same release of mlx-mlm."
             )
 
 
 def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Sequence[Path]) -> None:
     folder.protect(model_files)
-    own_files = not folder.is_empty() and not (folder.path / RECORD).exists()
+    has_user_files = not folder.is_empty() and not (folder.path / RECORD).exists()
     for source in map(os.path.expanduser, (*settings.data, *settings.valid_data)):
         path = Path(source)
         folder.protect([path, *map(Path, glob.iglob(source, recursive=True))])  # noqa: PTH207
         inside = os.path.isdir(path) and folder.path.resolve().is_relative_to(path.resolve())  # noqa: PTH112
-        if inside and (own_files or folder.path.resolve() == path.resolve()):
+        if inside and (has_user_files or folder.path.resolve() == path.resolve()):
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")
     if settings.overwrite:
         folder.refuse_conflicting_files()
 
 
 def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) -> None:
-    """Restore the optimizer and the extras on rank 0, which alone has the checkpoint, and send all to the others."""
+    """Restore the optimizer and the extras on rank 0, which has the checkpoint, and send them to the other ranks."""
     optimizer = stepper.optimizer
     if checkpoint:
         checkpoint.restore_extras(stepper.objective)

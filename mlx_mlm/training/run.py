@@ -1,4 +1,4 @@
-"""A run that is ready to train, and what it gives back."""
+"""A run that is ready to train, its result, and the interface of reporters."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -40,7 +40,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a dry run found. ``steps`` and ``seconds`` are still to come, and leave out evaluating and saving."""
+    """The result of a dry run. ``steps`` and ``seconds`` are what remains, without evaluating and saving."""
 
     steps: int
     step_seconds: float

@@ -1,4 +1,4 @@
-"""The folder that a run writes: who may use it, what may be removed from it, and its records."""
+"""The output folder of a run: its lock, its records, and the removal of an earlier run's files."""
 
 import json
 import math
@@ -36,7 +36,7 @@ class RunFolder:
 
     @contextmanager
     def locked_for_run(self) -> Iterator[None]:
-        """Keep other runs out. A folder that was made for this, and is still empty at the end, is removed."""
+        """Lock the folder against other runs. If it was created here and is still empty at the end, remove it."""
         made = not self.path.exists()
         with ExitStack() as stack:
             try:
@@ -80,8 +80,8 @@ class RunFolder:
         write_text(self.path / RECORD, json.dumps({**record, "format_version": FORMAT_VERSION}, indent=2) + "\n")
 
     def protect(self, being_read: Iterable[Path]) -> None:
-        """Refuse to go on if writing this folder would destroy any of these files."""
-        # Files are told apart by identity, not by name: there are links, and a Mac's disk ignores case.
+        """Raise an error if writing this folder would destroy any of these files."""
+        # Compare inodes and not names, because of links and of file systems that ignore case.
         ours = {_identity(self.path / name) for name in RUN_FILES} | {_identity(self.checkpoints.folder.resolve())}
         ours.discard(None)
         for path in being_read if ours else ():
@@ -104,7 +104,7 @@ class RunFolder:
     def start(self, record: Record) -> None:
         """Remove what an earlier run wrote, and nothing else.
 
-        The new record comes first, so that a kill leaves either the earlier run whole or this one at its beginning.
+        The new record is written first. If the process is killed, the folder holds either the earlier run or this one.
         """
         self.write_record(record | {CLEARING: True})
         for step in self.checkpoints.steps():
@@ -117,7 +117,7 @@ class RunFolder:
         sync(self.path)
 
     def read_metrics(self) -> Iterator[Record]:
-        """Every whole line. A kill can leave the last one cut short."""
+        """Every complete line. The last one can be incomplete if the process was killed."""
         with suppress(FileNotFoundError), (self.path / METRICS).open("rb") as lines:
             for line in lines:
                 with suppress(ValueError):
@@ -125,7 +125,7 @@ class RunFolder:
                         yield entry
 
     def rewind(self, step: int, evaluated_step: int) -> None:
-        """Forget what happened after the checkpoint of ``step``, since it will happen again."""
+        """Remove the checkpoints and metrics after ``step``, because those steps will be repeated."""
         self.checkpoints.remove_partial()
         for later in self.checkpoints.steps():
             if later > step:

@@ -26,18 +26,18 @@ from mlx_mlm.training.optimizers import OPTIMIZERS, Arrays
 
 logger = logging.getLogger(__name__)
 
-_MOST_DRAWS = 500
+_MAX_DRAWS = 500
 
 
 class Pace(NamedTuple):
-    """What a step's place in the run decides about its batch."""
+    """A step's batch size and progress, which depend on its position in the run."""
 
     rows: int
     progress: float  # 0 at the first step, 1 at the last
 
 
 class StepBatch(NamedTuple):
-    """This machine's micro-batches, and totals over those of all machines. No ``counts``: nothing to predict."""
+    """This machine's micro-batches, and totals over all machines. ``counts`` is empty if there are no targets."""
 
     parts: list[Batch]
     counts: dict[str, int]
@@ -58,10 +58,10 @@ def step_batches(
     machines: int = 1,
     paces: Iterator[Pace] | None = None,
 ) -> Iterator[StepBatch]:
-    """Steps over the places ``start`` to ``stop`` of the shuffled epochs laid end to end.
+    """The batches for rows ``start`` to ``stop`` of the concatenated, shuffled epochs.
 
-    Each takes ``batch_size`` rows, or as many as its pace says; the last takes what is left. Rows of padding fill a
-    short micro-batch, so that its shape is the usual one.
+    A step has ``batch_size`` rows, or the number in its ``Pace``. The last step has the remaining rows. A short micro-
+    batch is filled with padding rows, so that all have the same shape.
     """
     orders: dict[int, np.ndarray] = {}
     paces = paces or itertools.repeat(Pace(batch_size, 0.0))
@@ -71,13 +71,13 @@ def step_batches(
         epochs, places = np.divmod(np.arange(start, start + count), len(rows))
         orders = {e: orders[e] if e in orders else rows.order(seed, e) for e in map(int, np.unique(epochs))}
         chosen = np.concatenate([order[places[epochs == epoch]] for epoch, order in orders.items()])
-        spare = max(-count % micro_batch_size, machines * micro_batch_size - count)
-        chosen = np.pad(chosen, (0, spare), constant_values=PADDING).reshape(-1, micro_batch_size)
-        epochs = np.pad(epochs, (0, spare)).reshape(-1, micro_batch_size, 1)
+        padding = max(-count % micro_batch_size, machines * micro_batch_size - count)
+        chosen = np.pad(chosen, (0, padding), constant_values=PADDING).reshape(-1, micro_batch_size)
+        epochs = np.pad(epochs, (0, padding)).reshape(-1, micro_batch_size, 1)
         taken = [rows.take(indices) for indices in chosen]
-        # A few tokens at a low rate may get no target at all; then they are masked anew.
-        for attempt in range(_MOST_DRAWS):
-            draws = (Draw(seed + (attempt << 32), own, progress) for own in epochs)
+        # A small batch at a low mask rate may get no target. Then it is masked again with another seed.
+        for attempt in range(_MAX_DRAWS):
+            draws = (Draw(seed + (attempt << 32), part_epochs, progress) for part_epochs in epochs)
             parts = [objective.batch(part, draw) for part, draw in zip(taken, draws, strict=True)]
             counts = sum((Counter(part.counts) for part in parts), Counter())
             if counts:
@@ -86,18 +86,18 @@ def step_batches(
         start += count
 
 
-# The slowest machine sets the pace, so its default wins: a CPU's, then that of an M1 or M2.
+# All machines wait for the slowest, so its default is used: a CPU's first, then that of an M1 or M2.
 _SLOWEST_FIRST = ("float32", "float16", "bfloat16")
 
 
 def default_dtype(configs: Iterable[EncoderConfig], cluster: Cluster) -> str:
-    """For a run that computes with models of these ``configs``. It is the same on every machine."""
+    """The default dtype for models with these ``configs``. It is the same on every machine."""
     own = device.default_dtype(allow_float16=all(Ability.FITS_FLOAT16 in config.abilities for config in configs))
     return min(cluster.share(own), key=_SLOWEST_FIRST.index)
 
 
 class Precision:
-    """``dtype`` is what the products of ``models`` are computed in now. The run began in ``first``."""
+    """``dtype`` is the current dtype of the matrix multiplications in ``models``. ``first`` is the initial one."""
 
     def __init__(self, first: str, models: Sequence[nn.Module], state: State) -> None:
         self.models, self.state = models, state
@@ -152,7 +152,7 @@ class Stepper:
         return self.precision.dtype == "float16"
 
     def fall_back(self, what: str) -> None:
-        """Go on in bfloat16, because ``what`` is not finite in float16. Every machine must do so together."""
+        """Continue in bfloat16, because ``what`` is not finite in float16. All machines must call this together."""
         self.precision.fall_back(what)
         self._compile()
 
@@ -205,28 +205,28 @@ class Stepper:
         norm = global_norm(list(gradients.values()))
         mx.eval(sums, gradients, norm)
         device.check_work()
-        # Rank 0's norm, so that machines which round differently still clip, skip and rescale alike.
-        length = self.cluster.share(float(norm))[0]
-        return self.cluster.total({name: float(value) for name, value in sums.items()}), gradients, length
+        # Use rank 0's norm, so that all machines clip, skip and rescale in the same way despite rounding.
+        shared_norm = self.cluster.share(float(norm))[0]
+        return self.cluster.total({name: float(value) for name, value in sums.items()}), gradients, shared_norm
 
     def _accumulated(self, function: Gradient, batch: StepBatch, weights: Sequence[Any]) -> tuple[Arrays, Arrays]:
         total = function(self.parameters(), batch.parts[0].arrays, weights[0])
-        for part, own in zip(batch.parts[1:], weights[1:], strict=True):
+        for part, part_weights in zip(batch.parts[1:], weights[1:], strict=True):
             mx.eval(total)
-            total = _added(total, function(self.parameters(), part.arrays, own))
+            total = _added(total, function(self.parameters(), part.arrays, part_weights))
         return total
 
     def _joint(self, objective: Joint, batch: StepBatch, factors: Arrays) -> tuple[Arrays, list[mx.array]]:
         """The whole step's sums, on rank 0 alone; and the loss's gradient for each micro-batch's features."""
-        own = []
+        features = []
         for part in batch.parts:
-            own.append(self._features(self.parameters(), part.arrays))
-            mx.eval(own[-1])
-        (values, labels), first = self.cluster.joined([mx.concatenate([*each]) for each in zip(*own, strict=True)])
+            features.append(self._features(self.parameters(), part.arrays))
+            mx.eval(features[-1])
+        (values, labels), first = self.cluster.joined([mx.concatenate([*each]) for each in zip(*features, strict=True)])
         loss = mx.value_and_grad(lambda values: _weighted_loss(objective.joint_sums(values, labels), factors))
         (_, sums), feature_gradients = loss(values)
         mx.eval(sums, feature_gradients)
-        bounds = itertools.accumulate((len(each) for each, _ in own), initial=first)
+        bounds = itertools.accumulate((len(each) for each, _ in features), initial=first)
         return sums if self.cluster.is_rank_zero else {}, [
             feature_gradients[start:end] for start, end in itertools.pairwise(bounds)
         ]

@@ -15,17 +15,17 @@ from mlx_mlm.training.step import Pace
 SQRT_FLOOR = 0.001  # where ModernBERT's decay ends, as a share of the peak
 
 
-def _into_decay(way: float, decay: float) -> float:
-    return max(0.0, 1 - (1 - way) / decay)
+def _into_decay(fraction: float, decay: float) -> float:
+    return max(0.0, 1 - (1 - fraction) / decay)
 
 
-# The share of the peak rate, from the share of the way from the end of warm-up to the end of the run, and the
-# share of that way which a schedule with a stable phase spends on decay.
+# Each schedule gives a share of the peak learning rate. ``fraction`` goes from 0 at the end of warm-up to 1 at the end
+# of the run. ``decay`` is the share of that interval in which a wsd schedule decays.
 SCHEDULES: dict[str, Callable[[float, float], float]] = {
-    "linear": lambda way, _: 1 - way,
-    "cosine": lambda way, _: (1 + math.cos(math.pi * way)) / 2,
-    "wsd": lambda way, decay: min(1.0, (1 - way) / decay),
-    "wsd-sqrt": lambda way, decay: 1 - (1 - SQRT_FLOOR) * math.sqrt(_into_decay(way, decay)),
+    "linear": lambda fraction, _: 1 - fraction,
+    "cosine": lambda fraction, _: (1 + math.cos(math.pi * fraction)) / 2,
+    "wsd": lambda fraction, decay: min(1.0, (1 - fraction) / decay),
+    "wsd-sqrt": lambda fraction, decay: 1 - (1 - SQRT_FLOOR) * math.sqrt(_into_decay(fraction, decay)),
     "constant": lambda *_: 1.0,
 }
 
@@ -38,7 +38,7 @@ def rounded_up(amount: float) -> int:
 def rate_factor(schedule: str, progress: float, stride: float, *, warmup: float, decay: float) -> float:
     """The share of the peak rate for a step that begins at ``progress`` through the run and covers ``stride`` of it.
 
-    ``warmup`` is a share of the run, or from 1 up a number of steps. No step gets a rate of zero.
+    ``warmup`` is a share of the run, or if 1 or more, a number of steps. No step gets a rate of zero.
     """
     warm = warmup * stride if warmup >= 1 else warmup
     if progress < warm or warm >= 1:
@@ -58,12 +58,12 @@ def ramped_rows(batch_size: int, start: int, stop: int, ramp_steps: int) -> int:
 
 SLOW_DISK = 200e6  # bytes a second, assumed until a checkpoint has been timed
 MARGIN = 1.5  # on every estimate of time
-START_AND_EXIT = 2.0  # seconds of a process that its clock does not see
-SPARE_SHARE = 0.005  # of a budget, for what cannot be timed beforehand, such as the last report
+START_AND_EXIT = 2.0  # seconds for starting and exiting the process, which are not measured
+RESERVED_SHARE = 0.005  # of a budget, for what cannot be timed beforehand, such as the last report
 EVALUATIONS = 10
 TRAINED_PER_EVALUATED_TOKEN = 3  # a token costs a third as much to evaluate, so this keeps evaluation near a tenth
 
-clock = time.monotonic  # It stands still while a laptop sleeps.
+clock = time.monotonic  # It does not advance while a laptop sleeps.
 
 
 def now() -> float:
@@ -71,7 +71,7 @@ def now() -> float:
 
 
 class Timeline:
-    """``total_steps`` and ``total_rows`` are None when the clock decides."""
+    """``total_steps`` and ``total_rows`` are None for a run with ``--time``."""
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class Timeline:
         return rounded_up(self.settings.batch_ramp * total)
 
     def _rows_after(self, total: int) -> int:
-        """The place in the stream of epochs at which a run of ``total`` steps would end."""
+        """The number of rows that a run of ``total`` steps would have trained on at its end."""
         return self.state.rows + ramped_rows(self.batch_size, self.state.step, total, self._ramp_steps(total))
 
     def _count_progress(self, total: int) -> None:
@@ -132,17 +132,17 @@ class Timeline:
 
     def learning_rate(self) -> float:
         settings, state = self.settings, self.state
-        warmup, rise = settings.warmup, 1.0
+        warmup, warmup_factor = settings.warmup, 1.0
         if warmup < 1 and self.total_steps is not None:
             warmup = rounded_up(warmup * self.total_steps)
         elif warmup >= 1 and self.total_steps is None:
-            # Nobody knows what share of the budget so many steps will be, so the warm-up multiplies the schedule.
-            warmup, rise = 0, min(1.0, (state.step + 1) / warmup)
+            # The share of the time that these steps take is unknown, so the warm-up multiplies the schedule.
+            warmup, warmup_factor = 0, min(1.0, (state.step + 1) / warmup)
         factor = rate_factor(settings.schedule, state.progress, state.stride, warmup=warmup, decay=settings.decay)
-        return settings.learning_rate * rise * factor
+        return settings.learning_rate * warmup_factor * factor
 
     def paces(self) -> Iterator[Pace]:
-        """The pace of every step from the present one on. On the clock, each needs a :meth:`forecast` first."""
+        """The pace of every step from the current one. With ``--time``, call :meth:`forecast` before each."""
         total = self.total_steps
         for step in itertools.count(self.state.step):
             if total is None:
@@ -151,7 +151,7 @@ class Timeline:
                 yield Pace(ramped_size(self.batch_size, step, self._ramp_steps(total)), step / max(1, total - 1))
 
     def forecast(self) -> None:
-        """Fix the pace of this step and the next, whose batch is made meanwhile, so that all machines agree on it."""
+        """Set the pace of this step and of the next, which is prefetched, so that all machines agree on both."""
         step, progress, stride, ramp = self.state.step, self.state.progress, self.state.stride, self.settings.batch_ramp
 
         def pace(begins: float) -> Pace:
@@ -164,13 +164,13 @@ class Timeline:
         return self.state.save_seconds or self._checkpoint_bytes / SLOW_DISK
 
     def seconds_to_train(self) -> float:
-        """What is left of the budget, less the last evaluation, the last checkpoint and the result."""
+        """The remaining time, minus the time for the last evaluation, the last checkpoint and the result."""
         if self.budget is None:
             return math.inf
         result = max(self._result_bytes / SLOW_DISK, self._save_seconds() / 3)
         reading_best = self._save_seconds() if self.settings.keep_best else 0.0
         ending = self.state.evaluation_seconds + self._save_seconds() + result + reading_best
-        return (1 - SPARE_SHARE) * self.budget - self.elapsed() - MARGIN * ending - START_AND_EXIT
+        return (1 - RESERVED_SHARE) * self.budget - self.elapsed() - MARGIN * ending - START_AND_EXIT
 
     def check_time(self) -> None:
         if self.seconds_to_train() <= 0:
@@ -180,7 +180,7 @@ class Timeline:
             )
 
     def advance(self, seconds: float) -> None:
-        """Move on by the step that has just been counted, which took ``seconds``."""
+        """Update the progress after a step that took ``seconds``."""
         state = self.state
         # A process's first step also compiles, so it says little about the others.
         self._steps_timed += 1
@@ -188,7 +188,7 @@ class Timeline:
         if self.total_steps is not None:
             self._count_progress(self.total_steps)
             return
-        # Spread the rest of the schedule over the steps that still fit, so that it ends annealed whatever happens.
+        # Spread the rest of the schedule over the steps that still fit, so that the decay always finishes in time.
         steps_left = math.floor(self.seconds_to_train() / max(self._step_seconds, seconds, 1e-6) - (MARGIN - 1))
         if steps_left <= 0:
             state.progress = 1.0
@@ -203,7 +203,7 @@ class Timeline:
         return (self.total_steps - self.state.step) * self._step_seconds
 
     def _has_time_for(self, seconds: float) -> bool:
-        """A pause just before the end would overrun the budget, and the end evaluates and saves anyway."""
+        """Whether there is time for an evaluation or a save. One is made at the end of the run in any case."""
         return self.seconds_to_train() > MARGIN * (seconds + 2 * self._step_seconds)
 
     def evaluation_due(self, valid_tokens: int) -> bool:

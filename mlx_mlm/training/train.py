@@ -50,7 +50,7 @@ def recipes() -> dict[str, Any]:
 
 
 def read_config_file(path: str | os.PathLike[str], kind: type[Settings] = TrainSettings) -> dict[str, Any]:
-    """Settings from a TOML file, whose keys are the flags' names. Where there is no such file, a recipe's name."""
+    """Settings from a TOML file, whose keys are the flags' names. ``path`` can also be the name of a recipe."""
     try:
         file = Path(path).expanduser() if os.fspath(path).startswith("~/") else Path(path)
         raw = (file if file.is_file() else recipes().get(os.fspath(path), file)).read_bytes()
@@ -68,10 +68,10 @@ def read_config_file(path: str | os.PathLike[str], kind: type[Settings] = TrainS
 
 
 def overridden(base: dict[str, Any], newer: dict[str, Any]) -> dict[str, Any]:
-    """Settings from two places, the ``newer`` winning. Its way of giving the run's length replaces the other's."""
+    """``base`` updated with ``newer``. Any of steps, epochs and time in ``newer`` replaces all three in ``base``."""
     if any(newer.get(name) is not None for name in LENGTHS):
         base = {name: value for name, value in base.items() if name not in LENGTHS}
-    if newer.get("from_scratch") not in (None, *SIZES):  # A config.json names its own.
+    if newer.get("from_scratch") not in (None, *SIZES):  # A config.json names its own architecture.
         base = {name: value for name, value in base.items() if name != "architecture"}
     return base | newer
 
@@ -118,18 +118,18 @@ def _run(
     callback: Callable[[dict[str, Any]], object] | None,
     masker: object = None,
 ) -> TrainResult:
-    """Any run. ``kind`` is the class of its settings."""
+    """Run ``train`` or ``finetune``. ``kind`` is the class of its settings."""
     began = command_start.get() or now()
     cluster = Cluster()
     with kept_awake(), cluster.coordinated(), failures_explained(), device.working_memory(), ExitStack() as stack:
         given = kind.canonical(options)
-        filed = read_config_file(config, kind) if config else {}
-        if filed.get("from_scratch") and given.get("model"):
+        from_file = read_config_file(config, kind) if config else {}
+        if from_file.get("from_scratch") and given.get("model"):
             raise MlxMlmError(
                 f"--config {config} trains from scratch, at rates that would ruin a trained model. "
                 "Leave out --model, or adapt it with --config dapt."
             )
-        settings, folder, record = _resolve_settings(kind, overridden(filed, given), cluster)
+        settings, folder, record = _resolve_settings(kind, overridden(from_file, given), cluster)
         check_sources([*settings.data, *settings.valid_data])
         if settings.dry_run:
             return TrainResult(
@@ -195,13 +195,13 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
             folder.start(run.record)
         folder.write_record(run.record)
         folder.rewind(state.step, state.latest_step)
-        # Another kernel would round differently. The other machines may have other chips, and choose for themselves.
+        # Keep the same kernels, so that rounding is the same. The other ranks choose theirs for their own chips.
         stack.enter_context(keeping_paths(state.paths))
     for reporter in reporters:
         stack.callback(reporter.close)
         reporter.start(run)
     loop.begin()
-    # A signal that comes after the last step lets the result be written.
+    # Signals stay deferred after the last step, so that the result is still written.
     loop.train(stack.enter_context(deferred_stop()))
 
     best = run.settings.keep_best and state.best is not None
@@ -224,7 +224,7 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
 
 
 def _write_result(run: Run, result: TrainResult) -> None:
-    run.stepper.optimizer.state.clear()  # It is in the last checkpoint, and the best weights need room.
+    run.stepper.optimizer.state.clear()  # It is in the last checkpoint, and loading the best weights needs memory.
     if result.result_step != result.steps:
         checkpoint = run.folder.checkpoints.verified(result.result_step)
         if checkpoint is None:

@@ -13,8 +13,8 @@ from mlx_mlm.data.labelled.columns import listed
 from mlx_mlm.data.labelled.reading import read_held_out, read_splits
 from mlx_mlm.data.options import LabelledOptions, SimilarityOptions
 from mlx_mlm.tasks.classify import reading
-from mlx_mlm.tasks.embed.reading import similar_texts
-from mlx_mlm.tasks.rerank.reading import judged_passages
+from mlx_mlm.tasks.embed.reading import read_embedding_items
+from mlx_mlm.tasks.rerank.reading import read_passages
 
 A, B, C = "The café was closed today.", "Dogs bark, and cats do not.", "We saw it all before."
 CLEAN = [((A,), "bad"), ((B,), "good"), ((C,), "bad")]
@@ -105,7 +105,7 @@ def test_judged_pairs_and_listed_passages_read_alike(tmp_path):
         "c.jsonl": as_json([{"query": A, "pos": [B], "neg": C}]),
     }
     for name, content in files.items():
-        assert [(item.texts, item.value) for item in items(tmp_path, name, content, read=judged_passages)] == expected
+        assert [(item.texts, item.value) for item in items(tmp_path, name, content, read=read_passages)] == expected
 
 
 def test_the_split_keeps_copies_together_whatever_their_order(tmp_path):
@@ -134,7 +134,9 @@ def test_a_group_with_most_of_the_examples_is_trained_on(tmp_path, sizes):
 def test_a_column_is_named_only_where_the_file_has_one(tmp_path, caplog, name, content, named):
     (tmp_path / name).write_text(content)
     with caplog.at_level("INFO"):
-        found = read_held_out([str(tmp_path / name)], functools.partial(similar_texts, options=SimilarityOptions()))
+        found = read_held_out(
+            [str(tmp_path / name)], functools.partial(read_embedding_items, options=SimilarityOptions())
+        )
     assert found[0].texts == (A,) and ('from "text"' in caplog.text) == named
 
 
@@ -142,7 +144,7 @@ def test_a_column_is_named_only_where_the_file_has_one(tmp_path, caplog, name, c
 def test_lists_in_a_table_read_as_they_do_in_json(tmp_path, write):
     texts, file = ['It\'s "here".', B], io.StringIO()
     csv.writer(file).writerows([["query", "pos", "neg"], [A, write(texts), write([])]])
-    found = items(tmp_path, "a.csv", file.getvalue(), read=judged_passages)
+    found = items(tmp_path, "a.csv", file.getvalue(), read=read_passages)
     assert [item.texts for item in found] == [(A, text) for text in texts]
     assert [listed(write(values)) for values in ([1, 20], ["O", "B-X"])] == [[1, 20], ["O", "B-X"]]
 

@@ -13,7 +13,7 @@ from mlx_mlm.data.labelled.reading import read_held_out
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
 from mlx_mlm.tasks.ner.reading import tagged_sentences
-from mlx_mlm.tasks.ner.task import entity_measures
+from mlx_mlm.tasks.ner.task import entity_metrics
 from mlx_mlm.tasks.ner.windows import Encoded, windows
 from mlx_mlm.tasks.ner.words import Splitter, TaggerPreprocessing
 
@@ -162,7 +162,7 @@ def test_entities_are_scored_as_seqeval_scores_any_run_of_tags():
         predicted = [tag if rng.random() < 0.7 else rng.choice(tags) for tag in expected]
         scores = {"f1": f1_score, "precision": precision_score, "recall": recall_score}
         theirs = {name: score([expected], [predicted]) for name, score in scores.items()}
-        assert entity_measures(predicted, expected) == pytest.approx(theirs)
+        assert entity_metrics(predicted, expected) == pytest.approx(theirs)
 
 
 def test_windows_answer_for_every_word_once_with_context_on_both_sides(tiny_bert):

@@ -9,7 +9,7 @@ from mlx_mlm.data.masking.masker import Masked
 from mlx_mlm.data.masking.strategies import TokenMasker
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.families.base import MASKED_LM
-from mlx_mlm.tasks.exlm import LEAP_COST, ExLM
+from mlx_mlm.tasks.exlm import SKIP_PENALTY, ExLM
 from tests.objectives.packed import DRAW, assert_same_gradients, gradients, packed_rows, spans_of
 from tests.support.alignments import over_all_paths
 
@@ -52,7 +52,7 @@ def test_the_loss_and_its_gradients_are_those_of_every_path_through_each_documen
         homes = wanted.cumsum(0)[places][wanted[places]]
         scores = (nodes @ own["query.weight"].T) @ (nodes @ own["key.weight"].T).T / nodes.shape[1] ** 0.5
         emissions = model.decoder(model.head(nodes)).log_softmax(1)[:, right[wanted].long()].T
-        likelihood = over_all_paths(scores - LEAP_COST * (homes - homes[:, None] - 1).abs(), emissions)
+        likelihood = over_all_paths(scores - SKIP_PENALTY * (homes - homes[:, None] - 1).abs(), emissions)
         losses += [-likelihood / len(emissions)] if hidden.any() else []
     expected = torch.stack(losses).mean()
     expected.backward()

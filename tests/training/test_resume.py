@@ -73,7 +73,7 @@ def test_a_signal_saves_the_step_and_says_how_to_go_on(job, tmp_path, caplog, nu
 
 def test_a_signal_is_answered_while_the_main_thread_is_still_busy(monkeypatch):
     said = threading.Event()
-    monkeypatch.setattr(loop, "say", lambda message: "Stopping after this step" in message and said.set())
+    monkeypatch.setattr(loop, "_warn", lambda message: "Stopping after this step" in message and said.set())
     with loop.deferred_stop() as request:
         # Sent to another thread, it does not wake this one, which stands for one that is inside MLX.
         sender = threading.Timer(0.05, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM))
@@ -84,12 +84,12 @@ def test_a_signal_is_answered_while_the_main_thread_is_still_busy(monkeypatch):
 
 
 def test_a_second_ctrl_c_stops_at_once_but_an_echo_of_the_first_does_not(monkeypatch):
-    monkeypatch.setattr(loop, "ECHO_SECONDS", 1000)
+    monkeypatch.setattr(loop, "DUPLICATE_SIGNAL_SECONDS", 1000)
     with loop.deferred_stop() as request:
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         assert request.signal == signal.SIGINT
-        monkeypatch.setattr(loop, "ECHO_SECONDS", 0)
+        monkeypatch.setattr(loop, "DUPLICATE_SIGNAL_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
             time.sleep(5)

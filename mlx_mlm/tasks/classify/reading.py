@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 SINGLE, MULTIPLE, REGRESSION = "single-label", "multi-label", "regression"
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
-_LONGEST_LABEL, _LARGEST_NUMBER = 200, 1e15
+_MAX_LABEL_LENGTH, _MAX_NUMBER = 200, 1e15
 _MANY_LABELS = 50
 
 
@@ -34,9 +34,9 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
     texts = text_columns(table, options.text_field, options.pair_field)
     label = label or table.only("label", "--label-field", table.free(lambda values: not is_prose(values)))
     names = class_names(file, label)
-    # In one row, [0, 1] could as well be two classes.
+    # [0, 1] could also list two classes, so it is a multi-hot vector only if every value looks like one.
     multi_hot = not names and all(_is_multi_hot_pair(listed(value)) for value in table.columns[label])
-    # pandas writes 1.0 for 1; but among other fractions, 250.0 is a code of its own.
+    # pandas writes 1.0 for 1. But if the column has other fractions, 250.0 is kept as written.
     whole = not any(re.search(r"\d\.\d*[1-9]", str(value)) for value in table.columns[label])
     for line, record in table:
         found = tuple(table.text(line, record, key) for key in texts)
@@ -47,7 +47,7 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
         if isinstance(value, str):
             value = table.clean(line, value)
             value = listed(re.sub(r"^(-?\d+)\.0$", r"\1", value) if whole else value)
-        if (names and value == -1) or (value == "-" and label == ("gold_label",)):  # the Hub's way, and SNLI's
+        if (names and value == -1) or (value == "-" and label == ("gold_label",)):  # as on the Hub, and in SNLI
             notes.add("skipped rows that are marked as unlabelled", line=line)
             continue
         if multi_hot and _is_multi_hot_pair(value):
@@ -69,11 +69,9 @@ def as_number(value: Any) -> float | None:
 
 
 def number_of(item: Item) -> float:
-    if (number := as_number(item.value)) is None or abs(number) > _LARGEST_NUMBER:
+    if (number := as_number(item.value)) is None or abs(number) > _MAX_NUMBER:
         found = "nothing" if item.value is None else f'"{printable(str(item.value), 60)}"'
-        raise item.error(
-            f"found {found} where a number below {_LARGEST_NUMBER:g} should be. Correct or remove the row."
-        )
+        raise item.error(f"found {found} where a number below {_MAX_NUMBER:g} should be. Correct or remove the row.")
     return number
 
 
@@ -83,12 +81,12 @@ def problem_of(items: Sequence[Item]) -> str:
     if any(isinstance(value, list) for value in values):
         return MULTIPLE
     numbers = [number for value in values if (number := as_number(value)) is not None]
-    # A few cells that are no numbers are mistakes, which are then named.
+    # Allow a few cells that are not numbers. They are reported as errors later.
     return REGRESSION if len(numbers) > 0.9 * len(values) and any(number % 1 for number in numbers) else SINGLE
 
 
 def label_warning(items: Sequence[Item], problem: str) -> str | None:
-    """A warning if the labels may not mean what :func:`problem_of` took them to."""
+    """A warning if :func:`problem_of` may have misread the labels."""
     written = dict.fromkeys(str(item.value).strip() for item in items)
     for label in written if problem != MULTIPLE else ():
         if len(parts := _parts(label)) > 1 and all(part.strip() in written for part in parts):
@@ -140,8 +138,10 @@ def _name(item: Item, value: Any) -> str:
     if isinstance(value, bool) or str(value).lower() in ("true", "false"):  # Spreadsheets capitalise them.
         return str(value).lower()
     name = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    if len(name) > _LONGEST_LABEL:
-        raise item.error(f"this label is longer than {_LONGEST_LABEL} characters. Correct it, or check --label-field.")
+    if len(name) > _MAX_LABEL_LENGTH:
+        raise item.error(
+            f"this label is longer than {_MAX_LABEL_LENGTH} characters. Correct it, or check --label-field."
+        )
     return item.names[int(name)] if name.isdecimal() and int(name) < len(item.names) else name
 
 
@@ -152,11 +152,11 @@ def folded(name: str) -> str:
 
 def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
     """The labels, in the file's own order if it has one. Otherwise they are sorted, as numbers if all are numbers."""
-    usual: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for name, _ in Counter(name for item in items for name in names_of(item, problem)).most_common():
-        if usual.setdefault(folded(name), name) != name:
-            logger.warning('The label "%s" is read as "%s".', printable(name), printable(usual[folded(name)]))
-    found = sorted(usual.values())
+        if spellings.setdefault(folded(name), name) != name:
+            logger.warning('The label "%s" is read as "%s".', printable(name), printable(spellings[folded(name)]))
+    found = sorted(spellings.values())
     if all(as_number(name) is not None for name in found):
         found.sort(key=lambda name: as_number(name) or 0.0)
     places = {name: place for place, name in enumerate(items[0].names)}
@@ -174,7 +174,7 @@ def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
 
 
 class Numbering:
-    """A model's labels, by which its outputs are numbered."""
+    """Maps a model's labels to the indices of its outputs."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = labels

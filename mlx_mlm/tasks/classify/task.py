@@ -34,11 +34,11 @@ logger = logging.getLogger(__name__)
 class Arrays(NamedTuple):
     pooled: Pooled
     targets: mx.array  # (slots, outputs)
-    weights: mx.array  # (slots,): 0 for a spare one
+    weights: mx.array  # (slots,): 0 for an unused slot
 
 
 class Scoring(Objective):
-    """The classifier's scores of each example, against a row of targets. Evaluation sees all predictions at once."""
+    """A loss between each example's classifier scores and its targets. Evaluation collects all predictions."""
 
     def __init__(self, model: MaskedLM, label_smoothing: float = 0.0) -> None:
         super().__init__(model)
@@ -116,11 +116,11 @@ class OneLabel(Scoring):
         return int(scores.argmax())
 
     def measure(self, predicted: list[int], expected: list[int]) -> dict[str, float]:
-        return _class_measures([[each] for each in predicted], [[each] for each in expected], self.outputs)
+        return _class_metrics([[each] for each in predicted], [[each] for each in expected], self.outputs)
 
 
 class ManyLabels(Scoring):
-    """Binary cross-entropy, as a mean over the classes. A target is a list of classes, and accuracy needs all right."""
+    """Binary cross-entropy, averaged over classes. A target is a list of classes. Accuracy counts exact matches."""
 
     selection_metrics = ("micro_f1",)
 
@@ -132,7 +132,7 @@ class ManyLabels(Scoring):
         return np.flatnonzero(scores > 0).tolist()
 
     def measure(self, predicted: list[Any], expected: list[Any]) -> dict[str, float]:
-        return _class_measures(predicted, expected, self.outputs)
+        return _class_metrics(predicted, expected, self.outputs)
 
 
 class Regression(Scoring):
@@ -150,7 +150,7 @@ class Regression(Scoring):
         return correlations(np.array(predicted), np.array(expected))
 
 
-def _class_measures(predicted: list[list[int]], expected: list[list[int]], classes: int) -> dict[str, float]:
+def _class_metrics(predicted: list[list[int]], expected: list[list[int]], classes: int) -> dict[str, float]:
     pairs = [(set(ours), set(theirs)) for ours, theirs in zip(predicted, expected, strict=True)]
 
     def counts(sets: Iterable[Iterable[int]]) -> np.ndarray:
@@ -172,7 +172,7 @@ _PROBLEMS: dict[str, tuple[type[Scoring], str]] = {
 class Prediction(Result):
     """The likeliest ``label`` and its probability; or from a regression, the number alone as ``score``.
 
-    A multi-label model adds ``labels``: all that are likelier than not. ``scores`` come with ``top_k``.
+    A multi-label model adds ``labels``: all with a probability above 0.5. ``scores`` come with ``top_k``.
     """
 
     text: str
@@ -228,8 +228,8 @@ class Classify(Finetuning[ClassifySettings]):
     def trained_model(self) -> Pretrained:
         pretrained = super().trained_model()
         named = {name: problem for problem, (_, name) in _PROBLEMS.items()}
-        usual = reading.REGRESSION if len(pretrained.labels) == 1 else reading.SINGLE
-        self.problem = named.get(str(pretrained.config_keys.get("problem_type")), usual)
+        default = reading.REGRESSION if len(pretrained.labels) == 1 else reading.SINGLE
+        self.problem = named.get(str(pretrained.config_keys.get("problem_type")), default)
         if self.problem != reading.REGRESSION:
             items = list(reading.Numbering(pretrained.labels).named(self.items.valid, self.problem))
             self.items = Items(items, [], items)
@@ -245,9 +245,9 @@ class Classify(Finetuning[ClassifySettings]):
         assert self.settings.max_seq_length
         first = self.items.given[0]
         encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
-        if odd := next((item for item in items if len(item.texts) != len(first.texts)), None):
-            raise odd.error(
-                f"this row has {counted(len(odd.texts), 'text')}, and those of {first.file.name} have "
+        if mismatch := next((item for item in items if len(item.texts) != len(first.texts)), None):
+            raise mismatch.error(
+                f"this row has {counted(len(mismatch.texts), 'text')}, and those of {first.file.name} have "
                 f"{len(first.texts)}. Give the files the same columns."
             )
         targets = [self._target(item) for item in items]
@@ -287,16 +287,18 @@ class Classify(Finetuning[ClassifySettings]):
                 scores = dict(zip(labels, logits.tolist(), strict=True)) if len(labels) > 1 else None
                 yield Prediction(text=text, text_pair=pair, score=float(logits[0]), scores=scores)
                 continue
-            several = problem == "multi_label_classification" or len(labels) == 1
-            shares = sigmoid(logits) if several else np.exp(logits - np.logaddexp.reduce(logits))
+            multi_label = problem == "multi_label_classification" or len(labels) == 1
+            probabilities = sigmoid(logits) if multi_label else np.exp(logits - np.logaddexp.reduce(logits))
             order = np.argsort(-logits, kind="stable")
             yield Prediction(
                 text=text,
                 text_pair=pair,
                 label=labels[order[0]],
-                score=float(shares[order[0]]),
-                labels=[labels[index] for index in order if logits[index] > 0] if several else None,
-                scores={labels[i]: float(shares[i]) for i in order[: settings.top_k]} if settings.top_k else None,
+                score=float(probabilities[order[0]]),
+                labels=[labels[index] for index in order if logits[index] > 0] if multi_label else None,
+                scores={labels[i]: float(probabilities[i]) for i in order[: settings.top_k]}
+                if settings.top_k
+                else None,
             )
 
 
@@ -306,9 +308,9 @@ def logits_of(
     forward = Forward(pretrained, settings.dtype)
     tokenizer = pretrained.tokenizer
     encode = PieceEncoder(tokenizer, settings.length(pretrained.config.max_length))
-    for some in chunks(inputs):
-        found = (each for row in rows_of(encode(some), tokenizer.pad_id) for each in _row_logits(forward, row))
-        yield from zip(some, found, strict=True)
+    for chunk in chunks(inputs):
+        found = (each for row in rows_of(encode(chunk), tokenizer.pad_id) for each in _row_logits(forward, row))
+        yield from zip(chunk, found, strict=True)
     encode.warn()
 
 

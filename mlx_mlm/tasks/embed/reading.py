@@ -1,4 +1,4 @@
-"""What an embedder learns from: single texts, pairs with or without hard negatives, and scored pairs."""
+"""Reads an embedder's training data: single texts, pairs with or without hard negatives, and scored pairs."""
 
 import itertools
 import re
@@ -28,7 +28,7 @@ class Target(NamedTuple):
     texts: Sequence[int]  # a number for each piece, the same for equal ones
     skipped: Sequence[int]  # the tokens of each piece's prompt that are not pooled
     score: float | None = None  # from -1 to 1
-    twins: bool = False  # The two pieces are one text, which only dropout tells apart.
+    twins: bool = False  # SimCSE: both pieces are the same text, with different dropout.
 
 
 class _Columns(NamedTuple):
@@ -42,7 +42,9 @@ def shape_of(item: Item) -> str:
     return SINGLE if len(item.texts) == 1 else PAIR if item.value is None else SCORED
 
 
-def similar_texts(file: File, notes: Notes, options: SimilarityOptions, *, held_out: bool = False) -> Iterator[Item]:
+def read_embedding_items(
+    file: File, notes: Notes, options: SimilarityOptions, *, held_out: bool = False
+) -> Iterator[Item]:
     """An item's texts are an anchor, a positive and any negatives; its value is a pair's score, or None.
 
     A ``held_out`` file may have another shape than the training data, and so may lack the columns that flags name.
@@ -54,7 +56,7 @@ def similar_texts(file: File, notes: Notes, options: SimilarityOptions, *, held_
         return
     columns = _columns(table, options, held_out)
     if list(table.columns) == [("text",)] and file.suffix in (".jsonl", ".ndjson"):
-        # The reader takes a line that is a list apart.
+        # The JSON reader yields each item of a list separately, so group them by line.
         lines = itertools.groupby(table, lambda record: record[0])
         items = (Item(file, n, tuple(table.text(n, each, columns.first) for _, each in some)) for n, some in lines)
     else:
@@ -155,7 +157,7 @@ def _score(table: Table, first: Key, options: SimilarityOptions) -> Key | None:
 
 
 def _are_scores(values: list[Any]) -> bool:
-    """Mostly numbers, and not a count of the rows."""
+    """Whether the values are mostly numbers, and are not row numbers."""
     numbers = [number for value in values if (number := as_number(value)) is not None]
     counting = len(numbers) > 2 and all(b - a == 1 for a, b in itertools.pairwise(numbers))
     return len(numbers) > len(values) / 2 and not counting

@@ -1,4 +1,4 @@
-"""Training an embedder: its vectors are close when their texts belong together."""
+"""Training an embedder, so that related texts get similar vectors."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, repla
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.embed import EmbedderSettings
-from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, shape_of, similar_texts
+from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, read_embedding_items, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +44,15 @@ class Arrays(NamedTuple):
 
 
 class Embedding(Objective):
-    """The held-out data decides the metrics, not the training loss. An example has at most ``most`` texts."""
+    """The held-out data decides the metrics, not the training loss. An example has at most ``max_texts`` texts."""
 
     selection_metrics = ("spearman", "mrr")
 
     def __init__(
-        self, model: MaskedLM, recipe: Recipe, most: int, temperature: float, projection: Linear | None = None
+        self, model: MaskedLM, recipe: Recipe, max_texts: int, temperature: float, projection: Linear | None = None
     ) -> None:
         super().__init__(model, projection)
-        self.recipe, self.most, self.temperature = recipe, most, temperature
+        self.recipe, self.max_texts, self.temperature = recipe, max_texts, temperature
         self.weights = {"examples": 1.0}
 
     def batch(self, rows: Taken, draw: Draw | None) -> Batch:
@@ -66,7 +66,7 @@ class Embedding(Objective):
                 self.encoder, rows.row, self.recipe, skipped, slots_for(rows.row), noise_of(rows, fixed)
             )
             return Batch((vectors, targets), counts, rows.row.tokens)
-        texts = np.full((rows.size, self.most), ABSENT, np.int32)
+        texts = np.full((rows.size, self.max_texts), ABSENT, np.int32)
         scores = np.zeros(rows.size, np.float32)
         for index, target in enumerate(targets):
             texts[index, : len(target.texts)] = target.texts
@@ -97,10 +97,10 @@ class Embedding(Objective):
         for batch in batches:
             vectors, targets = batch.arrays
             ends = np.cumsum([len(target.texts) for target in targets])
-            own = np.split(np.array(self.forward(self._unit_vectors, vectors))[: ends[-1]], ends[:-1])
+            per_example = np.split(np.array(self.forward(self._unit_vectors, vectors))[: ends[-1]], ends[:-1])
             found += [
                 (target, b64encode(each.data).decode() if target.score is None else float(each[0] @ each[1]))
-                for target, each in zip(targets, own, strict=True)
+                for target, each in zip(targets, per_example, strict=True)
             ]
         return found
 
@@ -142,15 +142,15 @@ def contrastive_loss(vectors: mx.array, texts: mx.array, temperature: float, smo
 
     Neither a copy of an anchor, nor a text that the step pairs with that anchor, counts as its negative.
     """
-    count, most, width = vectors.shape
+    count, max_texts, width = vectors.shape
     anchors = texts[:, :1]
     candidates = texts[:, 1:].flatten()
-    own = mx.arange(count)[:, None] * (most - 1) == mx.arange(candidates.size)
+    is_positive = mx.arange(count)[:, None] * (max_texts - 1) == mx.arange(candidates.size)
     paired = linear((anchors == anchors.T).astype(mx.float32), (candidates[:, None] == texts[:, 1]).astype(mx.float32))
-    allowed = own | ((paired == 0) & (candidates != anchors) & (candidates != ABSENT))
+    allowed = is_positive | ((paired == 0) & (candidates != anchors) & (candidates != ABSENT))
     logits = linear(vectors[:, 0] / temperature, vectors[:, 1:].reshape(-1, width))
-    wanted = (1 - smoothing) * own + smoothing * allowed / allowed.sum(axis=1, keepdims=True)
-    losses = mx.logsumexp(mx.where(allowed, logits, -mx.inf), axis=1) - (logits * wanted).sum(axis=1)
+    target_probabilities = (1 - smoothing) * is_positive + smoothing * allowed / allowed.sum(axis=1, keepdims=True)
+    losses = mx.logsumexp(mx.where(allowed, logits, -mx.inf), axis=1) - (logits * target_probabilities).sum(axis=1)
     return (losses * (anchors[:, 0] != ABSENT)).sum()
 
 
@@ -164,7 +164,7 @@ _DESCRIPTIONS = {
 _ONLY_FOR = {"temperature": ("contrastive", "simcse")} | dict.fromkeys(
     ("hard_negatives", "query_prompt", "document_prompt"), ("contrastive",)
 )
-_MATRICES = 8  # of every anchor against every candidate, that the contrastive loss and its gradient hold at once
+_MATRICES = 8  # similarity matrices (anchors, candidates) that the contrastive loss and its gradient hold at once
 
 
 class Embed(Finetuning[EmbedderSettings]):
@@ -184,10 +184,10 @@ class Embed(Finetuning[EmbedderSettings]):
     )
 
     def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        return similar_texts(file, notes, self.settings)
+        return read_embedding_items(file, notes, self.settings)
 
     def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
-        return similar_texts(file, notes, self.settings, held_out=True)
+        return read_embedding_items(file, notes, self.settings, held_out=True)
 
     def group(self, item: Item) -> object:
         return item.texts if shape_of(item) == SCORED else item.texts[0]
@@ -210,21 +210,21 @@ class Embed(Finetuning[EmbedderSettings]):
 
     def starting_model(self) -> Pretrained:
         settings = self.settings
-        twins = self.loss == "simcse"
+        is_simcse = self.loss == "simcse"
         config = config_of(settings.model)[0]
-        if twins and settings.dropout == 0:
+        if is_simcse and settings.dropout == 0:
             raise MlxMlmError("SimCSE learns from dropout alone, which --dropout 0 turns off. Leave that out.")
         for name, losses in _ONLY_FOR.items():
             if self.loss not in losses and getattr(settings, name) != getattr(EmbedderSettings, name):
                 logger.warning("--%s plays no part in training with the loss %s.", name.replace("_", "-"), self.loss)
         rates = [value for name, value in dataclasses.asdict(config).items() if "dropout" in name]
-        if twins and settings.dropout is None and not any(rates):
+        if is_simcse and settings.dropout is None and not any(rates):
             logger.info("%s has no dropout, which SimCSE needs, so it gets %g.", settings.model, SIMCSE_DROPOUT)
             self.settings = dataclasses.replace(settings, dropout=SIMCSE_DROPOUT)
         return self.load()
 
     def resolved(self, pretrained: Pretrained) -> EmbedderSettings:
-        """A checkpoint has no recipe, so ``resume_state`` keeps it."""
+        """Checkpoints do not store the pooling recipe, so ``resume_state`` does."""
         if "recipe" not in self.resume_state:
             self.resume_state["recipe"] = dataclasses.asdict(self._recipe(pretrained))
         self.recipe = Recipe(**self.resume_state["recipe"])
@@ -234,7 +234,7 @@ class Embed(Finetuning[EmbedderSettings]):
         settings, limit = self.settings, pretrained.config.max_length
         own = SentenceFiles(pretrained.name, pretrained.folder).recipe(limit) or Recipe(normalize=True)
         given = {"default": settings.prompt, "query": settings.query_prompt, "document": settings.document_prompt}
-        # --prompt is for every text, so the model's own prompts for queries and documents give way to it.
+        # --prompt is for every text, so it replaces the model's own prompts for queries and documents.
         prompts = own.prompts if settings.prompt is None else dict.fromkeys([*own.prompts, *given], settings.prompt)
         return dataclasses.replace(
             settings.applied_to(own),
@@ -275,14 +275,16 @@ class Embed(Finetuning[EmbedderSettings]):
         if loss == "simcse":
             return [(text, text) for item in items for text in item.texts]
         if loss == "contrastive" and shape_of(items[0]) == SCORED:
-            least = max(item.value for item in items) / 2
-            if not (items := [item for item in items if item.value > least]):
+            threshold = max(item.value for item in items) / 2
+            if not (items := [item for item in items if item.value > threshold]):
                 raise MlxMlmError("No pair has a score above 0, so none is a positive. Check --label-field.")
-            logger.info("The positives are the %s scored above %g.", counted(len(items), "pair"), least)
-        most = self.settings.hard_negatives
-        if more := sum(len(item.texts) - 2 > most for item in items):
-            logger.info("--hard-negatives %s leaves out some negatives of %s.", most, counted(more, "example"))
-        return [item.texts[: 2 + most] for item in items]
+            logger.info("The positives are the %s scored above %g.", counted(len(items), "pair"), threshold)
+        max_negatives = self.settings.hard_negatives
+        if truncated := sum(len(item.texts) - 2 > max_negatives for item in items):
+            logger.info(
+                "--hard-negatives %s leaves out some negatives of %s.", max_negatives, counted(truncated, "example")
+            )
+        return [item.texts[: 2 + max_negatives] for item in items]
 
     def _scores(self, items: Sequence[Item]) -> Sequence[float | None]:
         """The scores, divided by the largest unless they are already between -1 and 1."""
@@ -292,21 +294,21 @@ class Embed(Finetuning[EmbedderSettings]):
 
     def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
         settings, recipe, config = self.settings, self.recipe, pretrained.config
-        most = max(len(example.pieces) for example in data.train.examples)
+        max_texts = max(len(example.pieces) for example in data.train.examples)
         if self.loss == "cosine":
-            return Cosine(pretrained.model, recipe, most, settings.temperature)
+            return Cosine(pretrained.model, recipe, max_texts, settings.temperature)
         count = min(settings.batch_size, len(data.train))
-        if count * (most - 1) < 2:
-            way = "Raise --batch-size" if len(data.train) > 1 else "Give more examples"
-            raise MlxMlmError(f"A step of one example has no negatives to learn from. {way}.")
+        if count * (max_texts - 1) < 2:
+            advice = "Raise --batch-size" if len(data.train) > 1 else "Give more examples"
+            raise MlxMlmError(f"A step of one example has no negatives to learn from. {advice}.")
         projection = None
         if self.loss == "simcse" and recipe.pooling == ["cls"]:
             width = recipe.width(config.hidden_size)
             projection = Linear(width, width, bias=True, std=config.initializer_range)
             initialize(projection, settings.seed)
-        objective = Contrastive(pretrained.model, recipe, most, settings.temperature, projection)
+        objective = Contrastive(pretrained.model, recipe, max_texts, settings.temperature, projection)
         objective.label_smoothing = settings.label_smoothing
-        objective.other_memory["similarities"] = 4 * _MATRICES * count * count * (most - 1)
+        objective.other_memory["similarities"] = 4 * _MATRICES * count * count * (max_texts - 1)
         return objective
 
     def describe(self) -> str:
@@ -318,8 +320,8 @@ class Embed(Finetuning[EmbedderSettings]):
 
 def _shape(items: Sequence[Item]) -> str:
     shape = shape_of(first := items[0])
-    if odd := next((item for item in items if shape_of(item) != shape), None):
-        raise odd.error(
-            f"this is {shape_of(odd)}, and {first.file.name}, line {first.line}, is {shape}. Give them one shape."
+    if mismatch := next((item for item in items if shape_of(item) != shape), None):
+        raise mismatch.error(
+            f"this is {shape_of(mismatch)}, and {first.file.name}, line {first.line}, is {shape}. Give them one shape."
         )
     return shape

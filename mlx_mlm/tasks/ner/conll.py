@@ -13,8 +13,8 @@ from mlx_mlm.data.fields import named_column, simplified
 from mlx_mlm.data.files import File, Notes, NotText, printable
 
 OUTSIDE = "O"
-LONGEST_TYPE = 200
-_TAG = re.compile(rf"([BIESLUM])(?:-(\S.{{0,{LONGEST_TYPE}}}))?")
+MAX_TYPE_LENGTH = 200
+_TAG = re.compile(rf"([BIESLUM])(?:-(\S.{{0,{MAX_TYPE_LENGTH}}}))?")
 _SPELLINGS = {"L": "E", "U": "S", "M": "I"}  # of BILOU and BMES
 _UNTYPED = "ENTITY"
 
@@ -42,7 +42,7 @@ def parts_of(tag: str) -> tuple[str, str]:
 
 
 def spans_of(tags: Iterable[str]) -> list[Span]:
-    """By the rules of conlleval, which suit every scheme: a tag that cannot continue an entity begins one."""
+    """The entities in ``tags``, by conlleval's rules: a tag that cannot continue an entity begins a new one."""
     spans: list[Span] = []
     unfinished = None
     for index, tag in enumerate(tags):
@@ -64,7 +64,7 @@ def tags_of(spans: Iterable[Span], words: int) -> list[str]:
 
 
 def checked_tag(file: File, line: int, value: Any, names: Sequence[str]) -> str:
-    """A tag as a file has it: written out, or as its number among ``names``."""
+    """Validate a tag from a file. A number is converted to its name in ``names``."""
     tag = "" if value is None else str(value).strip()
     if is_tag(tag):
         return tag
@@ -148,9 +148,9 @@ def find_columns(
         usual = [[names.index(name) for name in group if name in names] for group in (TAGS, WORDS)]
         # CoNLL-2003 has chunk tags before those of entities.
         tag_at = _chosen(file, tag, "--label-field", header, width, [*usual[0], tagged[-1]][0])
-        counted = [_mostly(cell.isdecimal() or not cell for cell in column) for column in columns]
-        worded = sorted(set(range(width)) - {tag_at}, key=lambda i: (counted[i], i))
-        word_at = _chosen(file, word, "--text-field", header, width, [*usual[1], *worded][0])
+        is_numeric = [_mostly(cell.isdecimal() or not cell for cell in column) for column in columns]
+        word_candidates = sorted(set(range(width)) - {tag_at}, key=lambda i: (is_numeric[i], i))
+        word_at = _chosen(file, word, "--text-field", header, width, [*usual[1], *word_candidates][0])
         if word_at == tag_at:
             raise MlxMlmError(f"Column {tag_at + 1} of {file.name} cannot be both the words and the tags.")
         ids = [names.index(name) for name in _SENTENCES if name in names]
@@ -159,7 +159,7 @@ def find_columns(
 
 
 def _header(rows: list[list[str]], column: int, tag: str | None) -> list[str] | None:
-    """A row of usual names, above the first that has a tag in this ``column``."""
+    """The header: a row with a known column name, above the first row that has a tag in ``column``."""
     above = itertools.takewhile(lambda row: not _tag_like(row[column]), rows)
     return next((row for row in above if {*map(simplified, row)} & {*TAGS, *WORDS, simplified(tag or "tag")}), None)
 

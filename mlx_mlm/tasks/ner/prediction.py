@@ -28,7 +28,7 @@ from mlx_mlm.tasks.ner import conll
 from mlx_mlm.tasks.ner.conll import spans_of
 from mlx_mlm.tasks.ner.reading import as_given, text_lines
 from mlx_mlm.tasks.ner.windows import Encoded, encode_words, windows
-from mlx_mlm.tasks.ner.words import Bounds, TaggerPreprocessing, is_blank, tidied
+from mlx_mlm.tasks.ner.words import Bounds, TaggerPreprocessing, is_blank, normalized_word
 
 _Part = tuple[Bounds, Encoded]
 
@@ -62,7 +62,7 @@ class Tagged(Result):
 
 class _Input(NamedTuple):
     text: str
-    words: Bounds | None = None  # if a file has cut it already
+    words: Bounds | None = None  # if the file already splits it into words
 
     @classmethod
     def of(cls, words: Sequence[str]) -> "_Input":
@@ -85,20 +85,22 @@ def find_entities(pretrained: Pretrained, given: list[Texts] | None, settings: I
     if given is None:
         inputs = file_inputs(settings, lambda file, notes: _read(file, notes, settings))
     forward = Forward(pretrained, settings.dtype)
-    for some in chunks(inputs):
-        parts = _parts(pretrained.tokenizer, some, preprocessing)
+    for chunk in chunks(inputs):
+        parts = _parts(pretrained.tokenizer, chunk, preprocessing)
         logits = word_logits(forward, [encoded for own in parts for _, encoded in own], length)
-        for (text, _), own in zip(some, parts, strict=True):
+        for (text, _), own in zip(chunk, parts, strict=True):
             found = [entity for words, _ in own for entity in _entities(text, words, next(logits), labels)]
             yield Tagged(text=text, entities=found)
 
 
 def _entities(text: str, words: Bounds, logits: np.ndarray, labels: Sequence[str]) -> Iterator[Entity]:
-    shares = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
+    probabilities = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
     for first, last, kind, _ in spans_of(labels[index] for index in logits.argmax(axis=-1).tolist()):
         start = words[first][0]
         end = words[last - 1][1]
-        yield Entity(label=kind, score=float(shares[first:last].mean()), text=text[start:end], start=start, end=end)
+        yield Entity(
+            label=kind, score=float(probabilities[first:last].mean()), text=text[start:end], start=start, end=end
+        )
 
 
 def tag_scores(inputs: Inputs, model: MaskedLM) -> mx.array:
@@ -123,12 +125,12 @@ def word_logits(forward: Forward, texts: Sequence[Encoded], length: int) -> Iter
 def _parts(
     tokenizer: Tokenizer, inputs: Sequence[_Input], preprocessing: TaggerPreprocessing | None
 ) -> list[list[_Part]]:
-    """For each input, the stretches of it that the model reads by themselves."""
+    """For each input, the parts (such as sentences) that the model reads separately."""
     cut = [
         [words] if words is not None else preprocessing.cut(text) if preprocessing else None for text, words in inputs
     ]
     pairs = [(each.text, own) for each, own in zip(inputs, cut, strict=True)]
-    texts = [[tidied(text[a:b]) for a, b in words] for text, own in pairs for words in own or ()]
+    texts = [[normalized_word(text[a:b]) for a, b in words] for text, own in pairs for words in own or ()]
     encoded = iter(encode_words(tokenizer, texts))
     return [
         [_by_tokenizer(tokenizer, text)] if own is None else [(words, next(encoded)) for words in own]
@@ -137,7 +139,7 @@ def _parts(
 
 
 def _by_tokenizer(tokenizer: Tokenizer, text: str) -> _Part:
-    """The tokens that transformers' pipeline would give a model, and the tokenizer's own idea of a word."""
+    """The tokens that transformers' pipeline would give a model, with the tokenizer's word boundaries."""
     encoding = tokenizer.backend.encode(text, add_special_tokens=False)
     bounds: Bounds = []
     firsts, last, waiting = [], None, None
@@ -148,8 +150,8 @@ def _by_tokenizer(tokenizer: Tokenizer, text: str) -> _Part:
             continue
         start = end - len(shown)
         end = end - len(shown) + len(shown.rstrip())
-        # SentencePiece also takes a comma for part of the word before it.
-        if word == last and (start < bounds[-1][1] or not _at_mark(text, start)):
+        # SentencePiece also treats a comma as part of the word before it.
+        if word == last and (start < bounds[-1][1] or not _at_punctuation(text, start)):
             bounds[-1] = (bounds[-1][0], end)
         else:
             bounds.append((start, end))
@@ -158,7 +160,7 @@ def _by_tokenizer(tokenizer: Tokenizer, text: str) -> _Part:
     return bounds, Encoded(np.array(encoding.ids, np.int32), np.array(firsts, np.int64))
 
 
-def _at_mark(text: str, at: int) -> bool:
+def _at_punctuation(text: str, at: int) -> bool:
     return any(unicodedata.category(character)[0] == "P" for character in text[at - 1 : at + 1])
 
 

@@ -14,8 +14,8 @@ from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, list
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.tasks.ner import conll
-from mlx_mlm.tasks.ner.conll import LONGEST_TYPE, Span, checked_tag, spans_of
-from mlx_mlm.tasks.ner.words import Splitter, is_blank, tidied
+from mlx_mlm.tasks.ner.conll import MAX_TYPE_LENGTH, Span, checked_tag, spans_of
+from mlx_mlm.tasks.ner.words import Splitter, is_blank, normalized_word
 
 _SPANS = ("entities", "spans", "ents", "annotations")
 # What annotation tools call a span's parts.
@@ -61,7 +61,7 @@ def tagged_sentences(
 
 def _from_tags(file: File, words: Sequence[conll.Word], names: Sequence[str], line: int | None = None) -> Item:
     spans = spans_of([checked_tag(file, at, tag, names) for at, _, tag in words])
-    texts = tuple(tidied(word) for _, word, _ in words)
+    texts = tuple(normalized_word(word) for _, word, _ in words)
     return Item(file, line or words[0][0], texts, [span._replace(line=words[span.start][0]) for span in spans])
 
 
@@ -91,8 +91,8 @@ def _records(
     label = label or next((table.choose("labels", key) for key in table.columns if key[-1] in _SPANS), None)
     if label is None:
         raise table.missing("column of tags or entities", "--label-field")
-    marks = [each for value in map(listed, table.columns[label]) if isinstance(value, list) for each in value]
-    by_spans = isinstance(marks[0], dict | list | tuple) if marks else not table.columns[label]
+    annotations = [each for value in map(listed, table.columns[label]) if isinstance(value, list) for each in value]
+    by_spans = isinstance(annotations[0], dict | list | tuple) if annotations else not table.columns[label]
     text = table.named("text", "--text-field", options.text_field, TEXT if by_spans else (*conll.WORDS, *TEXT))
     text = text or table.only("text", "--text-field", table.free(has_words))
     names = names or formats.class_names(file, label)
@@ -109,7 +109,7 @@ def _records(
 
 
 def as_given(table: Table, line: int, record: dict[str, Any], key: Key) -> str:
-    """A cell with every character in its place, since offsets count them."""
+    """A cell's text with no characters removed, because entity offsets count them."""
     value = field(record, key)
     text = cell_text(table.file, line, value, table.notes)
     return re.sub("[\ud800-\udfff]", "\ufffd", value) if isinstance(value, str) and "\r" in value else text
@@ -142,7 +142,7 @@ def _from_spans(table: Table, line: int, text: str, marked: Any, splitter: Split
     spans = [Span(bisect.bisect_left(starts, a), bisect.bisect_left(starts, b), kind, line) for a, b, kind, _ in spans]
     if any(span.start == span.end for span in spans):
         raise file.error(line, "an entity here has no visible text. Correct or remove it.")
-    return Item(file, line, tuple(tidied(text[start:end]) for start, end in words), spans)
+    return Item(file, line, tuple(normalized_word(text[start:end]) for start, end in words), spans)
 
 
 def _span(file: File, line: int, text: str, given: Any) -> Span:
@@ -157,7 +157,7 @@ def _span(file: File, line: int, text: str, given: Any) -> Span:
     )
     kind = kind[0] if isinstance(kind, list) and len(kind) == 1 else kind
     kind = " ".join(str(kind).split()) if isinstance(kind, str | int) else ""
-    if start is None or end is None or not 0 < len(kind) <= LONGEST_TYPE:
+    if start is None or end is None or not 0 < len(kind) <= MAX_TYPE_LENGTH:
         raise file.error(
             line,
             f"found {printable(repr(given), 80)} where an entity should be. "

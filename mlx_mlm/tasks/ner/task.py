@@ -50,7 +50,7 @@ class Arrays(NamedTuple):
     tags: mx.array  # for each token that is computed; -1 if it begins no word
 
 
-def entity_measures(predicted: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
+def entity_metrics(predicted: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
     """An entity is right if its type and both its ends are. As in seqeval, 0 out of 0 is 0."""
     ours = set(spans_of(predicted))
     theirs = set(spans_of(expected))
@@ -127,14 +127,14 @@ class Tagging(Objective):
             predicted += [*between, *(self.labels[tag] for tag in ours)]
             expected += [*between, *(self.labels[tag] for tag in theirs)]
             words += len(theirs)
-        return {"loss": sum(total for total, _ in tallies) / words, **entity_measures(predicted, expected)}
+        return {"loss": sum(total for total, _ in tallies) / words, **entity_metrics(predicted, expected)}
 
 
-_SHORTEST_WINDOW = 64
+_MIN_WINDOW = 64
 
 
 class Ner(Finetuning[NerSettings]):
-    """Each window of a long sentence is an example of its own, so that no batch outgrows the memory plan."""
+    """Each window of a long sentence is an example of its own, so that every batch fits the memory plan."""
 
     wording = Wording(
         name="fine-tuning as a tagger of named entities",
@@ -174,7 +174,7 @@ class Ner(Finetuning[NerSettings]):
         assert self.settings.max_seq_length
         data = super().read(pretrained)
         # A tagger does worse on longer text than it has seen.
-        longest = max(data.train.length, data.valid.length if data.valid else 0, _SHORTEST_WINDOW)
+        longest = max(data.train.length, data.valid.length if data.valid else 0, _MIN_WINDOW)
         preprocessing = TaggerPreprocessing.learned(
             [item.texts for item in self.items.given], min(longest, self.settings.max_seq_length)
         )

@@ -13,11 +13,11 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.examples import Piece
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
-_OVERLAP = 0.25  # of a window, at least
+_OVERLAP = 0.25  # the minimum, as a share of a window
 
 
 class Encoded(NamedTuple):
-    """A text's tokens without the special ones, and the place of each word's first."""
+    """A text's token ids without special tokens, and the index of each word's first token."""
 
     ids: np.ndarray
     firsts: np.ndarray
@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
 
 def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
-    """A byte-level tokenizer that reads a word alone as it does after a space. Any other does so already."""
+    """Make a byte-level tokenizer add a space before each text. Other tokenizers are returned unchanged."""
 
     def spaced(part: Any) -> Any:
         if isinstance(part, dict):

@@ -1,7 +1,7 @@
-"""Running text to words, cut as a tagger's training data was.
+"""Splits text into words and sentences in the same way as a tagger's training data.
 
-A tagger has learned only what to say at the first piece of a word, and corpora disagree on what a word is: "U.S.",
-"X-linked" and "don't" are one in some, and up to four in others.
+A tagger is trained only on the first token of each word, and corpora disagree on what a word is: "U.S.", "X-linked" and
+"don't" are one word in some, and up to four in others. A "mark" here is a punctuation mark or a symbol.
 """
 
 import functools
@@ -21,13 +21,13 @@ _ENCLITIC = re.compile(r"(?i)n['’]t|['’][a-z]{1,2}")
 _PROCLITIC = re.compile(r"[^\W\d]{1,6}['’]")
 _INITIALS = re.compile(r"(a\.){2,}(?![a0])")
 _PLAIN = ("a", "0")
-_LONGEST_EXCEPTION, _MOST_EXCEPTIONS = 12, 500
+_MAX_EXCEPTION_LENGTH, _MAX_EXCEPTIONS = 12, 500
 # A mark that is a word of its own usually had spaces around it. So one use inside a word counts as this many outside.
 _INSIDE_WEIGHT = 20
 
 
 class _CharacterClasses(dict[int, str]):
-    """For ``str.translate``: a letter becomes "a", a digit "0", and what cannot be seen a space. Marks remain."""
+    """For ``str.translate``: a letter becomes "a", a digit "0", and an invisible character a space. Marks remain."""
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
@@ -48,15 +48,15 @@ def is_blank(word: str) -> bool:
     return not word.translate(_CLASSES).strip()
 
 
-def tidied(word: str) -> str:
+def normalized_word(word: str) -> str:
     """The word in Unicode NFC, like the text of a corpus."""
     return (word if word.isascii() else unicodedata.normalize("NFC", word)).strip()
 
 
 def _junction(form: str, at: int) -> str | None:
-    """What meets before ``at``: "a-a" or "0,0" for a mark within a word, "#a" and "a." at its ends, or two marks.
+    """The pattern of characters at position ``at``, or None between letters and digits.
 
-    None between letters and digits.
+    It is "a-a" or "0,0" for a mark inside a word, "#a" or "a." for a mark at a word's start or end, or two marks.
     """
     left = form[at - 1]
     right = form[at]
@@ -81,13 +81,13 @@ class Splitter:
 
     @classmethod
     def learned(cls, sentences: Sequence[Sequence[str]]) -> "Splitter":
-        """The splitter that cuts the text of ``sentences`` most nearly as they are cut."""
+        """The splitter that best reproduces the words of ``sentences``."""
         counts = Counter(word for words in sentences for word in words)
         forms = {word: word.translate(_CLASSES) for word in counts}
         marked = {word: form for word, form in forms.items() if form.strip("a0") and " " not in form}
         together: Counter[str | None] = Counter()
         for word, form in marked.items():
-            # At the ends a word counts once: however common "Mr." is, other full stops stay apart.
+            # A mark at an end counts once per distinct word, so a frequent "Mr." does not attach all full stops.
             for junction in filter(None, {_junction(form, at) for at in range(1, len(form))}):
                 together[junction] += _INSIDE_WEIGHT * counts[word] if len(junction) == 3 else 1
         apart: Counter[str | None] = Counter()
@@ -111,13 +111,13 @@ class Splitter:
         usual = [
             word
             for word, form in marked.items()
-            if len(word) <= _LONGEST_EXCEPTION and counts[word] > pairs[word]
+            if len(word) <= _MAX_EXCEPTION_LENGTH and counts[word] > pairs[word]
             if "0" not in form and not _UNSPACED.search(word)
         ]
         clitics = [word for word in usual if _ENCLITIC.fullmatch(word) or _PROCLITIC.fullmatch(word)]
         by_rule = cls(joins, clitics)
         broken = sorted((word for word in usual if len(by_rule._ends(word)) > 1), key=lambda w: (-counts[w], w))
-        return cls(joins, [*clitics, *broken][:_MOST_EXCEPTIONS])
+        return cls(joins, [*clitics, *broken][:_MAX_EXCEPTIONS])
 
     def __call__(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each word starts and ends."""
@@ -141,7 +141,7 @@ class Splitter:
             if (elided := _PROCLITIC.match(run, start, end)) and elided[0] in self.exceptions:
                 end = elided.end()
             end -= next((len(ending) for ending in self._endings if run.endswith(ending, start + 1, end)), 0)
-            longer = range(min(len(run), start + _LONGEST_EXCEPTION), end, -1) if self.exceptions else ()
+            longer = range(min(len(run), start + _MAX_EXCEPTION_LENGTH), end, -1) if self.exceptions else ()
             start = next(
                 (at for at in longer if run[start:at] in self.exceptions and (at == len(run) or _junction(form, at))),
                 end,
@@ -150,16 +150,16 @@ class Splitter:
         return ends
 
 
-_STOP = re.compile(r"[.!?…।؟。！？]+")
+_SENTENCE_END = re.compile(r"[.!?…।؟。！？]+")
 _CLOSERS = frozenset("\"'”’»)]」』")
-_FEWEST_WORDS = 4  # in a sentence. Fewer are probably a name or a heading, and stay with the next sentence.
-_LONGEST_ABBREVIATION, _MOST_ABBREVIATIONS = 6, 200
-_RARELY = 0.25
+_MIN_WORDS = 4  # in a sentence. Fewer are probably a name or a heading, and stay with the next sentence.
+_MAX_ABBREVIATION_LENGTH, _MAX_ABBREVIATIONS = 6, 200
+_MAX_MULTI_SENTENCE_SHARE = 0.25
 
 
-def _stops(words: Sequence[str], spaced: Sequence[bool] | None) -> Iterator[tuple[str, int]]:
-    """The word before each stop that may end a sentence, and where the next would begin."""
-    for at in (at for at in range(1, len(words)) if _STOP.fullmatch(words[at])):
+def _sentence_ends(words: Sequence[str], spaced: Sequence[bool] | None) -> Iterator[tuple[str, int]]:
+    """For each mark that may end a sentence: the word before it, and the index where the next sentence would begin."""
+    for at in (at for at in range(1, len(words)) if _SENTENCE_END.fullmatch(words[at])):
         start = at + 1
         while start < len(words) and words[start] in _CLOSERS and not (spaced and spaced[start]):
             start += 1
@@ -174,27 +174,27 @@ def sentence_starts(
 ) -> list[int]:
     """``spaced`` tells which words have a space before them, where that is known."""
     starts = [0]
-    for before, start in _stops(words, spaced):
+    for before, start in _sentence_ends(words, spaced):
         initial = len(before) == 1 and before.isupper()
-        if min(start - starts[-1], len(words) - start) >= _FEWEST_WORDS and not initial and before not in abbreviations:
+        if min(start - starts[-1], len(words) - start) >= _MIN_WORDS and not initial and before not in abbreviations:
             starts.append(start)
     return starts
 
 
 def abbreviations_in(texts: Sequence[Sequence[str]]) -> list[str] | None:
-    """The words after which a stop mostly does not end one of ``texts``; None if these are not single sentences."""
-    if sum(len(sentence_starts(words, ())) > 1 for words in texts) > _RARELY * len(texts):
+    """The words after which a full stop usually does not end the text. None if ``texts`` are not single sentences."""
+    if sum(len(sentence_starts(words, ())) > 1 for words in texts) > _MAX_MULTI_SENTENCE_SHARE * len(texts):
         return None
-    inside = Counter(before for words in texts for before, _ in _stops(words, None))
+    inside = Counter(before for words in texts for before, _ in _sentence_ends(words, None))
     last = Counter(words[-2] for words in texts if len(words) > 1)
-    found = [word for word in inside if word.isalpha() and len(word) <= _LONGEST_ABBREVIATION]
+    found = [word for word in inside if word.isalpha() and len(word) <= _MAX_ABBREVIATION_LENGTH]
     found = [word for word in found if inside[word] > last[word]]
-    return sorted(found, key=lambda word: (-inside[word], word))[:_MOST_ABBREVIATIONS]
+    return sorted(found, key=lambda word: (-inside[word], word))[:_MAX_ABBREVIATIONS]
 
 
 Bounds = list[tuple[int, int]]  # of each word, in characters
 
-_MOST_TEXTS = 50_000  # to learn from
+_MAX_TEXTS = 50_000  # to learn from
 
 
 class TaggerPreprocessing(NamedTuple):
@@ -207,12 +207,12 @@ class TaggerPreprocessing(NamedTuple):
     @classmethod
     def learned(cls, texts: Sequence[Sequence[str]], window: int) -> "TaggerPreprocessing":
         """Learn it from the words of each text."""
-        texts = texts[:: len(texts) // _MOST_TEXTS + 1]
+        texts = texts[:: len(texts) // _MAX_TEXTS + 1]
         found = abbreviations_in(texts)
         return cls(Splitter.learned(texts), None if found is None else frozenset(found), window)
 
     def cut(self, text: str) -> list[Bounds]:
-        """The words of each part of ``text`` that is to be read by itself."""
+        """The word bounds of each part of ``text`` that the model reads separately."""
         words = list(self.splitter(text))
         if self.abbreviations is None:
             return [words]

@@ -1,4 +1,4 @@
-"""Queries with passages that answer them, or do not."""
+"""Reads queries with relevant and irrelevant passages."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ RELEVANCE_WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no":
 
 
 def passage_columns(table: Table, text: str | None, pair: str | None, *, with_query: bool) -> list[Key]:
-    """The columns of the query and of the passage. Unnamed, they are the two columns of prose, in that order."""
+    """The columns of the query and of the passage. By default, they are the two columns of prose, in that order."""
     if not with_query:
         flag, given = ("--pair-field", pair) if pair else ("--text-field", text)
         return [table.named("passage", flag, given, PASSAGE) or _prose(table, "passage", flag, 1)]
@@ -38,7 +38,7 @@ def _prose(table: Table, part: str, flag: str, expected: int) -> Key:
     return table.only(part, flag, found[:1] if len(found) == expected else ())
 
 
-def judged_passages(file: File, notes: Notes, options: LabelledOptions) -> Iterator[Item]:
+def read_passages(file: File, notes: Notes, options: LabelledOptions) -> Iterator[Item]:
     """Pairs whose values are their relevance. A record is a judged pair, or a query with positives and negatives."""
     table = Table(file, options, notes, options.label_field or options.text_field or "label")
     if not table:
@@ -70,7 +70,7 @@ def _listed(table: Table, options: LabelledOptions, positive: Key) -> Iterator[I
     query = table.named("query", "--text-field", options.text_field, (*QUERY, "text"))
     query = query or _prose(table, "query", "--text-field", 1)
     for line, record in table:
-        asked = table.text(line, record, query)
+        query_text = table.text(line, record, query)
         for key, relevance in ((positive, 1.0), (negative, 0.0)):
             for passage in table.texts(line, record, key) if key else ():
-                yield Item(table.file, line, (asked, passage), relevance)
+                yield Item(table.file, line, (query_text, passage), relevance)

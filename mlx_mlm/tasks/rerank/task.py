@@ -18,7 +18,7 @@ from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
 from mlx_mlm.tasks.classify.task import ManyLabels, logits_of, sigmoid, single_text
 from mlx_mlm.tasks.rerank import RerankPredictSettings, RerankSettings
-from mlx_mlm.tasks.rerank.reading import judged_passages, passage_columns
+from mlx_mlm.tasks.rerank.reading import passage_columns, read_passages
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Rerank(Finetuning[RerankSettings]):
     )
 
     def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        return judged_passages(file, notes, self.settings)
+        return read_passages(file, notes, self.settings)
 
     def group(self, item: Item) -> object:
         return item.texts[0]
@@ -95,16 +95,16 @@ class Rerank(Finetuning[RerankSettings]):
         kinds: dict[str, set[bool]] = {}
         for item in items:
             kinds.setdefault(item.texts[0], set()).add(item.value > 0)
-        if not training and not any(len(own) > 1 for own in kinds.values()):
+        if not training and not any(len(relevances) > 1 for relevances in kinds.values()):
             logger.warning("No held-out query has both a relevant and an irrelevant passage, so none can be ranked.")
             return []
         numbers = {query: number for number, query in enumerate(kinds)}
-        top = max(1, *(item.value for item in items))
+        max_relevance = max(1, *(item.value for item in items))
         encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
         pieces = encode([item.texts for item in items])
         encode.warn()
         return [
-            Example((piece,), (numbers[item.texts[0]], item.value / top))
+            Example((piece,), (numbers[item.texts[0]], item.value / max_relevance))
             for piece, item in zip(pieces, items, strict=True)
         ]
 
@@ -136,10 +136,10 @@ class Rerank(Finetuning[RerankSettings]):
         for index, (texts, logits) in enumerate(logits_of(pretrained, pairs, settings)):
             groups.setdefault(texts[0], []).append((-float(logits[0]), index, texts[1]))
         raw = _gives_logits(pretrained)
-        for asked, found in groups.items():
+        for query_text, found in groups.items():
             for place, (negated, index, text) in enumerate(sorted(found)[: settings.top_k], 1):
                 score = -negated if raw else float(sigmoid(np.array(-negated)))
-                yield Passage(query=asked, text=text, rank=place, index=index, score=score, logit=-negated)
+                yield Passage(query=query_text, text=text, rank=place, index=index, score=score, logit=-negated)
 
 
 def _gives_logits(pretrained: Pretrained) -> bool:

@@ -65,7 +65,7 @@ class Console(Reporter):
             logger.info("Resuming from step %s.", f"{run.state.step:,}")
         self.recent_totals.append((run.state.tokens, run.state.seconds))
         if sys.stderr.isatty() and self.terminal.is_interactive:
-            # On a narrow screen the bar shrinks, and the figures stay.
+            # On a narrow screen the bar shrinks, and the numbers stay visible.
             bar = bars.BarColumn(bar_width=None, table_column=Column(ratio=1))
             text = bars.TextColumn("{task.description}", markup=False)
             self.bar = self.stack.enter_context(

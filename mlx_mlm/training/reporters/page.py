@@ -18,8 +18,8 @@ from mlx_mlm.training.card import shareable_settings
 from mlx_mlm.training.run import Run, TrainResult
 from mlx_mlm.training.run_folder import Record
 
-MOST_POINTS = 400
-MOST_DOTS = 30
+MAX_POINTS = 400
+MAX_DOTS = 30
 RELOAD_SECONDS = 15
 _LEFT, _RIGHT, _TOP, _BOTTOM = 42, 10, 10, 22  # a chart's margins
 _FULL, _WIDE, _TALL, _SMALL = (1015, 220), (660, 220), (305, 220), (305, 105)  # sizes of charts
@@ -34,7 +34,7 @@ class _Bucket:
     total: float = 0.0
     weight: float = 0.0
 
-    def absorb(self, other: "_Bucket") -> "_Bucket":
+    def merge(self, other: "_Bucket") -> "_Bucket":
         self.count += other.count
         self.steps += other.steps
         self.total += other.total
@@ -43,7 +43,7 @@ class _Bucket:
 
 
 class Series:
-    """Weighted means of ``width`` values in a row. The width doubles whenever there would be too many."""
+    """Weighted means of ``width`` consecutive values. The width doubles whenever there would be too many points."""
 
     def __init__(self) -> None:
         self.buckets: list[_Bucket] = []
@@ -51,12 +51,12 @@ class Series:
 
     def add(self, step: int, value: float, weight: float = 1.0) -> None:
         buckets = self.buckets
-        if len(buckets) == MOST_POINTS and buckets[-1].count == self.width:
-            buckets[:] = [left.absorb(right) for left, right in zip(buckets[::2], buckets[1::2], strict=True)]
+        if len(buckets) == MAX_POINTS and buckets[-1].count == self.width:
+            buckets[:] = [left.merge(right) for left, right in zip(buckets[::2], buckets[1::2], strict=True)]
             self.width *= 2
         if not buckets or buckets[-1].count == self.width:
             buckets.append(_Bucket())
-        buckets[-1].absorb(_Bucket(1, step, value * weight, weight))
+        buckets[-1].merge(_Bucket(1, step, value * weight, weight))
 
     def points(self, smoothing: int = 0) -> list[Point]:
         """Each point is the mean of its bucket and up to ``smoothing`` on either side."""
@@ -137,7 +137,7 @@ def chart(
         return f"{_TOP + (levels[-1] - value) / (levels[-1] - levels[0]) * (height - _TOP - _BOTTOM):.1f}"
 
     steps = [step for step in ticks(0, last_step, width // 70, smallest=1) if step <= last_step]
-    frame = {"width": width, "height": height, "left": _LEFT, "right": width - _RIGHT, "most_dots": MOST_DOTS}
+    frame = {"width": width, "height": height, "left": _LEFT, "right": width - _RIGHT, "max_dots": MAX_DOTS}
     return template.render(frame, title=title, lines=lines, levels=levels, steps=steps, x=x, y=y, label=label)
 
 
@@ -358,7 +358,7 @@ def _sentence(example: Example, tokenizer: Tokenizer) -> tuple[str, str, str]:
     """The text before the masked word, the word, and the text after it."""
     ids = example["ids"]
     place = example["place"]
-    # Decoding longer and longer beginnings keeps the spaces as the tokenizer would set them.
+    # Decode prefixes of the sentence, so that the spaces are where the tokenizer would put them.
     left, through, whole = (
         " ".join(tokenizer.backend.decode(ids[:end], skip_special_tokens=False).split())
         for end in (place, place + 1, len(ids))

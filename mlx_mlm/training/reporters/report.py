@@ -23,7 +23,7 @@ from mlx_mlm.training.run_folder import REPORT, Record
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_WRITES = 10.0
-SHARE_OF_TIME = 0.01  # the most that is spent on the page, however slow the model or the disk
+SHARE_OF_TIME = 0.01  # the maximum share of the run's time that is spent on the page
 
 
 class Report(Reporter):
@@ -83,7 +83,7 @@ class Report(Reporter):
         self.due = now + max(SECONDS_BETWEEN_WRITES, (now - began) / SHARE_OF_TIME)
 
 
-MOST_DOCUMENTS, MOST_TOKENS = 300, 300  # how much is searched: documents, and tokens of each
+MAX_DOCUMENTS, MAX_TOKENS = 300, 300  # how much is searched: documents, and tokens of each
 SHORTEST, LONGEST = 8, 36  # tokens of a good sentence
 CONTEXT = 5  # tokens that a masked word should have on either side
 GUESSES = 3
@@ -96,8 +96,8 @@ def choose_examples(documents: Documents, tokenizer: Tokenizer, count: int, row_
     document_counts: collections.Counter[int] = collections.Counter()
     found: dict[int, list[Example]] = collections.defaultdict(list)
     whole: set[tuple[int, ...]] = set()
-    for index in np.argsort(mix(documents.hashes))[:MOST_DOCUMENTS]:
-        ids = documents.gather(documents.starts[index] + np.arange(min(documents.lengths[index], MOST_TOKENS))).tolist()
+    for index in np.argsort(mix(documents.hashes))[:MAX_DOCUMENTS]:
+        ids = documents.gather(documents.starts[index] + np.arange(min(documents.lengths[index], MAX_TOKENS))).tolist()
         seen = set()
         for start, end in _sentences(ids, tokenizer):
             sentence = ids[start : min(end, start + room)]
@@ -116,7 +116,7 @@ def choose_examples(documents: Documents, tokenizer: Tokenizer, count: int, row_
         return len(tokenizer.backend.decode([token]).strip()) > 3, (document_counts[token] - 1) * token
 
     def readable(example: Example) -> tuple[bool, bool, int]:
-        """A whole sentence that does not give the word away, with context on both sides of it."""
+        """A whole sentence that has the word only once, with context on both sides of it."""
         ids, place = example["ids"], example["place"]
         return tuple(ids) in whole, ids.count(ids[place]) == 1, min(CONTEXT, place, len(ids) - 1 - place)
 

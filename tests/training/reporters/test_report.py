@@ -8,7 +8,7 @@ import pytest
 
 from mlx_mlm import load
 from mlx_mlm.training.reporters import Report, report
-from mlx_mlm.training.reporters.page import MOST_POINTS, History, Line, chart
+from mlx_mlm.training.reporters.page import MAX_POINTS, History, Line, chart
 from mlx_mlm.training.step import Outcome, Stepper
 
 
@@ -123,7 +123,7 @@ def test_a_long_run_writes_a_small_page_a_few_times(run, output, monkeypatch):
 
 
 def test_thinned_curves_are_means_of_what_they_stand_for():
-    history, losses = History(), np.random.default_rng(0).uniform(1, 3, 4 * MOST_POINTS)
+    history, losses = History(), np.random.default_rng(0).uniform(1, 3, 4 * MAX_POINTS)
     for step, loss in enumerate(losses, 1):
         history.add({"step": step, "loss": loss, "tokens": 10 * step, "seconds": 2.0 * step - step % 2})
     steps, means = np.array(history.series["loss"].points()).T
