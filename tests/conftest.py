@@ -73,7 +73,7 @@ def _follow_markers(request, monkeypatch):
     from mlx_mlm.ops import compiling
 
     if request.node.get_closest_marker("pretend_gpu"):
-        monkeypatch.setattr(compiling, "PLAIN_PASSES", 0)
+        monkeypatch.setattr(compiling, "UNCOMPILED_PASSES", 0)
     with fusing(True) if request.node.get_closest_marker("fused") else nullcontext():
         yield
 

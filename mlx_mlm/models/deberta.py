@@ -122,7 +122,7 @@ class Layer(bert.Layer):
         scale = (config.hidden_size // heads * (1 + len(terms))) ** -0.5
         if not table:
             return attention(projections, layout, heads=heads, scale=scale, selection=selection, dropout=drop)
-        rows = distance_rows(config, layout.farthest)
+        rows = distance_rows(config, layout.max_distance)
         distances = Distances(
             self.get("distance_key", self.key)(*table) if "c2p" in terms else None,
             self.get("distance_query", self.query)(*table) if "p2c" in terms else None,
@@ -146,7 +146,7 @@ class Deberta(MaskedLM):
 
     def apply_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
         relative = self.config.relative_attention and self.config.pos_att_type
-        table = [self.embeddings.within(inputs.layout.farthest)] if relative else []
+        table = [self.embeddings.within(inputs.layout.max_distance)] if relative else []
 
         def apply(x: mx.array, *table: mx.array) -> mx.array:
             return layer(x, inputs, *table)

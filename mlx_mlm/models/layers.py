@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.ops.dropout import draw
+from mlx_mlm.ops.dropout import random_bits
 from mlx_mlm.ops.frozen_linear import LowRank, frozen_linear
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.gradients import checkpoint
@@ -180,7 +180,7 @@ class MaskedLM(nn.Module):
             layer_inputs = inputs if depth == len(stack) else inputs.whole()
             # A shared layer needs new dropout masks each time.
             if layer_inputs.noise is not None and len(stack) > len(self.layers):
-                layer_inputs = layer_inputs._replace(noise=draw(layer_inputs.noise, mx.array(depth)))
+                layer_inputs = layer_inputs._replace(noise=random_bits(layer_inputs.noise, mx.array(depth)))
             x = self.apply_layer(layer, x, layer_inputs)
             yield x
 

@@ -18,7 +18,7 @@ from mlx_mlm.ops.attention import attention, cross_attention
 from mlx_mlm.ops.dropout import Dropout, dropout
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.layer_norm import rms_norm
-from mlx_mlm.ops.layout import Facing
+from mlx_mlm.ops.layout import CrossLayout
 
 _SITES = 6  # dropouts in a layer. Numbers 0 and 1 are those before and after a stack.
 
@@ -28,7 +28,7 @@ class Pairs(NamedTuple):
 
     source: Inputs
     written: Inputs
-    facing: Facing
+    cross_layout: CrossLayout
 
 
 class RMSNorm(nn.Module):
@@ -162,15 +162,17 @@ class DecoderLayer(Layer):
         return self.cross_key(encoded), self.cross_value(encoded)
 
     def cross_attend(
-        self, x: mx.array, memory: tuple[mx.array, mx.array], facing: Facing, noise: mx.array | None
+        self, x: mx.array, memory: tuple[mx.array, mx.array], cross_layout: CrossLayout, noise: mx.array | None
     ) -> mx.array:
         (queries,), heads = self._normed(x, self.cross_norm, [self.cross_query]), self.config.num_attention_heads
-        mixed = cross_attention(queries, *memory, facing, heads=heads, scale=1.0, dropout=self._dropout(4, noise))
+        mixed = cross_attention(queries, *memory, cross_layout, heads=heads, scale=1.0, dropout=self._dropout(4, noise))
         return x + dropout(self.cross_out(mixed), self._dropout(5, noise))
 
     def decode(self, pairs: Pairs, x: mx.array, bias: mx.array, encoded: mx.array) -> mx.array:
         x, noise = self.attend(x, self.project(x), bias, pairs.written.whole()), pairs.written.noise
-        return self.feed_forward(self.cross_attend(x, self.cross_keys_values(encoded), pairs.facing, noise), noise)
+        return self.feed_forward(
+            self.cross_attend(x, self.cross_keys_values(encoded), pairs.cross_layout, noise), noise
+        )
 
 
 class Head(nn.Module):
@@ -256,7 +258,7 @@ class CachedDecoder:
         origins = np.where(known, starts[:, None] + places, len(self._cache[0]) + np.maximum(numbers, 0))
         index = mx.array(origins.reshape(-1).astype(np.int32))
         inputs = Inputs.of(ids, real.astype(int) - 1, new)
-        facing = Facing.of(np.zeros((1, new.sum()), int), self._source)
+        cross_layout = CrossLayout.of(np.zeros((1, new.sum()), int), self._source)
 
         x = model.embeddings.tokens(mx.array(ids[new].astype(np.int32)))
         bias = model.embeddings.bias(len(places), causal=True)
@@ -264,7 +266,7 @@ class CachedDecoder:
             queries, *pair = layer.project(x)
             self._cache[depth] = gather(mx.concatenate([self._cache[depth], mx.concatenate(pair, axis=1)]), index)
             x = layer.attend(x, [queries, self._cache[depth]], bias, inputs)
-            x = layer.feed_forward(layer.cross_attend(x, self._memories[depth], facing, None), None)
+            x = layer.feed_forward(layer.cross_attend(x, self._memories[depth], cross_layout, None), None)
         self._starts = {prefix: row * len(places) for row, prefix in enumerate(prefixes)}
         last = numbers[np.arange(len(prefixes)), sizes - 1]
         return model.head(gather(x, mx.array(last.astype(np.int32)))).astype(model.dtype)

@@ -191,7 +191,7 @@ def repeat_tokens(
         return np.where(real, values.take(sources), values.dtype.type(padding))
 
     places = moved(np.array(Layout.of(documents).offsets))
-    layout = Layout.of(moved(documents, PADDING)).placed(
+    layout = Layout.of(moved(documents, PADDING)).with_positions(
         places, copies if max_repeats > 1 else None, limit=shape[1] - 1
     )
     # These are constant, because each new value would compile another graph.

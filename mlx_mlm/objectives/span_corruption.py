@@ -13,7 +13,7 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import T5, Pairs
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.mlm import EVALUATION_SEED, gradients_for
-from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from mlx_mlm.ops.masked_loss import Targets, masked_loss
 from mlx_mlm.pretrained.tokenizer import Tokenizer, sentinel_ids
 
@@ -103,7 +103,7 @@ class SpanCorruption(Objective):
             Inputs(
                 mx.array(decoder_ids.reshape(-1)), decoder_layout, Selection.of(real, real.size, lengths[1]), noises[1]
             ),
-            Facing.of(target.documents, source.documents),
+            CrossLayout.of(target.documents, source.documents),
         )
         counts = {"written": len(sides[1].ids)}
         ids = np.pad(sides[1].ids, (0, real.size - counts["written"]))

@@ -1,1 +1,1 @@
-"""One public function for each op, with a plain MLX reference and any fast paths behind it."""
+"""The ops. Each has one public function, a reference written in plain MLX, and optional fast paths."""

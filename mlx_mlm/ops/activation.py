@@ -9,33 +9,33 @@ import mlx.core as mx
 from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Kernel, Op, Trial, sample, trial_of, with_gradients
-from mlx_mlm.ops.functions import decay, normal_cdf
-from mlx_mlm.ops.gradients import after, custom_function
+from mlx_mlm.ops.functions import exp_minus, normal_cdf
+from mlx_mlm.ops.gradients import custom_function, delay_until
 from mlx_mlm.ops.metal import activation as metal
 
 
 class _Activation(NamedTuple):
     value: Callable[[mx.array], mx.array]
-    slope: Callable[[mx.array], mx.array]
+    derivative: Callable[[mx.array], mx.array]
 
 
 def _sigmoid_activation(linear: float, cubic: float) -> _Activation:
     """``x * sigmoid(linear * x + cubic * x ** 3)``."""
 
-    def share(x: mx.array) -> mx.array:
+    def factor(x: mx.array) -> mx.array:
         return mx.sigmoid(x * (linear + cubic * (x * x)) if cubic else x * linear)
 
-    def slope(x: mx.array) -> mx.array:
-        own = share(x)
-        return own + (own * (1 - own)) * (x * (linear + 3 * cubic * (x * x)))
+    def derivative(x: mx.array) -> mx.array:
+        sigmoid = factor(x)
+        return sigmoid + (sigmoid * (1 - sigmoid)) * (x * (linear + 3 * cubic * (x * x)))
 
-    return _Activation(lambda x: x * share(x), slope)
+    return _Activation(lambda x: x * factor(x), derivative)
 
 
 # In the order of the switches in cpu/activation.cpp and metal/activation.h.
 _FUNCTIONS = {
     "gelu": _Activation(
-        lambda x: x * normal_cdf(x), lambda x: normal_cdf(x) + (x * (2 * math.pi) ** -0.5) * decay(0.5 * x * x)
+        lambda x: x * normal_cdf(x), lambda x: normal_cdf(x) + (x * (2 * math.pi) ** -0.5) * exp_minus(0.5 * x * x)
     ),
     "gelu_new": _sigmoid_activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
     "relu": _Activation(lambda x: mx.maximum(x, 0), lambda x: (x > 0).astype(x.dtype)),
@@ -53,7 +53,7 @@ def activate(x: mx.array, name: str, *, gated: bool = False) -> mx.array:
 
 
 def _reference(x: mx.array, name: str, gated: bool) -> mx.array:
-    value, slope = _FUNCTIONS[name]
+    value, derivative = _FUNCTIONS[name]
 
     def halves(x: mx.array) -> list[mx.array]:
         # In float16 the cube overflows. Under mx.compile the casts are fused away.
@@ -66,19 +66,19 @@ def _reference(x: mx.array, name: str, gated: bool) -> mx.array:
 
     @forward.vjp
     def _(x: mx.array, dy: mx.array, _output: mx.array) -> mx.array:
-        # If the compiler finds these steps in the forward pass, it writes their float32 results to memory. That
-        # costs a GPU more than computing them again, and a CPU less.
+        # If the compiler shares these steps with the forward pass, it writes their float32 results to memory.
+        # Recomputing them is faster on a GPU, and slower on a CPU.
         if dispatch.on_gpu():
-            (x,) = after([x], [dy])
+            (x,) = delay_until([x], [dy])
         if not gated:
-            return (dy * slope(*halves(x))).astype(x.dtype)
+            return (dy * derivative(*halves(x))).astype(x.dtype)
         if not dispatch.on_gpu():
             first, gate = halves(x)
-            return mx.concatenate([dy * gate * slope(first), dy * value(first)], axis=1).astype(x.dtype)
-        # Each half of the gradient is one branch, so that one kernel writes both where they belong.
+            return mx.concatenate([dy * gate * derivative(first), dy * value(first)], axis=1).astype(x.dtype)
+        # Each half of the gradient is one branch, so that one kernel writes both and nothing is concatenated.
         first, gate = halves(x[:, None])
-        both = mx.where(mx.array([[True], [False]]), gate * slope(first), value(first))
-        return (dy[:, None] * both).astype(x.dtype).reshape(x.shape)
+        derivatives = mx.where(mx.array([[True], [False]]), gate * derivative(first), value(first))
+        return (dy[:, None] * derivatives).astype(x.dtype).reshape(x.shape)
 
     return forward(x)
 
@@ -94,14 +94,14 @@ def _native(x: mx.array, name: str, gated: bool) -> mx.array:
     def _(x: mx.array, dy: mx.array, _output: mx.array) -> mx.array:
         return native.run("activation_backward", [x, dy], [x.shape], numbers, overwrite=1)[0]
 
-    return forward(*native.widened(x)).astype(x.dtype)
+    return forward(*native.as_float32(x)).astype(x.dtype)
 
 
-def _exercise(function: Any) -> list[mx.array]:
-    def every_kind(x: mx.array) -> mx.array:
+def _self_check(function: Any) -> list[mx.array]:
+    def every_activation(x: mx.array) -> mx.array:
         return mx.concatenate([function(x, name, gated) for name in _FUNCTIONS for gated in (False, True)], axis=1)
 
-    return with_gradients(every_kind, sample(2, 38) * 2)
+    return with_gradients(every_activation, sample(2, 38) * 2)
 
 
 def _metal(x: mx.array, name: str, gated: bool) -> mx.array:
@@ -116,8 +116,8 @@ class _Class(NamedTuple):
 
 
 def _classify(x: mx.array, name: str, gated: bool) -> _Class | None:
-    served = x.ndim == 2 and x.size >= 8 and x.shape[1] % (2 * metal.RUN) == 0 and dispatch.repays_a_kernel(len(x))
-    return _Class(x.dtype, name, gated, dispatch.has_backward()) if served else None
+    supported = x.ndim == 2 and x.size >= 8 and x.shape[1] % (2 * metal.RUN) == 0 and dispatch.worth_a_kernel(len(x))
+    return _Class(x.dtype, name, gated, dispatch.has_backward()) if supported else None
 
 
 def _trial(kind: _Class, full_size: bool) -> Trial:
@@ -127,8 +127,10 @@ def _trial(kind: _Class, full_size: bool) -> Trial:
     return trial_of(lambda function, x: function(x, kind.name, kind.gated), [x], cotangent)
 
 
-def _usual(dtype: mx.Dtype) -> list[_Class]:
+def _default_classes(dtype: mx.Dtype) -> list[_Class]:
     return [_Class(dtype, "gelu", gated, True) for gated in (True, False)]
 
 
-_op = Op("activation", _reference, _exercise, native=_native, metal=Kernel(_metal, _trial, _usual, _classify))
+_op = Op(
+    "activation", _reference, _self_check, native=_native, metal=Kernel(_metal, _trial, _default_classes, _classify)
+)

@@ -1,4 +1,4 @@
-"""Attention within the documents of packed rows, and from them to those of other rows."""
+"""Self-attention within each document of packed rows, and cross-attention to the documents of other rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,21 +9,21 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.ops.attention_weights import key_class
-from mlx_mlm.ops.block_attention import Scoring, block_attention, block_cross_attention
+from mlx_mlm.ops.block_attention import ScoreOptions, block_attention, block_cross_attention
 from mlx_mlm.ops.blocks import columns_of
 from mlx_mlm.ops.dispatch import (
     Kernel,
     Op,
     Trial,
     has_backward,
-    repays_a_kernel,
     sample,
     trial_of,
     with_backward,
     with_gradients,
+    worth_a_kernel,
 )
 from mlx_mlm.ops.dropout import Dropout
-from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from mlx_mlm.ops.metal.flash import HEAD_SIZE, flash_attention
 from mlx_mlm.ops.native_attention import native_attention, native_cross_attention
 
@@ -43,44 +43,45 @@ def attention(
     causal: bool = False,
     bias: mx.array | None = None,
 ) -> mx.array:
-    """Mix the values of each token's document, giving (queries, width).
+    """Self-attention within each document. The result is (queries, width).
 
     ``projections`` are one to three arrays whose columns, side by side, are queries, keys and values; a fused
-    projection need not be split. Each has a row for each token, except that with a ``selection`` the queries
-    stand alone and have a row for each slot, as has the noise of ``dropout``. A query sees keys at most ``radius``
-    places away, and if ``causal`` none after itself. ``theta`` is the base of rotary positions. ``scale`` replaces
-    1 / sqrt(head size). ``bias`` is (heads, 2 * reach + 1): a score gets the entry that is as far from the middle as
-    its key is from its query, or else the outermost.
+    projection need not be split. Each has one row per token. With a ``selection``, the queries are a separate array
+    with one row per slot, and ``dropout`` has one seed per slot. A query attends to keys at most ``radius`` positions
+    away and, if ``causal``, to no later key. ``theta`` is the base of rotary positions. ``scale`` replaces
+    1 / sqrt(head size). ``bias`` is (heads, 2 * reach + 1). Its entry ``reach + distance`` is added to the score,
+    where the distance is the key's position minus the query's, clipped to the reach.
     """
     if bias is not None and (bias.ndim != 2 or bias.shape[0] != heads or bias.shape[1] % 2 == 0):
         raise ValueError(f"The bias must have shape ({heads}, 2 * reach + 1), not {bias.shape}")
-    scoring = Scoring(scale, causal) if bias is None else Scoring(scale, causal, _bias, bias.astype(mx.float32))
+    table = None if bias is None else bias.astype(mx.float32)
+    scoring = ScoreOptions(scale, causal, None if bias is None else _bias, table)
 
-    def mix(projections: Sequence[mx.array]) -> mx.array:
+    def attend(projections: Sequence[mx.array]) -> mx.array:
         if scale is None and not causal and bias is None and layout.limit is None:
             return _op(projections, layout, heads, selection, radius, theta, dropout)
         return _general(projections, layout, heads, selection, radius, theta, dropout, scoring)
 
-    return observed(mix, projections, heads, selection)
+    return maybe_record(attend, projections, heads, selection)
 
 
 def cross_attention(
     queries: mx.array,
     keys: mx.array,
     values: mx.array,
-    facing: Facing,
+    cross_layout: CrossLayout,
     *,
     heads: int,
     scale: float | None = None,
     dropout: Dropout | None = None,
 ) -> mx.array:
-    """Mix the values of the source document that each query faces, giving (queries, width). Padding gets zeros."""
-    return _cross([queries, keys, values], facing, heads, scale, dropout)
+    """Attention from each query to its source document. The result is (queries, width), with zeros for padding."""
+    return _cross([queries, keys, values], cross_layout, heads, scale, dropout)
 
 
 @contextmanager
 def attention_received() -> Iterator[list[mx.array]]:
-    """A list to which each self-attention adds (tokens,): each key's weight, summed over queries, averaged over heads.
+    """Collect an array (tokens,) from each self-attention: each key's weight, summed over queries, mean over heads.
 
     For inference, without a selection and outside ``mx.compile``.
     """
@@ -92,23 +93,23 @@ def attention_received() -> Iterator[list[mx.array]]:
         _received.reset(previous)
 
 
-def observed(
-    mix: Callable[[Sequence[mx.array]], mx.array],
+def maybe_record(
+    attend: Callable[[Sequence[mx.array]], mx.array],
     projections: Sequence[mx.array],
     heads: int,
     selection: Selection | None,
 ) -> mx.array:
-    """``mix(projections)``, a self-attention, reported to :func:`attention_received` if that is listening."""
+    """``attend(projections)``, a self-attention. Inside :func:`attention_received`, its weights are recorded."""
     if (layers := _received.get()) is None:
-        return mix(projections)
+        return attend(projections)
     if selection is not None:
         raise ValueError("The attention that tokens receive needs every query, and so no selection")
     # The weight that a key receives is the gradient of the results' sum with respect to its value.
     q, k, v = (each.sliced().astype(mx.float32) for each in columns_of(projections))
     with with_backward():
-        (mixed,), (weights,) = mx.vjp(lambda v: mix([q, k, v]), [v], [mx.ones_like(q)])
+        (result,), (weights,) = mx.vjp(lambda v: attend([q, k, v]), [v], [mx.ones_like(q)])
     layers.append(weights[:, :: v.shape[1] // heads].mean(axis=1))
-    return mixed.astype(projections[0].dtype)
+    return result.astype(projections[0].dtype)
 
 
 def _bias(_q: mx.array, _k: mx.array, table: mx.array, distances: mx.array) -> mx.array:
@@ -123,36 +124,38 @@ def small_case() -> tuple[Layout, Selection, Dropout]:
     return layout, selection, Dropout(1, 0.2, mx.arange(8, dtype=mx.uint32))
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     layout, selection, drop = small_case()
     return with_gradients(
         lambda *arrays: function(arrays, layout, 2, selection, 3, 100.0, drop), sample(8, 16), sample(24, 32)
     )
 
 
-def _exercise_general(function: Any) -> list[mx.array]:
-    counted, selection, drop = small_case()
+def _self_check_general(function: Any) -> list[mx.array]:
+    layout, selection, drop = small_case()
     steps = np.arange(24).reshape(2, 12) % 3
-    placed = counted.placed(steps.cumsum(axis=1), (steps == 0).astype(int))
+    positioned = layout.with_positions(steps.cumsum(axis=1), (steps == 0).astype(int))
 
     def both(q: mx.array, kv: mx.array, bias: mx.array) -> mx.array:
-        earlier = function([q, kv], counted, 2, selection, None, None, drop, Scoring(0.5, True, _bias, bias))
-        return earlier + function([q, kv], placed, 2, selection, 3, 100.0, drop, Scoring(None, False, _bias, bias))
+        causal = function([q, kv], layout, 2, selection, None, None, drop, ScoreOptions(0.5, True, _bias, bias))
+        return causal + function(
+            [q, kv], positioned, 2, selection, 3, 100.0, drop, ScoreOptions(None, False, _bias, bias)
+        )
 
     return with_gradients(both, sample(8, 16), sample(24, 32), sample(2, 5))
 
 
-def _exercise_cross(function: Any) -> list[mx.array]:
-    facing = Facing.of(np.array([[0, 1, 1, -1], [0] * 4]), np.array([[0, 0, 0, 1, 1, -1], [0] * 4 + [1] * 2]))
+def _self_check_cross(function: Any) -> list[mx.array]:
+    layout = CrossLayout.of(np.array([[0, 1, 1, -1], [0] * 4]), np.array([[0, 0, 0, 1, 1, -1], [0] * 4 + [1] * 2]))
     drop = Dropout(1, 0.2, mx.arange(8, dtype=mx.uint32))
     return with_gradients(
-        lambda *arrays: function(arrays, facing, 2, 0.5, drop), sample(8, 16), sample(12, 16), sample(12, 16)[::-1]
+        lambda *arrays: function(arrays, layout, 2, 0.5, drop), sample(8, 16), sample(12, 16), sample(12, 16)[::-1]
     )
 
 
 class _Class(NamedTuple):
     dtype: mx.Dtype
-    keys: int  # about as many as a block of the reference reads
+    keys: int  # about how many keys a block of the reference reads
     window: bool
     rotary: bool
     dropout: bool
@@ -168,10 +171,10 @@ def _classify(
     theta: float | None,
     dropout: Dropout | None,
 ) -> _Class | None:
-    # With under 8 queries, MLX would build another variant of the kernel than the one that was checked.
+    # With under 8 queries, MLX would build a variant of the kernel that was not checked.
     if columns_of(projections)[0].width != heads * HEAD_SIZE or min(map(len, projections)) < 8:
         return None
-    if not repays_a_kernel(len(projections[-1])):
+    if not worth_a_kernel(len(projections[-1])):
         return None
     window = radius is not None and radius < layout.longest - 1
     keys = key_class(2 * radius if radius is not None and window else layout.longest)
@@ -188,14 +191,14 @@ def _trial(kind: _Class, full_size: bool) -> Trial:
     selection = None if full_size else Selection.of(np.arange(documents.size).reshape(documents.shape) % 7 > 3)
     noise = mx.arange(documents.size, dtype=mx.uint32)
 
-    def mix(function: Any, projections: list[mx.array], selection: Selection | None) -> mx.array:
+    def attend(function: Any, projections: list[mx.array], selection: Selection | None) -> mx.array:
         drop = Dropout(1, 0.1, noise if selection is None else noise[selection.index]) if kind.dropout else None
         theta = 1e4 if kind.rotary else None
         return function(projections, layout, heads, selection, radius if kind.window else None, theta, drop)
 
-    def apply(function: Any, qkv: mx.array, *apart: mx.array) -> mx.array:
-        mixed = mix(function, [qkv], None)
-        return mixed if selection is None else mx.concatenate([mixed, mix(function, list(apart), selection)])
+    def apply(function: Any, qkv: mx.array, *separate: mx.array) -> mx.array:
+        result = attend(function, [qkv], None)
+        return result if selection is None else mx.concatenate([result, attend(function, list(separate), selection)])
 
     shapes, queries = [(documents.size, 3 * width)], documents.size
     if selection is not None:
@@ -205,14 +208,14 @@ def _trial(kind: _Class, full_size: bool) -> Trial:
     return trial_of(apply, [sample(*shape, dtype=kind.dtype) for shape in shapes], cotangent)
 
 
-def _usual(dtype: mx.Dtype) -> list[_Class]:
+def _default_classes(dtype: mx.Dtype) -> list[_Class]:
     """ModernBERT's global and sliding layers, and BERT's."""
     rotary = _Class(dtype, 512, window=False, rotary=True, dropout=False, backward=True)
     return [rotary, rotary._replace(keys=192, window=True), rotary._replace(rotary=False, dropout=True)]
 
 
-_flash = Kernel(flash_attention, _trial, _usual, _classify)
-# One native kernel serves all three, but a model pays only for the self-checks of what it uses.
-_op = Op("attention", block_attention, _exercise, native=native_attention, metal=_flash)
-_general = Op("general_attention", block_attention, _exercise_general, native=native_attention)
-_cross = Op("cross_attention", block_cross_attention, _exercise_cross, native=native_cross_attention)
+_flash = Kernel(flash_attention, _trial, _default_classes, _classify)
+# One native kernel serves all three, but as separate ops, a model runs only the self-checks that it needs.
+_op = Op("attention", block_attention, _self_check, native=native_attention, metal=_flash)
+_general = Op("general_attention", block_attention, _self_check_general, native=native_attention)
+_cross = Op("cross_attention", block_cross_attention, _self_check_cross, native=native_cross_attention)

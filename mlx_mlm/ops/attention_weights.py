@@ -5,25 +5,25 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops.blocks import Spans
-from mlx_mlm.ops.dispatch import Function, Kernel, Op, Trial, has_backward, on_gpu, repays_a_kernel, sample
-from mlx_mlm.ops.dropout import Dropout, draw
+from mlx_mlm.ops.dispatch import Function, Kernel, Op, Trial, has_backward, on_gpu, sample, worth_a_kernel
+from mlx_mlm.ops.dropout import Dropout, random_bits
 from mlx_mlm.ops.functions import softmax
 from mlx_mlm.ops.matrices import matmul, product_dtype
 from mlx_mlm.ops.metal.softmax_rows import softmax_rows
 
 FUSED_HEAD_SIZES = (64, 80, 96, 128)
-FEWEST_FUSED = 8  # For so few queries MLX has another kernel, with limits of its own.
+MAX_UNFUSED_QUERIES = 8  # For this many queries or fewer, MLX uses a different kernel, which has other limits.
 
 
-class Sight(NamedTuple):
-    """What a block's queries see. The arrays are (spans, queries), and hold tokens' numbers."""
+class BlockContext(NamedTuple):
+    """A block's mask, scale and dropout. The arrays are (spans, queries), and the bounds are token indices."""
 
     keys: Spans
-    low: mx.array  # the first key that each sees
-    high: mx.array  # the one after its last
-    masked: bool  # whether those leave any key out
+    low: mx.array  # the first key that each query attends to
+    high: mx.array  # one past the last such key
+    masked: bool  # whether these bounds exclude any key of the block
     scale: float
-    start: mx.array  # of its document, from which dropout counts keys
+    start: mx.array  # the first token of the query's document; dropout counts keys from it
     seeds: mx.array
     dropout: Dropout | None
 
@@ -35,7 +35,7 @@ class Sight(NamedTuple):
         return (keys >= self.low[:, None, :, None]) & (keys < self.high[:, None, :, None])
 
 
-class Slopes(NamedTuple):
+class WeightGradient(NamedTuple):
     """The gradient of the weights; and its mean under the softmax, (spans, heads, queries, 1) in float32."""
 
     weights: mx.array
@@ -43,13 +43,13 @@ class Slopes(NamedTuple):
 
 
 def weights_for(dtype: mx.Dtype, tokens: int, keys: int, dropout: bool) -> Function:
-    """The fastest function like :func:`_reference`, for so many ``tokens`` in blocks that read so many ``keys``."""
+    """The fastest function like :func:`_reference`, for this number of ``tokens``, and of ``keys`` in a block."""
     shape_class = _WeightsClass(dtype, key_class(keys), dropout, has_backward())
-    return _weights.choice(shape_class if repays_a_kernel(tokens) else None).function
+    return _weights.choice(shape_class if worth_a_kernel(tokens) else None).function
 
 
 def fused_for(dtype: mx.Dtype, keys: int, head_size: int, masked: bool) -> Function | None:
-    """MLX's kernel from ``(q, k, v, sight)`` to a block's result, if it serves and wins. It has no dropout."""
+    """MLX's fused attention as ``f(q, k, v, context)``; None if it does not apply or is slower. It has no dropout."""
     if head_size not in FUSED_HEAD_SIZES or not on_gpu():
         return None
     if not has_backward():  # Then MLX takes the kernel by itself.
@@ -59,7 +59,7 @@ def fused_for(dtype: mx.Dtype, keys: int, head_size: int, masked: bool) -> Funct
 
 
 def key_class(keys: int) -> int:
-    """Of the three numbers of keys that kernels are raced on, the nearest."""
+    """Round to one of the three numbers of keys that kernels are raced on."""
     return 192 if keys <= 320 else 512 if keys <= 1024 else 2048
 
 
@@ -70,44 +70,48 @@ def _scores(q: mx.array, k: mx.array, scale: float, added: mx.array | None) -> m
     return mx.addmm(added, q.astype(dtype), k.astype(dtype).swapaxes(2, 3), alpha=scale).astype(q.dtype)
 
 
-def _reference(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, slopes: Slopes | None) -> list[mx.array]:
-    """The weights after dropout, (spans, heads, queries, keys); and given ``slopes``, the gradient of ``q @ k.T``.
+def _reference(
+    q: mx.array, k: mx.array, context: BlockContext, added: mx.array | None, gradient: WeightGradient | None
+) -> list[mx.array]:
+    """The weights after dropout, (spans, heads, queries, keys); and given ``gradient``, the gradient of ``q @ k.T``.
 
     ``q`` and ``k`` are (spans, heads, tokens, head size), and ``added`` is added to the scaled scores.
     """
-    if (visible := sight.visible()) is not None:
+    if (visible := context.visible()) is not None:
         added = mx.where(visible, mx.zeros((), q.dtype) if added is None else added, -mx.inf)
-    weights = dropped = softmax(_scores(q, k, sight.scale, added))
-    if drop := sight.dropout:
-        seeds = draw(sight.seeds[:, None, :, None], mx.arange(q.shape[1])[:, None, None])
-        kept = drop.kept(seeds, sight.keys.numbers()[:, None, None, :], sight.start[:, None, :, None])
+    weights = dropped = softmax(_scores(q, k, context.scale, added))
+    if drop := context.dropout:
+        seeds = random_bits(context.seeds[:, None, :, None], mx.arange(q.shape[1])[:, None, None])
+        kept = drop.kept(seeds, context.keys.numbers()[:, None, None, :], context.start[:, None, :, None])
         dropped = drop.apply(weights, kept)
-    if slopes is None:
+    if gradient is None:
         return [dropped]
-    of_weights = slopes.weights.astype(mx.float32)
-    of_weights = drop.apply(of_weights, kept) if drop else of_weights
-    # If the weights were widened here too, the compiler would share that step, and write its result to memory.
-    return [dropped, weights * ((of_weights - slopes.mean) * sight.scale).astype(q.dtype)]
+    dweights = gradient.weights.astype(mx.float32)
+    dweights = drop.apply(dweights, kept) if drop else dweights
+    # If the weights were cast to float32 here too, the compiler would share that cast and write it to memory.
+    return [dropped, weights * ((dweights - gradient.mean) * context.scale).astype(q.dtype)]
 
 
-def _metal(q: mx.array, k: mx.array, sight: Sight, added: mx.array | None, slopes: Slopes | None) -> list[mx.array]:
-    return softmax_rows(_scores(q, k, sight.scale, added), sight, None if slopes is None else slopes.weights)
+def _metal(
+    q: mx.array, k: mx.array, context: BlockContext, added: mx.array | None, gradient: WeightGradient | None
+) -> list[mx.array]:
+    return softmax_rows(_scores(q, k, context.scale, added), context, None if gradient is None else gradient.weights)
 
 
-def _unfused(q: mx.array, k: mx.array, v: mx.array, sight: Sight) -> mx.array:
-    return matmul(weights_for(q.dtype, len(k) * k.shape[2], k.shape[2], False)(q, k, sight, None, None)[0], v)
+def _unfused(q: mx.array, k: mx.array, v: mx.array, context: BlockContext) -> mx.array:
+    return matmul(weights_for(q.dtype, len(k) * k.shape[2], k.shape[2], False)(q, k, context, None, None)[0], v)
 
 
-def _fused_by_mlx(q: mx.array, k: mx.array, v: mx.array, sight: Sight, *, force: bool = False) -> mx.array:
+def _fused_by_mlx(q: mx.array, k: mx.array, v: mx.array, context: BlockContext, *, force: bool = False) -> mx.array:
     wide = [array.astype(product_dtype(q)) for array in (q, k, v)]
-    mixed = mx.fast.scaled_dot_product_attention(*wide, scale=sight.scale, mask=sight.visible(), force_fused=force)
-    return mixed.astype(q.dtype)
+    result = mx.fast.scaled_dot_product_attention(*wide, scale=context.scale, mask=context.visible(), force_fused=force)
+    return result.astype(q.dtype)
 
 
-def _forced(q: mx.array, k: mx.array, v: mx.array, sight: Sight) -> mx.array:
+def _force_fused(q: mx.array, k: mx.array, v: mx.array, context: BlockContext) -> mx.array:
     # While a gradient is traced, MLX takes a mask only if it need not prepare for its own backward kernel.
     with mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1):
-        return _fused_by_mlx(q, k, v, sight, force=True)
+        return _fused_by_mlx(q, k, v, context, force=True)
 
 
 class _WeightsClass(NamedTuple):
@@ -125,27 +129,29 @@ class _FusedClass(NamedTuple):
     backward: bool = True
 
 
-def _case(kind: Any, head_size: int, full_size: bool) -> tuple[list[mx.array], Sight]:
-    """Queries, keys and values; and a sight in which each query sees half of the keys."""
+def _case(kind: Any, head_size: int, full_size: bool) -> tuple[list[mx.array], BlockContext]:
+    """Queries, keys, values, and a mask that lets each query attend to half of the keys."""
     spans, heads, queries, keys = (4096 // kind.keys, 12, 128, kind.keys) if full_size else (2, 2, 13, 70)
     arrays = [sample(spans, heads, count, head_size, dtype=kind.dtype) for count in (queries, keys, keys)]
     low = 3 + mx.arange(spans)[:, None] * keys + mx.arange(queries) * keys // (2 * queries)
     seeds = mx.arange(spans * queries, dtype=mx.uint32).reshape(spans, queries)
-    sight = Sight(Spans(3, keys, keys, spans), low, low + keys // 2, True, head_size**-0.5, low - 2, seeds, None)
-    return [arrays[0], arrays[1], -arrays[2][:, :, :, ::-1]], sight
+    context = BlockContext(
+        Spans(3, keys, keys, spans), low, low + keys // 2, True, head_size**-0.5, low - 2, seeds, None
+    )
+    return [arrays[0], arrays[1], -arrays[2][:, :, :, ::-1]], context
 
 
 def _weights_trial(kind: _WeightsClass, full_size: bool) -> Trial:
-    (q, k, v), sight = _case(kind, 64, full_size)
+    (q, k, v), context = _case(kind, 64, full_size)
     dweights = matmul(q, v.swapaxes(2, 3))
-    sight = sight._replace(dropout=Dropout(1, 0.1, sight.seeds) if kind.dropout else None)
-    mean = (_reference(q, k, sight, None, None)[0].astype(mx.float32) * dweights).sum(axis=3, keepdims=True)
+    context = context._replace(dropout=Dropout(1, 0.1, context.seeds) if kind.dropout else None)
+    mean = (_reference(q, k, context, None, None)[0].astype(mx.float32) * dweights).sum(axis=3, keepdims=True)
 
-    def call(function: Function, q: mx.array, k: mx.array, again: mx.array, *slopes: mx.array) -> list[mx.array]:
+    def call(function: Function, q: mx.array, k: mx.array, q_copy: mx.array, *gradient: mx.array) -> list[mx.array]:
         # With the same array of queries, the compiler would let the two passes share their scores.
-        results = function(q, k, sight, None, None)
+        results = function(q, k, context, None, None)
         if kind.backward:
-            results += function(again, k, sight, None, Slopes(*slopes))
+            results += function(q_copy, k, context, None, WeightGradient(*gradient))
         # The self-check's tolerance is for values of about unit size, and these are far smaller.
         return results if full_size else [each * 16 for each in results]
 
@@ -153,14 +159,14 @@ def _weights_trial(kind: _WeightsClass, full_size: bool) -> Trial:
 
 
 def _fused_trial(kind: _FusedClass, full_size: bool) -> Trial:
-    arrays, sight = _case(kind, kind.head, full_size)
+    arrays, context = _case(kind, kind.head, full_size)
     if not kind.masked:
-        first = sight.keys.numbers()[:, :1] + mx.zeros_like(sight.low)
-        sight = sight._replace(low=first, high=first + sight.keys.size, masked=False)
+        first = context.keys.numbers()[:, :1] + mx.zeros_like(context.low)
+        context = context._replace(low=first, high=first + context.keys.size, masked=False)
 
     def call(function: Function, *arrays: mx.array) -> list[mx.array]:
         def forward(*arrays: mx.array) -> mx.array:
-            return mx.stop_gradient(function(*arrays, sight))
+            return mx.stop_gradient(function(*arrays, context))
 
         # Only the forward pass is MLX's, but what it builds depends on whether a gradient is being traced.
         return mx.vjp(forward, list(arrays), [arrays[0]])[0]
@@ -168,13 +174,13 @@ def _fused_trial(kind: _FusedClass, full_size: bool) -> Trial:
     return Trial(call, arrays)
 
 
-def _usual_weights(dtype: mx.Dtype) -> list[_WeightsClass]:
+def _default_weights_classes(dtype: mx.Dtype) -> list[_WeightsClass]:
     return [_WeightsClass(dtype, keys, dropout, True) for keys, dropout in ((512, False), (192, False), (512, True))]
 
 
-def _usual_fused(dtype: mx.Dtype) -> list[_FusedClass]:
+def _default_fused_classes(dtype: mx.Dtype) -> list[_FusedClass]:
     return [_FusedClass(dtype, keys, 64, True) for keys in (512, 192)]
 
 
-_weights = Op("attention_weights", _reference, metal=Kernel(_metal, _weights_trial, _usual_weights))
-_fused = Op("fused_attention", _unfused, metal=Kernel(_forced, _fused_trial, _usual_fused))
+_weights = Op("attention_weights", _reference, metal=Kernel(_metal, _weights_trial, _default_weights_classes))
+_fused = Op("fused_attention", _unfused, metal=Kernel(_force_fused, _fused_trial, _default_fused_classes))

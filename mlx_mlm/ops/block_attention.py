@@ -1,7 +1,7 @@
-"""Attention from MLX's products, a block of queries at a time, with a gradient of its own. It is the reference.
+"""The reference attention: MLX's matrix products on one block of queries at a time, with a custom gradient.
 
-A block reads whole rows or, where that is fewer, only the keys that a window or the longest document can reach. At
-most ``BLOCK`` scores for each token and head exist at once. The backward pass computes them again.
+A block reads either whole rows, or only the keys within a window or the longest document, whichever is fewer keys.
+At most ``BLOCK`` scores for each token and head exist at once. The backward pass recomputes them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,22 +11,31 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops import dispatch
-from mlx_mlm.ops.attention_weights import FEWEST_FUSED, Sight, Slopes, fused_for, weights_for
-from mlx_mlm.ops.blocks import Block, Columns, Total, columns_of, joined_like, row_blocks, window_blocks, window_sizes
+from mlx_mlm.ops.attention_weights import MAX_UNFUSED_QUERIES, BlockContext, WeightGradient, fused_for, weights_for
+from mlx_mlm.ops.blocks import (
+    Block,
+    BlockSum,
+    Columns,
+    columns_of,
+    joined_like,
+    row_blocks,
+    window_blocks,
+    window_sizes,
+)
 from mlx_mlm.ops.dispatch import Function
 from mlx_mlm.ops.dropout import Dropout
-from mlx_mlm.ops.gradients import after, custom_function, listed
-from mlx_mlm.ops.layout import BLOCK, Facing, Layout, Selection
+from mlx_mlm.ops.gradients import as_list, custom_function, delay_until
+from mlx_mlm.ops.layout import BLOCK, CrossLayout, Layout, Selection
 from mlx_mlm.ops.matrices import matmul
-from mlx_mlm.ops.rotary import rotate, rotations, token_rotations
+from mlx_mlm.ops.rotary import rotate, rotation_table, token_rotations
 
-# What to add to the scores, from scaled queries, keys, a table, and each key's place less its query's, which is
-# (spans or 1, queries, keys).
+# (scaled queries, keys, table, distances) -> what to add to the scores. A distance is the key's position minus the
+# query's, and the distances are (spans or 1, queries, keys).
 Terms = Callable[[mx.array, mx.array, mx.array, mx.array], mx.array]
 
 
-class Scoring(NamedTuple):
-    """Departures from plain attention. ``terms`` read the ``table``, which gets a gradient."""
+class ScoreOptions(NamedTuple):
+    """How the scores differ from those of plain attention. ``terms`` read the ``table``, which gets a gradient."""
 
     scale: float | None = None
     causal: bool = False
@@ -34,7 +43,7 @@ class Scoring(NamedTuple):
     table: mx.array | None = None
 
 
-PLAIN = Scoring()
+PLAIN = ScoreOptions()
 
 
 def block_attention(
@@ -45,20 +54,20 @@ def block_attention(
     radius: int | None,
     theta: float | None,
     dropout: Dropout | None,
-    scoring: Scoring = PLAIN,
+    scoring: ScoreOptions = PLAIN,
 ) -> mx.array:
-    rows, length, placed = layout.rows, layout.length, layout.limit is not None
+    rows, length, positioned = layout.rows, layout.length, layout.limit is not None
     tokens = mx.arange(rows * length)
     start, high, seeds = layout.starts, layout.ends, _seeds(dropout, tokens.size)
     if selection is not None:
         slots = selection.grid.reshape(-1)
-        # A spare cell may name a token of a later row. It is never read, but it must have keys to see.
+        # An unused cell may point to a token of a later row. Its result is never read, but it needs some keys.
         tokens = (selection.index[selection.grid] % length + mx.arange(rows)[:, None] * length).reshape(-1)
         projections = [projections[0][slots], *projections[1:]]
         start, high, seeds = start[tokens], high[tokens], seeds[slots]
 
     low, reach = start, layout.longest - 1
-    if radius is not None and radius >= layout.farthest:
+    if radius is not None and radius >= layout.max_distance:
         radius = None
     if radius is not None:
         near = layout.repeats * (radius + 1) - 1  # the most tokens that the radius can hold
@@ -68,14 +77,14 @@ def block_attention(
     size, margin = window_sizes(reach)
     windowed = selection is None and size + 2 * margin < length  # Selected tokens may lie anywhere in their row.
 
-    turns = None
+    rotations = None
     if theta is not None:
         size = columns_of(projections)[0].width // heads
         # Rotary positions are relative, so packed documents can count from the start of their row.
-        table = token_rotations(layout, size, theta) if placed else rotations(length, size, theta)
-        turns = (table if selection is None else table[tokens % len(table)], table)
-    places = (layout.offsets[tokens], layout.offsets) if placed else (tokens, None)
-    mixed = _Attention(
+        table = token_rotations(layout, size, theta) if positioned else rotation_table(length, size, theta)
+        rotations = (table if selection is None else table[tokens % len(table)], table)
+    positions = (layout.offsets[tokens], layout.offsets) if positioned else (tokens, None)
+    result = _Attention(
         heads=heads,
         rows=rows,
         reach=reach if windowed else None,
@@ -86,34 +95,34 @@ def block_attention(
         seeds=seeds,
         dropout=dropout,
         scoring=scoring,
-        turns=turns,
-        places=places,
-        alike=selection is None and not placed,
-        radius=radius if placed else None,
+        rotations=rotations,
+        positions=positions,
+        same_distances=selection is None and not positioned,
+        radius=radius if positioned else None,
     )(projections)
-    return mixed if selection is None else mixed[selection.cells]
+    return result if selection is None else result[selection.cells]
 
 
 def block_cross_attention(
-    projections: Sequence[mx.array], facing: Facing, heads: int, scale: float | None, dropout: Dropout | None
+    projections: Sequence[mx.array], cross_layout: CrossLayout, heads: int, scale: float | None, dropout: Dropout | None
 ) -> mx.array:
-    low, high = facing.keys[0], facing.keys[1]
-    mixed = _Attention(
+    low, high = cross_layout.keys[0], cross_layout.keys[1]
+    result = _Attention(
         heads=heads,
-        rows=facing.rows,
+        rows=cross_layout.rows,
         low=low,
         high=mx.maximum(high, low + 1),  # Padding is given a key, and zeroed below.
         start=low,
         seeds=_seeds(dropout, low.size),
         dropout=dropout,
-        scoring=Scoring(scale),
+        scoring=ScoreOptions(scale),
     )(projections)
-    return mx.where((high > low)[:, None], mixed, 0)
+    return mx.where((high > low)[:, None], result, 0)
 
 
 @dataclass(kw_only=True)
 class _Attention:
-    """One call of attention. The arrays have a value for each query, as in :class:`Sight`."""
+    """One call of attention. The arrays have a value for each query, as in :class:`BlockContext`."""
 
     heads: int
     rows: int
@@ -122,13 +131,13 @@ class _Attention:
     start: mx.array
     seeds: mx.array
     dropout: Dropout | None
-    scoring: Scoring
+    scoring: ScoreOptions
     masked: bool = True
     reach: int | None = None  # of a window, in tokens; with none, blocks read whole rows
-    turns: tuple[mx.array, mx.array] | None = None  # the rotations of the queries and of the keys
-    places: tuple[mx.array, mx.array | None] | None = None  # likewise; by default a key's number serves
-    alike: bool = False  # every span of a block has the same distances
-    radius: int | None = None  # in places, where ``low`` and ``high`` cannot say it all
+    rotations: tuple[mx.array, mx.array] | None = None  # the rotations of the queries and of the keys
+    positions: tuple[mx.array, mx.array | None] | None = None  # of queries and keys; None: the keys' indices
+    same_distances: bool = False  # every span of a block has the same distances
+    radius: int | None = None  # in positions, for a window that ``low`` and ``high`` cannot express
 
     def __call__(self, projections: Sequence[mx.array]) -> mx.array:
         # Paths are chosen now: a race in the middle of tracing a backward pass would not be compiled.
@@ -137,70 +146,70 @@ class _Attention:
         fused = None
         if self.dropout is None and self.scoring.terms is None and self.radius is None:
             fused = fused_for(dtype, keys, columns[0].width // self.heads, self.masked)
-        # After a fused forward pass, only a backward pass has weights to make.
-        weigh = weights_for(dtype, 0 if fused else len(projections[-1]), keys, self.dropout is not None)
+        # After a fused forward pass, only the backward pass computes the weights.
+        softmax = weights_for(dtype, 0 if fused else len(projections[-1]), keys, self.dropout is not None)
 
         @custom_function
         def forward(*primals: mx.array) -> mx.array:
-            return self.forward(weigh, fused, primals[:count], *primals[count:])
+            return self.forward(softmax, fused, primals[:count], *primals[count:])
 
         @forward.vjp
-        def _(primals: Any, cotangent: mx.array, mixed: mx.array) -> list[mx.array]:
-            # Otherwise the compiler would find the forward pass's scores, and keep them until now.
-            primals = after(listed(primals), [cotangent])
-            return self.backward(weigh, mixed, cotangent, primals[:count], *primals[count:])
+        def _(primals: Any, cotangent: mx.array, result: mx.array) -> list[mx.array]:
+            # Otherwise the compiler would reuse the forward pass's scores, and so keep them in memory.
+            primals = delay_until(as_list(primals), [cotangent])
+            return self.backward(softmax, result, cotangent, primals[:count], *primals[count:])
 
         return forward(*projections, *([] if self.scoring.table is None else [self.scoring.table]))
 
     def forward(
-        self, weigh: Function, fused: Function | None, projections: Sequence[mx.array], table: mx.array | None = None
+        self, softmax: Function, fused: Function | None, projections: Sequence[mx.array], table: mx.array | None = None
     ) -> mx.array:
-        columns, total = self.rotated(projections), Total()
+        columns, total = self.rotated(projections), BlockSum()
         done: list[mx.array] = []
         for block in self.blocks(columns):
             q, k, v = self.views(columns, block, done)
-            sight = self.sight(block, q)
-            if fused and block.queries.size > FEWEST_FUSED:
-                mixed = fused(q, k, v, sight)
+            context = self.context(block, q)
+            if fused and block.queries.size > MAX_UNFUSED_QUERIES:
+                result = fused(q, k, v, context)
             else:
-                mixed = matmul(weigh(q, k, sight, self.added(block, sight.scale, q, k, table), None)[0], v)
-            done = total.add(block.queries, mixed)
+                result = matmul(softmax(q, k, context, self.added(block, context.scale, q, k, table), None)[0], v)
+            done = total.add(block.queries, result)
         return total.result(projections[0].dtype)
 
     def backward(
         self,
-        weigh: Function,
-        mixed: mx.array,
+        softmax: Function,
+        result: mx.array,
         cotangent: mx.array,
         projections: Sequence[mx.array],
         table: mx.array | None = None,
     ) -> list[mx.array]:
         columns, dtype = self.rotated(projections), projections[0].dtype
-        means = (cotangent.astype(mx.float32) * mixed).reshape(len(mixed), self.heads, -1).sum(axis=2)
-        of_mixed, means_by_head = Columns(cotangent, 0, mixed.shape[1]), Columns(means, 0, self.heads)
-        totals = [Total(), Total(), Total()]
-        of_table: list[mx.array] = []
+        means = (cotangent.astype(mx.float32) * result).reshape(len(result), self.heads, -1).sum(axis=2)
+        dresult, means_by_head = Columns(cotangent, 0, result.shape[1]), Columns(means, 0, self.heads)
+        sums = [BlockSum(), BlockSum(), BlockSum()]
+        dtable: list[mx.array] = []
         done: list[mx.array] = []
         for block in self.blocks(columns):
-            q, k, v = self.views(columns, block, [*done, *of_table])
-            sight, dy = self.sight(block, q), _for_products(of_mixed.by_head(block.queries, self.heads))
-            slopes = Slopes(matmul(dy, v.swapaxes(2, 3)), means_by_head.by_head(block.queries, self.heads))
-            weights, of_scores = weigh(q, k, sight, self.added(block, sight.scale, q, k, table), slopes)
-            dq, dk = matmul(of_scores, k), matmul(of_scores.swapaxes(2, 3), q)
+            q, k, v = self.views(columns, block, [*done, *dtable])
+            context, dy = self.context(block, q), _for_products(dresult.by_head(block.queries, self.heads))
+            gradient = WeightGradient(matmul(dy, v.swapaxes(2, 3)), means_by_head.by_head(block.queries, self.heads))
+            weights, dscores = softmax(q, k, context, self.added(block, context.scale, q, k, table), gradient)
+            dq, dk = matmul(dscores, k), matmul(dscores.swapaxes(2, 3), q)
             if table is not None:
-                more = self.through_terms(block, sight.scale, [q, k, table], of_scores)
-                dq, dk, of_table = dq + more[0], dk + more[1], [sum(of_table, more[2])]
-            done = totals[0].add(block.queries, dq) + totals[1].add(block.keys, dk)
-            done += totals[2].add(block.keys, matmul(weights.swapaxes(2, 3), dy))
-        gradients = [total.result(dtype) for total in totals]
-        for side, turns in enumerate(self.turns or ()):
-            gradients[side] = rotate(gradients[side], turns, back=True)
-        return [*joined_like(projections, gradients), *of_table]
+                more = self.terms_backward(block, context.scale, [q, k, table], dscores)
+                dq, dk, dtable = dq + more[0], dk + more[1], [sum(dtable, more[2])]
+            done = sums[0].add(block.queries, dq) + sums[1].add(block.keys, dk)
+            done += sums[2].add(block.keys, matmul(weights.swapaxes(2, 3), dy))
+        gradients = [total.result(dtype) for total in sums]
+        for side, rotations in enumerate(self.rotations or ()):
+            gradients[side] = rotate(gradients[side], rotations, back=True)
+        return [*joined_like(projections, gradients), *dtable]
 
     def rotated(self, projections: Sequence[mx.array]) -> list[Columns]:
         columns = columns_of(projections)
-        for side, turns in enumerate(self.turns or ()):
-            columns[side] = Columns(rotate(columns[side].sliced(), turns), 0, columns[side].width)
+        for side, rotations in enumerate(self.rotations or ()):
+            columns[side] = Columns(rotate(columns[side].sliced(), rotations), 0, columns[side].width)
         return columns
 
     def blocks(self, columns: Sequence[Columns]) -> Iterator[Block]:
@@ -210,21 +219,21 @@ class _Attention:
         return row_blocks(self.rows, queries // self.rows, keys // self.rows, keys * BLOCK)
 
     def views(self, columns: Sequence[Columns], block: Block, earlier: list[mx.array]) -> list[mx.array]:
-        """A block's queries, keys and values. They wait for ``earlier`` results, so that blocks go in turn."""
+        """A block's queries, keys and values. They wait for ``earlier`` results, so one block runs at a time."""
         spans = (block.queries, block.keys, block.keys)
-        views = after([each.by_head(own, self.heads) for each, own in zip(columns, spans, strict=True)], earlier)
+        views = delay_until([each.by_head(own, self.heads) for each, own in zip(columns, spans, strict=True)], earlier)
         return [_for_products(view) for view in views]
 
-    def sight(self, block: Block, q: mx.array) -> Sight:
+    def context(self, block: Block, q: mx.array) -> BlockContext:
         # Waiting for the queries keeps masks from being made early, or kept for other layers.
-        low, high, start, seeds = after(
+        low, high, start, seeds = delay_until(
             [block.queries.of(x) for x in (self.low, self.high, self.start, self.seeds)], [q]
         )
         scale = q.shape[3] ** -0.5 if self.scoring.scale is None else self.scoring.scale
-        return Sight(block.keys, low, high, self.masked, scale, start, seeds, self.dropout)
+        return BlockContext(block.keys, low, high, self.masked, scale, start, seeds, self.dropout)
 
     def added(self, block: Block, scale: float, q: mx.array, k: mx.array, table: mx.array | None) -> mx.array | None:
-        """What depends on distances: the terms, and minus infinity beyond the radius."""
+        """What distances add to the scores: the terms, and minus infinity beyond the radius."""
         if table is None and self.radius is None:
             return None
         distances = self.distances(block)
@@ -232,23 +241,23 @@ class _Attention:
         added = mx.zeros((), q.dtype) if terms is None or table is None else terms(q * scale, k, table, distances)
         return added if self.radius is None else mx.where(mx.abs(distances[:, None]) <= self.radius, added, -mx.inf)
 
-    def through_terms(self, block: Block, scale: float, primals: list[mx.array], of_scores: mx.array) -> list[mx.array]:
+    def terms_backward(self, block: Block, scale: float, primals: list[mx.array], dscores: mx.array) -> list[mx.array]:
         """The gradients that reach the queries, the keys and the table by way of the terms."""
 
         def unscaled(q: mx.array, k: mx.array, table: mx.array) -> mx.array:
             assert self.scoring.terms is not None
             terms = self.scoring.terms(q * scale, k, table, self.distances(block))
-            return mx.broadcast_to(terms.astype(mx.float32) / scale, of_scores.shape)
+            return mx.broadcast_to(terms.astype(mx.float32) / scale, dscores.shape)
 
-        return mx.vjp(unscaled, primals, [of_scores.astype(mx.float32)])[1]
+        return mx.vjp(unscaled, primals, [dscores.astype(mx.float32)])[1]
 
     def distances(self, block: Block) -> mx.array:
-        assert self.places is not None
+        assert self.positions is not None
         queries, keys = block
-        if self.alike:
+        if self.same_distances:
             queries, keys = queries._replace(count=1), keys._replace(count=1)
-        of_keys = keys.numbers() if self.places[1] is None else keys.of(self.places[1])
-        return of_keys[:, None, :] - queries.of(self.places[0])[:, :, None]
+        key_positions = keys.numbers() if self.positions[1] is None else keys.of(self.positions[1])
+        return key_positions[:, None, :] - queries.of(self.positions[0])[:, :, None]
 
 
 def _seeds(dropout: Dropout | None, queries: int) -> mx.array:
@@ -256,5 +265,5 @@ def _seeds(dropout: Dropout | None, queries: int) -> mx.array:
 
 
 def _for_products(view: mx.array) -> mx.array:
-    """Metal multiplies a view where it lies. A CPU would copy it for every product, so there it is copied once."""
+    """Metal multiplies a view without a copy. A CPU would copy it for every product, so there it is copied once."""
     return view if dispatch.on_gpu() else mx.contiguous(view)

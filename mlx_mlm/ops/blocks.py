@@ -1,4 +1,4 @@
-"""Cutting attention into blocks of queries and the keys that they read, and putting the blocks' results together.
+"""Split attention into blocks of queries with the keys that they read, and combine the blocks' results.
 
 Tokens are numbered row by row. Every block reads views of the flat arrays, so nothing is gathered or padded.
 """
@@ -20,16 +20,16 @@ class Spans(NamedTuple):
     count: int = 1  # type: ignore[assignment]
 
     def numbers(self) -> mx.array:
-        """The tokens' numbers, (count, size)."""
+        """The token indices, (count, size)."""
         return (self.first + self.step * mx.arange(self.count))[:, None] + mx.arange(self.size)
 
     def of(self, values: mx.array) -> mx.array:
-        """A view (count, size) of a value for each token."""
+        """A view (count, size) of ``values``, which holds one value for each token."""
         return mx.as_strided(mx.contiguous(values), (self.count, self.size), (self.step, 1), self.first)
 
 
 class Block(NamedTuple):
-    """A batch: the queries of each span read the keys of the span with the same number."""
+    """A batch of spans. The queries of span i read the keys of span i."""
 
     queries: Spans
     keys: Spans
@@ -64,31 +64,31 @@ def joined_like(projections: Sequence[mx.array], parts: Sequence[mx.array]) -> l
     return [mx.concatenate([next(rest) for _ in range(array.shape[1] // width)], axis=1) for array in projections]
 
 
-def row_blocks(rows: int, queries: int, keys: int, most_scores: int) -> Iterator[Block]:
+def row_blocks(rows: int, queries: int, keys: int, max_scores: int) -> Iterator[Block]:
     """Each of a row's ``queries`` reads all its ``keys``. A block has whole rows if it can."""
-    if together := most_scores // (queries * keys):
-        for row in range(0, rows, together):
-            count = min(together, rows - row)
+    if rows_per_block := max_scores // (queries * keys):
+        for row in range(0, rows, rows_per_block):
+            count = min(rows_per_block, rows - row)
             yield Block(Spans(row * queries, queries, queries, count), Spans(row * keys, keys, keys, count))
         return
-    step = max(1, most_scores // keys)
+    step = max(1, max_scores // keys)
     for row, first in itertools.product(range(rows), range(0, queries, step)):
         size = min(step, queries - first)
         yield Block(Spans(row * queries + first, size, size), Spans(row * keys, keys, keys))
 
 
 def window_sizes(reach: int) -> tuple[int, int]:
-    """For keys at most ``reach`` tokens from their query: the queries of a span, and the keys on each side of them."""
+    """The number of queries in a span, and of extra keys on each side, for a window of ``reach`` tokens each way."""
     size = 64 if reach <= 128 else 128 if reach <= 256 else 256
     return size, size * -(-reach // size)
 
 
-def window_blocks(tokens: int, reach: int, most_scores: int) -> Iterator[Block]:
+def window_blocks(tokens: int, reach: int, max_scores: int) -> Iterator[Block]:
     """Each query reads the keys around it. The spans at both ends have fewer, and so are blocks of their own."""
     size, margin = window_sizes(reach)
     span, first = size + 2 * margin, 0
     while first < tokens:
-        count = min((tokens - margin - first) // size, max(1, most_scores // (size * span)))
+        count = min((tokens - margin - first) // size, max(1, max_scores // (size * span)))
         if first >= margin and count > 0:
             yield Block(Spans(first, size, size, count), Spans(first - margin, span, size, count))
             first += count * size
@@ -117,8 +117,8 @@ class _Piece(NamedTuple):
         return self.values[(low - self.first) // size : (high - self.first) // size]
 
 
-class Total:
-    """The sum, for each token, of the blocks' results. It is what a scatter would give, with no atomic additions."""
+class BlockSum:
+    """Sums the blocks' results for each token. It equals a scatter-add, but needs no atomic additions."""
 
     def __init__(self) -> None:
         self.pieces: list[_Piece] = []
@@ -143,7 +143,7 @@ class Total:
         """(tokens, width)."""
         parts = [piece.values.astype(dtype) for piece in self.pieces]
         heads, size = parts[0].shape[2:]
-        # Spans of one size are joined as they lie, in one copy. Flattening a transposed one is a copy of its own.
+        # Spans of equal size are concatenated in one copy. Flattening a transposed piece first would be a second.
         common = max(parts, key=len).shape[1]
         if any(len(part) * part.shape[1] % common for part in parts):
             common = 1

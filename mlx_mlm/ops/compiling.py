@@ -1,4 +1,4 @@
-"""Forward passes under ``mx.compile``, where the device gains from it, and the sizes that their shapes take."""
+"""Forward passes under ``mx.compile``, on devices where that is faster, and rounding of their shapes."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -12,12 +12,12 @@ from mlx_mlm.ops.dispatch import on_gpu
 
 T = TypeVar("T")
 
-PLAIN_PASSES = 2  # of one shape before it is compiled, since a pass that does not recur cannot repay its trace
-MOST_TRACES = 32  # MLX keeps a trace for as long as its function, and Metal limits the number of buffers
+UNCOMPILED_PASSES = 2  # A shape runs uncompiled this many times first, because tracing pays off only if it repeats.
+MAX_TRACES = 32  # MLX keeps a trace for as long as its function, and Metal limits the number of buffers
 
 
 def compiles() -> bool:
-    """Whether forward passes are compiled, and so want few shapes. The native kernels have nothing left to fuse."""
+    """Whether forward passes are compiled, and so should use few shapes. Native kernels are already fused."""
     return on_gpu()
 
 
@@ -37,17 +37,17 @@ class Traces:
     def run(self, name: Hashable, model: nn.Module, function: Callable[[Any], T], arrays: Any) -> T:
         """``function(arrays)``, with the weights that ``model`` has now.
 
-        ``arrays`` is a tree of arrays and constants. ``name`` must tell apart all else that the function depends on.
+        ``arrays`` is a tree of arrays and constants. ``name`` must identify everything else that affects the result.
         """
         if not compiles():
             return function(arrays)
         weights = model.parameters()
         key = name, _settings(model), _shapes([weights, arrays])
         if key not in self._traces:
-            if len(self._traces) >= MOST_TRACES:
+            if len(self._traces) >= MAX_TRACES:
                 return function(arrays)
             self._passes[hash(key)] += 1  # A key is long, and most are never compiled.
-            if self._passes[hash(key)] <= PLAIN_PASSES:
+            if self._passes[hash(key)] <= UNCOMPILED_PASSES:
                 return function(arrays)
             self._traces[key] = _Trace()
 
@@ -62,7 +62,7 @@ class Traces:
 
 
 class _Trace:
-    """It is given its function anew at each call, so that it keeps no model alive."""
+    """One compiled pass. It receives its function at each call, so that it holds no reference to a model."""
 
     def __init__(self) -> None:
         running: list[Callable[..., Any]] = []
@@ -82,7 +82,7 @@ class _Trace:
 
 
 def _settings(model: nn.Module) -> str:
-    """All of a model that is not a weight, such as the dtype of its products and the scale of its adapters."""
+    """A model's attributes other than its weights, such as the dtype of its products and its adapters' scale."""
     public = (
         (type(module), [item for item in vars(module).items() if not item[0].startswith("_")])
         for module in model.modules()

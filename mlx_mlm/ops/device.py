@@ -19,9 +19,9 @@ def describe() -> str:
 
 
 def default_dtype(*, allow_float16: bool = False) -> str:
-    """For products. A CPU gains nothing from 16 bits, and an M1 or M2 only emulates bfloat16.
+    """The dtype of matrix products. A CPU gains nothing from 16 bits, and an M1 or M2 only emulates bfloat16.
 
-    Allow float16 only where an overflow would be noticed and put right.
+    Allow float16 only where an overflow would be detected and handled.
     """
     if not on_gpu():
         return "float32"
@@ -30,13 +30,13 @@ def default_dtype(*, allow_float16: bool = False) -> str:
 
 
 def efficient_tokens() -> int:
-    """Tokens of a base-sized model that keep the device busy. More at once would only take memory."""
+    """How many tokens keep the device busy with a base-sized model. More at once would only take memory."""
     return 8192 if on_gpu() else 2048
 
 
 def is_native() -> bool:
     """Whether the native kernels run, which hold everything in float32 and make no temporary arrays."""
-    return not on_gpu() and all(op.choice().path == "native" for op in OPS.values() if op.exercise)
+    return not on_gpu() and all(op.choice().path == "native" for op in OPS.values() if op.self_check)
 
 
 def total_memory() -> int:
@@ -48,7 +48,7 @@ def total_memory() -> int:
 
 
 def usable_memory() -> int:
-    """What a run may take: all but a quarter, or 2.5 GB on a small laptop, and no more than Metal recommends."""
+    """Bytes that a run may use. A quarter is kept free (up to 2.5 GB on a small laptop), and Metal's limit applies."""
     total = total_memory()
     usable = total - min(total // 3, max(total // 4, 5 * 2**29))
     return min(usable, int(mx.device_info().get("max_recommended_working_set_size", usable)))
@@ -62,13 +62,13 @@ def peak_memory() -> int:
     """The most bytes that this process has held. Metal's buffers are not all counted as resident, so MLX is asked."""
     # On Linux, getrusage starts from the size of the parent process.
     resident = _status(b"VmHWM:") if sys.platform == "linux" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # MLX's peak leaves out its cache of freed buffers, which is taken to have been as full then as it is now.
+    # MLX's peak leaves out its cache of freed buffers, so the cache's current size is added.
     cached = mx.get_cache_memory() if on_gpu() else 0
     return max(resident, mx.get_peak_memory() + cached)
 
 
-def present_memory() -> int | None:
-    """The bytes that this process holds now, where that can be told."""
+def current_memory() -> int | None:
+    """The bytes that this process holds now, or None if the system does not report it."""
     return _status(b"VmRSS:") if sys.platform == "linux" else None
 
 
@@ -87,7 +87,7 @@ def limit_cache(size: int) -> None:
 
 @contextmanager
 def working_memory() -> Iterator[None]:
-    """Cap MLX's cache for a job; afterwards, free what the job kept and give the caller its own cap back."""
+    """Cap MLX's cache for a job; afterwards, free the cached memory and restore the caller's cap."""
     before = mx.set_cache_limit(_plain_cache())
     try:
         yield
@@ -113,6 +113,6 @@ def without_gpu() -> Iterator[None]:
 
 
 def release_memory() -> None:
-    """Hand back what is kept for the next step, when there will be none."""
+    """Free the memory that is cached for the next step. Call it after the last step."""
     mx.clear_cache()
     native.release()

@@ -1,4 +1,4 @@
-"""What this installation runs on, and why."""
+"""The report of ``doctor``: which device and kernels this installation uses, and why."""
 
 import os
 import platform
@@ -15,7 +15,7 @@ from mlx_mlm.ops.dispatch import OPS, Choice, Op
 
 
 def every_op() -> list[Op]:
-    # Importing an op's module lists it. These import all the others.
+    # Importing an op's module registers it. These import all the others.
     from mlx_mlm.ops import (  # noqa: F401
         activation,
         adamw,
@@ -51,8 +51,8 @@ def _choices(op: Op) -> dict[str, Any]:
     """For a Metal kernel, ``classes`` has those of a default training step, and any others that have been raced."""
     if op.metal is None or dispatch.backend() != "metal":
         return _described(op.choice())
-    usual = op.metal.usual(getattr(mx, device.default_dtype(allow_float16=True)))
-    classes = {op.label(shape_class): _described(op.choice(shape_class)) for shape_class in usual}
+    defaults = op.metal.default_classes(getattr(mx, device.default_dtype(allow_float16=True)))
+    classes = {op.label(shape_class): _described(op.choice(shape_class)) for shape_class in defaults}
     first = next(iter(classes.values()))
     for label, result in sorted(races.recorded().items()):
         if label.startswith(f"{op.name}:") and label not in classes:

@@ -22,11 +22,11 @@ logger = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
 
-FEWEST_TOKENS = 1024  # A forward pass of fewer would take less time than building and checking a kernel.
+MIN_TOKENS = 1024  # A forward pass on fewer tokens takes less time than building and checking a kernel.
 
 OPS: dict[str, "Op"] = {}
 _switched_off = {name.strip() for name in os.environ.get("MLX_MLM_REFERENCE", "").split(",")}
-_said: set[str] = set()
+_logged: set[str] = set()
 seconds_choosing = 0.0  # spent so far on building, checking and racing Metal kernels
 _with_backward: ContextVar[bool] = ContextVar("with_backward", default=False)
 _run_paths: ContextVar[dict[str, str] | None] = ContextVar("run_paths", default=None)
@@ -55,15 +55,15 @@ class Trial(NamedTuple):
 class Kernel(NamedTuple):
     """An op's Metal path. It is checked and raced once for each shape class, a NamedTuple of plain values.
 
-    ``trial(shape_class, full_size)`` is a small, awkward case to check, or one of a usual size to time.
-    ``usual`` gives the classes of a default training step in a dtype.
-    ``classify`` takes the op's arguments, and gives their class, or None if the kernel cannot serve them. Without it,
-    the caller names the class to :meth:`Op.choice`. Every class says whether it has a ``backward`` pass.
+    ``trial(shape_class, full_size)`` gives a small case with odd sizes for the self-check, or a full-size one to time.
+    ``default_classes(dtype)`` gives the shape classes of a default training step.
+    ``classify`` takes the op's arguments, and gives their class, or None if the kernel does not support them.
+    Without it, the caller passes the class to :meth:`Op.choice`. Every class has a boolean field ``backward``.
     """
 
     function: Function
     trial: Callable[[Any, bool], Trial]
-    usual: Callable[[mx.Dtype], Sequence[Any]]
+    default_classes: Callable[[mx.Dtype], Sequence[Any]]
     classify: Callable[..., Any] | None = None
 
 
@@ -79,7 +79,7 @@ def check_process() -> None:
 
 
 def backend() -> str:
-    """Whose fast paths apply now: "metal", "native" (a Linux CPU) or "none"."""
+    """Which fast paths apply now: "metal", "native" (a Linux CPU) or "none"."""
     check_process()
     if mx.default_device() == mx.gpu:
         return "metal" if mx.metal.is_available() else "none"
@@ -97,9 +97,9 @@ def on_linux_cpu() -> bool:
 
 
 def warn_once(message: str, about: str = "", level: int = logging.WARNING) -> None:
-    """Only the first message ``about`` one thing is shown."""
-    if (about or message) not in _said:
-        _said.add(about or message)
+    """Log a message once. Of messages with the same ``about``, only the first is logged."""
+    if (about or message) not in _logged:
+        _logged.add(about or message)
         logger.log(level, message)
 
 
@@ -116,7 +116,7 @@ def reference_path(*names: str) -> Iterator[None]:
 
 @contextmanager
 def with_backward(wanted: bool = True) -> Iterator[None]:
-    """Say that the ops called within get a backward pass, so that kernels are checked and raced with theirs."""
+    """Declare that the ops called inside will be differentiated, so that checks and races include the backward pass."""
     previous = _with_backward.set(wanted)
     try:
         yield
@@ -128,13 +128,13 @@ def has_backward() -> bool:
     return _with_backward.get()
 
 
-def repays_a_kernel(tokens: int) -> bool:
-    return has_backward() or tokens >= FEWEST_TOKENS
+def worth_a_kernel(tokens: int) -> bool:
+    return has_backward() or tokens >= MIN_TOKENS
 
 
 @contextmanager
 def keeping_paths(paths: dict[str, str]) -> Iterator[None]:
-    """Take the ``paths`` that a run has taken before, whatever would win a race now; and add new ones to them."""
+    """Reuse the ``paths`` that a run chose before, even if another would win a race now. New choices are added."""
     previous = _run_paths.set(paths)
     try:
         yield
@@ -145,20 +145,20 @@ def keeping_paths(paths: dict[str, str]) -> Iterator[None]:
 class Op:
     """A function with a reference and fast paths, each of which must agree with the reference before it is used.
 
-    ``exercise`` calls the implementation that it is given on a small case, and returns all results and gradients.
-    It checks the ``native`` path. The ``metal`` path brings its own cases, and must also win a race.
+    ``self_check`` calls a given implementation on a small case, and returns all results and gradients.
+    It is used for the ``native`` path. The ``metal`` path has its own cases, and must also win a race.
     """
 
     def __init__(
         self,
         name: str,
         reference: Function,
-        exercise: Callable[[Function], Sequence[mx.array]] | None = None,
+        self_check: Callable[[Function], Sequence[mx.array]] | None = None,
         *,
         native: Function | None = None,
         metal: Kernel | None = None,
     ) -> None:
-        self.name, self.reference, self.exercise, self.native, self.metal = name, reference, exercise, native, metal
+        self.name, self.reference, self.self_check, self.native, self.metal = name, reference, self_check, native, metal
         self.choices: dict[Any, Choice] = {}
         OPS[name] = self
 
@@ -167,7 +167,7 @@ class Op:
         return self.choice(classify(*args) if classify else None).function(*args)
 
     def choice(self, shape_class: Any = None) -> Choice:
-        """On Metal, it is the kernel only for a ``shape_class``."""
+        """The path to use. A Metal kernel is chosen only if a ``shape_class`` is given."""
         if not _switched_off.isdisjoint(("all", self.name)):
             return Choice("reference", "switched off by MLX_MLM_REFERENCE", self.reference)
         if backend() == "metal" and self.metal and shape_class is not None:
@@ -179,7 +179,7 @@ class Op:
         return Choice("reference", "MLX's own kernels", self.reference)
 
     def label(self, shape_class: Any) -> str:
-        """Such as "layer_norm: float16, width 768, backward". Races and checkpoints know a choice by this."""
+        """Such as "layer_norm: float16, width 768, backward". It is the key in race results and checkpoints."""
         words = []
         for field, value in shape_class._asdict().items():
             if isinstance(value, mx.Dtype | str):
@@ -189,11 +189,11 @@ class Op:
         return f"{self.name}: {', '.join(words)}"
 
     def _native_choice(self, function: Function) -> Choice:
-        assert self.exercise
+        assert self.self_check
         try:
-            self._check(self.exercise, function)
-        except Exception as error:  # A kernel that does not build raises whatever its compiler's wrapper likes.
-            return self._refused("native", error)
+            self._check(self.self_check, function)
+        except Exception as error:  # A failed build can raise any type of exception.
+            return self._fall_back("native", error)
         return Choice("native", "self-check passed", function)
 
     def _metal_choice(self, kernel: Kernel, shape_class: Any) -> Choice:
@@ -201,7 +201,7 @@ class Op:
         earlier = None if paths is None else paths.get(label)
         if earlier == "reference":
             return Choice("reference", "the run began with it", self.reference)
-        # A run that began with the kernel keeps it without a race, which says nothing about what is best now.
+        # A run that began with the kernel keeps it without a race. That choice is cached under a separate key.
         racing = earlier is None or (label in self.choices and self.choices[label].path == "metal")
         key = label if racing else f"{label}, kept"
         if key not in self.choices:
@@ -214,7 +214,7 @@ class Op:
             except Exception as error:
                 if is_temporary(error):  # It says nothing about the kernel.
                     raise
-                self.choices[key] = self._refused("metal", error)
+                self.choices[key] = self._fall_back("metal", error)
             seconds_choosing = before + time.monotonic() - began
         if paths is not None:
             paths[label] = self.choices[key].path
@@ -244,13 +244,13 @@ class Op:
             logger.info(f"Not using the Metal kernel for {label}. On this GPU it is {result.ratio:.2f} times as fast.")
         return result
 
-    def _check(self, exercise: Callable[[Function], Sequence[mx.array]], fast: Function) -> None:
-        results = exercise(fast)
+    def _check(self, self_check: Callable[[Function], Sequence[mx.array]], fast: Function) -> None:
+        results = self_check(fast)
         with reference_path():
-            for got, expected in zip(results, exercise(self.reference), strict=True):
+            for got, expected in zip(results, self_check(self.reference), strict=True):
                 _compare(got, expected)
 
-    def _refused(self, path: str, error: Exception) -> Choice:
+    def _fall_back(self, path: str, error: Exception) -> Choice:
         if isinstance(error, UnavailableError):
             warn_once(str(error))
             return Choice("reference", str(error), self.reference)
@@ -263,13 +263,13 @@ def _compare(got: mx.array, expected: mx.array) -> None:
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"it gave {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}")
     mx.eval(got, expected)
-    mx.synchronize()  # A GPU can report a failure after its results, and NumPy would not pass the error on.
+    mx.synchronize()  # A GPU can report a failure after its results, and NumPy would not raise it.
     ours, theirs = (np.array(array.astype(mx.float32)) for array in (got, expected))
     relative = absolute = 2e-3 if got.dtype.size == 4 else 3e-2  # A wrong kernel is off by far more.
     if not mx.issubdtype(got.dtype, mx.floating):
         relative = absolute = 0
     elif on_gpu():
-        # An M5 multiplies float32 in 11 bits. Such errors are in proportion to a sum's terms, not to each element.
+        # An M5 multiplies float32 with 11 bits of precision. The error scales with a sum's terms, not its result.
         relative = max(relative, 1e-2)
         absolute = 2 * relative * max(0.5, float(np.sqrt(np.mean(np.square(theirs)))))
     if not np.allclose(ours, theirs, rtol=relative, atol=absolute):

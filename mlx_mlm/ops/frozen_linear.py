@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample, with_gradients
-from mlx_mlm.ops.gradients import after, checkpoint, custom_function, listed
+from mlx_mlm.ops.gradients import as_list, checkpoint, custom_function, delay_until
 from mlx_mlm.ops.linear import plain_linear, product
 from mlx_mlm.ops.matrices import BITS, Matrix, Quantized, dense, native_product, product_dtype, quantize
 
@@ -32,7 +32,7 @@ def frozen_linear(x: mx.array, matrix: Matrix, bias: mx.array | None = None, upd
 def _reference(x: mx.array, matrix: Matrix, bias: mx.array | None, *factors: mx.array) -> mx.array:
     dtype, x = x.dtype, x.astype(product_dtype(x))
     if isinstance(matrix, Quantized):
-        y = _widening_product(x, matrix) if dispatch.backend() == "native" else _quantized_product(x, matrix)
+        y = _dequantizing_product(x, matrix) if dispatch.backend() == "native" else _quantized_product(x, matrix)
         y = y if bias is None else y + bias.astype(x.dtype)
     else:
         y = plain_linear(x, mx.stop_gradient(matrix), bias)
@@ -47,51 +47,51 @@ def _quantized_product(x: mx.array, matrix: Quantized) -> mx.array:
     return mx.quantized_matmul(x, matrix.words, scales, biases, group_size=matrix.group_size, bits=matrix.bits)
 
 
-def _widening_product(x: mx.array, matrix: Quantized) -> mx.array:
+def _dequantizing_product(x: mx.array, matrix: Quantized) -> mx.array:
     """For a Linux CPU, where mx.quantized_matmul is slower than MLX's slowest BLAS."""
 
-    def widen_and_multiply(_: Any, x: mx.array) -> mx.array:
-        # Waiting for x, forward and backward, keeps the layers' wide matrices from all existing at once.
-        (words,) = after([matrix.words], [mx.stop_gradient(x)])
+    def dequantize_and_multiply(_: Any, x: mx.array) -> mx.array:
+        # Waiting for x, forward and backward, means that one dequantised matrix exists at a time.
+        (words,) = delay_until([matrix.words], [mx.stop_gradient(x)])
         return x @ dense(matrix._replace(words=words), x.dtype).T
 
-    return checkpoint(widen_and_multiply, [], x)
+    return checkpoint(dequantize_and_multiply, [], x)
 
 
-def _plus_product(c: mx.array, a: mx.array, b: mx.array, *, turned: bool) -> mx.array:
-    return native.run("add_product", [c, a, b], [c.shape], [turned], overwrite=1)[0]
+def _plus_product(c: mx.array, a: mx.array, b: mx.array, *, transposed: bool) -> mx.array:
+    return native.run("add_product", [c, a, b], [c.shape], [transposed], overwrite=1)[0]
 
 
 def _native(x: mx.array, matrix: Matrix, bias: mx.array | None, *factors: mx.array) -> mx.array:
     @custom_function
     def forward(x: mx.array, *rest: mx.array) -> mx.array:
-        y = native_product(x, matrix, None if bias is None else rest[-1], turned=True)
-        return _plus_product(y, product(x, rest[0], False, True), rest[1], turned=True) if factors else y
+        y = native_product(x, matrix, None if bias is None else rest[-1], transposed=True)
+        return _plus_product(y, product(x, rest[0], False, True), rest[1], transposed=True) if factors else y
 
     @forward.vjp
     def _(primals: Any, dy: mx.array, _output: mx.array) -> list[mx.array]:
-        x, *rest = listed(primals)
-        dx = native_product(dy, matrix, None, turned=False)
-        of_bias = [] if bias is None else native.run("column_sums", [dy], [bias.shape])
+        x, *rest = as_list(primals)
+        dx = native_product(dy, matrix, None, transposed=False)
+        dbias = [] if bias is None else native.run("column_sums", [dy], [bias.shape])
         if not factors:
-            return [dx, *of_bias]
+            return [dx, *dbias]
         a, b = rest[:2]
-        slopes = product(dy, b, False, False)
-        own = [product(slopes, x, True, False), product(dy, product(x, a, False, True), True, False)]
+        dlow = product(dy, b, False, False)
+        dfactors = [product(dlow, x, True, False), product(dy, product(x, a, False, True), True, False)]
         # As in linear: x and dy are released only once the factors' gradients are done.
-        return [*after([_plus_product(dx, slopes, a, turned=False)], own), *own, *of_bias]
+        return [*delay_until([_plus_product(dx, dlow, a, transposed=False)], dfactors), *dfactors, *dbias]
 
-    return forward(*native.widened(x, *factors, bias)).astype(x.dtype)
+    return forward(*native.as_float32(x, *factors, bias)).astype(x.dtype)
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     def run(matrix: Matrix, rows: int) -> list[mx.array]:
         arrays = sample(rows, 32), sample(7), sample(2, 32), sample(7, 2)
         return with_gradients(lambda x, *rest: function(x, matrix, *rest), *arrays)
 
-    # The kernel treats few rows and many differently.
+    # The kernel has one path for few rows and another for many.
     four, eight = (quantize(sample(7, 32), bits, 32) for bits in BITS)
     return [*run(sample(7, 32), 5), *run(four, 5), *run(eight, 65)]
 
 
-_op = Op("frozen_linear", _reference, _exercise, native=_native)
+_op = Op("frozen_linear", _reference, _self_check, native=_native)

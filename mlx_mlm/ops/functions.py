@@ -15,7 +15,7 @@ def _as_arithmetic() -> bool:
     return dispatch.on_linux_cpu() and not dispatch.on_gpu()
 
 
-def decay(x: mx.array) -> mx.array:
+def exp_minus(x: mx.array) -> mx.array:
     """``exp(-x)``, for float32 ``x`` of at least zero."""
     if not _as_arithmetic():
         return mx.exp(-x)
@@ -30,7 +30,7 @@ def softmax(scores: mx.array) -> mx.array:
     """Along the last axis, with float32 arithmetic."""
     if not _as_arithmetic():
         return mx.softmax(scores, axis=-1, precise=True)
-    powers = decay(scores.max(axis=-1, keepdims=True).astype(mx.float32) - scores)
+    powers = exp_minus(scores.max(axis=-1, keepdims=True).astype(mx.float32) - scores)
     totals = powers.reshape(-1, powers.shape[-1]) @ mx.ones(powers.shape[-1])  # BLAS adds faster than MLX does.
     return (powers * (1 / totals).reshape(*powers.shape[:-1], 1)).astype(scores.dtype)
 

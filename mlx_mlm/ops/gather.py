@@ -22,7 +22,7 @@ def _reference(table: mx.array, index: mx.array) -> mx.array:
 
 
 def _native(table: mx.array, index: mx.array) -> mx.array:
-    if table.dtype != mx.float32:  # Widening all of it would cost more than the kernel saves.
+    if table.dtype != mx.float32:  # Casting the whole table would cost more than the kernel saves.
         return table[index]
 
     @custom_function
@@ -36,8 +36,8 @@ def _native(table: mx.array, index: mx.array) -> mx.array:
     return forward(table)
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     return with_gradients(lambda table: function(table, mx.array([3, 0, 3, 4])), sample(6, 19))
 
 
-_op = Op("gather", _reference, _exercise, native=_native)
+_op = Op("gather", _reference, _self_check, native=_native)

@@ -11,14 +11,14 @@ from mlx_mlm.ops.dispatch import has_backward, with_backward
 custom_function: Any = mx.custom_function  # MLX's type stubs say that calling one returns `object`.
 
 
-def listed(arrays: Any) -> list[mx.array]:
-    """MLX hands a vjp one array bare, and several in a sequence."""
+def as_list(arrays: Any) -> list[mx.array]:
+    """MLX passes a vjp function a single array as it is, and several arrays as a sequence."""
     return [arrays] if isinstance(arrays, mx.array) else list(arrays)
 
 
-def after(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
+def delay_until(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
     """``arrays`` unchanged, but not available until ``earlier`` are computed."""
-    return listed(mx.depends(arrays, earlier)) if earlier else arrays
+    return as_list(mx.depends(arrays, earlier)) if earlier else arrays
 
 
 def checkpoint(function: Callable[..., Any], parameters: Any, *arrays: mx.array) -> Any:
@@ -40,9 +40,9 @@ def checkpoint(function: Callable[..., Any], parameters: Any, *arrays: mx.array)
 
     @wrapped.vjp
     def _(primals: Any, cotangents: Any, _outputs: Any) -> list[mx.array]:
-        primals, cotangents = listed(primals), listed(cotangents)
+        primals, cotangents = as_list(primals), as_list(cotangents)
         with with_backward(backward):  # The same paths as in the forward pass.
-            gradients = mx.vjp(flat, [*primals[:count], *after(primals[count:], cotangents)], cotangents)[1]
-        return [*gradients[:count], *after(gradients[count:], gradients[:count])]
+            gradients = mx.vjp(flat, [*primals[:count], *delay_until(primals[count:], cotangents)], cotangents)[1]
+        return [*gradients[:count], *delay_until(gradients[count:], gradients[:count])]
 
     return wrapped(*leaves, *arrays)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
-from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, repays_a_kernel, sample, trial_of, with_gradients
+from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, sample, trial_of, with_gradients, worth_a_kernel
 from mlx_mlm.ops.gradients import custom_function
 from mlx_mlm.ops.metal import layer_norm as metal
 
@@ -15,12 +15,12 @@ def layer_norm(
     x: mx.array, weight: mx.array, bias: mx.array | None, eps: float, dtype: mx.Dtype = mx.float32
 ) -> mx.array:
     """Normalise each row of ``x`` (rows, width). The arithmetic is float32, and the result is rounded to ``dtype``."""
-    return _op(eps, dtype, *native.widened(x, weight, bias))
+    return _op(eps, dtype, *native.as_float32(x, weight, bias))
 
 
 def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array:
     """As :func:`layer_norm`, but the mean is not subtracted."""
-    return _rms(eps, *native.widened(x, weight))
+    return _rms(eps, *native.as_float32(x, weight))
 
 
 def _rms_reference(eps: float, x: mx.array, weight: mx.array) -> mx.array:
@@ -48,13 +48,13 @@ def _native_layer_norm(eps: float, dtype: mx.Dtype, *arrays: mx.array) -> mx.arr
     return _native(eps, *arrays).astype(dtype)
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     return with_gradients(
         lambda *arrays: function(1e-5, mx.float32, *arrays), sample(5, 19), sample(19), sample(19) * 0.5
     )
 
 
-def _exercise_rms(function: Any) -> list[mx.array]:
+def _self_check_rms(function: Any) -> list[mx.array]:
     return with_gradients(lambda *arrays: function(1e-5, *arrays), sample(5, 19) + 1, sample(19))
 
 
@@ -66,8 +66,8 @@ class _Class(NamedTuple):
 
 
 def _classify(_eps: float, dtype: mx.Dtype, x: mx.array, _weight: mx.array, *bias: mx.array) -> _Class | None:
-    served = x.ndim == 2 and x.size and 8 <= x.shape[1] <= metal.WIDEST and repays_a_kernel(len(x))
-    return _Class(dtype, x.shape[1], bool(bias), has_backward()) if served else None
+    supported = x.ndim == 2 and x.size and 8 <= x.shape[1] <= metal.MAX_WIDTH and worth_a_kernel(len(x))
+    return _Class(dtype, x.shape[1], bool(bias), has_backward()) if supported else None
 
 
 def _trial(kind: _Class, full_size: bool) -> Trial:
@@ -77,10 +77,10 @@ def _trial(kind: _Class, full_size: bool) -> Trial:
     return trial_of(lambda function, *arrays: function(1e-2, kind.dtype, *arrays), arrays, cotangent)
 
 
-def _usual(dtype: mx.Dtype) -> list[_Class]:
+def _default_classes(dtype: mx.Dtype) -> list[_Class]:
     return [_Class(dtype, 768, False, True), _Class(mx.float32, 768, True, True)]
 
 
-_kernel = Kernel(metal.layer_norm, _trial, _usual, _classify)
-_op = Op("layer_norm", _reference, _exercise, native=_native_layer_norm, metal=_kernel)
-_rms = Op("rms_norm", _rms_reference, _exercise_rms, native=functools.partial(_native, centred=False))
+_kernel = Kernel(metal.layer_norm, _trial, _default_classes, _classify)
+_op = Op("layer_norm", _reference, _self_check, native=_native_layer_norm, metal=_kernel)
+_rms = Op("rms_norm", _rms_reference, _self_check_rms, native=functools.partial(_native, centred=False))

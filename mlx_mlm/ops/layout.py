@@ -1,4 +1,4 @@
-"""Which tokens of packed rows belong together, and which of them matter at the end."""
+"""Which tokens of packed rows form a document, and which tokens the last layer must compute."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 BLOCK = 256  # scores for each token and head that attention holds at once
-LEAST_LONGEST = 128  # A lower bound on the documents would save too little to be worth another graph.
+MIN_LONGEST = 128  # A smaller ``Layout.longest`` would save too little to be worth compiling another graph.
 
 
 def _int32(values: np.ndarray) -> mx.array:
@@ -15,16 +15,16 @@ def _int32(values: np.ndarray) -> mx.array:
 
 def _bounds(documents: np.ndarray) -> np.ndarray:
     """Each document's first token, and then the number of tokens."""
-    opens = documents < 0
-    opens[:, 0] = True
-    opens[:, 1:] |= documents[:, 1:] != documents[:, :-1]
-    return np.append(np.flatnonzero(opens), documents.size)
+    is_first = documents < 0
+    is_first[:, 0] = True
+    is_first[:, 1:] |= documents[:, 1:] != documents[:, :-1]
+    return np.append(np.flatnonzero(is_first), documents.size)
 
 
 class Layout(NamedTuple):
-    """For each token, numbered row by row: its document's first token, the one after its last, and its place in it.
+    """For each token, numbered row by row: the start and end of its document, and its position in that document.
 
-    A token of padding is a document of its own, so that no query is left with nothing to see.
+    The end is exclusive. Each padding token is a separate document, so that every query has at least one key.
     """
 
     starts: mx.array
@@ -34,8 +34,8 @@ class Layout(NamedTuple):
     length: int
     longest: int  # No document is longer. It is one of four values, so that few graphs are compiled.
     whole: bool  # every row is one document, and so needs no mask
-    limit: int | None = None  # which no place exceeds, if places are given instead of counted
-    repeats: int = 1  # the most tokens of a document that share a place
+    limit: int | None = None  # an upper bound on positions, if they are given; None if they count from 0
+    repeats: int = 1  # the most tokens of a document that share a position
     copies: mx.array | None = None
 
     @classmethod
@@ -45,44 +45,46 @@ class Layout(NamedTuple):
         bounds = _bounds(documents)
         sizes = np.diff(bounds)
         starts, ends = np.repeat(bounds[:-1], sizes), np.repeat(bounds[1:], sizes)
-        needed = min(length, max(LEAST_LONGEST, sizes.max()))
+        needed = min(length, max(MIN_LONGEST, sizes.max()))
         longest = next(longest for share in (16, 8, 4, 1) if (longest := length // share) >= needed)
         offsets = np.arange(documents.size) - starts
         return cls(_int32(starts), _int32(ends), _int32(offsets), rows, length, longest, len(sizes) == rows)
 
-    def placed(self, places: np.ndarray, copies: np.ndarray | None = None, *, limit: int | None = None) -> "Layout":
-        """The same documents, with each token's place given: (rows, length) numbers that may skip or repeat.
+    def with_positions(
+        self, positions: np.ndarray, copies: np.ndarray | None = None, *, limit: int | None = None
+    ) -> "Layout":
+        """The same documents with explicit positions: (rows, length) numbers that may skip or repeat.
 
-        Positions, windows and biases follow the places. ``copies`` tells apart the tokens of one place, by turning
-        the slower half of the rotary pairs further. No place may exceed ``limit``; give it, or it varies with the
-        batch and more graphs are compiled.
+        Position embeddings, windows and biases use them. ``copies`` numbers the tokens that share a position, and adds
+        a rotation to the low-frequency half of the rotary pairs. No position may exceed ``limit``. Without a ``limit``,
+        it varies with the batch, and more graphs are compiled.
         """
         shape = (self.rows, self.length)
-        if places.shape != shape or (copies is not None and copies.shape != shape):
-            raise ValueError(f"Places and copies must have the shape of the rows, {shape}")
-        places = np.maximum(places.reshape(-1), 0)  # Padding may have -1.
-        steps, opens = np.diff(places, prepend=0), np.array(self.starts) == np.arange(places.size)
+        if positions.shape != shape or (copies is not None and copies.shape != shape):
+            raise ValueError(f"Positions and copies must have the shape of the rows, {shape}")
+        positions = np.maximum(positions.reshape(-1), 0)  # Padding may have -1.
+        steps, is_first = np.diff(positions, prepend=0), np.array(self.starts) == np.arange(positions.size)
         if limit is None:
-            limit = self.length * (int(places.max()) // self.length + 1)
-        if places.max() > limit or (steps[~opens] < 0).any():
-            raise ValueError(f"Places must not decrease within a document, nor exceed {limit}")
-        repeats = int(np.diff(np.flatnonzero(opens | (steps > 0)), append=places.size).max())
+            limit = self.length * (int(positions.max()) // self.length + 1)
+        if positions.max() > limit or (steps[~is_first] < 0).any():
+            raise ValueError(f"Positions must not decrease within a document, nor exceed {limit}")
+        repeats = int(np.diff(np.flatnonzero(is_first | (steps > 0)), append=positions.size).max())
         numbered = None if copies is None else _int32(copies.reshape(-1))
-        return self._replace(offsets=_int32(places), limit=int(limit), repeats=repeats, copies=numbered)
+        return self._replace(offsets=_int32(positions), limit=int(limit), repeats=repeats, copies=numbered)
 
     @property
-    def farthest(self) -> int:
-        """No two tokens of a document are more places apart."""
+    def max_distance(self) -> int:
+        """An upper bound on the distance between two positions of a document."""
         return self.length - 1 if self.limit is None else self.limit
 
     def positions(self, first: int) -> mx.array:
         return self.offsets + first if first else self.offsets
 
 
-class Facing(NamedTuple):
-    """Which tokens of the source rows each token sees.
+class CrossLayout(NamedTuple):
+    """For cross-attention: which tokens of the source rows each token attends to.
 
-    ``keys`` is (2, tokens): the first, and the one after the last. They are equal for padding, which sees nothing.
+    ``keys`` is (2, tokens): the first key, and one past the last. They are equal for padding, which has no keys.
     ``ends`` is as in a layout.
     """
 
@@ -91,26 +93,26 @@ class Facing(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, documents: np.ndarray, source_documents: np.ndarray) -> "Facing":
-        """A row's n-th document faces the n-th of the same row of the source. Both are as for :meth:`Layout.of`."""
+    def of(cls, documents: np.ndarray, source_documents: np.ndarray) -> "CrossLayout":
+        """Document n of a row attends to document n of the same source row. The arrays are as in :meth:`Layout.of`."""
         (rows, length), (source_rows, source_length) = documents.shape, source_documents.shape
         bounds, source = _bounds(documents), _bounds(source_documents)
         real = np.flatnonzero(documents.reshape(-1)[bounds[:-1]] >= 0)
-        faced = np.flatnonzero(source_documents.reshape(-1)[source[:-1]] >= 0)
-        row, source_row = bounds[real] // length, source[faced] // source_length
+        source_real = np.flatnonzero(source_documents.reshape(-1)[source[:-1]] >= 0)
+        row, source_row = bounds[real] // length, source[source_real] // source_length
         nth = np.searchsorted(source_row, row) + np.arange(len(row)) - np.searchsorted(row, row)
         if rows != source_rows or (nth >= np.searchsorted(source_row, row, side="right")).any():
-            raise ValueError("Each document needs one to face in the same row of the source")
+            raise ValueError("Each document needs a matching document in the same row of the source")
         keys = np.tile(bounds[:-1] // length * source_length, (2, 1))
-        keys[:, real] = source[faced[nth]], source[faced[nth] + 1]
+        keys[:, real] = source[source_real[nth]], source[source_real[nth] + 1]
         sizes = np.diff(bounds)
         return cls(_int32(np.repeat(keys, sizes, axis=1)), _int32(np.repeat(bounds[1:], sizes)), rows)
 
 
 class Selection(NamedTuple):
-    """Tokens to compute, in slots: ``index`` names each slot's token, in order. Spare slots repeat the last token.
+    """The tokens to compute, in a fixed number of slots. ``index`` is each slot's token; unused slots repeat the last.
 
-    Batched attention wants them by row: ``grid`` (rows, width) names slots, and ``cells`` is each slot's place in it.
+    Batched attention needs them by row: ``grid`` (rows, width) holds slots, and ``cells`` is each slot's index in it.
     """
 
     index: mx.array  # type: ignore[assignment]

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu import blas, native
 from mlx_mlm.ops.dispatch import Op, sample, warn_once, with_gradients
-from mlx_mlm.ops.gradients import after, custom_function
+from mlx_mlm.ops.gradients import custom_function, delay_until
 from mlx_mlm.ops.matrices import native_product, product_dtype
 
 
@@ -27,32 +27,35 @@ def plain_linear(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: b
     return (wide @ weight if bias is None else mx.addmm(bias.astype(dtype), wide, weight)).astype(x.dtype)
 
 
-def product(a: mx.array, b: mx.array, turn_a: bool, turn_b: bool) -> mx.array:
+def product(a: mx.array, b: mx.array, transpose_a: bool, transpose_b: bool) -> mx.array:
     """The native kernel's product of two float32 matrices, either of which may be transposed."""
-    shape = (a.shape[turn_a], b.shape[not turn_b])
-    return native.run("product", [a, b, None], [shape], [turn_a, turn_b])[0]
+    shape = (a.shape[transpose_a], b.shape[not transpose_b])
+    return native.run("product", [a, b, None], [shape], [transpose_a, transpose_b])[0]
 
 
 def _native(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool) -> mx.array:
     @custom_function
     def forward(x: mx.array, weight: mx.array, *bias: mx.array) -> mx.array:
-        return native_product(x, weight, bias[0] if bias else None, turned=True)
+        return native_product(x, weight, bias[0] if bias else None, transposed=True)
 
     @forward.vjp
     def _(primals: Any, dy: mx.array, _output: mx.array) -> list[mx.array]:
         x, weight, *bias = primals
-        own = [product(dy, x, True, False).astype(weight.dtype)]
-        own += [native.run("column_sums", [dy], [b.shape])[0] for b in bias]
-        # Left to itself, MLX puts off the weights' gradients, and with them the release of every x and dy.
-        return [*after([native_product(dy, weight, None, turned=False)], [] if frozen else own), *own]
+        dparameters = [product(dy, x, True, False).astype(weight.dtype)]
+        dparameters += [native.run("column_sums", [dy], [b.shape])[0] for b in bias]
+        # Otherwise MLX delays the weights' gradients, and so keeps every x and dy in memory.
+        return [
+            *delay_until([native_product(dy, weight, None, transposed=False)], [] if frozen else dparameters),
+            *dparameters,
+        ]
 
-    return forward(x.astype(mx.float32), weight, *native.widened(bias)).astype(x.dtype)
+    return forward(x.astype(mx.float32), weight, *native.as_float32(bias)).astype(x.dtype)
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     results = with_gradients(lambda *arrays: function(*arrays, False), sample(5, 19), sample(7, 19), sample(7))
     halves = (sample(7, 20).astype(dtype) for dtype in (mx.float16, mx.bfloat16))
     return [*results, *(function(sample(5, 20), weight, None, False) for weight in halves)]
 
 
-_op = Op("linear", plain_linear, _exercise, native=_native)
+_op = Op("linear", plain_linear, _self_check, native=_native)

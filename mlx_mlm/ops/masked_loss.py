@@ -10,7 +10,7 @@ from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Kernel, Op, Trial, sample
 from mlx_mlm.ops.metal import loss_rows as metal
 from mlx_mlm.ops.sampling import sample_rows
-from mlx_mlm.ops.vocabulary_loss import GRADIENT_COUNTS, Gradients, chunk_size, in_chunks, or_zeros, summed
+from mlx_mlm.ops.vocabulary_loss import GRADIENT_COUNTS, Gradients, chunk_size, in_chunks, or_zeros, summed_loss
 
 
 class Targets(NamedTuple):
@@ -47,7 +47,7 @@ def masked_loss(
     in the dtype of ``hidden``, and everything else in float32. A weighted id outside the vocabulary gives NaN.
 
     ``gradients`` says which to prepare: "none" to evaluate, "hidden" for a frozen vocabulary and bias. It changes only
-    the cost: any other that is asked for later is still right.
+    the cost: any other gradient is still computed correctly on demand.
     """
     return sampled_loss(
         hidden, vocabulary, bias, targets, None, smoothing=label_smoothing, gradients=gradients, chunk_rows=chunk_rows
@@ -67,7 +67,7 @@ def sampled_loss(
 ) -> tuple[LossSums, mx.array]:
     """:func:`masked_loss`, and from the same logits a token for each row, or -1 where the weight is zero.
 
-    Each is drawn from the row's distribution by its uint32 of ``seeds`` (targets,); with none, it is the most likely.
+    Each token is sampled with the row's uint32 seed in ``seeds`` (targets,). Without seeds, it is the arg-max.
     """
     _check(hidden, vocabulary, bias, targets, smoothing, gradients, chunk_rows)
     ids, weights = mx.stop_gradient(targets.ids.astype(mx.int32)), mx.stop_gradient(targets.weights.astype(mx.float32))
@@ -77,7 +77,7 @@ def sampled_loss(
     def compute(count: int, *arrays: mx.array) -> list[mx.array]:
         return _op(*arrays, ids, weights, smoothing, count, chunk_rows, seeds)
 
-    loss, tokens = summed(compute, [hidden, vocabulary, or_zeros(bias, vocabulary)], weights, gradients)
+    loss, tokens = summed_loss(compute, [hidden, vocabulary, or_zeros(bias, vocabulary)], weights, gradients)
     predictions, samples = (tokens, tokens) if seeds is None else (tokens[:, 0], tokens[:, 1])
     return LossSums(loss, mx.inner((predictions == ids).astype(mx.float32), weights), weights.sum()), samples
 
@@ -129,7 +129,7 @@ def reference_rows(
     logits: mx.array, bias: mx.array, ids: mx.array, weights: mx.array, smoothing: float, gradient: bool
 ) -> tuple[mx.array, mx.array, mx.array | None]:
     """For each row of logits: its unweighted loss, its arg-max, and the weighted gradient."""
-    size, live = logits.shape[1], weights != 0
+    size, active = logits.shape[1], weights != 0
     scores = logits.astype(mx.float32) + bias
     scores = scores - scores.max(axis=1, keepdims=True)
     powers = mx.exp(scores)
@@ -138,13 +138,13 @@ def reference_rows(
     losses = mx.log(total) - (1 - smoothing) * mx.take_along_axis(scores, known[:, None], axis=1)[:, 0]
     if smoothing:
         losses = losses - smoothing * scores.mean(axis=1)
-    losses = mx.where(live, mx.where(known == ids, losses, mx.nan), 0)
-    predictions = mx.where(live, scores.argmax(axis=1).astype(mx.int32), -1)
+    losses = mx.where(active, mx.where(known == ids, losses, mx.nan), 0)
+    predictions = mx.where(active, scores.argmax(axis=1).astype(mx.int32), -1)
     if not gradient:
         return losses, predictions, None
     wanted = (mx.arange(size) == ids[:, None]) * (1 - smoothing) + smoothing / size
-    slopes = (powers / total[:, None] - wanted) * weights[:, None]
-    return losses, predictions, mx.where(live[:, None], slopes, 0).astype(logits.dtype)
+    dlogits = (powers / total[:, None] - wanted) * weights[:, None]
+    return losses, predictions, mx.where(active[:, None], dlogits, 0).astype(logits.dtype)
 
 
 def _in_chunks(
@@ -161,12 +161,12 @@ def _in_chunks(
 ) -> list[mx.array]:
     """Losses; predictions, or with ``seeds`` (rows, 2) predictions and samples; the first ``gradients`` gradients."""
 
-    def scored(logits: mx.array, cut: slice) -> tuple[mx.array, mx.array, mx.array | None]:
-        losses, tokens, slopes = by_rows(logits, bias, ids[cut], weights[cut], smoothing, gradients > 0)
+    def scored(logits: mx.array, part: slice) -> tuple[mx.array, mx.array, mx.array | None]:
+        losses, tokens, dlogits = by_rows(logits, bias, ids[part], weights[part], smoothing, gradients > 0)
         if seeds is not None:
-            samples = sample_rows(logits.astype(mx.float32) + bias, seeds[cut])
-            tokens = mx.stack([tokens, mx.where(weights[cut] != 0, samples, -1)], axis=1)
-        return losses, tokens, slopes
+            samples = sample_rows(logits.astype(mx.float32) + bias, seeds[part])
+            tokens = mx.stack([tokens, mx.where(weights[part] != 0, samples, -1)], axis=1)
+        return losses, tokens, dlogits
 
     return in_chunks(scored, hidden, vocabulary, gradients, chunk_rows)
 
@@ -185,7 +185,7 @@ def _native(
     chunk_rows = chunk_rows or chunk_size(hidden.shape[0], *vocabulary.shape, native=True)
     tokens = ids.shape if seeds is None else (len(ids), 2)
     shapes = [ids.shape, tokens, hidden.shape, vocabulary.shape, bias.shape][: 2 + gradients]
-    inputs = [*native.widened(hidden, vocabulary, bias), ids, weights, seeds]
+    inputs = [*native.as_float32(hidden, vocabulary, bias), ids, weights, seeds]
     losses, predictions, *ready = native.run("masked_loss", inputs, shapes, [smoothing, chunk_rows])
     return [losses, predictions.view(mx.int32), *ready]
 
@@ -198,7 +198,7 @@ def _small_targets() -> tuple[mx.array, mx.array]:
     return mx.array([5, 1300, -100, 0, 77, 1, 2, 3, 4, 1299]), mx.array([1, 0.5, 0, 2, 1, 1, 1, 1, 1, 1])
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     arguments = (sample(10, 8), sample(1301, 8), sample(1301), *_small_targets())
     sampled = function(*arguments, 0.0, 1, 8, mx.arange(10, dtype=mx.uint32))
     return [*function(*arguments, 0.1, 3, 8), *function(*arguments, 0.0, 0, None), *sampled]
@@ -229,7 +229,7 @@ def _trial(kind: _Class, full_size: bool) -> Trial:
 _op = Op(
     "masked_loss",
     functools.partial(_in_chunks, reference_rows),
-    _exercise,
+    _self_check,
     native=_native,
     metal=Kernel(_metal, _trial, lambda dtype: [_Class(dtype, True)], _classify),
 )

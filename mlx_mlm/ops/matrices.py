@@ -1,4 +1,4 @@
-"""Matrices as they are stored: in floats of any width, or quantised in MLX's affine format."""
+"""Matrices as they are stored: in 16-bit or 32-bit floats, or quantised in MLX's affine format."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from mlx_mlm.ops.dispatch import Op, sample
 
 BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128)
-_HALF_CODES = {mx.float16: 16, mx.bfloat16: 17}  # as narrow.cpp knows them; a quantised matrix's code is its bits
+_HALF_CODES = {mx.float16: 16, mx.bfloat16: 17}  # as in narrow.cpp; a quantised matrix's code is its bits
 
 
 class Quantized(NamedTuple):
@@ -54,13 +54,13 @@ def rows_of(matrix: Matrix, index: slice | mx.array) -> Matrix:
 
 def dense(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     """The matrix's values. Only a float32 one is sure to have a gradient."""
-    if isinstance(matrix, Quantized) or (dtype == mx.float32 and _halves_in_words(matrix)):
+    if isinstance(matrix, Quantized) or (dtype == mx.float32 and _packs_in_pairs(matrix)):
         return _op(matrix, dtype)
     return matrix.astype(dtype)
 
 
 def product_dtype(x: mx.array) -> mx.Dtype:
-    """What MLX should multiply ``x`` in. On a Linux CPU only float32 reaches BLAS, and the rest is 30 times slower."""
+    """The dtype for products with ``x``. On a Linux CPU only float32 uses BLAS; other dtypes are 30 times slower."""
     return mx.float32 if dispatch.on_linux_cpu() else x.dtype
 
 
@@ -70,17 +70,17 @@ def matmul(a: mx.array, b: mx.array) -> mx.array:
     return (a.astype(dtype) @ b.astype(dtype)).astype(a.dtype)
 
 
-def native_product(x: mx.array, matrix: Matrix, bias: mx.array | None, *, turned: bool) -> mx.array:
-    """``x`` times ``matrix``, transposed if ``turned``, plus ``bias``; no wide copy of the matrix outlives it."""
-    shape = (x.shape[0], matrix.shape[not turned])
-    if isinstance(matrix, Quantized) or _halves_in_words(matrix):
+def native_product(x: mx.array, matrix: Matrix, bias: mx.array | None, *, transposed: bool) -> mx.array:
+    """``x`` times ``matrix``, transposed if ``transposed``, plus ``bias``; no float32 copy of the matrix is kept."""
+    shape = (x.shape[0], matrix.shape[not transposed])
+    if isinstance(matrix, Quantized) or _packs_in_pairs(matrix):
         arrays, code = _for_kernels(matrix)
-        return native.run("narrow_product", [*arrays, x, bias], [shape], [code, turned])[0]
-    return native.run("product", [x, matrix.astype(mx.float32), bias], [shape], [False, turned])[0]
+        return native.run("narrow_product", [*arrays, x, bias], [shape], [code, transposed])[0]
+    return native.run("product", [x, matrix.astype(mx.float32), bias], [shape], [False, transposed])[0]
 
 
-def _halves_in_words(matrix: mx.array) -> bool:
-    """The kernels take only 32-bit arrays, so 16-bit values travel in pairs."""
+def _packs_in_pairs(matrix: mx.array) -> bool:
+    """The kernels take only 32-bit arrays, so 16-bit values are passed in pairs."""
     return matrix.dtype in _HALF_CODES and matrix.shape[1] % 2 == 0
 
 
@@ -88,14 +88,14 @@ def _for_kernels(matrix: Matrix) -> tuple[list[mx.array | None], int]:
     if isinstance(matrix, Quantized):
         if matrix.scales.shape != matrix.biases.shape or len(matrix.scales) != len(matrix.words):
             raise ValueError(f"Expected scales and biases for {len(matrix.words)} rows, got {matrix.scales.shape}.")
-        return [matrix.words, *native.widened(matrix.scales, matrix.biases)], matrix.bits
+        return [matrix.words, *native.as_float32(matrix.scales, matrix.biases)], matrix.bits
     return [matrix.view(mx.uint32), None, None], _HALF_CODES[matrix.dtype]
 
 
 def _reference(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     if not isinstance(matrix, Quantized):
         return matrix.astype(dtype)
-    scales, biases = native.widened(matrix.scales, matrix.biases)
+    scales, biases = native.as_float32(matrix.scales, matrix.biases)
     if dispatch.backend() != "native":
         return mx.dequantize(matrix.words, scales, biases, matrix.group_size, matrix.bits).astype(dtype)
     # On a Linux CPU this takes a third of the time of mx.dequantize.
@@ -112,9 +112,9 @@ def _native(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     return native.run("widen", arrays, [matrix.shape], [code])[0].astype(dtype)
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     matrices = [*(quantize(sample(3, 128), bits, 64) for bits in BITS), *map(sample(3, 20).astype, _HALF_CODES)]
     return [function(matrix, mx.float32) for matrix in matrices]
 
 
-_op = Op("widen", _reference, _exercise, native=_native)
+_op = Op("widen", _reference, _self_check, native=_native)

@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_mlm.ops.block_attention import PLAIN, Scoring
+from mlx_mlm.ops.block_attention import PLAIN, ScoreOptions
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dropout import Dropout
-from mlx_mlm.ops.gradients import custom_function, listed
-from mlx_mlm.ops.layout import Facing, Layout, Selection
-from mlx_mlm.ops.rotary import rotations, token_rotations
+from mlx_mlm.ops.gradients import as_list, custom_function
+from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
+from mlx_mlm.ops.rotary import rotation_table, token_rotations
 
 UNLIMITED = 2**31  # as a radius
 
@@ -24,25 +24,25 @@ def native_attention(
     radius: int | None,
     theta: float | None,
     dropout: Dropout | None,
-    scoring: Scoring = PLAIN,
+    scoring: ScoreOptions = PLAIN,
     kernel: str = "attention",
     entries: mx.array | None = None,
-    own_numbers: Sequence[float] = (),
+    extra_numbers: Sequence[float] = (),
 ) -> mx.array:
-    size, placed, turns = _width(projections) // heads, layout.limit is not None, None
+    size, positioned, rotations = _width(projections) // heads, layout.limit is not None, None
     if theta is not None:
-        turns = token_rotations(layout, size, theta) if placed else rotations(layout.length, size, theta)
+        rotations = token_rotations(layout, size, theta) if positioned else rotation_table(layout.length, size, theta)
     index, noise = None if selection is None else selection.index, None if dropout is None else dropout.noise
-    context = [layout.ends, index, turns, noise, layout.offsets if placed else None, None, entries]
-    numbers = [*_numbers(heads, size, radius, scoring, dropout), *own_numbers]
+    context = [layout.ends, index, rotations, noise, layout.offsets if positioned else None, None, entries]
+    numbers = [*_numbers(heads, size, radius, scoring, dropout), *extra_numbers]
     return _run(kernel, projections, scoring.table, heads, context, numbers)
 
 
 def native_cross_attention(
-    projections: Sequence[mx.array], facing: Facing, heads: int, scale: float | None, dropout: Dropout | None
+    projections: Sequence[mx.array], cross_layout: CrossLayout, heads: int, scale: float | None, dropout: Dropout | None
 ) -> mx.array:
-    context = [facing.ends, None, None, None if dropout is None else dropout.noise, None, facing.keys, None]
-    numbers = _numbers(heads, _width(projections) // heads, None, Scoring(scale), dropout)
+    context = [cross_layout.ends, None, None, None if dropout is None else dropout.noise, None, cross_layout.keys, None]
+    numbers = _numbers(heads, _width(projections) // heads, None, ScoreOptions(scale), dropout)
     return _run("attention", projections, None, heads, context, numbers)
 
 
@@ -50,7 +50,7 @@ def _width(projections: Sequence[mx.array]) -> int:
     return sum(array.shape[1] for array in projections) // 3
 
 
-def _numbers(heads: int, size: int, radius: int | None, scoring: Scoring, dropout: Dropout | None) -> list[float]:
+def _numbers(heads: int, size: int, radius: int | None, scoring: ScoreOptions, dropout: Dropout | None) -> list[float]:
     scale = np.float32(1) / np.sqrt(np.float32(size)) if scoring.scale is None else scoring.scale
     drop = dropout.numbers if dropout else [0, 0, 1]
     return [heads, UNLIMITED if radius is None else radius, scoring.causal, scale, *drop]
@@ -76,8 +76,8 @@ def _run(
 
     @forward.vjp
     def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
-        primals = listed(primals)
+        primals = as_list(primals)
         shapes = [array.shape for array in primals]
         return native.run(f"{kernel}_backward", inputs(primals, *outputs, cotangents[0]), shapes, numbers)
 
-    return forward(*native.widened(*projections, table))[0].astype(projections[0].dtype)
+    return forward(*native.as_float32(*projections, table))[0].astype(projections[0].dtype)

@@ -21,8 +21,8 @@ import mlx.core as mx
 from mlx_mlm import __version__
 from mlx_mlm.common.files import cache_folder, locked, write_text
 
-FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
-SECONDS = 0.25  # after which no more rounds are begun than the fewest
+MIN_ROUNDS, MAX_ROUNDS = 3, 9
+SECONDS = 0.25  # After this time, a race stops as soon as it has MIN_ROUNDS rounds.
 
 
 class Result(NamedTuple):
@@ -38,7 +38,7 @@ class Result(NamedTuple):
 
 
 def race(kernel: Callable[..., Any], other: Callable[..., Any], arrays: Sequence[Any], calls: int = 2) -> Result:
-    """Compile both, as a step does, and time them in turns. The ratio is the median of the rounds' ratios.
+    """Compile both, as a step does, and time them alternately. The ratio is the median of the rounds' ratios.
 
     One timing is of several ``calls``, so that the wait for the GPU is a small part of it.
     """
@@ -54,7 +54,7 @@ def race(kernel: Callable[..., Any], other: Callable[..., Any], arrays: Sequence
     for side in sides:  # This builds the kernels, and raises the GPU's clock.
         seconds(side)
     rounds: list[list[float]] = []
-    while len(rounds) < FEWEST_ROUNDS or (len(rounds) < MOST_ROUNDS and calls * sum(map(sum, rounds)) < SECONDS):
+    while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and calls * sum(map(sum, rounds)) < SECONDS):
         order = -1 if len(rounds) % 2 else 1  # Each goes first in turn.
         rounds.append([seconds(side) for side in sides[::order]][::order])
     mx.synchronize()  # The times of work that failed must not be kept.
@@ -69,7 +69,7 @@ def _sources() -> str:
 
 
 def _file() -> Path:
-    """Whatever can change a winner is in the name."""
+    """The file of results. Its name is a hash of everything that can change a result."""
     chip = [mx.device_info().get(name) for name in ("device_name", "architecture")]
     versions = [platform.platform(), vars(mx)["__version__"], __version__, os.environ.get("MLX_ENABLE_TF32")]
     digest = hashlib.sha256(repr([chip, versions, _sources()]).encode()).hexdigest()[:20]

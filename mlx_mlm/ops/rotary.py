@@ -11,7 +11,7 @@ COPY_BASE = 10000.0
 
 
 @functools.lru_cache(maxsize=16)
-def rotations(length: int, size: int, theta: float) -> mx.array:
+def rotation_table(length: int, size: int, theta: float) -> mx.array:
     """(length, size): cosines, then sines. The angles are rounded to float32 as in the reference models."""
     frequencies = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
     angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
@@ -19,25 +19,25 @@ def rotations(length: int, size: int, theta: float) -> mx.array:
 
 
 def token_rotations(layout: Layout, size: int, theta: float) -> mx.array:
-    """The same for each token, by its place. A copy's number turns the slower half of the pairs further."""
-    turns = rotations(layout.farthest + 1, size, theta)[layout.offsets]
+    """One row for each token, by its position. ``layout.copies`` adds a rotation to the low-frequency pairs."""
+    rotations = rotation_table(layout.max_distance + 1, size, theta)[layout.offsets]
     if layout.copies is None:
-        return turns
+        return rotations
     fast = size // 4
     slow = size // 2 - fast
     frequencies = np.concatenate([np.zeros(fast), COPY_BASE ** (-np.arange(slow) / slow)]).astype(np.float32)
     angles = layout.copies[:, None] * mx.array(frequencies)
-    return rotate(turns, mx.concatenate([mx.cos(angles), mx.sin(angles)], axis=1))
+    return rotate(rotations, mx.concatenate([mx.cos(angles), mx.sin(angles)], axis=1))
 
 
-def rotate(x: mx.array, turns: mx.array, *, back: bool = False) -> mx.array:
-    """``x`` (tokens, heads * size), turned by ``turns`` (tokens or tokens of a row, size), or else ``back``.
+def rotate(x: mx.array, rotations: mx.array, *, back: bool = False) -> mx.array:
+    """Rotate ``x`` (tokens, heads * size) by ``rotations`` (tokens or row length, size). ``back`` inverts it.
 
-    Both halves of a head come from one expression, which compiles to one kernel that reads ``x`` where it lies.
+    Both halves of a head come from one expression, which compiles to one kernel that does not copy ``x``.
     """
-    cosines, sines = mx.split(turns[:, None, None], 2, axis=-1)
+    cosines, sines = mx.split(rotations[:, None, None], 2, axis=-1)
     sines = -sines if back else sines
-    halves = x.reshape(-1, len(turns), x.shape[1] // turns.shape[1], 2, turns.shape[1] // 2)
+    halves = x.reshape(-1, len(rotations), x.shape[1] // rotations.shape[1], 2, rotations.shape[1] // 2)
     first, second = halves[:, :, :, :1], halves[:, :, :, 1:]
-    turned = first * mx.concatenate([cosines, sines], axis=2) + second * mx.concatenate([-sines, cosines], axis=2)
-    return turned.astype(x.dtype).reshape(x.shape)
+    rotated = first * mx.concatenate([cosines, sines], axis=2) + second * mx.concatenate([-sines, cosines], axis=2)
+    return rotated.astype(x.dtype).reshape(x.shape)

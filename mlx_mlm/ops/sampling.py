@@ -1,19 +1,19 @@
-"""Drawing a token from each row of logits, as a pure function of the row's seed.
+"""Sampling a token from each row of logits, as a pure function of the row's seed.
 
 It is the Gumbel-max trick twice: among blocks of tokens, then within the block. That is exact, and needs a few hundred
-logarithms where one round needs one for every token. Inverting the cumulative sum would be cheaper still, but there a
-rounding error moves thousands of boundaries, so splitting a batch would change what is drawn.
+logarithms where a single round needs one for every token. Inverting the cumulative sum would be cheaper still, but
+there a rounding error moves thousands of boundaries, so splitting a batch would change what is drawn.
 """
 
 import mlx.core as mx
 
-from mlx_mlm.ops.dropout import draw
+from mlx_mlm.ops.dropout import random_bits
 
 BLOCK = 256  # as in cpu/masked_loss.cpp
 
 
-def _winner(scores: mx.array, seeds: mx.array, first_counter: int) -> mx.array:
-    bits = draw(seeds[:, None], mx.arange(first_counter, first_counter + scores.shape[1]))
+def _gumbel_argmax(scores: mx.array, seeds: mx.array, first_counter: int) -> mx.array:
+    bits = random_bits(seeds[:, None], mx.arange(first_counter, first_counter + scores.shape[1]))
     uniform = ((bits >> 9).astype(mx.float32) + 0.5) * 2.0**-23  # never 0 or 1
     return (scores - mx.log(-mx.log(uniform))).argmax(axis=1).astype(mx.int32)
 
@@ -22,6 +22,6 @@ def sample_rows(logits: mx.array, seeds: mx.array) -> mx.array:
     """An int32 token for each row of float32 ``logits`` (rows, size), given uint32 ``seeds`` (rows,)."""
     rows, size = logits.shape
     blocks = mx.pad(logits, [(0, 0), (0, -size % BLOCK)], constant_values=-float("inf")).reshape(rows, -1, BLOCK)
-    block = _winner(mx.logsumexp(blocks, axis=2), seeds, BLOCK)
+    block = _gumbel_argmax(mx.logsumexp(blocks, axis=2), seeds, BLOCK)
     within = mx.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0]
-    return mx.minimum(block * BLOCK + _winner(within, seeds, 0), size - 1)  # NaN must not lead out of the table.
+    return mx.minimum(block * BLOCK + _gumbel_argmax(within, seeds, 0), size - 1)  # NaN must not lead out of the table.

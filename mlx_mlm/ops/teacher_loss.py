@@ -1,4 +1,4 @@
-"""The masked loss mixed with the divergence from a teacher's distribution. Neither model's logits are ever whole."""
+"""The masked loss mixed with the divergence from a teacher's distribution. Logits are computed in chunks of rows."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,9 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import Op, sample
-from mlx_mlm.ops.gradients import after
+from mlx_mlm.ops.gradients import delay_until
 from mlx_mlm.ops.masked_loss import Targets, reference_rows
-from mlx_mlm.ops.vocabulary_loss import Gradients, chunk_size, in_chunks, or_zeros, summed
+from mlx_mlm.ops.vocabulary_loss import Gradients, chunk_size, in_chunks, or_zeros, summed_loss
 
 
 class Logits(NamedTuple):
@@ -49,23 +49,23 @@ def teacher_loss(
     gradients: Gradients = "all",
     chunk_rows: int | None = None,
 ) -> TeacherSums:
-    """The two may differ in width, but not in size. The teacher is a constant; the rest is as in ``masked_loss``."""
+    """The widths may differ, but not the vocabulary sizes. The teacher gets no gradient. See also ``masked_loss``."""
     shapes = [(len(side.hidden), len(side.vocabulary)) for side in (student, teacher)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"Expected logits of one shape, got {shapes[0]} and the teacher's {shapes[1]}.")
     constants = [*teacher.arrays(), targets.ids.astype(mx.int32), targets.weights.astype(mx.float32)]
-    *taught, ids, weights = map(mx.stop_gradient, constants)
+    *teacher_arrays, ids, weights = map(mx.stop_gradient, constants)
 
     def compute(count: int, *arrays: mx.array) -> list[mx.array]:
-        return _op(arrays, taught, ids, weights, mixture, count, chunk_rows)
+        return _op(arrays, teacher_arrays, ids, weights, mixture, count, chunk_rows)
 
-    loss, findings = summed(compute, student.arrays(), weights, gradients)
-    totals = (findings * weights[:, None]).sum(axis=0)
+    loss, statistics = summed_loss(compute, student.arrays(), weights, gradients)
+    totals = (statistics * weights[:, None]).sum(axis=0)
     return TeacherSums(loss, *(totals[column] for column in range(4)))
 
 
 def teacher_bytes(rows: int, size: int, width: int) -> int:
-    """What this loss holds for ``rows`` targets beyond the ``logit_bytes`` of the masked loss."""
+    """The bytes that this loss needs for ``rows`` targets, in addition to ``logit_bytes``."""
     is_native = _op.choice().path == "native"
     return (4 if is_native else 36) * size * chunk_size(max(1, rows), size, width, native=is_native)
 
@@ -80,18 +80,18 @@ def _reference(
         scores = (logits.astype(mx.float32) + bias) / temperature
         return scores - mx.logsumexp(scores, axis=1, keepdims=True)
 
-    def by_rows(logits: mx.array, cut: slice) -> tuple[mx.array, mx.array, mx.array | None]:
-        weight, live = weights[cut], weights[cut] != 0
-        hard, predictions, slopes = reference_rows(logits, bias, ids[cut], weight, smoothing, gradients > 0)
-        (states,) = after([teacher[0][cut]], [logits])  # or every chunk's could be made at once
+    def by_rows(logits: mx.array, part: slice) -> tuple[mx.array, mx.array, mx.array | None]:
+        weight, active = weights[part], weights[part] != 0
+        hard, predictions, dlogits = reference_rows(logits, bias, ids[part], weight, smoothing, gradients > 0)
+        (states,) = delay_until([teacher[0][part]], [logits])  # so that one chunk's logits exist at a time
         ours, theirs = softened(logits, bias), softened(states @ matrix.T, teacher[2])
         wanted = mx.exp(theirs)
-        soft = mx.where(live, temperature**2 * (wanted * (theirs - ours)).sum(axis=1), 0)
-        hits = [(live & (predictions == other)).astype(mx.float32) for other in (ids[cut], theirs.argmax(axis=1))]
-        if slopes is not None:
-            pull = mx.where(live[:, None], (mx.exp(ours) - wanted) * (share * temperature * weight)[:, None], 0)
-            slopes = ((1 - share) * slopes + pull).astype(logits.dtype)
-        return (1 - share) * hard + share * soft, mx.stack([hard, soft, *hits], axis=1), slopes
+        soft = mx.where(active, temperature**2 * (wanted * (theirs - ours)).sum(axis=1), 0)
+        hits = [(active & (predictions == other)).astype(mx.float32) for other in (ids[part], theirs.argmax(axis=1))]
+        if dlogits is not None:
+            dsoft = mx.where(active[:, None], (mx.exp(ours) - wanted) * (share * temperature * weight)[:, None], 0)
+            dlogits = ((1 - share) * dlogits + dsoft).astype(logits.dtype)
+        return (1 - share) * hard + share * soft, mx.stack([hard, soft, *hits], axis=1), dlogits
 
     return in_chunks(by_rows, hidden, vocabulary, gradients, chunk)
 
@@ -101,14 +101,14 @@ def _native(
 ) -> list[mx.array]:
     chunk = chunk or chunk_size(len(ids), *student[1].shape, native=True)
     shapes = [ids.shape, (len(ids), 4), *(array.shape for array in student)][: 2 + gradients]
-    inputs = [*native.widened(*student), ids, weights, *native.widened(*teacher)]
+    inputs = [*native.as_float32(*student), ids, weights, *native.as_float32(*teacher)]
     return native.run("teacher_loss", inputs, shapes, [mixture.label_smoothing, chunk, *mixture[:2]])
 
 
-def _exercise(function: Any) -> list[mx.array]:
+def _self_check(function: Any) -> list[mx.array]:
     student, teacher = [sample(5, 8), sample(1301, 8), sample(1301)], [sample(5, 6), sample(1301, 6), -sample(1301)]
     targets = mx.array([5, 1300, -100, 0, 77]), mx.array([1, 0.5, 0, 2, 1])
     return function(student, teacher, *targets, Mixture(0.7, 2.0, 0.1), 3, 3)
 
 
-_op = Op("teacher_loss", _reference, _exercise, native=_native)
+_op = Op("teacher_loss", _reference, _self_check, native=_native)

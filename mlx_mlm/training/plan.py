@@ -65,7 +65,7 @@ class Footprint:
         native = device.is_native()
         batch = objective.batch(rows.take(rows.heaviest(SAMPLE)), Draw(0, np.zeros((SAMPLE, 1), int)))
         weights = _bytes(objective.model.parameters())
-        present = device.present_memory()
+        present = device.current_memory()
         decoders = [part.decoder for part in objective.model.modules() if isinstance(part, MaskedLM) and "head" in part]
         return cls(
             passes=tuple(objective.passes(batch.arrays)),

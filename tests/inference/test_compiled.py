@@ -50,7 +50,7 @@ def passes(monkeypatch):
 
 @pytest.fixture
 def at_once(monkeypatch):
-    monkeypatch.setattr(compiling, "PLAIN_PASSES", 0)
+    monkeypatch.setattr(compiling, "UNCOMPILED_PASSES", 0)
 
 
 def plainly(function, *arguments, **options):
@@ -130,7 +130,7 @@ def test_calls_of_many_sizes_share_a_few_traces(jobs, name, traces, passes, at_o
 
 
 def test_past_the_limit_new_shapes_run_uncompiled(jobs, traces, at_once, monkeypatch):
-    monkeypatch.setattr(compiling, "MOST_TRACES", 2)
+    monkeypatch.setattr(compiling, "MAX_TRACES", 2)
     model = jobs.load("embed")
     for texts in (["cat " * count] for count in (10, 40, 80, 160)):
         np.testing.assert_allclose(jobs.run("embed", model, texts), plainly(jobs.run, "embed", model, texts), atol=1e-4)
@@ -140,7 +140,7 @@ def test_past_the_limit_new_shapes_run_uncompiled(jobs, traces, at_once, monkeyp
 @pytest.mark.parametrize("name", ["embed", "fill-mask", "score"])
 def test_padding_is_a_small_share_of_a_large_job(jobs, name, passes, monkeypatch):
     model = jobs.load(name)
-    monkeypatch.setattr(compiling, "MOST_TRACES", 0)
+    monkeypatch.setattr(compiling, "MAX_TRACES", 0)
     texts = lines(400)
     jobs.run(name, model, sorted(texts, key=len)[-60:] if name == "score" else texts)
     ids = np.concatenate([np.array(inputs.ids) for inputs in passes])

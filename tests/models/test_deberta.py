@@ -59,7 +59,7 @@ def test_tokens_with_gaps_between_them_act_as_if_the_others_were_hidden(path, tm
     kept = np.random.default_rng(0).random(IDS.shape) < 0.7
     rows, places = np.nonzero(kept)
     inputs = Inputs.of(IDS[kept][None], rows[None])
-    ours = load(folder).model(inputs._replace(layout=inputs.layout.placed(places[None])))
+    ours = load(folder).model(inputs._replace(layout=inputs.layout.with_positions(places[None])))
     theirs = transformers.AutoModel.from_pretrained(folder)(torch.tensor(IDS), torch.tensor(kept).long())
     np.testing.assert_allclose(ours, theirs.last_hidden_state.detach()[kept], atol=1e-4)
 

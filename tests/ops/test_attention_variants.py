@@ -6,7 +6,7 @@ import torch
 from mlx_mlm.ops.attention import attention, attention_received, cross_attention
 from mlx_mlm.ops.dispatch import OPS, backend, reference_path
 from mlx_mlm.ops.dropout import Dropout
-from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from tests.support.attention import assert_equal_with_gradients, by_head, draws, rows_of, uneven_places, visible
 
 HEADS, SIZE = 2, 8
@@ -45,7 +45,7 @@ def case(documents, select, rate=0.0, steps=None, copied=False, reach=None, **op
     """Our function, the brute force, and their arguments."""
     layout, (places, copies) = Layout.of(documents), uneven_places(documents, steps or (1,))
     copies = copies if copied else None
-    layout = layout.placed(places, copies) if steps else layout
+    layout = layout.with_positions(places, copies) if steps else layout
     chosen = np.random.default_rng(0).random(documents.shape) < (0.4 if select else 1)
     selection = Selection.of(chosen) if select else None
     index = np.flatnonzero(chosen)
@@ -70,7 +70,10 @@ def test_both_paths_equal_brute_force(name, variant, select):
 
 
 def crossing(documents, source, rate=0.0):
-    facing, drop = Facing.of(documents, source), Dropout.at(2, rate, mx.arange(documents.size, dtype=mx.uint32))
+    cross_layout, drop = (
+        CrossLayout.of(documents, source),
+        Dropout.at(2, rate, mx.arange(documents.size, dtype=mx.uint32)),
+    )
 
     def theirs(q, k, v):
         seen = torch.tensor((documents[:, :, None] == source[:, None]) & (source[:, None] >= 0))[:, None]
@@ -79,7 +82,7 @@ def crossing(documents, source, rate=0.0):
         return mixed.transpose(1, 2).reshape(-1, WIDTH)
 
     arrays = draws((documents.size, WIDTH), (source.size, WIDTH), (source.size, WIDTH))
-    return lambda *qkv: cross_attention(*qkv, facing, heads=HEADS, scale=0.7, dropout=drop), theirs, arrays
+    return lambda *qkv: cross_attention(*qkv, cross_layout, heads=HEADS, scale=0.7, dropout=drop), theirs, arrays
 
 
 CROSSINGS = {
@@ -94,10 +97,10 @@ def test_cross_attention_equals_brute_force(name):
 
 
 def test_documents_face_each_other_by_order_and_not_by_number():
-    facing = Facing.of(np.array([[7, 7, -1, 3]]), np.array([[-1, 3, 3, 7, 7, 7]]))
-    assert facing.keys.tolist() == [[1, 1, 0, 3], [3, 3, 0, 6]]
+    cross_layout = CrossLayout.of(np.array([[7, 7, -1, 3]]), np.array([[-1, 3, 3, 7, 7, 7]]))
+    assert cross_layout.keys.tolist() == [[1, 1, 0, 3], [3, 3, 0, 6]]
     with pytest.raises(ValueError, match="same row"):
-        Facing.of(np.array([[0, 1], [0, 0]]), np.array([[0, 0], [0, 1]]))
+        CrossLayout.of(np.array([[0, 1], [0, 0]]), np.array([[0, 0], [0, 1]]))
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, *CROSSINGS])
@@ -122,14 +125,14 @@ def test_both_paths_drop_the_same_weights(name):
 def test_counted_places_and_no_copies_change_nothing(path):
     documents = LAYOUTS["packed and padded"]
     layout, qkv = Layout.of(documents), mx.array(draws((documents.size, 3 * WIDTH))[0])
-    placed = layout.placed(*uneven_places(documents, (1,)), limit=100)
+    placed = layout.with_positions(*uneven_places(documents, (1,)), limit=100)
     ordinary, given = (attention([qkv], each, heads=HEADS, radius=4, theta=50.0) for each in (layout, placed))
     np.testing.assert_allclose(given, ordinary, atol=0 if OPS["attention"].choice().path == "native" else 1e-5)
 
 
 def test_a_window_holds_every_copy_of_its_places():
     documents, places = rows_of([500], length=500), np.arange(500)[None] // 4
-    layout = Layout.of(documents).placed(places)
+    layout = Layout.of(documents).with_positions(places)
 
     def theirs(q, k, v):
         return (weights_of(q, k, documents, places, radius=16) @ by_head(v, documents, HEADS))[0].transpose(0, 1)
@@ -143,21 +146,25 @@ def test_a_window_holds_every_copy_of_its_places():
 @pytest.mark.parametrize("places", [[0, 2, 1, 0], [0, 1, 2, 10]])
 def test_places_that_go_back_or_too_far_are_refused(places):
     layout = Layout.of(np.array([[0, 0, 0, 1]]))
-    assert layout.placed(np.array([[1, 1, 9, 0]]), limit=9).positions(2).tolist() == [3, 3, 11, 2]
-    with pytest.raises(ValueError, match="Places"):
-        layout.placed(np.array([places]), limit=9)
+    assert layout.with_positions(np.array([[1, 1, 9, 0]]), limit=9).positions(2).tolist() == [3, 3, 11, 2]
+    with pytest.raises(ValueError, match="Positions"):
+        layout.with_positions(np.array([places]), limit=9)
 
 
 def test_a_compiled_graph_serves_other_places_and_documents():
-    def function(x, layout, facing):
+    def function(x, layout, cross_layout):
         mixed = attention([x, x, x], layout, heads=HEADS, radius=2, bias=x[:HEADS, :5])
-        return cross_attention(mixed, x, x, facing, heads=HEADS)
+        return cross_attention(mixed, x, x, cross_layout, heads=HEADS)
 
     traces, x = [], mx.array(draws((6, WIDTH))[0])
     compiled = mx.compile(lambda *arguments: traces.append(1) or function(*arguments))
     for documents, places in (([0, 0, 0, 1, 1, -1], [0, 1, 5, 2, 3, 0]), ([0, 0, 1, 1, 1, 1], [3, 4, 0, 1, 2, 8])):
         documents = np.array([documents])
-        arguments = x, Layout.of(documents).placed(np.array([places]), limit=8), Facing.of(documents, documents)
+        arguments = (
+            x,
+            Layout.of(documents).with_positions(np.array([places]), limit=8),
+            CrossLayout.of(documents, documents),
+        )
         np.testing.assert_allclose(compiled(*arguments), function(*arguments), atol=1e-6)
     assert len(traces) == 1
 

@@ -25,7 +25,7 @@ LAYOUTS = {
 
 def case(documents, sides="kq", select=False, steps=None, rate=0.0):
     places = uneven_places(documents, steps or (1,))[0]
-    layout = Layout.of(documents).placed(places) if steps else Layout.of(documents)
+    layout = Layout.of(documents).with_positions(places) if steps else Layout.of(documents)
     chosen = np.random.default_rng(0).random(documents.shape) < (0.7 if select else 1)
     index, selection = np.flatnonzero(chosen), Selection.of(chosen) if select else None
     drop = Dropout.at(3, rate, mx.array(index.astype(np.uint32)))

@@ -18,10 +18,10 @@ def broken(x):
 @pytest.fixture
 def doubling(monkeypatch):
     monkeypatch.setattr(dispatch, "OPS", {})
-    monkeypatch.setattr(dispatch, "_said", set())
+    monkeypatch.setattr(dispatch, "_logged", set())
     monkeypatch.setattr(dispatch, "backend", lambda: "native")
-    exercise = lambda function: [function(dispatch.sample(5))]  # noqa: E731
-    return lambda fast: dispatch.Op("doubling", lambda x: 2 * x, exercise, native=fast)
+    self_check = lambda function: [function(dispatch.sample(5))]  # noqa: E731
+    return lambda fast: dispatch.Op("doubling", lambda x: 2 * x, self_check, native=fast)
 
 
 @pytest.mark.parametrize("fast", [lambda x: 2.1 * x, lambda x: x * mx.nan, lambda x: 2 * x[:-1], broken])

@@ -21,7 +21,7 @@ def path(request, winning_kernels):
     if fast and dispatch.backend() == "none":
         pytest.skip("this device has no fast path")
     with nullcontext() if fast else dispatch.reference_path("masked_loss"):
-        choice = OP.choice(*OP.metal.usual(mx.float32))
+        choice = OP.choice(*OP.metal.default_classes(mx.float32))
         assert choice.path == (dispatch.backend() if fast else "reference"), choice.reason
         yield
 

@@ -38,7 +38,7 @@ def machine(first_use, monkeypatch, caplog):
         return dispatch.trial_of(lambda function, x: function(x), [dispatch.sample(shape.width)], None)
 
     def start(kernel=lambda x: x + x):
-        dispatch._said.clear()
+        dispatch._logged.clear()
         metal = dispatch.Kernel(
             charged(kernel, lambda width: machine.cost(width)),
             trial,

@@ -152,7 +152,7 @@ def test_a_run_that_cannot_fit_is_refused_before_anything_is_written(tiny_bert, 
 
 
 def test_a_tight_limit_changes_the_plan_but_not_what_is_learned(tiny_modernbert, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "present_memory", lambda: 0)  # Otherwise the size of this process would decide.
+    monkeypatch.setattr(device, "current_memory", lambda: 0)  # Otherwise the size of this process would decide.
     options = {"model": tiny_modernbert, "max_seq_length": 256, "batch_size": 8, "steps": 3, "learning_rate": 1e-3}
     options |= {"valid_fraction": 0, "dtype": "float32", "adam_epsilon": 1e-4}
     roomy = mlx_mlm.train(corpus, output=tmp_path / "a", dry_run=True, **options).estimate.plan

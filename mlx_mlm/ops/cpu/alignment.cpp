@@ -7,10 +7,10 @@ namespace {
 
 struct Graph {
   Size node, target;  // the first of each, counted through all rows
-  Size column;        // the first node's place in its row
+  Size column;        // the first node's index in its row
   Size nodes, targets;
 
-  // Target t is at a node from t up to here, or the later ones would have no room.
+  // Target t must be at a node in [t, end(t)), so that enough nodes remain for the later targets.
   Size end(Size t) const { return t ? nodes - targets + t + 1 : 1; }
   float* of_node(const Tensor& tensor, Size u) const { return tensor.row(node + u) + column; }
   float* of_target(const Tensor& tensor, Size t) const { return tensor.row(target + t) + column; }
@@ -42,9 +42,9 @@ void for_each_graph(const Call& call, Body body) {
     for (Size u = 0; u + 1 < n; u++) {
       const float* scores = graph.of_node(call.in[0], u) + u + 1;
       const Size later = n - u - 1;
-      const float most = largest(scores, later);
+      const float maximum = largest(scores, later);
       std::copy_n(scores, later, work.data());
-      const float total = most + std::log(exponentiate(work.data(), later, most));
+      const float total = maximum + std::log(exponentiate(work.data(), later, maximum));
       for (Size v = 0; v < later; v++) moves[u * n + u + 1 + v] = scores[v] - total;
     }
     body(graph, moves.data());
@@ -63,23 +63,24 @@ KERNEL(alignment) {
   for_each_graph(call, [&](const Graph& graph, const float* moves) {
     const Size n = graph.nodes, last = graph.targets - 1;
     std::vector<float> peaks(n);
-    float* most = peaks.data();
+    float* maximum = peaks.data();
     for (Size t = 1; t <= last; t++) {
       const float *arrived = graph.of_target(call.out[1], t - 1), *emitted = graph.of_target(call.in[1], t - 1);
       float* sums = graph.of_target(call.out[1], t);
       const Size end = graph.end(t);
-      std::fill_n(most, n, -INFINITY);
+      std::fill_n(maximum, n, -INFINITY);
       for (Size u = t - 1; u < graph.end(t - 1); u++) {
         const float reached = arrived[u] + emitted[u], *onward = moves + u * n;
 #pragma omp simd
-        for (Size v = u + 1; v < end; v++) most[v] = reached + onward[v] > most[v] ? reached + onward[v] : most[v];
+        for (Size v = u + 1; v < end; v++)
+          maximum[v] = reached + onward[v] > maximum[v] ? reached + onward[v] : maximum[v];
       }
       for (Size u = t - 1; u < graph.end(t - 1); u++) {
         const float reached = arrived[u] + emitted[u], *onward = moves + u * n;
 #pragma omp simd
-        for (Size v = u + 1; v < end; v++) sums[v] += fast_exp(reached + onward[v] - most[v]);
+        for (Size v = u + 1; v < end; v++) sums[v] += fast_exp(reached + onward[v] - maximum[v]);
       }
-      for (Size v = t; v < end; v++) sums[v] = most[v] + std::log(sums[v]);
+      for (Size v = t; v < end; v++) sums[v] = maximum[v] + std::log(sums[v]);
     }
     const float likelihood = graph.of_target(call.out[1], last)[n - 1] + graph.of_target(call.in[1], last)[n - 1];
     call.out[0].row()[graph.target + last] = -likelihood;
@@ -94,15 +95,15 @@ KERNEL(alignment_backward) {
     graph.of_target(call.out[1], last)[n - 1] = -call.in[5].row()[graph.target + last];
     for (Size t = last; t > 0; t--) {
       const float *arrived = graph.of_target(call.in[4], t - 1), *emitted = graph.of_target(call.in[1], t - 1);
-      const float *arrivals = graph.of_target(call.in[4], t), *slopes = graph.of_target(call.out[1], t);
+      const float *arrivals = graph.of_target(call.in[4], t), *gradients = graph.of_target(call.out[1], t);
       const Size end = graph.end(t);
       for (Size u = t - 1; u < graph.end(t - 1); u++) {
         const float reached = arrived[u] + emitted[u], *onward = moves + u * n;
-        float *taken = graph.of_node(call.out[0], u), sum = 0;
+        float *dscores = graph.of_node(call.out[0], u), sum = 0;
 #pragma omp simd reduction(+ : sum)
         for (Size v = u + 1; v < end; v++) {
-          const float flow = slopes[v] * fast_exp(reached + onward[v] - arrivals[v]);
-          taken[v] += flow;
+          const float flow = gradients[v] * fast_exp(reached + onward[v] - arrivals[v]);
+          dscores[v] += flow;
           sum += flow;
         }
         graph.of_target(call.out[1], t - 1)[u] = sum;
@@ -110,11 +111,11 @@ KERNEL(alignment_backward) {
     }
     // Back through each node's softmax.
     for (Size u = 0; u + 1 < n; u++) {
-      float *taken = graph.of_node(call.out[0], u), sum = 0;
+      float *dscores = graph.of_node(call.out[0], u), sum = 0;
 #pragma omp simd reduction(+ : sum)
-      for (Size v = u + 1; v < n; v++) sum += taken[v];
+      for (Size v = u + 1; v < n; v++) sum += dscores[v];
 #pragma omp simd
-      for (Size v = u + 1; v < n; v++) taken[v] -= sum * fast_exp(moves[u * n + v]);
+      for (Size v = u + 1; v < n; v++) dscores[v] -= sum * fast_exp(moves[u * n + v]);
     }
   });
 }

@@ -8,14 +8,14 @@ struct Bias {
   float* sums = nullptr;  // the gradient of this head's row of the table, from this document alone
 
   // Calls far(begin, end, entry) for the keys beyond reach on each side, and near(begin, end, shift) for the rest,
-  // whose entries are their places plus the shift.
+  // whose entries are their positions plus the shift.
   template <class Far, class Near>
   void split(const Tile& tile, Size i, Far far, Near near) const {
-    const Size reach = h.call.in[TABLE].columns / 2, place = h.place(h.token(tile.first + i));
-    const Size begin = std::clamp<Size>(h.before(place - reach) - tile.key, 0, tile.keys);
-    const Size end = std::clamp<Size>(h.before(place + reach + 1) - tile.key, 0, tile.keys);
+    const Size reach = h.call.in[TABLE].columns / 2, position = h.position(h.token(tile.first + i));
+    const Size begin = std::clamp<Size>(h.before(position - reach) - tile.key, 0, tile.keys);
+    const Size end = std::clamp<Size>(h.before(position + reach + 1) - tile.key, 0, tile.keys);
     far(0, begin, 0);
-    near(begin, end, reach - place);
+    near(begin, end, reach - position);
     far(end, tile.keys, 2 * reach);
   }
 
@@ -28,7 +28,7 @@ struct Bias {
         for (Size j = begin; j < end; j++) row[j] += bias;
       };
       split(tile, i, far, [&](Size begin, Size end, Size shift) {
-        for (Size j = begin; j < end; j++) row[j] += table[h.place(tile.key + j) + shift];
+        for (Size j = begin; j < end; j++) row[j] += table[h.position(tile.key + j) + shift];
       });
     }
   }
@@ -43,7 +43,7 @@ struct Bias {
         sums[entry] += sum;
       };
       split(tile, i, far, [&](Size begin, Size end, Size shift) {
-        for (Size j = begin; j < end; j++) sums[h.place(tile.key + j) + shift] += row[j];
+        for (Size j = begin; j < end; j++) sums[h.position(tile.key + j) + shift] += row[j];
       });
     }
   }
@@ -51,9 +51,9 @@ struct Bias {
   void finish(float*, float*) const {}
 };
 
-// Queries that face no keys, and keys that no query faces, are never visited.
-void clear_if_facing(const Call& call) {
-  if (call.in[FACING].data)
+// In cross-attention, some queries have no keys and some keys have no queries. Their outputs must still be zero.
+void clear_if_cross(const Call& call) {
+  if (call.in[SOURCE_KEYS].data)
     for (const Tensor& out : call.out) std::fill_n(out.row(), out.size(), 0.0f);
 }
 
@@ -61,7 +61,7 @@ void clear_if_facing(const Call& call) {
 
 // out: result, log totals.
 KERNEL(attention) {
-  clear_if_facing(call);
+  clear_if_cross(call);
   const Size heads = call.numbers[HEADS], width = call.out[0].columns;
   const auto documents = find_documents(call);
   const auto columns = find_columns(&call.in[RESULT], width);
@@ -73,12 +73,12 @@ KERNEL(attention) {
 
 // out: a gradient for each projection, then for the table if there is one.
 KERNEL(attention_backward) {
-  clear_if_facing(call);
+  clear_if_cross(call);
   const Size heads = call.numbers[HEADS], width = call.in[RESULT].columns;
   const auto documents = find_documents(call);
   const auto columns = find_columns(&call.in[DRESULT + 1], width);
-  // Each document has its own sums, added in order below, so that threads cannot change the rounding. A lone key has
-  // all the weight whatever its bias, which spares the padding.
+  // Each document has its own sums, added in order below, so that threads cannot change the rounding. A document of
+  // one key, such as padding, needs none: that key gets all the weight whatever its bias.
   const Tensor& table = call.in[TABLE];
   const Size biased = table.data ? std::ranges::count_if(documents, [](auto& d) { return d.keys > 1; }) : 0;
   std::vector<float> sums(biased * table.size());

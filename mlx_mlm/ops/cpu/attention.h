@@ -10,10 +10,10 @@
 namespace {
 
 // The inputs, of which all but ENDS may be absent. The backward pass has RESULT to DRESULT; the projections come last.
-// With PLACES there is a rotation for each token, and otherwise for each place. FACING is (2, queries): the first key
-// that each sees and the one after its last, where the keys belong to other rows. The terms read the next two.
-enum Input { ENDS, INDEX, ROTATIONS, NOISE, PLACES, FACING, ENTRIES, TABLE, RESULT, LOG_TOTALS, DRESULT };
-enum Number { HEADS, RADIUS, CAUSAL, SCALE, DROPOUT, OWN = DROPOUT + 3 };
+// With POSITIONS there is a rotation for each token, otherwise for each position. SOURCE_KEYS is for cross-attention:
+// (2, queries), each query's first key and one past its last. ENTRIES and TABLE are read by the Terms below.
+enum Input { ENDS, INDEX, ROTATIONS, NOISE, POSITIONS, SOURCE_KEYS, ENTRIES, TABLE, RESULT, LOG_TOTALS, DRESULT };
+enum Number { HEADS, RADIUS, CAUSAL, SCALE, DROPOUT, EXTRA = DROPOUT + 3 };
 
 constexpr Size KEY_TILE = 512;
 
@@ -47,7 +47,7 @@ struct Head {
   const Document document;
   const Size head, size, column, radius;
   const bool causal;
-  const int32_t* places;  // of the document's tokens, unless they are counted
+  const int32_t* positions;  // of the document's tokens, or null if they count from 0
   const Dropout drop;
   const float scale;
   const Size block;
@@ -56,7 +56,7 @@ struct Head {
   Head(const Call& call, const Document& document, Size head, Size size, const std::array<Columns, 3>& from)
       : call(call), document(document), head(head), size(size), column(head * size), radius(call.numbers[RADIUS]),
         causal(call.numbers[CAUSAL]),
-        places(call.in[PLACES].data ? call.in[PLACES].row<int32_t>() + document.start : nullptr),
+        positions(call.in[POSITIONS].data ? call.in[POSITIONS].row<int32_t>() + document.start : nullptr),
         drop(&call.numbers[DROPOUT]), scale(call.numbers[SCALE]), block(4 * radius < document.keys ? 32 : 128) {
     const Size each = (document.queries + 2 * document.keys) * size;
     thread_local std::vector<float> memory;
@@ -73,25 +73,25 @@ struct Head {
     }
   }
 
-  // Which of its document's tokens a query is, where a token stands, and how many stand before a place.
+  // A query's token index in its document, a token's position, and the number of tokens before a position.
   Size token(Size query) const {
     return call.in[INDEX].data ? call.in[INDEX].row<int32_t>()[document.first_query + query] - document.start : query;
   }
-  Size place(Size token) const { return places ? places[token] : token; }
-  Size before(Size place) const {
-    if (!places) return std::clamp<Size>(place, 0, document.keys);
-    return std::lower_bound(places, places + document.keys, place) - places;
+  Size position(Size token) const { return positions ? positions[token] : token; }
+  Size before(Size position) const {
+    if (!positions) return std::clamp<Size>(position, 0, document.keys);
+    return std::lower_bound(positions, positions + document.keys, position) - positions;
   }
 
   // The keys that a query sees.
-  Size low(Size query) const { return before(place(token(query)) - radius); }
-  Size high(Size query) const { return causal ? token(query) + 1 : before(place(token(query)) + radius + 1); }
+  Size low(Size query) const { return before(position(token(query)) - radius); }
+  Size high(Size query) const { return causal ? token(query) + 1 : before(position(token(query)) + radius + 1); }
 
   uint32_t seed(Size query) const {
-    return draw(draw(call.in[NOISE].row<uint32_t>()[document.first_query + query], drop.site), head);
+    return random_bits(random_bits(call.in[NOISE].row<uint32_t>()[document.first_query + query], drop.site), head);
   }
 
-  // Copies one vector, times `factor`, turned forward (direction 1) or back (-1) if there are rotary positions.
+  // Copies one vector, times `factor`, rotated forward (direction 1) or back (-1) if there are rotary positions.
   void rotate(const float* x, float* y, Size token, float factor, float direction) const {
     if (!call.in[ROTATIONS].data) {
 #pragma omp simd
@@ -99,7 +99,7 @@ struct Head {
       return;
     }
     const Size half = size / 2;
-    const float *cosines = call.in[ROTATIONS].row(places ? document.start + token : token), *sines = cosines + half;
+    const float *cosines = call.in[ROTATIONS].row(positions ? document.start + token : token), *sines = cosines + half;
 #pragma omp simd
     for (Size i = 0; i < half; i++) {
       const float cosine = cosines[i] * factor, sine = sines[i] * factor * direction;
@@ -108,7 +108,7 @@ struct Head {
     }
   }
 
-  // Calls visit(first key, keys) with each tile of a block's scores in `scores`; what is out of sight is -infinity.
+  // Calls visit(first key, keys) with each tile of a block's scores in `scores`; masked scores are -infinity.
   template <class Terms, class Visit>
   void each_tile(Size first, Size count, float* scores, Terms& terms, Visit visit) const {
     for (Size key = low(first), end = high(first + count - 1); key < end; key += KEY_TILE) {
@@ -131,7 +131,7 @@ struct Head {
 // Longest first, so that the threads finish together.
 std::vector<Document> find_documents(const Call& call) {
   const int32_t *ends = call.in[ENDS].row<int32_t>(), *index = call.in[INDEX].row<int32_t>();
-  const int32_t *low = call.in[FACING].row<int32_t>(0), *high = call.in[FACING].row<int32_t>(1);
+  const int32_t *low = call.in[SOURCE_KEYS].row<int32_t>(0), *high = call.in[SOURCE_KEYS].row<int32_t>(1);
   const auto slot = [&](Size token) {
     return index ? std::lower_bound(index, index + call.in[INDEX].size(), token) - index : token;
   };
@@ -146,7 +146,7 @@ std::vector<Document> find_documents(const Call& call) {
 
 // Terms add to the scores what depends on distance. They are made for one head of one document, and have:
 //   add(tile, scores)
-//   back(tile, dscores), and after the last tile finish(dq, dk), to add their share to the gradients.
+//   back(tile, dscores), and after the last tile finish(dq, dk), to add their part to the gradients.
 
 // One head's part of the outputs, which are the result and the log totals (heads, queries).
 template <class Terms>
@@ -154,38 +154,38 @@ void attend(const Head& h, Terms terms) {
   const Call& call = h.call;
   const Size size = h.size;
   const Dropout drop = h.drop;
-  float *scores = h.spare, *mixed = scores + h.block * KEY_TILE;
+  float *scores = h.spare, *sums = scores + h.block * KEY_TILE;
   for (Size first = 0; first < h.document.queries; first += h.block) {
     const Size count = std::min(h.block, h.document.queries - first);
-    float most[128], total[128];
-    std::fill_n(most, count, -3e38f);
+    float maximum[128], total[128];
+    std::fill_n(maximum, count, -3e38f);
     std::fill_n(total, count, 0.0f);
-    std::fill_n(mixed, count * size, 0.0f);
+    std::fill_n(sums, count * size, 0.0f);
     h.each_tile(first, count, scores, terms, [&](Size key, Size keys, Size stride) {
       for (Size i = 0; i < count; i++) {
         float* row = scores + i * stride;
-        const float before = most[i];
-        most[i] = std::max(before, largest(row, stride));
-        if (total[i] != 0 && most[i] != before) {  // Earlier tiles were scaled to a lower maximum.
-          const float shrink = fast_exp(before - most[i]);
+        const float before = maximum[i];
+        maximum[i] = std::max(before, largest(row, stride));
+        if (total[i] != 0 && maximum[i] != before) {  // Earlier tiles were scaled to a lower maximum.
+          const float shrink = fast_exp(before - maximum[i]);
           total[i] *= shrink;
-          for (Size j = 0; j < size; j++) mixed[i * size + j] *= shrink;
+          for (Size j = 0; j < size; j++) sums[i * size + j] *= shrink;
         }
-        total[i] += exponentiate(row, stride, most[i]);
+        total[i] += exponentiate(row, stride, maximum[i]);
         if (!drop.threshold) continue;
         const uint32_t seed = h.seed(first + i);
 #pragma omp simd
         for (int j = 0; j < int(stride); j++) row[j] *= drop.factor(seed, uint32_t(key) + j);
       }
-      multiply(count, size, keys, {scores, stride}, {h.v + key * size, size}, mixed, size, true);
+      multiply(count, size, keys, {scores, stride}, {h.v + key * size, size}, sums, size, true);
     });
     for (Size i = 0; i < count; i++) {
       const Size query = h.document.first_query + first + i;
       float* result = call.out[0].row(query) + h.column;
-      const float share = 1 / total[i];
+      const float inverse = 1 / total[i];
 #pragma omp simd
-      for (Size j = 0; j < size; j++) result[j] = mixed[i * size + j] * share;
-      call.out[1].row(h.head)[query] = most[i] + std::log(total[i]);
+      for (Size j = 0; j < size; j++) result[j] = sums[i * size + j] * inverse;
+      call.out[1].row(h.head)[query] = maximum[i] + std::log(total[i]);
     }
   }
 }
@@ -203,12 +203,12 @@ void attend_backward(const Head& h, Terms terms) {
   std::fill(dq, dv + document.keys * size, 0.0f);
   for (Size first = 0; first < document.queries; first += h.block) {
     const Size count = std::min(h.block, document.queries - first), query = document.first_query + first;
-    const View dmixed{dresult.row(query) + h.column, dresult.columns};
+    const View dy{dresult.row(query) + h.column, dresult.columns};
     float expected[128];  // of the gradient, under each query's own distribution
     for (Size i = 0; i < count; i++)
       expected[i] = dot(dresult.row(query + i) + h.column, result.row(query + i) + h.column, size);
     h.each_tile(first, count, scores, terms, [&](Size key, Size keys, Size stride) {
-      multiply(count, keys, size, dmixed, {h.v + key * size, size, true}, dscores, stride, false);
+      multiply(count, keys, size, dy, {h.v + key * size, size, true}, dscores, stride, false);
       for (Size i = 0; i < count; i++) {
         float *p = scores + i * stride, *dp = dscores + i * stride;
         const float log_total = log_totals.row(h.head)[query + i], mean = expected[i];
@@ -216,9 +216,9 @@ void attend_backward(const Head& h, Terms terms) {
           const uint32_t seed = h.seed(first + i);
 #pragma omp simd
           for (int j = 0; j < int(stride); j++) {
-            const float share = fast_exp(p[j] - log_total), kept = drop.factor(seed, uint32_t(key) + j);
-            p[j] = share * kept;
-            dp[j] = share * (dp[j] * kept - mean);
+            const float weight = fast_exp(p[j] - log_total), kept = drop.factor(seed, uint32_t(key) + j);
+            p[j] = weight * kept;
+            dp[j] = weight * (dp[j] * kept - mean);
           }
         } else {
 #pragma omp simd
@@ -229,7 +229,7 @@ void attend_backward(const Head& h, Terms terms) {
         }
       }
       terms.back({first, count, key, keys, stride}, dscores);
-      multiply(keys, size, count, {scores, stride, true}, dmixed, dv + key * size, size, true);
+      multiply(keys, size, count, {scores, stride, true}, dy, dv + key * size, size, true);
       multiply(keys, size, count, {dscores, stride, true}, {h.q + first * size, size}, dk + key * size, size, true);
       multiply(count, size, keys, {dscores, stride}, {h.k + key * size, size}, dq + first * size, size, true);
     });

@@ -30,7 +30,7 @@ Tensor tensor(const mx::array& array, const void* data) {
   return {const_cast<void*>(data), columns ? Size(array.size()) / columns : 0, columns};
 }
 
-std::vector<uint32_t> straightened(const mx::array& array) {
+std::vector<uint32_t> contiguous_copy(const mx::array& array) {
   std::vector<uint32_t> copy(array.size());
   const Tensor to = tensor(array, copy.data());
   const Size last = array.strides().back();
@@ -77,7 +77,7 @@ void allocate(mx::array& array) {
 }
 
 // Like is_donatable, which is never true for an op with several outputs, since each of them holds the inputs.
-bool is_spent(const mx::array& input, const std::vector<mx::array>& outputs) {
+bool can_overwrite(const mx::array& input, const std::vector<mx::array>& outputs) {
   const auto holds = [&](const mx::array& output) {
     return std::ranges::any_of(output.inputs(), [&](const mx::array& held) { return held.id() == input.id(); });
   };
@@ -86,7 +86,7 @@ bool is_spent(const mx::array& input, const std::vector<mx::array>& outputs) {
          data->is_owned() && input.flags().row_contiguous;
 }
 
-// The kernels share out the work themselves, so each product inside one must stay on its thread.
+// The kernels divide the work themselves, so each product inside one must stay on its thread.
 struct SerialBlas {
   const int before = scipy_openblas_get_num_threads();
   SerialBlas() { scipy_openblas_set_num_threads(1); }
@@ -121,10 +121,10 @@ class Native : public mx::Primitive {
       }
       const mx::array& array = *input++;
       const bool ready = array.flags().row_contiguous || array.size() <= 1;
-      call.in.push_back(tensor(array, ready ? array.data<void>() : copies.emplace_back(straightened(array)).data()));
+      call.in.push_back(tensor(array, ready ? array.data<void>() : copies.emplace_back(contiguous_copy(array)).data()));
     }
     for (size_t i = 0; i < outputs.size(); i++) {
-      if (i < overwrite_ && is_spent(inputs[i], outputs) && inputs[i].shape() == outputs[i].shape())
+      if (i < overwrite_ && can_overwrite(inputs[i], outputs) && inputs[i].shape() == outputs[i].shape())
         outputs[i].copy_shared_buffer(inputs[i]);
       else
         allocate(outputs[i]);

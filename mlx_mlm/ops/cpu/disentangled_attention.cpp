@@ -1,15 +1,15 @@
 // DeBERTa's attention: a score also has its query times a key for their distance, and its key times a query for it.
 //
-// TABLE holds the distances' keys, then their queries; the two numbers from OWN on say which of these there are.
-// ENTRIES names the row for each place of a key less that of its query, from -reach to reach. It never rises.
+// TABLE holds the distances' keys, then their queries; the two numbers from EXTRA on say which of these there are.
+// ENTRIES gives the row for each distance (key minus query), from -reach to reach. It never increases.
 #include "attention.h"
 
 namespace {
 
-// The products of a document's queries, or of its keys, with the rows of the table that its distances can name.
+// The products of a document's queries, or of its keys, with the rows of the table that its distances can select.
 struct Side {
   const float* vectors = nullptr;
-  Size count = 0, corner = 0;  // The corner is where those rows begin, in this head's columns.
+  Size count = 0, offset = 0;  // `offset` is where those rows begin, in this head's columns.
   float *products = nullptr, *gradients = nullptr;
 };
 
@@ -17,7 +17,7 @@ struct Distances {
   const Head& h;
   float* const sums;  // the table's gradient, in the backward pass
   const Tensor& table = h.call.in[TABLE];
-  const Size extent = h.place(h.document.keys - 1) - h.place(0);
+  const Size extent = h.position(h.document.keys - 1) - h.position(0);
   Size rows, stride;
   int32_t* row_of;  // by distance, from -extent to extent
   Side queries, keys;
@@ -39,13 +39,13 @@ struct Distances {
     memory.resize(std::max<size_t>(memory.size(), (sums ? 2 : 1) * (h.document.queries + h.document.keys) * stride));
     float* free = memory.data();
     const auto side = [&](const float* vectors, Size count, Size first_row) {
-      const Size corner = (first_row + lowest) * table.columns + h.column, floats = count * stride;
-      const Side made{vectors, count, corner, free, free + floats};
-      multiply(count, rows, h.size, {vectors, h.size}, {table.row() + corner, table.columns, true}, free, stride, false);
+      const Size offset = (first_row + lowest) * table.columns + h.column, floats = count * stride;
+      const Side made{vectors, count, offset, free, free + floats};
+      multiply(count, rows, h.size, {vectors, h.size}, {table.row() + offset, table.columns, true}, free, stride, false);
       free = sums ? std::fill_n(made.gradients, floats, 0.0f) : made.gradients;
       return made;
     };
-    const bool has_keys = h.call.numbers[OWN], has_queries = h.call.numbers[OWN + 1];
+    const bool has_keys = h.call.numbers[EXTRA], has_queries = h.call.numbers[EXTRA + 1];
     if (has_keys) queries = side(h.q, h.document.queries, 0);
     if (has_queries) keys = side(h.k, h.document.keys, has_keys ? table.rows / 2 : 0);
   }
@@ -55,13 +55,13 @@ struct Distances {
   void each(const Tile& tile, Visit visit) const {
     if (!(by_key ? keys : queries).count) return;
     const Size strip = by_key ? 32 : tile.keys, stride = this->stride;
-    const int32_t* places = h.places;
+    const int32_t* positions = h.positions;
     for (Size begin = 0; begin < tile.keys; begin += strip)
       for (Size i = 0; i < tile.count; i++) {
-        const int32_t* row = row_of - h.place(h.token(tile.first + i));
+        const int32_t* row = row_of - h.position(h.token(tile.first + i));
         const Size end = tile.key + std::min(tile.keys, begin + strip), scores = i * tile.stride - tile.key;
         for (Size key = tile.key + begin; key < end; key++)
-          visit(scores + key, (by_key ? key : tile.first + i) * stride + row[places ? places[key] : key]);
+          visit(scores + key, (by_key ? key : tile.first + i) * stride + row[positions ? positions[key] : key]);
       }
   }
 
@@ -80,8 +80,8 @@ struct Distances {
     for (const auto& [side, to] : {std::pair{queries, dq}, std::pair{keys, dk}}) {
       if (!side.count) continue;
       const Size size = h.size, width = table.columns;
-      multiply(side.count, size, rows, {side.gradients, stride}, {table.row() + side.corner, width}, to, size, true);
-      multiply(rows, size, side.count, {side.gradients, stride, true}, {side.vectors, size}, sums + side.corner, width,
+      multiply(side.count, size, rows, {side.gradients, stride}, {table.row() + side.offset, width}, to, size, true);
+      multiply(rows, size, side.count, {side.gradients, stride, true}, {side.vectors, size}, sums + side.offset, width,
                true);
     }
   }
@@ -105,7 +105,7 @@ KERNEL(disentangled_attention_backward) {
   const Size heads = call.numbers[HEADS], width = call.in[RESULT].columns, size = call.in[TABLE].size();
   const auto documents = find_documents(call);
   const auto columns = find_columns(&call.in[DRESULT + 1], width);
-  // Documents are dealt to a fixed number of groups, each with its own sums, so that threads cannot change the rounding.
+  // Documents form a fixed number of groups, each with its own sums, so that threads cannot change the rounding.
   const Size count = documents.size(), groups = std::min<Size>(4, count);
   const Scratch sums(groups * size);
   parallel(groups, [&](Size group) { std::fill_n(sums.data + group * size, size, 0.0f); });

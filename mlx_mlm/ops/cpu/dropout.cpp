@@ -9,7 +9,7 @@ KERNEL(dropout) {
     for (Size row = begin; row < end; row++) {
       const float* x = call.in[0].row(row);
       float* y = call.out[0].row(row);
-      const uint32_t seed = draw(call.in[1].row<uint32_t>()[row], drop.site);
+      const uint32_t seed = random_bits(call.in[1].row<uint32_t>()[row], drop.site);
 #pragma omp simd
       for (int i = 0; i < int(width); i++) y[i] = x[i] * drop.factor(seed, i);
     }

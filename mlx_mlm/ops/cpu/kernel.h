@@ -22,7 +22,7 @@ struct Tensor {
   Size size() const { return rows * columns; }
 };
 
-// Outputs are uninitialised, or share their memory with the input in the same place if the caller allows it.
+// Outputs are uninitialised, or share their memory with the input of the same index if the caller allows it.
 struct Call {
   std::vector<Tensor> in, out;
   std::vector<double> numbers;
@@ -56,11 +56,11 @@ void parallel_ranges(Size count, Size width, Body body) {
   parallel((count + step - 1) / step, [&](Size task) { body(task * step, std::min(count, (task + 1) * step)); });
 }
 
-// A matrix inside a larger buffer, to be read transposed if `turned`.
+// A matrix inside a larger buffer, to be read transposed if `transposed`.
 struct View {
   const float* data;
   Size stride;
-  bool turned = false;
+  bool transposed = false;
 };
 
 // c (m, n) = a (m, k) b (k, n), added to what c holds if `add`. On the calling thread.

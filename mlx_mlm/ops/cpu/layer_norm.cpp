@@ -48,20 +48,20 @@ KERNEL(layer_norm_backward) {
       const float *dy = call.in[0].row(row), *x = call.in[1].row(row);
       float* dx = call.out[0].row(row);
       const Statistics s = measure(x, width, call.numbers[0], call.numbers[1]);
-      float level = 0, slope = 0;
-#pragma omp simd reduction(+ : level, slope)
+      float mean_dy = 0, mean_product = 0;
+#pragma omp simd reduction(+ : mean_dy, mean_product)
       for (Size i = 0; i < width; i++) {
         const float normal = (x[i] - s.mean) * s.scale;
         dweight[i] += dy[i] * normal;
         dbias[i] += dy[i];
-        level += dy[i] * weight[i];
-        slope += dy[i] * weight[i] * normal;
+        mean_dy += dy[i] * weight[i];
+        mean_product += dy[i] * weight[i] * normal;
       }
-      level = call.numbers[1] ? level / width : 0;
-      slope /= width;
+      mean_dy = call.numbers[1] ? mean_dy / width : 0;
+      mean_product /= width;
 #pragma omp simd
       for (Size i = 0; i < width; i++)
-        dx[i] = s.scale * (dy[i] * weight[i] - level - (x[i] - s.mean) * s.scale * slope);
+        dx[i] = s.scale * (dy[i] * weight[i] - mean_dy - (x[i] - s.mean) * s.scale * mean_product);
     }
   });
   for (size_t output = 1; output < call.out.size(); output++) {

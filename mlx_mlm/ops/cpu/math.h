@@ -26,8 +26,8 @@ INLINE float fast_exp(float x) {
   return x < -87.0f ? 0.0f : x > 88.0f ? INFINITY : result;
 }
 
-// The same function as `draw` in dropout.py.
-INLINE uint32_t draw(uint32_t seed, uint32_t counter) {
+// The same function as `random_bits` in dropout.py.
+INLINE uint32_t random_bits(uint32_t seed, uint32_t counter) {
   uint32_t x = seed + counter * 0x9E3779B9u;
   x = (x ^ (x >> 16)) * 0x7FEB352Du;
   x = (x ^ (x >> 15)) * 0x846CA68Bu;
@@ -39,10 +39,10 @@ struct Dropout {
   float scale;
 
   explicit Dropout(const double* numbers) : site(numbers[0]), threshold(numbers[1]), scale(numbers[2]) {}
-  float factor(uint32_t seed, uint32_t counter) const { return draw(seed, counter) >= threshold ? scale : 0.0f; }
+  float factor(uint32_t seed, uint32_t counter) const { return random_bits(seed, counter) >= threshold ? scale : 0.0f; }
 };
 
-// NaN is passed over here; it shows in the exponentials that follow. clang vectorises no reduction of this kind,
+// NaN is ignored here; it shows in the exponentials that follow. clang vectorises no reduction of this kind,
 // so the lanes are spelled out.
 INLINE float largest(const float* x, int64_t count) {
   float lanes[16];

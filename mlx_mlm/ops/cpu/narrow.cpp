@@ -68,12 +68,12 @@ KERNEL(narrow_product) {
   const Narrow matrix(call);
   const Tensor &x = call.in[3], &y = call.out[0];
   const float* bias = call.in[4].row();
-  const bool turned = call.numbers[1];
-  if (!turned || x.rows > few_rows) {
+  const bool transposed = call.numbers[1];
+  if (!transposed || x.rows > few_rows) {
     const Scratch wide(matrix.rows * matrix.columns);
     matrix.widen_in_parallel(wide.data);
-    return multiply_in_parallel(y.rows, y.columns, x.columns, {x.row(), x.columns}, {wide.data, matrix.columns, turned},
-                                y.row(), false, bias);
+    return multiply_in_parallel(y.rows, y.columns, x.columns, {x.row(), x.columns},
+                                {wide.data, matrix.columns, transposed}, y.row(), false, bias);
   }
   // With few rows the time goes into moving the matrix, so a band of it is widened and used while it is in cache.
   parallel((matrix.rows + band - 1) / band, [&](Size task) {

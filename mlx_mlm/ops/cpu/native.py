@@ -40,7 +40,7 @@ def run(
 ) -> list[mx.array]:
     """Add a kernel to the graph, with one float32 output for each of ``shapes``.
 
-    Each of the first ``overwrite`` outputs takes the memory of the input in its place, if nothing else needs that.
+    Each of the first ``overwrite`` outputs reuses the memory of the input of the same index, if nothing else needs it.
     """
     module = _load()
     if isinstance(module, str):
@@ -57,20 +57,20 @@ def map_file(path: Path) -> mx.array | None:
 
 
 def release() -> None:
-    """Hand the kernels' free memory back to the system. They keep it otherwise, for the next step."""
+    """Return the kernels' free memory to the system. They keep it otherwise, for the next step."""
     if _load.cache_info().currsize and not isinstance(module := _load(), str):
         module.release()
 
 
-def widened(*arrays: mx.array | None) -> list[mx.array]:
-    """The arrays that are there, in float32, which is all that the kernels compute in."""
+def as_float32(*arrays: mx.array | None) -> list[mx.array]:
+    """The arrays that are not None, cast to float32, the only dtype that the kernels compute in."""
     return [array.astype(mx.float32) for array in arrays if array is not None]
 
 
 def thread_count() -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     available = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # A container may see every core, but have the time of only a few.
+    with suppress(OSError, ValueError):  # A container may see every core, but be limited to a few cores' time.
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         available = min(available, math.ceil(int(quota) / int(period)))
     return min(int(chosen) if chosen.isdecimal() and int(chosen) else available, 64)  # 64 is OpenBLAS's limit.

@@ -1,13 +1,13 @@
-// Matrix products. OpenBLAS does the arithmetic; the threads are ours, so that two pools never fight for the cores.
+// Matrix products. OpenBLAS does the arithmetic; the threads are ours, so that two pools never compete for the cores.
 #include "kernel.h"
 
 extern "C" void scipy_cblas_sgemm(int, int, int, int, int, int, float, const float*, int, const float*, int, float,
                                   float*, int);
 
 void multiply(Size m, Size n, Size k, View a, View b, float* c, Size stride, bool add) {
-  constexpr int row_major = 101, straight = 111;
+  constexpr int row_major = 101, no_transpose = 111;
   if (m > 0 && n > 0)
-    scipy_cblas_sgemm(row_major, straight + a.turned, straight + b.turned, m, n, k, 1, a.data,
+    scipy_cblas_sgemm(row_major, no_transpose + a.transposed, no_transpose + b.transposed, m, n, k, 1, a.data,
                       std::max<Size>(1, a.stride), b.data, std::max<Size>(1, b.stride), add, c, stride);
 }
 
@@ -25,8 +25,9 @@ void multiply_in_parallel(Size m, Size n, Size k, View a, View b, float* c, bool
     const Size left = edge(n, tile % across, across), right = edge(n, tile % across + 1, across);
     if (bias && !add)
       for (Size row = top; row < bottom; row++) std::copy(bias + left, bias + right, c + row * n + left);
-    multiply(bottom - top, right - left, k, {a.data + top * (a.turned ? 1 : a.stride), a.stride, a.turned},
-             {b.data + left * (b.turned ? b.stride : 1), b.stride, b.turned}, c + top * n + left, n, add || bias);
+    multiply(bottom - top, right - left, k, {a.data + top * (a.transposed ? 1 : a.stride), a.stride, a.transposed},
+             {b.data + left * (b.transposed ? b.stride : 1), b.stride, b.transposed}, c + top * n + left, n,
+             add || bias);
   });
 }
 
@@ -45,9 +46,9 @@ void add_columns(const float* x, Size rows, Size columns, float* sums) {
 // in: a, b, bias or none. numbers: whether a is transposed, whether b is.
 KERNEL(product) {
   const Tensor &a = call.in[0], &b = call.in[1], &c = call.out[0];
-  const bool turn_a = call.numbers[0], turn_b = call.numbers[1];
-  multiply_in_parallel(c.rows, c.columns, turn_a ? a.rows : a.columns, {a.row(), a.columns, turn_a},
-                       {b.row(), b.columns, turn_b}, c.row(), false, call.in[2].row());
+  const bool transpose_a = call.numbers[0], transpose_b = call.numbers[1];
+  multiply_in_parallel(c.rows, c.columns, transpose_a ? a.rows : a.columns, {a.row(), a.columns, transpose_a},
+                       {b.row(), b.columns, transpose_b}, c.row(), false, call.in[2].row());
 }
 
 KERNEL(column_sums) {

@@ -23,9 +23,9 @@ KERNEL(stable_adamw) {
     }
     sums[piece] = sum;
   });
-  const double cut = std::max(1.0, std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0) / size));
+  const double divisor = std::max(1.0, std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0) / size));
   float* out = call.out[0].row();
   std::copy_n(f, call.in[2].size(), out);
-  out[3] = f[3] / cut;
-  out[6] = 1 - (1 - f[6]) / cut;
+  out[3] = f[3] / divisor;
+  out[6] = 1 - (1 - f[6]) / divisor;
 }

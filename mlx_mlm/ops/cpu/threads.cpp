@@ -1,4 +1,4 @@
-// A pool in which the caller works too and never waits for a thread to arrive. OpenMP's barriers do wait, which
+// A pool in which the caller works too and never waits for a thread to wake up. OpenMP's barriers do wait, which
 // costs milliseconds an op whenever another program has one of the cores.
 #include <atomic>
 #include <chrono>

@@ -43,14 +43,14 @@ def cached_library(name: str, key: Sequence[str], build: Callable[[Path], None])
             path.parent.mkdir(parents=True, exist_ok=True)
             with locked(path.with_suffix(".lock")):
                 if not path.exists():
-                    _attempt(path, build)
+                    _build_once(path, build)
         except OSError as error:
             raise BuildError(f"{path.parent}: {error.strerror}; set MLX_MLM_CACHE to a writable folder") from None
     return path
 
 
-def _attempt(path: Path, build: Callable[[Path], None]) -> None:
-    """A compiler's refusal is remembered, or every command would spend seconds on hearing it again."""
+def _build_once(path: Path, build: Callable[[Path], None]) -> None:
+    """A compile error is saved in the cache. Otherwise every command would spend seconds on the same failed build."""
     failure = path.with_suffix(".failed")
     if failure.exists():
         raise BuildError(failure.read_text())

@@ -1,37 +1,37 @@
-// What the losses over a vocabulary share. A chunk's logits become their own gradient in place.
+// What the losses over a vocabulary share. A chunk's logits are overwritten with their gradient.
 //
 // in: hidden, vocabulary, bias, ids, weights. numbers: smoothing, rows in a chunk.
-// out: losses, findings, and none, the first or all of dhidden, dvocabulary, dbias.
+// out: losses, statistics, and none, the first or all of dhidden, dvocabulary, dbias.
 #pragma once
 
 #include "kernel.h"
 #include "math.h"
 
-// The first place of the largest value, which is `most`.
-INLINE int32_t place_of(const float* x, Size size, float most) {
+// The first index of the largest value, which is `maximum`.
+INLINE int32_t index_of(const float* x, Size size, float maximum) {
   int32_t first = size;
 #pragma omp simd reduction(min : first)
-  for (int32_t i = 0; i < int32_t(size); i++) first = std::min(first, x[i] == most ? i : INT32_MAX);
+  for (int32_t i = 0; i < int32_t(size); i++) first = std::min(first, x[i] == maximum ? i : INT32_MAX);
   return first < size ? first : 0;
 }
 
-// A row of logits, replaced by e^(logit - most).
+// A row of logits, replaced by e^(logit - maximum).
 struct CrossEntropy {
   float loss;
   int32_t prediction;
   double total = 0;
 
-  CrossEntropy(float* logits, Size size, float most, int32_t id, float smoothing)
-      : prediction(place_of(logits, size, most)) {
-    float wanted = id >= 0 && id < size ? (1 - smoothing) * (logits[id] - most) : NAN;
+  CrossEntropy(float* logits, Size size, float maximum, int32_t id, float smoothing)
+      : prediction(index_of(logits, size, maximum)) {
+    float wanted = id >= 0 && id < size ? (1 - smoothing) * (logits[id] - maximum) : NAN;
     if (smoothing) {
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
-      for (Size i = 0; i < size; i++) sum += logits[i] - most;
+      for (Size i = 0; i < size; i++) sum += logits[i] - maximum;
       wanted += smoothing * sum / size;
     }
     // In pieces: added one by one to a total near 1, tens of thousands of tiny terms would be rounded away.
-    for (Size i = 0; i < size; i += 1024) total += exponentiate(logits + i, std::min<Size>(1024, size - i), most);
+    for (Size i = 0; i < size; i += 1024) total += exponentiate(logits + i, std::min<Size>(1024, size - i), maximum);
     loss = std::log(total) - wanted;
   }
 
@@ -44,7 +44,7 @@ struct CrossEntropy {
   }
 };
 
-// Calls begin(first, count) for each chunk, then score(row, place in the chunk, logits) for its rows that have weight.
+// Calls begin(first, count) for each chunk, then score(row, index in the chunk, logits) for its rows that have weight.
 template <class Begin, class Score>
 void score_in_chunks(const Call& call, Begin begin, Score score) {
   const Tensor &hidden = call.in[0], &vocabulary = call.in[1];

@@ -7,30 +7,30 @@ const int width = GATED ? x_shape[1] / 2 : x_shape[1];
 if (row >= x_shape[0] || column >= width) {
   return;
 }
-const size_t wide = size_t(row) * size_t(x_shape[1]) + size_t(column);
-const size_t narrow = size_t(row) * size_t(width) + size_t(column);
+const size_t in_x = size_t(row) * size_t(x_shape[1]) + size_t(column);
+const size_t in_y = size_t(row) * size_t(width) + size_t(column);
 
-// All the reads come before the writes: the compiler cannot tell that the buffers are apart.
-float2 found[RUN];
+// All the reads come before the writes: the compiler cannot tell that the buffers do not overlap.
+float2 points[RUN];
 float gates[RUN];
-float slopes[RUN];
+float grads[RUN];
 MLM_UNROLL
 for (int i = 0; i < RUN; i++) {
-  found[i] = mlm::activation<FUNCTION>(float(x[wide + i]));
-  gates[i] = GATED ? float(x[wide + width + i]) : 1.0f;
-  slopes[i] = BACKWARD ? float(dy[narrow + i]) : 0.0f;
+  points[i] = mlm::activation<FUNCTION>(float(x[in_x + i]));
+  gates[i] = GATED ? float(x[in_x + width + i]) : 1.0f;
+  grads[i] = BACKWARD ? float(dy[in_y + i]) : 0.0f;
 }
 MLM_UNROLL
 for (int i = 0; i < RUN; i++) {
   if (BACKWARD) {
-    result[wide + i] = T(slopes[i] * gates[i] * found[i].y);
+    result[in_x + i] = T(grads[i] * gates[i] * points[i].y);
   } else {
-    result[narrow + i] = T(found[i].x * gates[i]);
+    result[in_y + i] = T(points[i].x * gates[i]);
   }
 }
 if (BACKWARD && GATED) {
   MLM_UNROLL
   for (int i = 0; i < RUN; i++) {
-    result[wide + width + i] = T(slopes[i] * found[i].x);
+    result[in_x + width + i] = T(grads[i] * points[i].x);
   }
 }

@@ -13,19 +13,19 @@ inline float power_of_two(float x) { return metal::isnan(x) ? x : metal::fast::e
 // These three follow dropout.py, and drop the same values.
 inline uint steps(int counter) { return uint(counter) * 0x9E3779B9u; }
 
-inline uint draw(uint seed, uint counted_steps) {
+inline uint random_bits(uint seed, uint counted_steps) {
   uint x = seed + counted_steps;
   x = (x ^ (x >> 16)) * 0x7FEB352Du;
   x = (x ^ (x >> 15)) * 0x846CA68Bu;
   return x ^ (x >> 16);
 }
 
-// A query's seed for one head, such that draw(seed, steps(key)) counts keys from the start of its document.
-inline uint head_seed(uint seed, int head, int start) { return draw(seed, steps(head)) - steps(start); }
+// A query's seed for one head, such that random_bits(seed, steps(key)) counts keys from the start of its document.
+inline uint head_seed(uint seed, int head, int start) { return random_bits(seed, steps(head)) - steps(start); }
 
 // What dropout multiplies a query's weight for a key by.
 inline float dropout_factor(uint seed, int key, uint threshold, float kept_scale) {
-  return draw(seed, steps(key)) >= threshold ? kept_scale : 0.0f;
+  return random_bits(seed, steps(key)) >= threshold ? kept_scale : 0.0f;
 }
 
 }  // namespace mlm

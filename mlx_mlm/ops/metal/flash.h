@@ -1,7 +1,7 @@
 // What the three kernels of flash attention share.
 //
-// A threadgroup of four SIMD groups owns 32 tokens of one head, and keeps their vectors in registers. It walks over
-// the tokens on the other side, queries or keys, in tiles of 32 that it copies to threadgroup memory. A SIMD group
+// A threadgroup of four SIMD groups owns 32 tokens of one head, and keeps their vectors in registers. If those are
+// queries it loops over the keys, and vice versa, in tiles of 32 that it copies to threadgroup memory. A SIMD group
 // owns 8 tokens, and works on fragments: matrices of 8 x 8, of which each lane holds two neighbours in one row.
 
 #include <metal_simdgroup_matrix>
@@ -46,42 +46,42 @@ inline float2 multiply_add(float2 a, float2 b, float2 c) {
   return reinterpret_cast<thread float2&>(result.thread_elements());
 }
 
-// Elements i and i + 32 of a head are turned together. `turns` is one position's cosines, then its sines.
-inline float2 turned(float first, float second, const device float* turns, int i, float direction) {
-  const float cosine = turns[i];
-  const float sine = direction * turns[HALF_HEAD + i];
+// Elements i and i + 32 of a head are rotated together. `rotations` is one position's cosines, then its sines.
+inline float2 rotated(float first, float second, const device float* rotations, int i, float direction) {
+  const float cosine = rotations[i];
+  const float sine = direction * rotations[HALF_HEAD + i];
   return float2(first * cosine - second * sine, second * cosine + first * sine);
 }
 
-// A lane's part of one token's vector. It is rounded to T after turning, as in a tile, so that all three kernels
+// A lane's part of one token's vector. It is rounded to T after the rotation, as in a tile, so that all three kernels
 // compute the same scores.
 template <bool ROTARY, typename T>
-inline void load_owned(thread float2* parts, const device T* values, const device float* turns, int column) {
+inline void load_owned(thread float2* parts, const device T* values, const device float* rotations, int column) {
   MLM_UNROLL
   for (int part = 0; part < HEAD_PARTS / 2; part++) {
     const int i = part * SIDE + column;
     float2 left = float2(float(values[i]), float(values[HALF_HEAD + i]));
     float2 right = float2(float(values[i + 1]), float(values[HALF_HEAD + i + 1]));
     if (ROTARY) {
-      left = turned(left.x, left.y, turns, i, 1.0f);
-      right = turned(right.x, right.y, turns, i + 1, 1.0f);
+      left = rotated(left.x, left.y, rotations, i, 1.0f);
+      right = rotated(right.x, right.y, rotations, i + 1, 1.0f);
     }
     parts[part] = float2(float(T(left.x)), float(T(right.x)));
     parts[HEAD_PARTS / 2 + part] = float2(float(T(left.y)), float(T(right.y)));
   }
 }
 
-// The reverse: turns a lane's part back, and writes it.
+// The reverse: undoes the rotation of a lane's part, and writes it.
 template <bool ROTARY, typename T>
-inline void store_owned(const thread float2* parts, device T* values, const device float* turns, int column) {
+inline void store_owned(const thread float2* parts, device T* values, const device float* rotations, int column) {
   MLM_UNROLL
   for (int part = 0; part < HEAD_PARTS / 2; part++) {
     const int i = part * SIDE + column;
     float2 left = float2(parts[part].x, parts[HEAD_PARTS / 2 + part].x);
     float2 right = float2(parts[part].y, parts[HEAD_PARTS / 2 + part].y);
     if (ROTARY) {
-      left = turned(left.x, left.y, turns, i, -1.0f);
-      right = turned(right.x, right.y, turns, i + 1, -1.0f);
+      left = rotated(left.x, left.y, rotations, i, -1.0f);
+      right = rotated(right.x, right.y, rotations, i + 1, -1.0f);
     }
     values[i] = T(left.x);
     values[i + 1] = T(right.x);
@@ -101,13 +101,13 @@ inline void clear(thread float2* parts) {
 inline int tile_row(int member) { return member >> 2; }
 
 template <bool ROTARY, typename T>
-inline void fill_tile(threadgroup T* tile, const device T* values, const device float* turns, int member) {
+inline void fill_tile(threadgroup T* tile, const device T* values, const device float* rotations, int member) {
   MLM_UNROLL
   for (int step = 0; step < SIDE; step++) {
     const int i = (member & 3) * SIDE + step;
     float2 pair = float2(float(values[i]), float(values[HALF_HEAD + i]));
     if (ROTARY) {
-      pair = turned(pair.x, pair.y, turns, i, 1.0f);
+      pair = rotated(pair.x, pair.y, rotations, i, 1.0f);
     }
     tile[tile_row(member) * TILE_STRIDE + i] = T(pair.x);
     tile[tile_row(member) * TILE_STRIDE + HALF_HEAD + i] = T(pair.y);

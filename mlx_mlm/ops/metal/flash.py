@@ -7,11 +7,11 @@ import mlx.core as mx
 
 from mlx_mlm.ops.blocks import columns_of, joined_like
 from mlx_mlm.ops.dropout import Dropout
-from mlx_mlm.ops.gradients import custom_function, listed
+from mlx_mlm.ops.gradients import as_list, custom_function
 from mlx_mlm.ops.layout import Layout, Selection
 from mlx_mlm.ops.metal.launch import Output, launch
 from mlx_mlm.ops.metal.softmax_rows import dropout_inputs
-from mlx_mlm.ops.rotary import rotations
+from mlx_mlm.ops.rotary import rotation_table
 
 HEAD_SIZE = 64
 TILE = 32  # tokens that a threadgroup owns
@@ -29,23 +29,25 @@ def flash_attention(
 ) -> mx.array:
     dtype, width = projections[0].dtype, heads * HEAD_SIZE
     queries, keys = len(projections[0]), len(projections[-1])
-    low, high, start, places = layout.starts, layout.ends, layout.starts, layout.offsets
+    low, high, start, positions = layout.starts, layout.ends, layout.starts, layout.offsets
     if radius is not None:
         tokens = mx.arange(keys)
         low, high = mx.maximum(low, tokens - radius), mx.minimum(high, tokens + radius + 1)
-    # A token sees those that see it, so the same bounds say which queries see a key.
-    seeing = seen_by = {"low": low, "high": high}
+    # The mask is symmetric, so the same bounds also give the queries that attend to a key.
+    key_bounds = query_bounds = {"low": low, "high": high}
     if selection is not None:
         index = selection.index
-        seeing = {name: bound[index] for name, bound in seeing.items()}
-        seen_by = {name: mx.searchsorted(index, bound).astype(mx.int32) for name, bound in seen_by.items()}
-        start, places = start[index], places[index]
+        key_bounds = {name: bound[index] for name, bound in key_bounds.items()}
+        query_bounds = {name: mx.searchsorted(index, bound).astype(mx.int32) for name, bound in query_bounds.items()}
+        start, positions = start[index], positions[index]
     common = {
         "start": start,
         "seeds": mx.array([0], mx.uint32) if dropout is None else dropout.seeds(),
-        "query_places": places,
-        "key_places": layout.offsets,
-        "turns": rotations(1, HEAD_SIZE, 1.0) if theta is None else rotations(layout.length, HEAD_SIZE, theta),
+        "query_positions": positions,
+        "key_positions": layout.offsets,
+        "rotations": rotation_table(1, HEAD_SIZE, 1.0)
+        if theta is None
+        else rotation_table(layout.length, HEAD_SIZE, theta),
         "width": mx.array(width, mx.int32),
         **dropout_inputs(dropout),
     }
@@ -69,15 +71,15 @@ def flash_attention(
 
     @custom_function
     def forward(*primals: mx.array) -> list[mx.array]:
-        return run("flash_forward", primals, queries, seeing, mixed=like_queries, log_totals=by_head)
+        return run("flash_forward", primals, queries, key_bounds, result=like_queries, log_totals=by_head)
 
     @forward.vjp
     def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
-        primals, (mixed, log_totals) = listed(primals), outputs
-        saved = {"dmixed": cotangents[0], "log_totals": log_totals}
-        inputs = seeing | saved | {"mixed": mixed}
+        primals, (result, log_totals) = as_list(primals), outputs
+        saved = {"dresult": cotangents[0], "log_totals": log_totals}
+        inputs = key_bounds | saved | {"result": result}
         dq, means = run("flash_queries", primals, queries, inputs, dqueries=like_queries, means=by_head)
-        inputs = seen_by | saved | {"means": means}
+        inputs = query_bounds | saved | {"means": means}
         dk, dv = run("flash_keys", primals, keys, inputs, dkeys=like_keys, dvalues=like_keys)
         return joined_like(primals, [dq, dk, dv])
 

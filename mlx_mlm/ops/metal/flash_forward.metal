@@ -23,7 +23,7 @@ float2 owned[mlm::HEAD_PARTS];
 float2 sums[mlm::HEAD_PARTS];
 mlm::load_owned<ROTARY>(
     owned, queries + mlm::offset_of(query, queries_shape[1], head * mlm::HEAD),
-    turns + (ROTARY ? query_places[query] * mlm::HEAD : 0), column);
+    rotations + (ROTARY ? query_positions[query] * mlm::HEAD : 0), column);
 mlm::clear(sums);
 float peak = -FLT_MAX;
 float total = 0.0f;  // of this lane's columns
@@ -34,9 +34,9 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   mlm::fill_tile<ROTARY>(
       key_tile, keys + mlm::offset_of(copied, keys_shape[1], key_column + head * mlm::HEAD),
-      turns + (ROTARY ? key_places[copied] * mlm::HEAD : 0), member);
+      rotations + (ROTARY ? key_positions[copied] * mlm::HEAD : 0), member);
   mlm::fill_tile<false>(
-      value_tile, values + mlm::offset_of(copied, values_shape[1], value_column + head * mlm::HEAD), turns, member);
+      value_tile, values + mlm::offset_of(copied, values_shape[1], value_column + head * mlm::HEAD), rotations, member);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   float2 scores[mlm::TILE_PARTS];
@@ -79,7 +79,7 @@ if (own < count) {
   for (int part = 0; part < mlm::HEAD_PARTS; part++) {
     sums[part] = sums[part] * share;
   }
-  mlm::store_owned<false>(sums, mixed + mlm::offset_of(query, width, head * mlm::HEAD), turns, column);
+  mlm::store_owned<false>(sums, result + mlm::offset_of(query, width, head * mlm::HEAD), rotations, column);
   if (column == 0) {
     log_totals[mlm::offset_of(head, count, query)] = peak + metal::precise::log2(total);
   }

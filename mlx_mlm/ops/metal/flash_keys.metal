@@ -1,9 +1,9 @@
 // The second half of attention's backward pass: the gradients of the keys and values. Here a threadgroup owns 32 keys
-// and walks over queries, so scores are transposed, and no two threadgroups add to the same place.
+// and loops over queries, so scores are transposed, and no two threadgroups add to the same address.
 // Key i is seen by the queries from low[i] to before high[i], which may be none.
 
 threadgroup T query_tile[mlm::TILE * mlm::TILE_STRIDE];
-threadgroup T slope_tile[mlm::TILE * mlm::TILE_STRIDE];
+threadgroup T dresult_tile[mlm::TILE * mlm::TILE_STRIDE];
 threadgroup float tile_log_totals[mlm::TILE];
 threadgroup float tile_means[mlm::TILE];
 threadgroup uint tile_seeds[mlm::TILE];
@@ -19,16 +19,16 @@ const int column = mlm::fragment_column(lane);
 const int begin = low[key];
 const int end = high[key];
 const int last = high[metal::min(first + mlm::TILE, count) - 1];
-const device float* own_turns = turns + (ROTARY ? key_places[key] * mlm::HEAD : 0);
+const device float* own_rotations = rotations + (ROTARY ? key_positions[key] * mlm::HEAD : 0);
 
 float2 own_keys[mlm::HEAD_PARTS];
 float2 own_values[mlm::HEAD_PARTS];
 float2 key_sums[mlm::HEAD_PARTS];
 float2 value_sums[mlm::HEAD_PARTS];
 mlm::load_owned<ROTARY>(
-    own_keys, keys + mlm::offset_of(key, keys_shape[1], key_column + head * mlm::HEAD), own_turns, column);
+    own_keys, keys + mlm::offset_of(key, keys_shape[1], key_column + head * mlm::HEAD), own_rotations, column);
 mlm::load_owned<false>(
-    own_values, values + mlm::offset_of(key, values_shape[1], value_column + head * mlm::HEAD), turns, column);
+    own_values, values + mlm::offset_of(key, values_shape[1], value_column + head * mlm::HEAD), rotations, column);
 mlm::clear(key_sums);
 mlm::clear(value_sums);
 
@@ -37,8 +37,8 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   mlm::fill_tile<ROTARY>(
       query_tile, queries + mlm::offset_of(copied, queries_shape[1], head * mlm::HEAD),
-      turns + (ROTARY ? query_places[copied] * mlm::HEAD : 0), member);
-  mlm::fill_tile<false>(slope_tile, dmixed + mlm::offset_of(copied, width, head * mlm::HEAD), turns, member);
+      rotations + (ROTARY ? query_positions[copied] * mlm::HEAD : 0), member);
+  mlm::fill_tile<false>(dresult_tile, dresult + mlm::offset_of(copied, width, head * mlm::HEAD), rotations, member);
   if ((member & 3) == 0) {
     tile_log_totals[mlm::tile_row(member)] = log_totals[mlm::offset_of(head, queries_shape[0], copied)];
     tile_means[mlm::tile_row(member)] = means[mlm::offset_of(head, queries_shape[0], copied)];
@@ -49,7 +49,7 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
   MLM_UNROLL
   for (int part = 0; part < mlm::TILE_PARTS; part++) {
     const float2 scores = mlm::inner_products(own_keys, query_tile, part, lane) * (mlm::SCALE * mlm::LOG2_E);
-    const float2 dweights = mlm::inner_products(own_values, slope_tile, part, lane);
+    const float2 dweights = mlm::inner_products(own_values, dresult_tile, part, lane);
     float2 weights = float2(0.0f, 0.0f);
     float2 dscores = float2(0.0f, 0.0f);
     MLM_UNROLL
@@ -61,13 +61,13 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
       weights[i] = seen ? weight * factor : 0.0f;
       dscores[i] = seen ? mlm::SCALE * weight * (factor * dweights[i] - tile_means[row]) : 0.0f;
     }
-    mlm::add_weighted(value_sums, weights, slope_tile, part, lane);
+    mlm::add_weighted(value_sums, weights, dresult_tile, part, lane);
     mlm::add_weighted(key_sums, dscores, query_tile, part, lane);
   }
 }
 
 if (own < count) {
-  const size_t place = mlm::offset_of(key, width, head * mlm::HEAD);
-  mlm::store_owned<ROTARY>(key_sums, dkeys + place, own_turns, column);
-  mlm::store_owned<false>(value_sums, dvalues + place, turns, column);
+  const size_t offset = mlm::offset_of(key, width, head * mlm::HEAD);
+  mlm::store_owned<ROTARY>(key_sums, dkeys + offset, own_rotations, column);
+  mlm::store_owned<false>(value_sums, dvalues + offset, rotations, column);
 }

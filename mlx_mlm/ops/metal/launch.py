@@ -10,7 +10,7 @@ import mlx.core as mx
 LANES = 32  # of a SIMD group
 
 Output = tuple[Sequence[int], mx.Dtype]
-UNUSED = (1,)  # A kernel's outputs are fixed, so one that a variant leaves alone gets this shape.
+UNUSED = (1,)  # A kernel's outputs are fixed, so one that a variant does not write gets this shape.
 
 
 def source(file: str) -> str:
@@ -38,10 +38,10 @@ def launch(
     group: tuple[int, int, int],
     headers: tuple[str, ...] = (),
 ) -> list[mx.array]:
-    """Run ``name``.metal on at least so many ``threads``, in whole threadgroups of the shape ``group``.
+    """Run ``name``.metal on at least ``threads`` threads, in whole threadgroups of the shape ``group``.
 
     MLX writes the kernel's signature from the names of ``inputs`` and ``outputs``. It moves an input of fewer than
-    eight elements to another address space, so a body takes no pointer to one that can be so small.
+    eight elements to another address space, so a kernel must not take a pointer to an input that can be that small.
     """
     return kernel(name, tuple(inputs), tuple(outputs), headers)(
         inputs=list(inputs.values()),

@@ -7,9 +7,9 @@ import mlx.core as mx
 from mlx_mlm.ops.gradients import custom_function
 from mlx_mlm.ops.metal.launch import LANES, UNUSED, Output, launch
 
-WIDEST = 1024  # A lane holds four values for every 32nd column, and more would not fit its registers.
+MAX_WIDTH = 1024  # A lane holds four values for every 32nd column, and more would not fit its registers.
 SIMDGROUPS = 4
-ROWS = 8  # that one SIMD group sums the weight's gradient over
+ROWS = 8  # One SIMD group sums the weight's gradient over this many rows.
 
 
 def layer_norm(eps: float, dtype: mx.Dtype, x: mx.array, weight: mx.array, *bias: mx.array) -> mx.array:

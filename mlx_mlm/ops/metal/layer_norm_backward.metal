@@ -20,12 +20,12 @@ for (int i = 0; i < COUNT; i++) {
 for (int row = part * ROWS; row < end; row++) {
   const size_t start = size_t(row) * size_t(WIDTH);
   float values[COUNT];
-  float slopes[COUNT];
+  float grads[COUNT];
   MLM_UNROLL
   for (int i = 0; i < COUNT; i++) {
     const int column = i * mlm::LANES + lane;
     values[i] = column < WIDTH ? x[start + column] : 0.0f;
-    slopes[i] = column < WIDTH ? float(dy[start + column]) : 0.0f;
+    grads[i] = column < WIDTH ? float(dy[start + column]) : 0.0f;
   }
   const float factor = mlm::normalise<WIDTH, COUNT>(values, lane, eps);
 
@@ -34,11 +34,11 @@ for (int row = part * ROWS; row < end; row++) {
   MLM_UNROLL
   for (int i = 0; i < COUNT; i++) {
     const int column = i * mlm::LANES + lane;
-    weight_sums[i] += slopes[i] * values[i];
-    offset_sums[i] += slopes[i];
-    slopes[i] *= column < WIDTH ? weight[column] : 0.0f;
-    sum += slopes[i];
-    product += slopes[i] * values[i];
+    weight_sums[i] += grads[i] * values[i];
+    offset_sums[i] += grads[i];
+    grads[i] *= column < WIDTH ? weight[column] : 0.0f;
+    sum += grads[i];
+    product += grads[i] * values[i];
   }
   const float mean = metal::simd_sum(sum) / float(WIDTH);
   const float mean_product = metal::simd_sum(product) / float(WIDTH);
@@ -46,7 +46,7 @@ for (int row = part * ROWS; row < end; row++) {
   for (int i = 0; i < COUNT; i++) {
     const int column = i * mlm::LANES + lane;
     if (column < WIDTH) {
-      dx[start + column] = factor * (slopes[i] - mean - values[i] * mean_product);
+      dx[start + column] = factor * (grads[i] - mean - values[i] * mean_product);
     }
   }
 }

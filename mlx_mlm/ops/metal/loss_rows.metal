@@ -125,7 +125,7 @@ if (GRADIENT) {
   const float elsewhere = weight * smoothing * share;
   const float at_target = weight * (1.0f - smoothing) + elsewhere;
   for (int first = member * RUN; first < whole; first += THREADS * RUN) {
-    // All the reads come before the writes: the compiler cannot tell that the buffers are apart.
+    // All the reads come before the writes: the compiler cannot tell that the buffers do not overlap.
     float values[RUN];
     for (int i = 0; i < RUN; i++) {
       values[i] = float(logits[start + first + i]) + bias[first + i];

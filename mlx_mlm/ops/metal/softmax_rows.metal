@@ -38,17 +38,17 @@ mean = metal::simd_sum(mean) * share;
 
 for (int column = lane; column < size; column += mlm::LANES) {
   float kept = 0.0f;
-  float slope = 0.0f;
+  float dscore = 0.0f;
   if (column >= begin && column < end) {
     const float weight = share * mlm::power_of_two(mlm::LOG2_E * (float(scores[first + column]) - peak));
     const float factor = DROPOUT ? mlm::dropout_factor(seed, key + column, threshold, kept_scale) : 1.0f;
     kept = weight * factor;
     if (BACKWARD) {
-      slope = scale * weight * (factor * float(dweights[first + column]) - mean);
+      dscore = scale * weight * (factor * float(dweights[first + column]) - mean);
     }
   }
   weights[first + column] = T(kept);
   if (BACKWARD) {
-    dscores[first + column] = T(slope);
+    dscores[first + column] = T(dscore);
   }
 }

@@ -80,7 +80,7 @@ def kernel_sources(install):
 @pytest.fixture
 def first_use(monkeypatch, tmp_path):
     """No op has chosen a Metal path yet, and no race is recorded."""
-    monkeypatch.setattr(dispatch, "_said", set())
+    monkeypatch.setattr(dispatch, "_logged", set())
     monkeypatch.setattr(races, "cache_folder", lambda name: tmp_path / name)
     for op in every_op():
         monkeypatch.setattr(op, "choices", {key: value for key, value in op.choices.items() if key == "native"})

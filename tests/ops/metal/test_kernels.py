@@ -10,9 +10,9 @@ from mlx_mlm.ops import attention_weights, dispatch, races
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention, cross_attention
 from mlx_mlm.ops.diagnosis import every_op
-from mlx_mlm.ops.dropout import Dropout, draw
+from mlx_mlm.ops.dropout import Dropout, random_bits
 from mlx_mlm.ops.layer_norm import layer_norm
-from mlx_mlm.ops.layout import Facing, Layout, Selection
+from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from mlx_mlm.ops.metal import launch
 from tests.ops.metal.checks import check_source, needs_clang
 from tests.support.attention import by_head, draws, rows_of, visible
@@ -28,7 +28,7 @@ def kernels(mac, monkeypatch):
 
     def use(*names):
         used = set()
-        monkeypatch.setattr(dispatch, "FEWEST_TOKENS", 0)
+        monkeypatch.setattr(dispatch, "MIN_TOKENS", 0)
         monkeypatch.setattr(attention_weights, "FUSED_HEAD_SIZES", ())
 
         def choose(op, kernel, _shape_class):
@@ -110,8 +110,8 @@ def dropout_factors(drop, documents):
     """(rows, heads, queries, keys), from the definition: a draw for each query's seed, head and key's offset."""
     rows, length = documents.shape
     starts = Layout.of(documents).starts.reshape(rows, 1, length, 1)
-    seeds = draw(drop.seeds().reshape(rows, 1, length, 1), mx.arange(HEADS)[:, None, None])
-    numbers = np.array(draw(seeds, mx.arange(rows * length).reshape(rows, 1, 1, length) - starts))
+    seeds = random_bits(drop.seeds().reshape(rows, 1, length, 1), mx.arange(HEADS)[:, None, None])
+    numbers = np.array(random_bits(seeds, mx.arange(rows * length).reshape(rows, 1, 1, length) - starts))
     return torch.tensor((numbers >= drop.threshold) / (1 - drop.rate))
 
 
@@ -197,7 +197,7 @@ def test_the_row_kernel_serves_causal_and_cross_attention(kernels, quick_gpu):
 
     arrays = draws((documents.size, WIDTH), (source.size, WIDTH), (source.size, WIDTH))
     assert_matches(
-        lambda *qkv: cross_attention(*qkv, Facing.of(documents, source), heads=HEADS), theirs, arrays, mx.float32
+        lambda *qkv: cross_attention(*qkv, CrossLayout.of(documents, source), heads=HEADS), theirs, arrays, mx.float32
     )
     assert used
 
@@ -219,7 +219,9 @@ OURS = [op for op in every_op() if op.metal and op.name != "fused_attention"]
 @needs_clang
 @pytest.mark.parametrize("op", OURS, ids=lambda op: op.name)
 def test_every_kernel_passes_the_compile_checks(op, kernel_sources, mac):
-    for shape_class, dtype in zip(op.metal.usual(mx.bfloat16), (mx.bfloat16, mx.float16, mx.float32), strict=False):
+    for shape_class, dtype in zip(
+        op.metal.default_classes(mx.bfloat16), (mx.bfloat16, mx.float16, mx.float32), strict=False
+    ):
         call, arrays = op.metal.trial(shape_class._replace(dtype=dtype), False)
         call(op.metal.function, *arrays)
     assert kernel_sources
@@ -239,7 +241,7 @@ def test_inputs_of_few_elements_pass_the_compile_checks(kernel_sources, kernels)
 
 @pytest.mark.parametrize("op", [op for op in every_op() if op.metal], ids=lambda op: op.name)
 def test_the_kernels_of_a_default_step_pass_their_self_checks(op, mac, quick_gpu):
-    for shape_class in op.metal.usual(mx.bfloat16):
+    for shape_class in op.metal.default_classes(mx.bfloat16):
         assert op.choice(shape_class).path == "metal", op.choice(shape_class).reason
 
 
@@ -252,7 +254,7 @@ def test_every_race_can_be_traced_in_the_middle_of_tracing_a_step(backward, kern
 
     def step(x):
         for op in every_op() if backward else OURS:
-            for shape_class in op.metal.usual(mx.float16) if op.metal else ():
+            for shape_class in op.metal.default_classes(mx.float16) if op.metal else ():
                 choice = op.choice(shape_class._replace(backward=backward))
                 assert choice.path == "metal", choice.reason
         return x.sum()
@@ -273,7 +275,7 @@ def test_one_short_text_builds_no_kernel_and_many_do(kernel_sources, mac, monkey
 
 # The op, its class among the usual ones, the file, and the edit.
 SPOILED = {
-    "a wrong slope": ("activation", 0, "activation.h", "share + 0.398942280f * x * bell", "share"),
+    "a wrong derivative": ("activation", 0, "activation.h", "factor + 0.398942280f * x * gaussian", "factor"),
     "a norm's gradient without its mean": ("layer_norm", 0, "layer_norm_backward.metal", " - mean - ", " - "),
     "a row's gradient without its mean": ("attention_weights", 0, "softmax_rows.metal", " - mean)", ")"),
     "keys' gradients without dropout": ("attention", 2, "flash_keys.metal", "factor * dweights", "dweights"),
@@ -290,5 +292,5 @@ def test_the_self_check_refuses_a_spoiled_kernel(fault, mac, quick_gpu, monkeypa
     monkeypatch.setattr(
         launch, "source", lambda file: source(file).replace(old, new) if file == spoiled else source(file)
     )
-    choice = op.choice(op.metal.usual(mx.bfloat16)[number])
+    choice = op.choice(op.metal.default_classes(mx.bfloat16)[number])
     assert choice.path == "reference" and "differs" in choice.reason

@@ -87,7 +87,7 @@ def test_evaluation_asks_the_kernel_for_no_gradient(launches):
 
 def test_the_kernel_passes_its_self_check_in_silence(gpu, mac, caplog):
     Problem.random(5, 301).assert_match_pytorch()
-    assert OP.choice(*OP.metal.usual(mx.float32)).path == "metal"
+    assert OP.choice(*OP.metal.default_classes(mx.float32)).path == "metal"
     assert warnings(caplog) == []
 
 
@@ -105,7 +105,7 @@ def test_a_bad_kernel_gives_way_to_the_reference_with_one_warning(fault, mac, gp
     install(gpu, lambda source: source.replace(old, new, 1))
     for rows in (5, 9):
         Problem.random(rows, 1301).assert_match_pytorch(label_smoothing=0.1)
-    assert OP.choice(*OP.metal.usual(mx.float32)).path == "reference"
+    assert OP.choice(*OP.metal.default_classes(mx.float32)).path == "reference"
     (warning,) = warnings(caplog)
     assert "masked_loss uses its slower reference" in warning
     assert reason in warning
