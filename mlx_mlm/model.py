@@ -1,4 +1,4 @@
-"""``load`` and ``Model``: read a checkpoint once, then call it as often as you like."""
+"""``load`` and ``Model``: read a checkpoint once, and use it for many calls."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ TextsOrPairs = str | Iterable[str | Sequence[str]]
 class Model(Pretrained):
     """A loaded checkpoint. Each method is the function of the same name in ``mlx_mlm``, with ``model=self``.
 
-    A method that the checkpoint cannot serve, such as ``fill_mask`` on a classifier, raises ``MlxMlmError``.
+    A method that the checkpoint does not support, such as ``fill_mask`` on a classifier, raises ``MlxMlmError``.
     """
 
     def fill_mask(self, texts: Texts, **options: Unpack[keywords.ModelFillMask]) -> list["FilledText"]:
@@ -75,7 +75,7 @@ def _as_model(loaded: Pretrained) -> Model:
     model = Model(**{field.name: getattr(loaded, field.name) for field in dataclasses.fields(loaded) if field.init})
     model.portable = loaded.portable
     if model.task == ENCODER:
-        # Read an embedder's files now, with its weights. If they are faulty, only ``embed`` has to fail.
+        # Read an embedder's files now, with its weights. If they are faulty, only ``embed`` reports it.
         with contextlib.suppress(MlxMlmError):
             _ = model.recipe
     return model

@@ -47,7 +47,7 @@ def _command(name: str) -> click.Command | None:
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        # Not through click, whose own stream would write past a progress bar.
+        # Not through click, whose stream would bypass the progress bar and garble it.
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 

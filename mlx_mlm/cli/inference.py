@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.scorer import ScoredText
 
 MAX_INPUT = 64 * 2**20
-BAR = 30  # columns for a probability of 1
-SHOWN = 4  # how many numbers of a vector are printed
+BAR_WIDTH = 30  # columns for a probability of 1
+NUMBERS_SHOWN = 4  # how many numbers of a vector are printed
 
 
 @click.command("fill-mask")
@@ -67,7 +67,7 @@ def _standard_input(asked_for: bool) -> list[str]:
     return lines
 
 
-def _shown(text: str) -> str:
+def _escaped(text: str) -> str:
     """Escape control characters, so that a text or a vocabulary cannot send commands to the terminal."""
     return "".join(repr(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
 
@@ -78,7 +78,7 @@ def _width(text: str) -> int:
 
 def _fills_table(result: "FilledText", *, bars: bool) -> str:
     """The fills of one text. click drops the styles if the output is not a terminal."""
-    lines = [click.style(_shown(result.text), bold=True)]
+    lines = [click.style(_escaped(result.text), bold=True)]
     # Masks that were filled together have the same sentences, and get a column each.
     if len({tuple(fill.sequence for fill in fills) for fills in result.masks}) == 1:
         return "\n".join(lines + _fill_rows(result.masks, bars))
@@ -90,14 +90,14 @@ def _fills_table(result: "FilledText", *, bars: bool) -> str:
 def _fill_rows(masks: list[list["Fill"]], bars: bool) -> list[str]:
     columns, lines = [], []
     for fills in masks:
-        tokens = [_shown(fill.token) if fill.token.strip() else repr(fill.token) for fill in fills]
+        tokens = [_escaped(fill.token) if fill.token.strip() else repr(fill.token) for fill in fills]
         widest = max(map(_width, tokens), default=0)
         columns.append([token + " " * (widest - _width(token)) for token in tokens])
     for fill, *cells in zip(masks[0], *columns, strict=True):
         score = f"{fill.score:.4f}" if fill.score >= 1e-4 else f"{fill.score:.0e}"
         line = f"  {' | '.join(cells)}  {score:>6}"
         if bars:
-            whole, eighths = divmod(round(fill.score * BAR * 8), 8)
+            whole, eighths = divmod(round(fill.score * BAR_WIDTH * 8), 8)
             line += "  " + click.style("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), fg="cyan")
         lines.append(line)
     return lines
@@ -190,11 +190,11 @@ def embed(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     from mlx_mlm.inference.embed import json_lines
 
     with closing(mlx_mlm.stream_vectors(given, **options)) as stream:
-        for some, vectors in stream:
+        for batch, vectors in stream:
             if as_json:
-                for line in json_lines(some, vectors):
+                for line in json_lines(batch, vectors):
                     click.echo(line)
             elif not settings.output:
-                for text, vector in zip(some, vectors, strict=True):
-                    start = " ".join(f"{number:7.4f}" for number in vector[:SHOWN])
+                for text, vector in zip(batch, vectors, strict=True):
+                    start = " ".join(f"{number:7.4f}" for number in vector[:NUMBERS_SHOWN])
                     click.echo(f"[{start} ... {len(vector):,} in all]\t{printable(text)}")

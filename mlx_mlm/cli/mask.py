@@ -13,6 +13,7 @@ import click
 from mlx_mlm.cli.options import json_option, settings_options
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
+from mlx_mlm.data.files import Notes, printable
 from mlx_mlm.data.options import MaskingOptions, ReadOptions, default_rate
 
 if TYPE_CHECKING:
@@ -47,14 +48,14 @@ def mask(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
         raise MlxMlmError("--data is for --masking pmi. Give the text to mask as an argument, or pipe it in.")
     if not texts and (sys.stdin is None or sys.stdin.isatty()):
         raise MlxMlmError('There is no text to mask. Give one, as in: mlx-mlm mask "Paris is the capital of France."')
-    lines = [line for text in texts or ["-"] for line in (_standard_input(settings) if text == "-" else [_typed(text)])]
+    lines = [line for text in texts or ["-"] for line in (_stdin_lines(settings) if text == "-" else [_decoded(text)])]
     masker = _masker(settings, lines)
     for number, result in enumerate(result for line in lines for result in _masked(line, masker, settings)):
         separator = "\n" if number else ""
         click.echo(json.dumps(result) if as_json else separator + _rendered(result, masker.copies))
 
 
-def _typed(argument: str) -> str:
+def _decoded(argument: str) -> str:
     try:
         # In an ASCII locale, Python leaves the non-ASCII bytes of an argument undecoded.
         text = unicodedata.normalize("NFC", argument.encode("utf-8", "surrogateescape").decode()).strip()
@@ -65,8 +66,7 @@ def _typed(argument: str) -> str:
     return text
 
 
-def _standard_input(settings: MaskSettings) -> list[str]:
-    from mlx_mlm.data.files import Notes
+def _stdin_lines(settings: MaskSettings) -> list[str]:
     from mlx_mlm.data.records import read_texts
     from mlx_mlm.data.sources import STDIN, open_source
 
@@ -128,10 +128,8 @@ def _replacement(old: int, new: int, mask: int) -> str:
     return "mask" if new == mask else "random"
 
 
-def _shown(text: str) -> str:
+def _escaped(text: str) -> str:
     """The whole text with control characters escaped, so that it cannot send commands to the terminal."""
-    from mlx_mlm.data.files import printable
-
     return printable(text, len(text))
 
 
@@ -142,11 +140,11 @@ def _rendered(result: dict[str, Any], copies: int) -> str:
     for place, ((start, end), fate) in enumerate(zip(result["offsets"], fates, strict=True)):
         if fate is None:
             continue
-        # The tokens of one character share its offsets, and a token's may take in the space before it.
+        # The tokens of one character share its offsets, and a token's offsets may include the space before it.
         end = max(end, done)
         start = end - len(text[max(start, done) : end].lstrip(" "))
-        between, own = _shown(text[done:start]), _shown(text[start:end])
-        seen = own if fate == "kept" else _shown(result["input_tokens"][place])
+        between, own = _escaped(text[done:start]), _escaped(text[start:end])
+        seen = own if fate == "kept" else _escaped(result["input_tokens"][place])
         above += [between, click.style(f"{{{own}}}", fg=_COLOURS[fate], bold=True) if place in targets else own]
         below += [between, click.style(f"<{seen}>" if fate == "random" else seen, fg=_COLOURS[fate])]
         done = end
@@ -156,7 +154,7 @@ def _rendered(result: dict[str, Any], copies: int) -> str:
     )
     tokens = sum(end > 0 for _, end in result["offsets"])
     copy = f"Copy {result['copy'] + 1} of {copies}. " if copies > 1 else ""
-    rest = _shown(text[done:])
+    rest = _escaped(text[done:])
     return (
         f"Targets  {''.join(above)}{rest}\nInput    {''.join(below)}{rest}\n"
         f"         {copy}{len(targets)} of {tokens} tokens: {shares}"

@@ -95,7 +95,7 @@ def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str =
 
 
 def present_fields(result: Any) -> dict[str, Any]:
-    """A dataclass as a dictionary, without what is None."""
+    """A dataclass as a dictionary, without the fields that are None."""
     return dataclasses.asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
 
 

@@ -1,4 +1,4 @@
-"""Flags as people type them: with underscores, with True after a switch, or after a glob that the shell expanded."""
+"""Other ways to type flags: with underscores, with True after a switch, or after a glob that the shell expanded."""
 
 import click
 

@@ -95,7 +95,7 @@ def failures_explained() -> Iterator[None]:
             raise MlxMlmError(explain(error)) from error
         if isinstance(error, ImportError) and (problem := platform_problem()):
             raise MlxMlmError(problem) from error
-        # What macOS answers to a process that may not wait for a download.
+        # macOS gives this error for a cloud file, if the process is not allowed to wait for its download.
         if isinstance(error, OSError) and error.errno == errno.EDEADLK and platform.system() == "Darwin":
             raise not_downloaded(str(error.filename or "A file that this command reads"), error) from error
         raise

@@ -20,7 +20,7 @@ SF_DATALESS = 0x40000000  # of sys/stat.h. Python names it only from 3.13.
 
 @contextmanager
 def kept_awake() -> Iterator[None]:
-    """Prevent idle sleep, which GPU work alone does not. The display may still sleep, and so does a closed laptop."""
+    """Prevent idle sleep; GPU work alone does not. The display may still sleep, and so does a closed laptop."""
     if platform.system() != "Darwin" or _held.get():
         yield
         return

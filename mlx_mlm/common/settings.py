@@ -40,7 +40,7 @@ class Declaration:
     below: float | None = None
     parse: Callable[[str], Any] | None = None
     metavar: str | None = None
-    hidden: bool = False  # from --help, in a command that inherits it and has no use for it
+    hidden: bool = False  # left out of --help, in a command that inherits the setting and does not use it
     path: bool = False  # The value may name a file or a folder, so a run records it as an absolute path.
     group: str = OTHER_GROUP  # its heading in --help
 

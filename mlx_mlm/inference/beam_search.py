@@ -8,7 +8,6 @@ import bisect
 import functools
 import itertools
 import math
-import unicodedata
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,17 +17,17 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.forward import NotFiniteError
 from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
 from mlx_mlm.inference.settings import MAX_BEAMS, FillMaskSettings
-from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.pretrained.tokenizer import Tokenizer, is_word_character
 
 MAX_MASKS = 32  # the most masks that are filled together
-MAX_WORK = 2_000_000  # tokens that the search of one text may put through the model
+MAX_WORK = 2_000_000  # tokens that the model may compute in the search of one text
 
 
 class Row(NamedTuple):
     """Token ids without special tokens, and the indices to predict, in order."""
 
     ids: list[int]
-    places: list[int]
+    positions: list[int]
 
 
 class Beam(NamedTuple):
@@ -39,7 +38,7 @@ class Beam(NamedTuple):
     pieces: tuple[int, ...] = ()
 
 
-class Best:
+class TopBeams:
     """Keeps the ``size`` likeliest beams, best first. If beams have the same key, only the best is kept."""
 
     def __init__(self, size: int) -> None:
@@ -48,32 +47,32 @@ class Best:
         self._keys: list[Hashable] = []
 
     @property
-    def floor(self) -> float:
+    def threshold(self) -> float:
         """The score that a beam must exceed. Further tokens only lower a beam's score."""
         return self.beams[-1].score if len(self.beams) == self.size else -math.inf
 
-    def offer(self, beam: Beam, key: Hashable = None) -> None:
+    def add(self, beam: Beam, key: Hashable = None) -> None:
         if key is not None and key in self._keys:
             duplicate = self._keys.index(key)
             if self.beams[duplicate].score >= beam.score:
                 return
             del self.beams[duplicate], self._keys[duplicate]
-        place = bisect.bisect_right(self.beams, -beam.score, key=lambda kept: -kept.score)
-        self.beams.insert(place, beam)
-        self._keys.insert(place, key)
+        position = bisect.bisect_right(self.beams, -beam.score, key=lambda kept: -kept.score)
+        self.beams.insert(position, beam)
+        self._keys.insert(position, key)
         del self.beams[self.size :], self._keys[self.size :]
 
 
-def candidates(beam: Beam, scores: np.ndarray, allowed: np.ndarray, *rankings: Best) -> Iterator[Beam]:
-    """``beam`` extended by each ``allowed`` id, best first, while its score is above the floor of all ``rankings``."""
+def candidates(beam: Beam, scores: np.ndarray, allowed: np.ndarray, *rankings: TopBeams) -> Iterator[Beam]:
+    """``beam`` extended by each ``allowed`` id, best first, while it beats the threshold of all ``rankings``."""
     totals = beam.score + scores[allowed].astype(np.float64)
     left, chunk = np.arange(len(allowed)), 256
     # Few candidates are needed, so the vocabulary is sorted one chunk at a time.
-    while len(left := left[totals[left] > max(best.floor for best in rankings)]):
+    while len(left := left[totals[left] > max(best.threshold for best in rankings)]):
         order = left[np.argpartition(-totals[left], min(chunk, len(left) - 1))]
         top, left, chunk = order[:chunk], order[chunk:], chunk * 4
         for index in top[np.lexsort((top, -totals[top]))]:
-            if totals[index] <= max(best.floor for best in rankings):
+            if totals[index] <= max(best.threshold for best in rankings):
                 return
             yield Beam(float(totals[index]), beam.words, (*beam.pieces, int(allowed[index])))
 
@@ -92,7 +91,7 @@ def shifted(logits: np.ndarray, model: str) -> np.ndarray:
     return logits - top
 
 
-def normalized(logits: np.ndarray) -> np.ndarray:
+def log_softmax(logits: np.ndarray) -> np.ndarray:
     """Log-probabilities, from :func:`shifted` logits."""
     return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
@@ -118,7 +117,7 @@ def check_search(
 
 SEARCHES = 32  # searches that share their forward passes
 
-# Yields the number of each row, in any order, with the log-probability of every id at its one place.
+# Yields the number of each row, in any order, with the log-probability of every id at its only position.
 Predict = Callable[[Sequence[Row]], Iterator[tuple[int, np.ndarray]]]
 
 
@@ -131,7 +130,7 @@ def search_words(
     searches = (
         (number, _Search(item, masks, wanted[number], settings, window))
         for number, item in enumerate(masked)
-        for every in [list(range(len(item.places)))]
+        for every in [list(range(len(item.positions)))]
         for masks in ([every] if settings.joint else [[mask] for mask in every])
     )
     while group := list(itertools.islice(searches, SEARCHES)):
@@ -182,9 +181,9 @@ class _Search:
     def _start_mask(self, parents: list[Beam]) -> None:
         """Start on the next mask."""
         self.mask, *self.masks = self.masks
-        self.done = Best(self.settings.width if self.masks else self.settings.count)
-        # Words of each size have a beam of their own: a short word's first piece is far likelier than a long one's.
-        self._growing: dict[int, Best] = {}
+        self.done = TopBeams(self.settings.width if self.masks else self.settings.count)
+        # Each word length has a separate set of beams: a short word's first piece is far likelier than a long one's.
+        self._growing: dict[int, TopBeams] = {}
         self._forced: list[_Step] = []
         by_size = _grouped(self.targets[self.mask], lambda word: len(word.ids))
         by_size = by_size or {size: [] for size in range(1, self.max_pieces + 1)}
@@ -192,16 +191,16 @@ class _Search:
 
     def row(self, step: _Step) -> Row:
         item, (_, words, pieces) = self.item, step.beam
-        place = item.places[self.mask]
+        position = item.positions[self.mask]
         # Only what a window can reach is copied, since the text may be very long.
-        before, start = [], max(0, place - self.window)
+        before, start = [], max(0, position - self.window)
         for mask, word in words.items():
-            if item.places[mask] >= start:
-                before += [*item.ids[start : item.places[mask]], *word.ids]
-                start = item.places[mask] + 1
-        before += item.ids[start:place]
-        hidden = [item.tokenizer.mask_id] * (step.size - len(pieces))
-        ids = [*before, *pieces, *hidden, *item.ids[place + 1 : place + 1 + self.window]]
+            if item.positions[mask] >= start:
+                before += [*item.ids[start : item.positions[mask]], *word.ids]
+                start = item.positions[mask] + 1
+        before += item.ids[start:position]
+        masks_left = [item.tokenizer.mask_id] * (step.size - len(pieces))
+        ids = [*before, *pieces, *masks_left, *item.ids[position + 1 : position + 1 + self.window]]
         start = window_start(len(before), len(before) + step.size - 1, len(ids), self.window)
         return Row(ids[start : start + self.window], [len(before) + len(pieces) - start])
 
@@ -215,8 +214,8 @@ class _Search:
                 else:
                     self._forced.append(_Step(longer, step.size, words))
             return
-        best = self.done if last else self._growing.setdefault(step.size, Best(self.settings.width))
-        everything, starts, continuations = _pieces(self.item.tokenizer, self.item.subword_prefix)
+        best = self.done if last else self._growing.setdefault(step.size, TopBeams(self.settings.width))
+        everything, starts, continuations = _pieces(self.item.tokenizer)
         if beam.pieces:
             allowed = continuations
         else:
@@ -227,14 +226,14 @@ class _Search:
             if last:
                 self._finish(longer, self.item.word(longer.pieces))
             else:
-                best.offer(longer)
+                best.add(longer)
 
     def _finish(self, beam: Beam, word: Word) -> None:
-        self.done.offer(Beam(beam.score, beam.words | {self.mask: word}))
+        self.done.add(Beam(beam.score, beam.words | {self.mask: word}))
 
     def advance(self) -> None:
         grown = [_Step(beam, size, []) for size, best in self._growing.items() for beam in best.beams]
-        self.steps = [step for step in grown + self._forced if step.beam.score > self.done.floor]
+        self.steps = [step for step in grown + self._forced if step.beam.score > self.done.threshold]
         self._growing, self._forced = {}, []
         if not self.steps and self.masks:
             self._start_mask(self.done.beams)
@@ -246,7 +245,7 @@ class _Search:
         """
         text = self.item.word(pieces).text
         letters = text if whole else text.rstrip(" \ufffd")
-        if not all(unicodedata.category(letter)[0] in "LMN" for letter in letters):
+        if not all(map(is_word_character, letters)):
             return False
         return letters != text or self.item.pieces(mask, text) == pieces
 
@@ -256,11 +255,11 @@ def _grouped(words: list[Word], key: Callable[[Word], int]) -> dict[int, list[Wo
 
 
 @functools.lru_cache(maxsize=1)
-def _pieces(tokenizer: Tokenizer, subword_prefix: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _pieces(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The ids of all ordinary tokens, of those that can follow a space, and of those that continue a word."""
     tokens = ordinary_tokens(tokenizer)
     ids = np.array(list(tokens))
-    marked = np.array([token.startswith(subword_prefix or SPACE_MARKS) for token in tokens.values()])
+    marked = np.array([token.startswith(tokenizer.subword_prefix or SPACE_MARKS) for token in tokens.values()])
     added = np.isin(ids, list(tokenizer.backend.get_added_tokens_decoder()))
-    continues = (marked if subword_prefix else ~marked) & ~added
+    continues = (marked if tokenizer.subword_prefix else ~marked) & ~added
     return ids, ids[~continues], ids[continues]

@@ -5,14 +5,12 @@ import dataclasses
 import heapq
 import itertools
 import math
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from tokenizers import models
 
 from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
@@ -23,6 +21,7 @@ from mlx_mlm.data.packing import pack
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import Evaluation, evaluation_batches, objective_for, row_groups, summarize
 from mlx_mlm.inference.forward import Forward, in_numpy
+from mlx_mlm.inference.masked_text import SPACE_MARKS
 from mlx_mlm.inference.settings import CompareSettings
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.models.config import Ability
@@ -32,12 +31,12 @@ from mlx_mlm.ops import device
 from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
-from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.pretrained.tokenizer import Tokenizer, is_word_character
 
 CONFIDENCE = 0.95
-REACH = 16  # tokens to either side in which a word must end
-MOST_WORDS = 200_000  # that a WordTally keeps
-MOST_TOKENS = 2**31 - 1  # rows hold int32
+REACH = 16  # A word must end within this many tokens of its masked token.
+MAX_WORDS = 200_000  # that a WordTally keeps
+MAX_TOKENS = 2**31 - 1  # rows hold int32
 # Text on which tokenizers with one vocabulary disagree, if they differ over case, accents, spaces or scripts.
 _PROBE = "The  Doctor's CAFÉ in Paris,\tnaïve cafe\u0301: 1234.5 ﬁne X-rays (東京)!\nIt unhappily is."
 
@@ -52,7 +51,7 @@ class Change:
 
 
 def change_over_documents(differences: np.ndarray, targets: np.ndarray) -> Change:
-    """From each document's summed difference and its number of targets, both (documents,).
+    """The mean change, from each document's summed difference and its number of targets, both (documents,).
 
     The variance is the jackknife's, leaving out a document at a time. Unlike the usual clustered estimate, it does
     not shrink when a few long documents hold most of the targets.
@@ -75,13 +74,9 @@ def student_quantile(degrees: int) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles))
 
 
-def _in_words(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN"
-
-
-def _may_be_in_words(character: str) -> bool:
-    """Part of a character's bytes decodes as the replacement character."""
-    return character == "\ufffd" or (character != "" and _in_words(character))
+def _may_be_in_word(character: str) -> bool:
+    """A token that holds only some bytes of a character decodes as U+FFFD, so that counts too."""
+    return character == "\ufffd" or (character != "" and is_word_character(character))
 
 
 class _Edges(NamedTuple):
@@ -94,26 +89,24 @@ class Words:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        model = tokenizer.backend.model
-        self._subword_prefix = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
         self._known: dict[int, _Edges] = {}
 
     def _edges(self, token: int) -> _Edges:
         if token not in self._known:
-            backend = self.tokenizer.backend
+            backend, prefix = self.tokenizer.backend, self.tokenizer.subword_prefix
             piece = backend.id_to_token(token) or ""
-            text = backend.decode([token]).removeprefix(self._subword_prefix or "")
-            joins = piece.startswith(self._subword_prefix) if self._subword_prefix else not piece.startswith(("Ġ", "▁"))
-            self._known[token] = _Edges(joins and _may_be_in_words(text[:1]), _may_be_in_words(text[-1:]))
+            text = backend.decode([token]).removeprefix(prefix or "")
+            joins = piece.startswith(prefix) if prefix else not piece.startswith(SPACE_MARKS)
+            self._known[token] = _Edges(joins and _may_be_in_word(text[:1]), _may_be_in_word(text[-1:]))
         return self._known[token]
 
     def joined(self, left: int, right: int) -> bool:
         """Whether two tokens in a row belong to one word."""
         return self._edges(left).open and self._edges(right).joins
 
-    def around(self, ids: Sequence[int], place: int) -> tuple[str, int] | None:
-        """The word that ``ids[place]`` is part of, if any, and where it starts. ``ids`` must reach past both ends."""
-        first = last = place
+    def around(self, ids: Sequence[int], position: int) -> tuple[str, int] | None:
+        """The word that ``ids[position]`` is part of, if any, and its start. ``ids`` must reach past both ends."""
+        first = last = position
         while first > 0 and self.joined(ids[first - 1], ids[first]):
             first -= 1
         while last + 1 < len(ids) and self.joined(ids[last], ids[last + 1]):
@@ -127,9 +120,9 @@ class Words:
         # The run has more than letters, such as a quotation mark spelled in bytes. Use the token's last character.
         ends = [len(decode(ids[first : token + 1])) for token in range(first, last + 1)]
         start = 0
-        for inside, characters in itertools.groupby(text, _in_words):
+        for inside, characters in itertools.groupby(text, is_word_character):
             word = "".join(characters)
-            if inside and start < ends[place - first] <= start + len(word) and any(map(str.isalpha, word)):
+            if inside and start < ends[position - first] <= start + len(word) and any(map(str.isalpha, word)):
                 return word, first + bisect.bisect_right(ends, start)
             start += len(word)
         return None
@@ -162,8 +155,8 @@ class WordTally:
     def add(self, word: str, start: int, before: float, after: float) -> None:
         """Count one target, of the occurrence of ``word`` at ``start``."""
         if word not in self.sums:
-            if len(self.sums) >= MOST_WORDS:
-                self.sums = dict(heapq.nlargest(MOST_WORDS // 2, self.sums.items(), lambda item: item[1].occurrences))
+            if len(self.sums) >= MAX_WORDS:
+                self.sums = dict(heapq.nlargest(MAX_WORDS // 2, self.sums.items(), lambda item: item[1].occurrences))
             self.sums[word] = _Sums()
         sums = self.sums[word]
         byte, bit = start // 8, 1 << start % 8
@@ -226,8 +219,8 @@ def compare(
         for sources in (settings.data, settings.general_data)
         if sources
     ]
-    if any(documents.tokens > MOST_TOKENS for documents in corpora):
-        raise MlxMlmError(f"A comparison reads at most {MOST_TOKENS:,} tokens. Give it a sample of the text.")
+    if any(documents.tokens > MAX_TOKENS for documents in corpora):
+        raise MlxMlmError(f"A comparison reads at most {MAX_TOKENS:,} tokens. Give it a sample of the text.")
     with device.working_memory():
         own, *general = (_compare_on(documents, pair, length, settings) for documents in corpora)
     return dataclasses.replace(own, general=general[0]) if general else own
@@ -285,19 +278,19 @@ def _compare_on(documents: Documents, pair: list[Pretrained], length: int, setti
         for which, forward in enumerate(forwards):
             losses, best = forward(_target_scores, (inputs, targets))
             scores[:, which] = np.stack([in_numpy(losses), in_numpy(best == targets.ids)], axis=1)[:count]
-        places = numbered.take(indices).ids.ravel()[np.array(inputs.selection.index)[:count]]
-        owners = np.searchsorted(firsts, places, side="right") - 1
+        positions = numbered.take(indices).ids.ravel()[np.array(inputs.selection.index)[:count]]
+        owners = np.searchsorted(firsts, positions, side="right") - 1
         np.add.at(sums, groups[owners], scores)
         np.add.at(counts, groups[owners], 1)
         if not settings.words:
             continue
         # Words are read from the document and not the row, whose end may cut one in two.
-        offsets = (places - firsts[owners])[:, None] + np.arange(-REACH, REACH + 1)
+        offsets = (positions - firsts[owners])[:, None] + np.arange(-REACH, REACH + 1)
         inside = (offsets >= 0) & (offsets < lengths[owners, None])
         near = np.where(inside, documents.gather(documents.starts[owners, None] + offsets * inside), tokenizer.pad_id)
-        for ids, place, both in zip(near.tolist(), places.tolist(), scores[:, :, 0].tolist(), strict=True):
+        for ids, position, both in zip(near.tolist(), positions.tolist(), scores[:, :, 0].tolist(), strict=True):
             if found := words.around(ids, REACH):
-                tally.add(found[0], place - REACH + found[1], *both)
+                tally.add(found[0], position - REACH + found[1], *both)
 
     before, after = (
         summarize(pretrained, documents, loss, correct, int(counts.sum()))

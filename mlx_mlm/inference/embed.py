@@ -41,7 +41,7 @@ def embed(texts: str | Iterable[str] | None = None, **options: Unpack[keywords.E
     The options are the flags of ``mlx-mlm embed``, with underscores. ``model`` is a Hub id, a folder, or a loaded
     model.
     """
-    vectors = np.concatenate([some for _, some in stream_vectors(texts, **options)])
+    vectors = np.concatenate([batch for _, batch in stream_vectors(texts, **options)])
     return vectors[0] if isinstance(texts, str) else vectors
 
 
@@ -52,7 +52,7 @@ def stream_vectors(
     settings, loaded = settings_and_model(EmbedSettings, options)
     given = given_texts(texts, settings)
     if given and any(len(each) > 1 for each in given):
-        raise MlxMlmError("Each text gets a vector of its own, and these are pairs. Give a flat list of texts.")
+        raise MlxMlmError("embed takes single texts, and these are pairs. Give a flat list of texts.")
     path = output_path(settings.output, settings.data) if settings.output else None
     pretrained = loaded or load_for(settings.model, ENCODER, mapped=True)
     recipe = _recipe(pretrained, settings)
@@ -63,13 +63,13 @@ def stream_vectors(
     with device.working_memory(), ExitStack() as stack:
         as_npy = str(settings.output).lower().endswith(".npy")
         write = stack.enter_context(vector_file(path, width, as_npy=as_npy)) if path else None
-        for some in chunks(text for (text,) in inputs):
-            rows = rows_of(encode(some, prompt), pretrained.tokenizer.pad_id)
+        for batch in chunks(text for (text,) in inputs):
+            rows = rows_of(encode(batch, prompt), pretrained.tokenizer.pad_id)
             vectors = np.concatenate([_vectors(forward, row, recipe, skipped) for row in rows])
-            count += len(some)
+            count += len(batch)
             if write:
-                write(some, vectors)
-            yield some, vectors
+                write(batch, vectors)
+            yield batch, vectors
     if not count:
         yield [], np.zeros((0, width), np.float32)
     encode.warn()

@@ -33,7 +33,7 @@ from mlx_mlm.pretrained.tokenizer import check_sentinels
 
 logger = logging.getLogger(__name__)
 
-TOKENS_AT_ONCE = 2048
+BATCH_TOKENS = 2048
 
 
 # Two live progress bars would overwrite each other, so a caller that shows one sets a replacement for ``progress``.
@@ -56,7 +56,7 @@ class Evaluation:
 def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Evaluate]) -> Evaluation:
     """Mask 15% of ``data``, the same tokens every time, and measure how well a model restores them.
 
-    A T5 model has 15% removed in spans, and its targets are all that its decoder should write.
+    A T5 model has 15% removed in spans, and its targets are all the tokens that its decoder should output.
     The options are the flags of ``mlx-mlm eval``, with underscores: ``model``, ``max_seq_length``, and so on.
     ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
@@ -99,7 +99,7 @@ def objective_for(forward: Forward, rows: PackedRows) -> MaskedLanguageModelling
         rate = min(1, 2 * rate)
         objective.evaluation_masker = TokenMasker(pretrained.tokenizer, rate=rate, mask_share=1, random_share=0)
     if rate != EVALUATION_RATE:
-        logger.warning("15%% of so short a text is no token at all, so %.0f%% of it is masked.", 100 * rate)
+        logger.warning("The text is too short for a rate of 15%%, so %.0f%% of it is masked.", 100 * rate)
     return objective
 
 
@@ -113,7 +113,7 @@ def summarize(pretrained: Pretrained, documents: Documents, loss: float, correct
 
 def row_groups(rows: RowSource, size: int | None = None, share: slice = slice(None)) -> Iterator[np.ndarray]:
     """Row indices in groups of ``size``, from the slice ``share`` of the rows."""
-    indices, size = np.arange(len(rows))[share], size or max(1, TOKENS_AT_ONCE // rows.length)
+    indices, size = np.arange(len(rows))[share], size or max(1, BATCH_TOKENS // rows.length)
     return (indices[first : first + size] for first in range(0, len(indices), size))
 
 

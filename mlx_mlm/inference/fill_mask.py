@@ -1,4 +1,4 @@
-"""Predict the tokens behind the masks of a text."""
+"""Predict the masked tokens of a text."""
 
 import functools
 import logging
@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike
-from mlx_mlm.inference.beam_search import Beam, Row, normalized, search_words, shifted
+from mlx_mlm.inference.beam_search import Beam, Row, log_softmax, search_words, shifted
 from mlx_mlm.inference.forward import Forward, features, in_numpy, packed
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.inference.settings import FillMaskSettings
@@ -20,7 +20,7 @@ from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
-from mlx_mlm.pretrained.tokenizer import PATTERN, check_sentinels
+from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN, check_sentinels
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +86,9 @@ def fill_mask(
     fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
-    masked = [MaskedText(text, pretrained.tokenizer, PATTERN if fills_spans else None) for text in texts]
+    masked = [MaskedText(text, pretrained.tokenizer, SENTINEL_PATTERN if fills_spans else None) for text in texts]
     _check_sizes(masked, settings, pretrained, _window(pretrained))
-    wanted = [[item.targets(mask, settings.target) for mask in range(len(item.places))] for item in masked]
+    wanted = [[item.targets(mask, settings.target) for mask in range(len(item.positions))] for item in masked]
     forward = Forward(pretrained, settings.dtype)
     if fills_spans:
         return _results(masked, _gaps(GapSearch(forward, settings, _window(pretrained)), masked, wanted))
@@ -116,7 +116,7 @@ def _check_sizes(masked: list[MaskedText], settings: FillMaskSettings, pretraine
     if settings.joint or not count:
         count = max(count, min(settings.top_k, pretrained.tokenizer.size))
     for item in masked:
-        if len(item.text) * len(item.places) * count > MAX_RESULT:
+        if len(item.text) * len(item.positions) * count > MAX_RESULT:
             raise MlxMlmError(
                 f"The fills of {excerpt(item.text)} would take over {MAX_RESULT:,} characters, since each repeats "
                 "the text. Split it, or lower --top-k."
@@ -128,7 +128,7 @@ def _check_sizes(masked: list[MaskedText], settings: FillMaskSettings, pretraine
 
 def _results(masked: list[MaskedText], found: Iterable[tuple[int, Beam]]) -> list[FilledText]:
     """Build the results from beams that come best first, each with the number of its text."""
-    results = [FilledText(item.text, [[] for _ in item.places]) for item in masked]
+    results = [FilledText(item.text, [[] for _ in item.positions]) for item in masked]
     for number, beam in found:
         score, sequence = math.exp(beam.score), masked[number].filled(beam.words)
         for mask, word in beam.words.items():
@@ -144,13 +144,13 @@ def _single_tokens(
     window, count = _window(pretrained), min(top_k, pretrained.tokenizer.size)
     rows, owners = [], []
     for number, item in enumerate(masked):
-        for start, masks in windows(item.ids, item.places, window).items():
-            rows.append(Row(item.ids[start : start + window], [item.places[mask] - start for mask in masks]))
+        for start, masks in windows(item.ids, item.positions, window).items():
+            rows.append(Row(item.ids[start : start + window], [item.positions[mask] - start for mask in masks]))
             owners.append((number, masks))
-    results = [FilledText(item.text, [[] for _ in item.places]) for item in masked]
-    for row, place, logits in _logits(forward, rows):
+    results = [FilledText(item.text, [[] for _ in item.positions]) for item in masked]
+    for row, position, logits in _logits(forward, rows):
         number, masks = owners[row]
-        item, mask, scores = masked[number], masks[place], np.exp(logits)
+        item, mask, scores = masked[number], masks[position], np.exp(logits)
         scores /= scores.sum()
         words = wanted[number][mask] or [item.word((token_id,)) for token_id in _likeliest(scores, count, pretrained)]
         for word in sorted(words, key=lambda word: (-scores[word.ids[0]], word.ids)):
@@ -171,12 +171,12 @@ def _logits(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, int, n
     """Yield (row number, mask number, logits) for every mask, in any order. The largest logit is 0."""
     tokenizer = forward.pretrained.tokenizer
     for batch in packed([[*tokenizer.prefix, *row.ids, *tokenizer.suffix] for row in rows], tokenizer.pad_id):
-        asked = [(number, place) for number in batch.numbers for place in range(len(rows[number].places))]
-        places = [np.add(rows[number].places, start) for number, start in zip(batch.numbers, batch.starts, strict=True)]
-        logits = _BatchLogits(forward, *batch.selecting(np.concatenate(places) + len(tokenizer.prefix)))
+        asked = [(number, position) for number in batch.numbers for position in range(len(rows[number].positions))]
+        positions = [np.add(rows[n].positions, start) for n, start in zip(batch.numbers, batch.starts, strict=True)]
+        logits = _BatchLogits(forward, *batch.selecting(np.concatenate(positions) + len(tokenizer.prefix)))
         for first in range(0, len(asked), LOGIT_ROWS):
-            for (number, place), row in zip(asked[first:], forward.without_overflow(logits, first), strict=False):
-                yield number, place, row
+            for (number, position), row in zip(asked[first:], forward.without_overflow(logits, first), strict=False):
+                yield number, position, row
 
 
 class _BatchLogits:
@@ -194,4 +194,4 @@ class _BatchLogits:
 
 
 def _log_probabilities(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:
-    return ((number, normalized(logits)) for number, _, logits in _logits(forward, rows))
+    return ((number, log_softmax(logits)) for number, _, logits in _logits(forward, rows))

@@ -22,7 +22,7 @@ from mlx_mlm.pretrained.loading import Pretrained
 
 T = TypeVar("T")
 LENGTHS_TRIED = 12
-FULL = 0.98  # Rows that are as full as this end the search for a better length.
+FULL = 0.98  # The search for a row length stops once rows are this full.
 SHORTEST_ROW = 32  # when row lengths are rounded for compiling
 
 
@@ -58,7 +58,7 @@ class Forward:
         return self.model.vocabulary()
 
     def __call__(self, function: Callable[..., T], arrays: Any, *constants: Any) -> T:
-        """``function(arrays, model, *constants)``. Traces are kept by function, so it must not be a closure."""
+        """``function(arrays, model, *constants)``. Traces are cached by function, so it must not be a closure."""
         model, name = self.model, (function, repr(constants))
         return self.pretrained.traces.run(name, model, lambda arrays: function(arrays, model, *constants), arrays)
 
@@ -121,16 +121,16 @@ class Packed(NamedTuple):
     numbers: list[int]
     starts: list[int]
 
-    def selecting(self, places: np.ndarray) -> tuple[Inputs, np.ndarray]:
+    def selecting(self, positions: np.ndarray) -> tuple[Inputs, np.ndarray]:
         """Inputs that select the tokens at these flat indices, and the row of each in the model's output."""
         selected = np.zeros(self.ids.shape, bool)
-        selected.flat[places] = True
-        slots, (rows, length) = np.searchsorted(np.flatnonzero(selected), places), self.ids.shape
+        selected.flat[positions] = True
+        slots, (rows, length) = np.searchsorted(np.flatnonzero(selected), positions), self.ids.shape
         if not compiles():
             return Inputs.of(self.ids, self.documents, selected), slots
         inputs, width = Inputs.of(self.ids, self.documents), length // 8
         if selected.sum(axis=1).max() > width:
-            return inputs, places
+            return inputs, positions
         return inputs._replace(selection=Selection.of(selected, rows * width, width)), slots
 
 
@@ -149,14 +149,14 @@ def packed(sequences: Sequence[np.ndarray | Sequence[int]], pad_id: int) -> Iter
     sizes = np.array([len(each) for each in sequences])
     length, items, bounds = _best_packing(sizes)
     rows = [items[start:end].tolist() for start, end in itertools.pairwise(bounds)]
-    most = max(1, device.efficient_tokens() // length)
-    for first in range(0, len(rows), most):
-        some = rows[first : first + most]
-        shape = len(some), max(int(sizes[row].sum()) for row in some)
+    max_rows = max(1, device.efficient_tokens() // length)
+    for first in range(0, len(rows), max_rows):
+        group = rows[first : first + max_rows]
+        shape = len(group), max(int(sizes[row].sum()) for row in group)
         if compiles():
-            shape = min(most, rounded(shape[0])), _rounded_length(shape[1])
+            shape = min(max_rows, rounded(shape[0])), _rounded_length(shape[1])
         batch = Packed(np.full(shape, pad_id), np.full(shape, -1), [], [])
-        for index, row in enumerate(some):
+        for index, row in enumerate(group):
             start = 0
             for number in row:
                 end = start + len(sequences[number])

@@ -24,7 +24,7 @@ CHUNK = 2048  # inputs that are held at once
 
 
 def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
-    """Checks what can be checked without a model. None: the texts are those of ``settings.data``."""
+    """The checked texts, or None if they are to be read from ``settings.data``."""
     if isinstance(texts, os.PathLike):
         raise MlxMlmError(f"{texts} is a path, not a text. Pass it as data=...")
     if (texts is None) == (not settings.data):
@@ -43,7 +43,7 @@ def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
 
 
 def file_texts(settings: InputSettings, columns: Callable[[Table], Sequence[Key]]) -> Iterator[Texts]:
-    """One for every record, even an empty one, so that results line up with the rows."""
+    """A text or a pair for every record, even an empty one, so that results line up with the rows."""
 
     def read(file: File, notes: Notes) -> Iterator[Texts]:
         if table := Table(file, settings, notes, settings.text_field or "text", plain=True):
@@ -54,7 +54,7 @@ def file_texts(settings: InputSettings, columns: Callable[[Table], Sequence[Key]
 
 
 def file_inputs(settings: InputSettings, read: Callable[[File, Notes], Iterable[T]]) -> Iterator[T]:
-    """What is ``read`` from each file of ``settings.data``. Of splits, the test split."""
+    """The results of ``read`` for each file of ``settings.data``. If a source has splits, its test split is read."""
     for name in settings.data:
         with open_source(name) as source:
             yield from read_files(*held_out_files(source, ("test", "valid")), read, "is no text")
@@ -66,7 +66,7 @@ def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
 
 
 def rows_of(pieces: Sequence[Piece], pad_id: int) -> Iterator[Row]:
-    """The pieces in order, as many to a row as keep the device busy."""
+    """Pack the pieces in order, into rows that are long enough to keep the device busy."""
     most, first, size = device.efficient_tokens(), 0, 0
     for index, piece in enumerate(pieces):
         if size and size + len(piece.ids) > most:
@@ -78,7 +78,7 @@ def rows_of(pieces: Sequence[Piece], pad_id: int) -> Iterator[Row]:
 
 
 def _row(pieces: Sequence[Piece], pad_id: int, size: int) -> Row:
-    """Where passes are compiled, a row has one of a few lengths. Long rows, which are most of the work, waste least."""
+    """If passes are compiled, the row length is rounded up. Long rows are most of the work, so they get finer steps."""
     if not compiles():
         return Row.of(pieces, pad_id)
     length = rounded(max(size, SHORTEST_ROW), 4 if 2 * size > device.efficient_tokens() else 2)

@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tokenizers import models
-
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.settings import MAX_PIECES
 from mlx_mlm.pretrained.tokenizer import Tokenizer
@@ -15,7 +13,7 @@ MAX_CHARACTERS = 1_000_000  # in one text
 _MASK = r"\[MASK\]|<mask>"
 SPACE_MARKS = ("Ġ", "▁")  # how byte-level and SentencePiece vocabularies spell a token's leading space
 _ANCHOR = "\U0010fffd"  # a private-use character, which no vocabulary joins to what follows it
-_CONTEXT = 50  # characters before a mask that can affect how a word in its place is split
+_CONTEXT = 50  # characters before a mask that can affect how a word that replaces it is split
 
 
 class Word(NamedTuple):
@@ -41,15 +39,14 @@ def check_text(text: object, most: int = MAX_CHARACTERS) -> None:
 
 
 class MaskedText:
-    """``ids`` are the text's tokens, without [CLS] and [SEP] or the like. ``places`` are the indices of the masks.
+    """``ids`` are the text's tokens, without [CLS] and [SEP] or the like. ``positions`` are the indices of the masks.
 
-    ``spelling`` is a pattern for the model's own masks, where it has more than one.
+    ``spelling`` is a regular expression for the model's mask tokens, if it has several.
     """
 
     def __init__(self, text: str, tokenizer: Tokenizer, spelling: str | None = None) -> None:
         self.text, self.tokenizer = text, tokenizer
-        model = tokenizer.backend.model
-        self.subword_prefix = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
+        self.subword_prefix = tokenizer.subword_prefix
         pattern = f"{spelling or re.escape(tokenizer.special_tokens['mask_token'])}|(?i:{_MASK})"
         self.spans = [match.span() for match in re.finditer(pattern, text)]
         if not self.spans:
@@ -57,11 +54,11 @@ class MaskedText:
         starts = [0, *(end for _, end in self.spans)]
         self._before = [text[start:end] for start, (end, _) in zip(starts, self.spans, strict=False)]
         self.ids: list[int] = []
-        self.places: list[int] = []
+        self.positions: list[int] = []
         for index, before in enumerate(self._before):
             # A word's token includes the space before it, so the mask that stands for the token takes the space too.
             self.ids += self._encode(before.rstrip(), continuing=index > 0)
-            self.places.append(len(self.ids))
+            self.positions.append(len(self.ids))
             self.ids.append(tokenizer.mask_id)
         self.ids += self._encode(text[starts[-1] :], continuing=True)
 
@@ -135,7 +132,7 @@ class MaskedText:
         return Word(ids, token, text, joins)
 
     def filled(self, words: Mapping[int, Word]) -> str:
-        """The text with words in the place of the masks of those numbers. The rest stays as it was typed."""
+        """The text with the masks replaced by ``words``, which are keyed by mask number. The rest is unchanged."""
         parts, done = [], 0
         for mask, word in sorted(words.items()):
             start, end = self.spans[mask]
@@ -150,9 +147,9 @@ def window_start(first: int, last: int, length: int, window: int) -> int:
     return max(0, min((first + last + 1) // 2 - window // 2, length - window))
 
 
-def windows(ids: Sequence[int], places: Sequence[int], window: int) -> dict[int, list[int]]:
+def windows(ids: Sequence[int], positions: Sequence[int], window: int) -> dict[int, list[int]]:
     """The start of each window, and the numbers of its masks. Each mask is as central as it can be."""
     found: dict[int, list[int]] = {}
-    for mask, place in enumerate(places):
-        found.setdefault(window_start(place, place, len(ids), window), []).append(mask)
+    for mask, position in enumerate(positions):
+        found.setdefault(window_start(position, position, len(ids), window), []).append(mask)
     return found

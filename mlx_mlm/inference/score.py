@@ -19,7 +19,7 @@ from mlx_mlm.data.minimal_pairs import MinimalPair, read_pairs
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import Source, check_sources, open_source
 from mlx_mlm.inference.masked_text import check_text, excerpt
-from mlx_mlm.inference.scorer import ScoredText, Scorer, Text, encode, pseudo_perplexity, shared
+from mlx_mlm.inference.scorer import ScoredText, Scorer, Text, common_tokens, encode, pseudo_perplexity
 from mlx_mlm.inference.settings import ScoreSettings
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.loading import settings_and_model
@@ -89,11 +89,11 @@ def stream_scores(texts: str | Iterable[str] | None = None, **options: Unpack[ke
     for text in given:
         check_text(text)
     scorer = Scorer(settings, loaded)
-    encoded = [scorable(text, scorer, f"Text {number}") for number, text in enumerate(given, 1)]
+    encoded = [_encode_checked(text, scorer, f"Text {number}") for number, text in enumerate(given, 1)]
     yield from scorer(encoded, scorer.inspect(encoded))
 
 
-def scorable(text: str, scorer: Scorer, place: str) -> Text:
+def _encode_checked(text: str, scorer: Scorer, place: str) -> Text:
     """Encode a text. One with no tokens is refused, since its score would be 0, the best possible."""
     encoded = encode(text, scorer.tokenizer)
     if not text.strip() or not len(encoded.ids):
@@ -199,12 +199,12 @@ def _given(items: list[Any]) -> list[MinimalPair]:
 
 
 def _encoded(pair: MinimalPair, scorer: Scorer) -> tuple[Text, Text]:
-    first, second = scorable(pair.first, scorer, pair.place), scorable(pair.second, scorer, pair.place)
+    first, second = _encode_checked(pair.first, scorer, pair.place), _encode_checked(pair.second, scorer, pair.place)
     if scorer.settings.method != "crows":
         return first, second
-    if pair.antistereo:  # The benchmark aligns these the other way round, but counts them as it does the rest.
-        return shared(second, first, scorer.tokenizer)[::-1]
-    return shared(first, second, scorer.tokenizer)
+    if pair.antistereo:  # The benchmark aligns these in the opposite order, but counts them as it does the rest.
+        return common_tokens(second, first, scorer.tokenizer)[::-1]
+    return common_tokens(first, second, scorer.tokenizer)
 
 
 def _summary(results: list[ScoredPair], groups: dict[str, PairScores]) -> PairScores:

@@ -40,10 +40,10 @@ class Text(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A masked copy of a text, with its special tokens. The model must predict ``targets`` at ``places``."""
+    """A masked copy of a text, with its special tokens. The model must predict ``targets`` at ``positions``."""
 
     ids: np.ndarray
-    places: np.ndarray
+    positions: np.ndarray
     targets: np.ndarray
 
 
@@ -63,14 +63,14 @@ def encode(text: str, tokenizer: Tokenizer) -> Text:
     return Text(text, ids, words, np.arange(len(ids)))
 
 
-def shared(one: Text, other: Text, tokenizer: Tokenizer) -> tuple[Text, Text]:
+def common_tokens(one: Text, other: Text, tokenizer: Tokenizer) -> tuple[Text, Text]:
     """The texts with only their common tokens scored, as CrowS-Pairs aligns them. The order can matter."""
     left, right = ([*tokenizer.prefix, *text.ids.tolist(), *tokenizer.suffix] for text in (one, other))
     blocks = difflib.SequenceMatcher(None, left, right).get_matching_blocks()
-    places = np.array([(a + step, b + step) for a, b, size in blocks for step in range(size)], int).reshape(-1, 2)
-    places -= len(tokenizer.prefix)
-    places = places[(places[:, 0] >= 0) & (places[:, 0] < len(one.ids))]
-    return one._replace(scored=places[:, 0]), other._replace(scored=places[:, 1])
+    positions = np.array([(a + step, b + step) for a, b, size in blocks for step in range(size)], int).reshape(-1, 2)
+    positions -= len(tokenizer.prefix)
+    positions = positions[(positions[:, 0] >= 0) & (positions[:, 0] < len(one.ids))]
+    return one._replace(scored=positions[:, 0]), other._replace(scored=positions[:, 1])
 
 
 class Copier:
@@ -94,22 +94,22 @@ class Copier:
 
     def _masked(self, text: Text) -> Iterator[Copy]:
         """In a text that is too long, each token is as near the middle of its own window as it can be."""
-        for place in text.scored.tolist():
-            start = max(0, min(place - self.window // 2, len(text.ids) - self.window))
+        for position in text.scored.tolist():
+            start = max(0, min(position - self.window // 2, len(text.ids) - self.window))
             ids = text.ids[start : start + self.window].copy()
-            ids[place - start] = self.tokenizer.mask_id
+            ids[position - start] = self.tokenizer.mask_id
             if self.method == "pll-word-l2r":
-                rest_of_word = text.words[place : start + self.window] == text.words[place]
-                ids[place - start :][rest_of_word] = self.tokenizer.mask_id
-            yield self._copy(ids, [place - start], text.ids[place : place + 1])
+                rest_of_word = text.words[position : start + self.window] == text.words[position]
+                ids[position - start :][rest_of_word] = self.tokenizer.mask_id
+            yield self._copy(ids, [position - start], text.ids[position : position + 1])
 
     def _unmasked(self, text: Text) -> Iterator[Copy]:
         """A text that is too long is split into equal parts."""
         for ids in np.array_split(text.ids, -(-len(text.ids) // self.window)):
             yield self._copy(ids, range(len(ids)), ids)
 
-    def _copy(self, ids: np.ndarray, places: Sequence[int], targets: np.ndarray) -> Copy:
-        return Copy(np.concatenate([self._prefix, ids, self._suffix]), np.add(places, len(self._prefix)), targets)
+    def _copy(self, ids: np.ndarray, positions: Sequence[int], targets: np.ndarray) -> Copy:
+        return Copy(np.concatenate([self._prefix, ids, self._suffix]), np.add(positions, len(self._prefix)), targets)
 
 
 POOL_TOKENS = 2**16  # tokens of copies that are collected, to be deduplicated and packed together
@@ -140,8 +140,8 @@ def token_scores(
         for text in texts:
             scores, done = np.empty(len(text.scored)), 0
             for copy in copier(text):
-                pool.append((copy, scores[done : done + len(copy.places)]))
-                done += len(copy.places)
+                pool.append((copy, scores[done : done + len(copy.positions)]))
+                done += len(copy.positions)
                 if (size := size + len(copy.ids)) >= POOL_TOKENS:
                     yield from score_pool()
                     size = 0
@@ -153,21 +153,22 @@ def _distinct(pool: Sequence[Request]) -> list[list[Request]]:
     """Group the requests that have the same copy."""
     distinct: dict[tuple[bytes, bytes], list[Request]] = {}
     for copy, scores in pool:
-        distinct.setdefault((copy.ids.tobytes(), copy.places.tobytes()), []).append((copy, scores))
+        distinct.setdefault((copy.ids.tobytes(), copy.positions.tobytes()), []).append((copy, scores))
     return list(distinct.values())
 
 
 def _score_batch(forward: Forward, batch: Packed, groups: list[list[Request]], weighted: bool) -> None:
     """Fill in the scores of one batch. ``groups`` holds the requests of each of its sequences."""
     requests = [request for group in groups for request in group]
-    places = np.concatenate(
-        [start + copy.places for start, group in zip(batch.starts, groups, strict=True) for copy, _ in group]
+    positions = np.concatenate(
+        [start + copy.positions for start, group in zip(batch.starts, groups, strict=True) for copy, _ in group]
     )
     targets = np.concatenate([copy.targets for copy, _ in requests])
     if weighted:
-        hidden, weights = (each[mx.array(places)] for each in forward(_attended, Inputs.of(batch.ids, batch.documents)))
+        outputs = forward(_attended, Inputs.of(batch.ids, batch.documents))
+        hidden, weights = (each[mx.array(positions)] for each in outputs)
     else:
-        inputs, slots = batch.selecting(places)
+        inputs, slots = batch.selecting(positions)
         hidden, weights = forward(features, inputs)[mx.array(slots)], mx.array(1)
     losses, _ = score_targets(hidden, *forward.vocabulary, Targets(mx.array(targets), mx.ones(len(targets))))
     found = finite(0 - losses * weights, forward.pretrained.name, "scores")  # a plain minus would give -0.0
@@ -185,7 +186,7 @@ def _attended(inputs: Inputs, model: MaskedLM) -> tuple[mx.array, mx.array]:
 
 @dataclass(frozen=True)
 class TokenScore:
-    """A token, as the vocabulary spells it, and its term of a text's score."""
+    """A token, as the vocabulary spells it, and its contribution to the text's score."""
 
     token: str
     token_id: int

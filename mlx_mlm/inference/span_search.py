@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.inference.beam_search import Beam, Best, candidates, check_search, normalized, ordinary_tokens, shifted
+from mlx_mlm.inference import beam_search
+from mlx_mlm.inference.beam_search import Beam, TopBeams, candidates, check_search, log_softmax, shifted
 from mlx_mlm.inference.forward import Forward, encoder_states, in_numpy, packed
 from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt, window_start
 from mlx_mlm.inference.settings import GAP_PIECES, FillMaskSettings
@@ -31,7 +32,7 @@ class GapSearch:
         (self.end,) = tokenizer.suffix
         self.max_pieces = settings.max_pieces or GAP_PIECES
         self.sentinels = sentinel_ids(tokenizer)
-        tokens = ordinary_tokens(tokenizer)
+        tokens = beam_search.ordinary_tokens(tokenizer)
         self.allowed = np.setdiff1d(list(tokens), self.sentinels)
         # A lone space cannot be the last token of a fill.
         self.allowed_last = np.setdiff1d(
@@ -40,7 +41,7 @@ class GapSearch:
 
     def source(self, item: MaskedText, targets: list[list[Word]]) -> list[int]:
         """The encoder's input ids. Raises MlxMlmError if the text cannot be filled."""
-        gaps, first, last = len(item.places), item.places[0], item.places[-1]
+        gaps, first, last = len(item.positions), item.positions[0], item.positions[-1]
         # Every target is followed to its end, from each of the beams that reach its gap.
         beams = max(len(words) * (self.settings.width if gap else 1) for gap, words in enumerate(targets))
         longest = sum(1 + max((len(word.ids) for word in words), default=self.max_pieces) for words in targets)
@@ -57,8 +58,8 @@ class GapSearch:
                 f"together and reads {self.window}, so split the text."
             )
         ids = list(item.ids)
-        for place, sentinel in zip(item.places, self.sentinels, strict=False):
-            ids[place] = sentinel
+        for position, sentinel in zip(item.positions, self.sentinels, strict=False):
+            ids[position] = sentinel
         start = window_start(first, last, len(ids), self.window)
         return [*ids[start : start + self.window], self.end]
 
@@ -66,26 +67,26 @@ class GapSearch:
         decoder, beams = self._decoder(source), [Beam(0.0, {})]
         for gap, words in enumerate(targets):
             last = gap == len(targets) - 1
-            done = Best(self.settings.count if last else self.settings.width)
-            # T5 was trained to end its output after the last gap, and to go on to a sentinel if more text follows.
+            done = TopBeams(self.settings.count if last else self.settings.width)
+            # A fill ends with the next sentinel. The last fill may also end with the end-of-sequence token.
             end_ids = self.sentinels[gap + 1 : gap + 2] + ([self.end] if last else [])
             whole = {word.ids: word for word in words}
             while beams:
-                growing = Best(self.settings.width * max(1, len(words)))
+                growing = TopBeams(self.settings.width * max(1, len(words)))
                 for beam, scores in zip(beams, self._scores(decoder, beams), strict=True):
                     word = whole.get(beam.pieces) if words or not beam.pieces else item.word(beam.pieces)
                     if word and word.text.strip():
                         filled, closing = beam.words | {gap: word}, float(np.logaddexp.reduce(scores[end_ids]))
                         # The same text can be tokenized in several ways. Only the likeliest way is kept.
-                        done.offer(Beam(beam.score + closing, filled), tuple(w.text for w in filled.values()))
+                        done.add(Beam(beam.score + closing, filled), tuple(w.text for w in filled.values()))
                     for longer in candidates(beam, scores, self._next(beam.pieces, words), growing, done):
-                        growing.offer(longer)
-                beams = [beam for beam in growing.beams if beam.score > done.floor]
+                        growing.add(longer)
+                beams = [beam for beam in growing.beams if beam.score > done.threshold]
             beams = done.beams
         return beams
 
     def _decoder(self, source: list[int]) -> CachedDecoder:
-        """The encoder's pass may be compiled. The decoder's are not, since each step has shapes of its own."""
+        """The encoder's pass may be compiled. The decoder's are not, since each step has different shapes."""
         assert isinstance(self.forward.model, T5)
         (batch,) = packed([source], self.forward.pretrained.tokenizer.pad_id)
         encoded = self.forward(encoder_states, Inputs.of(batch.ids, batch.documents))
@@ -96,7 +97,7 @@ class GapSearch:
         features = decoder.features([self._decoder_ids(beam) for beam in beams])
         for first in range(0, len(beams), LOGIT_ROWS):
             logits = linear(features[first : first + LOGIT_ROWS], *self.forward.vocabulary)
-            yield from normalized(shifted(in_numpy(logits), self.forward.pretrained.name))
+            yield from log_softmax(shifted(in_numpy(logits), self.forward.pretrained.name))
 
     def _next(self, pieces: tuple[int, ...], targets: list[Word]) -> np.ndarray:
         """The ids that may follow ``pieces`` in a gap."""

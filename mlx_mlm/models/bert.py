@@ -60,20 +60,21 @@ class Layer(nn.Module):
         self.mlp_out = _linear(config, config.intermediate_size, width)
         self.mlp_norm = _norm(config, width)
 
-    def mix(self, projections: list[mx.array], inputs: Inputs, drop: Dropout | None, *_shared: mx.array) -> mx.array:
+    def attend(self, projections: list[mx.array], inputs: Inputs, drop: Dropout | None, *_shared: mx.array) -> mx.array:
         heads = self.config.num_attention_heads
         return attention(projections, inputs.layout, heads=heads, selection=inputs.selection, dropout=drop)
 
     def __call__(self, x: mx.array, inputs: Inputs, *shared: mx.array) -> mx.array:
         """``shared`` holds any further inputs of an architecture's attention."""
         config, noise = self.config, inputs.selected_noise
-        asking = selected(x, inputs)
-        narrow = x.astype(self.key.dtype)
-        projections = [self.query(narrow if asking is x else asking), self.key(narrow), self.value(narrow)]
+        residual = selected(x, inputs)
+        cast = x.astype(self.key.dtype)
+        projections = [self.query(cast if residual is x else residual), self.key(cast), self.value(cast)]
         drop = Dropout.at(self.site, config.attention_probs_dropout_prob, noise)
-        mixed = self.mix(projections, inputs, drop, *shared)
+        attended = self.attend(projections, inputs, drop, *shared)
         rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0
-        x = self.attention_norm(asking + dropout(self.attention_out(mixed), Dropout.at(self.site + 1, rate, noise)))
+        y = dropout(self.attention_out(attended), Dropout.at(self.site + 1, rate, noise))
+        x = self.attention_norm(residual + y)
         # The activation is the widest array of the layer, and is cheap to recompute.
         y = recomputed(lambda wide: self.mlp_out(activate(wide, config.hidden_act)), [self.mlp_out], self.mlp_in(x))
         rate = config.hidden_dropout_prob if config.drop_mlp_output else 0.0

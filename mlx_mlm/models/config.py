@@ -57,7 +57,7 @@ class BertConfig(EncoderConfig):
     attention_probs_dropout_prob: float = 0.1
     type_vocab_size: int = 2  # 0: no table of token types
     embedding_size: int = 0  # 0: hidden_size
-    num_hidden_groups: int = 0  # distinct layers, each applied several times in a row; 0: no sharing
+    num_hidden_groups: int = 0  # distinct layers, each applied several times in succession; 0: no sharing
     # Differences between families that config.json does not record.
     head_act: str = "gelu"
     positions_follow_padding: bool = False  # the first position is pad_token_id + 1
@@ -87,7 +87,7 @@ class DebertaConfig(BertConfig):
     position_biased_input: bool = True  # absolute positions are added to the embeddings
     relative_attention: bool = False
     pos_att_type: tuple[str, ...] = ()  # "c2p": distances have keys; "p2c": they have queries
-    share_att_key: bool = False  # distances are projected as tokens are
+    share_att_key: bool = False  # distances use the same key and query layers as tokens
     max_relative_positions: int = -1  # -1: max_position_embeddings
     position_buckets: int = -1  # -1: a row for each distance
     norm_rel_ebd: str = "none"  # or "layer_norm"
@@ -95,14 +95,14 @@ class DebertaConfig(BertConfig):
     conv_act: str = "tanh"
 
     @property
-    def farthest(self) -> int:
-        """The largest distance that the model tells apart from longer ones."""
+    def max_distance(self) -> int:
+        """The model treats all longer distances as equal to this one."""
         return self.max_relative_positions if self.max_relative_positions > 0 else self.max_position_embeddings
 
     @property
     def distance_span(self) -> int:
         """Rows of the table of distances, for each direction."""
-        return self.position_buckets if self.position_buckets > 0 else self.farthest
+        return self.position_buckets if self.position_buckets > 0 else self.max_distance
 
 
 @dataclass(frozen=True, kw_only=True)

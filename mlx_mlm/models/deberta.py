@@ -1,4 +1,4 @@
-"""DeBERTa-v2 and v3: the post-norm encoder, with attention that weighs distances as well as content."""
+"""DeBERTa-v2 and v3: the post-norm encoder, with disentangled attention over content and relative position."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,19 +20,19 @@ _CONVOLUTION_SITE = 1 << 19  # the number of its dropout, above those of the lay
 
 
 def distance_rows(config: DebertaConfig, reach: int) -> np.ndarray:
-    """The row of the table of distances for a key that is from -reach to reach places after its query."""
+    """The row of the distance table for each distance (key position minus query position) from -reach to reach."""
     back = np.arange(reach, -reach - 1, -1)
     if config.position_buckets > 0:
-        # Half the buckets hold one distance each, and the rest widen. float32 gives the published borders.
+        # Half the buckets hold one distance each, and the rest grow. float32 gives the original boundaries.
         half = config.position_buckets // 2
         far = np.maximum(np.abs(back), half).astype(np.float32) / np.float32(half)
-        widened = np.ceil(np.log(far) / np.log(np.float32((config.farthest - 1) / half)) * np.float32(half - 1))
-        back = np.where(np.abs(back) <= half, back, np.sign(back) * (half + widened.astype(int)))
+        bucket = np.ceil(np.log(far) / np.log(np.float32((config.max_distance - 1) / half)) * np.float32(half - 1))
+        back = np.where(np.abs(back) <= half, back, np.sign(back) * (half + bucket.astype(int)))
     return np.clip(back + config.distance_span, 0, 2 * config.distance_span - 1).astype(np.int32)
 
 
 class Convolution(MatrixModule):
-    """v2's second path from the embeddings, which joins the output of the first layer."""
+    """DeBERTa-v2's convolution over the embeddings. Its result is added to the output of the first layer."""
 
     def __init__(self, config: DebertaConfig) -> None:
         super().__init__(config.hidden_size, config.hidden_size, config.initializer_range)
@@ -42,12 +42,12 @@ class Convolution(MatrixModule):
         self.norm = LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def _neighbours(self, tokens: mx.array, layout: Layout) -> mx.array:
-        """(tokens, kernel): the indices of each token's neighbours. Outside its document, the index is ``tokens``."""
+        """(tokens, kernel): the indices of each token's neighbours. Outside its document: the number of tokens."""
         count, radius = layout.starts.size, self.config.conv_kernel_size // 2
         shifts = mx.arange(-radius, radius + 1)
         near = mx.clip(tokens[:, None] + shifts, layout.starts[tokens][:, None], layout.ends[tokens][:, None] - 1)
-        apart = layout.offsets[near] - layout.offsets[tokens][:, None]
-        return mx.where(apart[:, None] == shifts[:, None], near[:, None], count).min(axis=2)
+        distances = layout.offsets[near] - layout.offsets[tokens][:, None]
+        return mx.where(distances[:, None] == shifts[:, None], near[:, None], count).min(axis=2)
 
     def __call__(self, embedded: mx.array, x: mx.array, inputs: Inputs, dtype: mx.Dtype) -> mx.array:
         config, width = self.config, embedded.shape[1]
@@ -93,7 +93,7 @@ class Embeddings(nn.Module):
             x = self.projection(x).astype(mx.float32)
         return dropout(self.norm(x), Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
 
-    def within(self, reach: int) -> mx.array:
+    def distance_table(self, reach: int) -> mx.array:
         """The table's rows for distances up to ``reach``. For short inputs, the layers then project fewer rows.
 
         There is no dropout here. transformers draws one mask for a whole batch, which would make a document's
@@ -116,7 +116,7 @@ class Layer(bert.Layer):
             if "p2c" in config.pos_att_type:
                 self.distance_query = Linear(width, width, bias=True, std=std)
 
-    def mix(self, projections: list[mx.array], inputs: Inputs, drop: Dropout | None, *table: mx.array) -> mx.array:
+    def attend(self, projections: list[mx.array], inputs: Inputs, drop: Dropout | None, *table: mx.array) -> mx.array:
         config, layout, selection = self.config, inputs.layout, inputs.selection
         heads, terms = config.num_attention_heads, config.pos_att_type
         scale = (config.hidden_size // heads * (1 + len(terms))) ** -0.5
@@ -146,7 +146,7 @@ class Deberta(MaskedLM):
 
     def apply_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
         relative = self.config.relative_attention and self.config.pos_att_type
-        table = [self.embeddings.within(inputs.layout.max_distance)] if relative else []
+        table = [self.embeddings.distance_table(inputs.layout.max_distance)] if relative else []
 
         def apply(x: mx.array, *table: mx.array) -> mx.array:
             return layer(x, inputs, *table)

@@ -12,7 +12,7 @@ class Inputs(NamedTuple):
     """Rows of packed documents. Tokens are numbered row by row, and every array here is flat.
 
     With a ``selection``, the encoder returns the states of those tokens alone. Dropout is on exactly when there is
-    ``noise``, one uint32 seed for each token. ``types`` tells the two texts of a pair apart; by default all are 0.
+    ``noise``, one uint32 seed for each token. ``types`` marks the two texts of a pair; by default all are 0.
     """
 
     ids: mx.array

@@ -115,7 +115,7 @@ class LayerNorm(nn.Module):
 def recomputed(function: Callable[..., Any], modules: Sequence[nn.Module], *arrays: mx.array) -> Any:
     """``function(*arrays)``, keeping nothing for the backward pass but its arguments.
 
-    ``modules`` must hold every parameter that the function uses: one that it only closes over gets no gradient.
+    ``modules`` must hold every parameter that the function uses: any other parameter gets no gradient.
     """
 
     def with_parameters(parameters: list[dict[str, Any]], *arrays: mx.array) -> Any:
@@ -172,11 +172,11 @@ class MaskedLM(nn.Module):
         return self.layers
 
     def states(self, inputs: Inputs) -> Iterator[mx.array]:
-        """The embeddings, then the output of each layer, before :meth:`finish`. Only the last follows a selection."""
+        """The embeddings, then the output of each layer, before :meth:`finish`. Only the last uses the selection."""
         x, stack = self.embeddings(inputs), self.stack()
         yield x
         for depth, layer in enumerate(stack, 1):
-            # Every layer but the last must give all tokens, since the next one attends to them.
+            # Every layer but the last must compute all tokens, since the next one attends to them.
             layer_inputs = inputs if depth == len(stack) else inputs.whole()
             # A shared layer needs new dropout masks each time.
             if layer_inputs.noise is not None and len(stack) > len(self.layers):

@@ -61,15 +61,15 @@ class Layer(nn.Module):
                 return [self.qkv(x)]
             return [self.qkv(selected(x, inputs), slice(width)), self.qkv(x, slice(width, None))]
 
-        def widen(x: mx.array) -> mx.array:
+        def project_up(x: mx.array) -> mx.array:
             return self.mlp_in(self.mlp_norm(x, self.mlp_in.dtype))
 
-        def narrow(wide: mx.array) -> mx.array:
+        def project_down(wide: mx.array) -> mx.array:
             gated = activate(wide, config.hidden_activation, gated=True)
             return self.mlp_out(dropout(gated, Dropout.at(self.site + 2, config.mlp_dropout, noise)))
 
         # Norms and gates are cheap to recompute in the backward pass. The products after them are not repeated.
-        mixed = attention(
+        attended = attention(
             recomputed(project, [self.attention_norm, self.qkv], x),
             inputs.layout,
             heads=config.num_attention_heads,
@@ -78,10 +78,10 @@ class Layer(nn.Module):
             theta=self.theta,
             dropout=Dropout.at(self.site, config.attention_dropout, noise),
         )
-        y = dropout(self.attention_out(mixed), Dropout.at(self.site + 1, config.attention_dropout, noise))
+        y = dropout(self.attention_out(attended), Dropout.at(self.site + 1, config.attention_dropout, noise))
         x = selected(x, inputs) + y
-        wide = recomputed(widen, [self.mlp_norm, self.mlp_in], x)
-        return x + recomputed(narrow, [self.mlp_out], wide)
+        wide = recomputed(project_up, [self.mlp_norm, self.mlp_in], x)
+        return x + recomputed(project_down, [self.mlp_out], wide)
 
 
 class Head(nn.Module):

@@ -27,8 +27,8 @@ class Pairs(NamedTuple):
     """What the encoder reads, what the decoder reads, and which documents of the two belong together."""
 
     source: Inputs
-    written: Inputs
-    cross_layout: CrossLayout
+    target: Inputs
+    cross: CrossLayout
 
 
 class RMSNorm(nn.Module):
@@ -41,17 +41,17 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.weight, self.eps)
 
 
-def buckets(reach: int, count: int, farthest: int, *, causal: bool) -> np.ndarray:
-    """The bucket of each key, from ``reach`` places before its query to as many after.
+def buckets(reach: int, count: int, max_distance: int, *, causal: bool) -> np.ndarray:
+    """The bucket of each key, from ``reach`` positions before its query to ``reach`` after it.
 
-    Half of a direction's buckets hold one distance each. The others grow geometrically, up to ``farthest``.
+    Half of a direction's buckets hold one distance each. The others grow geometrically, up to ``max_distance``.
     """
     offsets = np.arange(-reach, reach + 1)
     count, distances = (count, np.maximum(-offsets, 0)) if causal else (count // 2, np.abs(offsets))
     exact = count // 2
-    # In float32, as when the checkpoints were trained: some distances lie exactly on a border.
+    # In float32, as when the checkpoints were trained: some distances lie exactly on a boundary.
     logs = np.log((np.maximum(distances, exact) / exact).astype(np.float32).astype(float)).astype(np.float32)
-    wide = exact + (logs / np.float32(math.log(farthest / exact)) * np.float32(count - exact)).astype(int)
+    wide = exact + (logs / np.float32(math.log(max_distance / exact)) * np.float32(count - exact)).astype(int)
     own = np.where(distances < exact, distances, np.minimum(wide, count - 1))
     return (own if causal else own + count * (offsets > 0)).astype(np.int32)
 
@@ -69,9 +69,9 @@ class Embeddings(nn.Module):
 
     def bias(self, length: int, *, causal: bool) -> mx.array:
         """(heads, 2 * reach + 1), which every layer of the encoder shares, or if ``causal`` of the decoder."""
-        count, farthest = self.config.relative_attention_num_buckets, self.config.relative_attention_max_distance
+        count, max_distance = self.config.relative_attention_num_buckets, self.config.relative_attention_max_distance
         table = self.decoder_distances if causal else self.distances
-        return table(mx.array(buckets(min(farthest, length), count, farthest, causal=causal))).T
+        return table(mx.array(buckets(min(max_distance, length), count, max_distance, causal=causal))).T
 
 
 def _std(config: T5Config, inputs: int | None = None) -> float:
@@ -109,8 +109,8 @@ class Layer(nn.Module):
     def _mlp_inputs(self) -> tuple[str, ...]:
         return ("mlp_gate", "mlp_up") if self.config.is_gated_act else ("mlp_in",)
 
-    def _dropout(self, place: int, noise: mx.array | None) -> Dropout | None:
-        return Dropout.at(self.site + place, self.config.dropout_rate, noise)
+    def _dropout(self, number: int, noise: mx.array | None) -> Dropout | None:
+        return Dropout.at(self.site + number, self.config.dropout_rate, noise)
 
     def _normed(self, x: mx.array, norm: RMSNorm, layers: Sequence[Linear]) -> list[mx.array]:
         def project(x: mx.array) -> list[mx.array]:
@@ -125,7 +125,7 @@ class Layer(nn.Module):
 
     def attend(self, x: mx.array, projections: Sequence[mx.array], bias: mx.array, inputs: Inputs) -> mx.array:
         """With a selection, ``x`` and the queries are those of the selected tokens alone."""
-        mixed = attention(
+        attended = attention(
             projections,
             inputs.layout,
             heads=self.config.num_attention_heads,
@@ -135,7 +135,7 @@ class Layer(nn.Module):
             causal=self.causal,
             bias=bias,
         )
-        return x + dropout(self.attention_out(mixed), self._dropout(1, inputs.noise))
+        return x + dropout(self.attention_out(attended), self._dropout(1, inputs.noise))
 
     def feed_forward(self, x: mx.array, noise: mx.array | None) -> mx.array:
         def project_down(first: mx.array, *second: mx.array) -> mx.array:
@@ -162,17 +162,15 @@ class DecoderLayer(Layer):
         return self.cross_key(encoded), self.cross_value(encoded)
 
     def cross_attend(
-        self, x: mx.array, memory: tuple[mx.array, mx.array], cross_layout: CrossLayout, noise: mx.array | None
+        self, x: mx.array, memory: tuple[mx.array, mx.array], cross: CrossLayout, noise: mx.array | None
     ) -> mx.array:
         (queries,), heads = self._normed(x, self.cross_norm, [self.cross_query]), self.config.num_attention_heads
-        mixed = cross_attention(queries, *memory, cross_layout, heads=heads, scale=1.0, dropout=self._dropout(4, noise))
-        return x + dropout(self.cross_out(mixed), self._dropout(5, noise))
+        attended = cross_attention(queries, *memory, cross, heads=heads, scale=1.0, dropout=self._dropout(4, noise))
+        return x + dropout(self.cross_out(attended), self._dropout(5, noise))
 
     def decode(self, pairs: Pairs, x: mx.array, bias: mx.array, encoded: mx.array) -> mx.array:
-        x, noise = self.attend(x, self.project(x), bias, pairs.written.whole()), pairs.written.noise
-        return self.feed_forward(
-            self.cross_attend(x, self.cross_keys_values(encoded), pairs.cross_layout, noise), noise
-        )
+        x, noise = self.attend(x, self.project(x), bias, pairs.target.whole()), pairs.target.noise
+        return self.feed_forward(self.cross_attend(x, self.cross_keys_values(encoded), pairs.cross, noise), noise)
 
 
 class Head(nn.Module):
@@ -190,7 +188,7 @@ class Head(nn.Module):
 
 
 class T5(MaskedLM):
-    """``model(inputs)`` gives the encoder's states. Only :meth:`decoded` leads to the vocabulary."""
+    """``model(inputs)`` gives the encoder's states. :meth:`decoded` gives the input of the output matrix."""
 
     config: T5Config
 
@@ -225,13 +223,13 @@ class T5(MaskedLM):
         raise MlxMlmError("A T5 model cannot score a masked token. Choose an encoder, such as BERT.")
 
     def decoded(self, pairs: Pairs) -> mx.array:
-        """The input of the output matrix: (written tokens or those selected, width)."""
-        source, written = pairs.source, pairs.written
+        """The input of the output matrix: (decoder tokens or selected tokens, width)."""
+        source, target = pairs.source, pairs.target
         encoded = dropout(self(source), Dropout.at(1, self.config.dropout_rate, source.noise))
-        x, bias = self.embeddings(written), self.embeddings.bias(written.layout.length, causal=True)
+        x, bias = self.embeddings(target), self.embeddings.bias(target.layout.length, causal=True)
         for layer in self.decoder_layers:
             x = self._apply(layer, functools.partial(layer.decode, pairs), x, bias, encoded)
-        return self.head(selected(x, written), written.selected_noise).astype(self.dtype)
+        return self.head(selected(x, target), target.selected_noise).astype(self.dtype)
 
 
 class CachedDecoder:
@@ -246,27 +244,27 @@ class CachedDecoder:
     def features(self, prefixes: Sequence[tuple[int, ...]]) -> mx.array:
         """(prefixes, width): the features that predict the next token. The last call's prefixes are cached."""
         model, sizes = self.model, np.array([len(prefix) + 1 for prefix in prefixes])
-        places = np.arange(sizes.max())
-        real = places < sizes[:, None]
+        positions = np.arange(sizes.max())
+        real = positions < sizes[:, None]
         ids = np.zeros(real.shape, int)
         ids[real] = [token for prefix in prefixes for token in (model.config.start_id, *prefix)]
         starts = np.array([self._starts.get(prefix[:-1], -1) if prefix else -1 for prefix in prefixes])
-        known = (starts[:, None] >= 0) & (places < sizes[:, None] - 1)
+        known = (starts[:, None] >= 0) & (positions < sizes[:, None] - 1)
         new = real & ~known
         numbers = new.cumsum().reshape(new.shape) - 1
-        # Where each token's key and value lie, among the old ones followed by the new. Padding reuses any token's.
-        origins = np.where(known, starts[:, None] + places, len(self._cache[0]) + np.maximum(numbers, 0))
+        # The index of each token's key and value in [cached, new]. Padding points to an arbitrary token.
+        origins = np.where(known, starts[:, None] + positions, len(self._cache[0]) + np.maximum(numbers, 0))
         index = mx.array(origins.reshape(-1).astype(np.int32))
         inputs = Inputs.of(ids, real.astype(int) - 1, new)
-        cross_layout = CrossLayout.of(np.zeros((1, new.sum()), int), self._source)
+        cross = CrossLayout.of(np.zeros((1, new.sum()), int), self._source)
 
         x = model.embeddings.tokens(mx.array(ids[new].astype(np.int32)))
-        bias = model.embeddings.bias(len(places), causal=True)
+        bias = model.embeddings.bias(len(positions), causal=True)
         for depth, layer in enumerate(model.decoder_layers):
             queries, *pair = layer.project(x)
             self._cache[depth] = gather(mx.concatenate([self._cache[depth], mx.concatenate(pair, axis=1)]), index)
             x = layer.attend(x, [queries, self._cache[depth]], bias, inputs)
-            x = layer.feed_forward(layer.cross_attend(x, self._memories[depth], cross_layout, None), None)
-        self._starts = {prefix: row * len(places) for row, prefix in enumerate(prefixes)}
+            x = layer.feed_forward(layer.cross_attend(x, self._memories[depth], cross, None), None)
+        self._starts = {prefix: row * len(positions) for row, prefix in enumerate(prefixes)}
         last = numbers[np.arange(len(prefixes)), sizes - 1]
         return model.head(gather(x, mx.array(last.astype(np.int32)))).astype(model.dtype)

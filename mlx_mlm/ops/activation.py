@@ -131,6 +131,5 @@ def _default_classes(dtype: mx.Dtype) -> list[_Class]:
     return [_Class(dtype, "gelu", gated, True) for gated in (True, False)]
 
 
-_op = Op(
-    "activation", _reference, _self_check, native=_native, metal=Kernel(_metal, _trial, _default_classes, _classify)
-)
+_kernel = Kernel(_metal, _trial, _default_classes, _classify)
+_op = Op("activation", _reference, _self_check, native=_native, metal=_kernel)

@@ -49,10 +49,8 @@ def _reference(scores: mx.array, emissions: mx.array, graphs: Graphs) -> mx.arra
     incoming = mx.where(later, scores - mx.logsumexp(scores, axis=2, keepdims=True), _LOG_ZERO).swapaxes(1, 2)
     (first_node, last_node), (first_target, last_target) = _first_and_last(nodes), _first_and_last(graphs.targets)
     same_graph, first_target = graphs.targets[:, :, None] == nodes[:, None], first_target[:, :, None]
-    starts, ends = (
-        mx.where(same_graph & first_node[:, None], 0.0, _LOG_ZERO),
-        same_graph & last_node[:, None] & last_target[:, :, None],
-    )
+    starts = mx.where(same_graph & first_node[:, None], 0.0, _LOG_ZERO)
+    ends = same_graph & last_node[:, None] & last_target[:, :, None]
     steps = range(1, emissions.shape[1])
 
     @custom_function

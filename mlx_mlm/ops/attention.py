@@ -8,20 +8,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.attention_weights import key_class
 from mlx_mlm.ops.block_attention import ScoreOptions, block_attention, block_cross_attention
 from mlx_mlm.ops.blocks import columns_of
-from mlx_mlm.ops.dispatch import (
-    Kernel,
-    Op,
-    Trial,
-    has_backward,
-    sample,
-    trial_of,
-    with_backward,
-    with_gradients,
-    worth_a_kernel,
-)
+from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, sample, trial_of, with_backward, with_gradients
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from mlx_mlm.ops.metal.flash import HEAD_SIZE, flash_attention
@@ -134,13 +125,11 @@ def _self_check(function: Any) -> list[mx.array]:
 def _self_check_general(function: Any) -> list[mx.array]:
     layout, selection, drop = small_case()
     steps = np.arange(24).reshape(2, 12) % 3
-    positioned = layout.with_positions(steps.cumsum(axis=1), (steps == 0).astype(int))
+    spaced = layout.with_positions(steps.cumsum(axis=1), (steps == 0).astype(int))
 
     def both(q: mx.array, kv: mx.array, bias: mx.array) -> mx.array:
         causal = function([q, kv], layout, 2, selection, None, None, drop, ScoreOptions(0.5, True, _bias, bias))
-        return causal + function(
-            [q, kv], positioned, 2, selection, 3, 100.0, drop, ScoreOptions(None, False, _bias, bias)
-        )
+        return causal + function([q, kv], spaced, 2, selection, 3, 100.0, drop, ScoreOptions(None, False, _bias, bias))
 
     return with_gradients(both, sample(8, 16), sample(24, 32), sample(2, 5))
 
@@ -174,7 +163,7 @@ def _classify(
     # With under 8 queries, MLX would build a variant of the kernel that was not checked.
     if columns_of(projections)[0].width != heads * HEAD_SIZE or min(map(len, projections)) < 8:
         return None
-    if not worth_a_kernel(len(projections[-1])):
+    if not dispatch.worth_a_kernel(len(projections[-1])):
         return None
     window = radius is not None and radius < layout.longest - 1
     keys = key_class(2 * radius if radius is not None and window else layout.longest)

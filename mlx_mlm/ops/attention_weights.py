@@ -15,7 +15,7 @@ FUSED_HEAD_SIZES = (64, 80, 96, 128)
 MAX_UNFUSED_QUERIES = 8  # For this many queries or fewer, MLX uses a different kernel, which has other limits.
 
 
-class BlockContext(NamedTuple):
+class BlockInfo(NamedTuple):
     """A block's mask, scale and dropout. The arrays are (spans, queries), and the bounds are token indices."""
 
     keys: Spans
@@ -35,7 +35,7 @@ class BlockContext(NamedTuple):
         return (keys >= self.low[:, None, :, None]) & (keys < self.high[:, None, :, None])
 
 
-class WeightGradient(NamedTuple):
+class WeightGrad(NamedTuple):
     """The gradient of the weights; and its mean under the softmax, (spans, heads, queries, 1) in float32."""
 
     weights: mx.array
@@ -49,7 +49,7 @@ def weights_for(dtype: mx.Dtype, tokens: int, keys: int, dropout: bool) -> Funct
 
 
 def fused_for(dtype: mx.Dtype, keys: int, head_size: int, masked: bool) -> Function | None:
-    """MLX's fused attention as ``f(q, k, v, context)``; None if it does not apply or is slower. It has no dropout."""
+    """MLX's fused attention as ``f(q, k, v, info)``; None if it does not apply or is slower. It has no dropout."""
     if head_size not in FUSED_HEAD_SIZES or not on_gpu():
         return None
     if not has_backward():  # Then MLX takes the kernel by itself.
@@ -71,47 +71,47 @@ def _scores(q: mx.array, k: mx.array, scale: float, added: mx.array | None) -> m
 
 
 def _reference(
-    q: mx.array, k: mx.array, context: BlockContext, added: mx.array | None, gradient: WeightGradient | None
+    q: mx.array, k: mx.array, info: BlockInfo, added: mx.array | None, grad: WeightGrad | None
 ) -> list[mx.array]:
-    """The weights after dropout, (spans, heads, queries, keys); and given ``gradient``, the gradient of ``q @ k.T``.
+    """The weights after dropout, (spans, heads, queries, keys); and given ``grad``, the gradient of ``q @ k.T``.
 
     ``q`` and ``k`` are (spans, heads, tokens, head size), and ``added`` is added to the scaled scores.
     """
-    if (visible := context.visible()) is not None:
+    if (visible := info.visible()) is not None:
         added = mx.where(visible, mx.zeros((), q.dtype) if added is None else added, -mx.inf)
-    weights = dropped = softmax(_scores(q, k, context.scale, added))
-    if drop := context.dropout:
-        seeds = random_bits(context.seeds[:, None, :, None], mx.arange(q.shape[1])[:, None, None])
-        kept = drop.kept(seeds, context.keys.numbers()[:, None, None, :], context.start[:, None, :, None])
+    weights = dropped = softmax(_scores(q, k, info.scale, added))
+    if drop := info.dropout:
+        seeds = random_bits(info.seeds[:, None, :, None], mx.arange(q.shape[1])[:, None, None])
+        kept = drop.kept(seeds, info.keys.numbers()[:, None, None, :], info.start[:, None, :, None])
         dropped = drop.apply(weights, kept)
-    if gradient is None:
+    if grad is None:
         return [dropped]
-    dweights = gradient.weights.astype(mx.float32)
+    dweights = grad.weights.astype(mx.float32)
     dweights = drop.apply(dweights, kept) if drop else dweights
     # If the weights were cast to float32 here too, the compiler would share that cast and write it to memory.
-    return [dropped, weights * ((dweights - gradient.mean) * context.scale).astype(q.dtype)]
+    return [dropped, weights * ((dweights - grad.mean) * info.scale).astype(q.dtype)]
 
 
 def _metal(
-    q: mx.array, k: mx.array, context: BlockContext, added: mx.array | None, gradient: WeightGradient | None
+    q: mx.array, k: mx.array, info: BlockInfo, added: mx.array | None, grad: WeightGrad | None
 ) -> list[mx.array]:
-    return softmax_rows(_scores(q, k, context.scale, added), context, None if gradient is None else gradient.weights)
+    return softmax_rows(_scores(q, k, info.scale, added), info, None if grad is None else grad.weights)
 
 
-def _unfused(q: mx.array, k: mx.array, v: mx.array, context: BlockContext) -> mx.array:
-    return matmul(weights_for(q.dtype, len(k) * k.shape[2], k.shape[2], False)(q, k, context, None, None)[0], v)
+def _unfused(q: mx.array, k: mx.array, v: mx.array, info: BlockInfo) -> mx.array:
+    return matmul(weights_for(q.dtype, len(k) * k.shape[2], k.shape[2], False)(q, k, info, None, None)[0], v)
 
 
-def _fused_by_mlx(q: mx.array, k: mx.array, v: mx.array, context: BlockContext, *, force: bool = False) -> mx.array:
+def _fused_by_mlx(q: mx.array, k: mx.array, v: mx.array, info: BlockInfo, *, force: bool = False) -> mx.array:
     wide = [array.astype(product_dtype(q)) for array in (q, k, v)]
-    result = mx.fast.scaled_dot_product_attention(*wide, scale=context.scale, mask=context.visible(), force_fused=force)
+    result = mx.fast.scaled_dot_product_attention(*wide, scale=info.scale, mask=info.visible(), force_fused=force)
     return result.astype(q.dtype)
 
 
-def _force_fused(q: mx.array, k: mx.array, v: mx.array, context: BlockContext) -> mx.array:
+def _force_fused(q: mx.array, k: mx.array, v: mx.array, info: BlockInfo) -> mx.array:
     # While a gradient is traced, MLX takes a mask only if it need not prepare for its own backward kernel.
     with mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1):
-        return _fused_by_mlx(q, k, v, context, force=True)
+        return _fused_by_mlx(q, k, v, info, force=True)
 
 
 class _WeightsClass(NamedTuple):
@@ -129,29 +129,27 @@ class _FusedClass(NamedTuple):
     backward: bool = True
 
 
-def _case(kind: Any, head_size: int, full_size: bool) -> tuple[list[mx.array], BlockContext]:
+def _case(kind: Any, head_size: int, full_size: bool) -> tuple[list[mx.array], BlockInfo]:
     """Queries, keys, values, and a mask that lets each query attend to half of the keys."""
     spans, heads, queries, keys = (4096 // kind.keys, 12, 128, kind.keys) if full_size else (2, 2, 13, 70)
     arrays = [sample(spans, heads, count, head_size, dtype=kind.dtype) for count in (queries, keys, keys)]
     low = 3 + mx.arange(spans)[:, None] * keys + mx.arange(queries) * keys // (2 * queries)
     seeds = mx.arange(spans * queries, dtype=mx.uint32).reshape(spans, queries)
-    context = BlockContext(
-        Spans(3, keys, keys, spans), low, low + keys // 2, True, head_size**-0.5, low - 2, seeds, None
-    )
-    return [arrays[0], arrays[1], -arrays[2][:, :, :, ::-1]], context
+    info = BlockInfo(Spans(3, keys, keys, spans), low, low + keys // 2, True, head_size**-0.5, low - 2, seeds, None)
+    return [arrays[0], arrays[1], -arrays[2][:, :, :, ::-1]], info
 
 
 def _weights_trial(kind: _WeightsClass, full_size: bool) -> Trial:
-    (q, k, v), context = _case(kind, 64, full_size)
+    (q, k, v), info = _case(kind, 64, full_size)
     dweights = matmul(q, v.swapaxes(2, 3))
-    context = context._replace(dropout=Dropout(1, 0.1, context.seeds) if kind.dropout else None)
-    mean = (_reference(q, k, context, None, None)[0].astype(mx.float32) * dweights).sum(axis=3, keepdims=True)
+    info = info._replace(dropout=Dropout(1, 0.1, info.seeds) if kind.dropout else None)
+    mean = (_reference(q, k, info, None, None)[0].astype(mx.float32) * dweights).sum(axis=3, keepdims=True)
 
-    def call(function: Function, q: mx.array, k: mx.array, q_copy: mx.array, *gradient: mx.array) -> list[mx.array]:
+    def call(function: Function, q: mx.array, k: mx.array, q_copy: mx.array, *grad: mx.array) -> list[mx.array]:
         # With the same array of queries, the compiler would let the two passes share their scores.
-        results = function(q, k, context, None, None)
+        results = function(q, k, info, None, None)
         if kind.backward:
-            results += function(q_copy, k, context, None, WeightGradient(*gradient))
+            results += function(q_copy, k, info, None, WeightGrad(*grad))
         # The self-check's tolerance is for values of about unit size, and these are far smaller.
         return results if full_size else [each * 16 for each in results]
 
@@ -159,14 +157,14 @@ def _weights_trial(kind: _WeightsClass, full_size: bool) -> Trial:
 
 
 def _fused_trial(kind: _FusedClass, full_size: bool) -> Trial:
-    arrays, context = _case(kind, kind.head, full_size)
+    arrays, info = _case(kind, kind.head, full_size)
     if not kind.masked:
-        first = context.keys.numbers()[:, :1] + mx.zeros_like(context.low)
-        context = context._replace(low=first, high=first + context.keys.size, masked=False)
+        first = info.keys.numbers()[:, :1] + mx.zeros_like(info.low)
+        info = info._replace(low=first, high=first + info.keys.size, masked=False)
 
     def call(function: Function, *arrays: mx.array) -> list[mx.array]:
         def forward(*arrays: mx.array) -> mx.array:
-            return mx.stop_gradient(function(*arrays, context))
+            return mx.stop_gradient(function(*arrays, info))
 
         # Only the forward pass is MLX's, but what it builds depends on whether a gradient is being traced.
         return mx.vjp(forward, list(arrays), [arrays[0]])[0]

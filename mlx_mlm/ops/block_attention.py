@@ -10,18 +10,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_mlm.ops import dispatch
-from mlx_mlm.ops.attention_weights import MAX_UNFUSED_QUERIES, BlockContext, WeightGradient, fused_for, weights_for
-from mlx_mlm.ops.blocks import (
-    Block,
-    BlockSum,
-    Columns,
-    columns_of,
-    joined_like,
-    row_blocks,
-    window_blocks,
-    window_sizes,
-)
+from mlx_mlm.ops import blocks, dispatch
+from mlx_mlm.ops.attention_weights import MAX_UNFUSED_QUERIES, BlockInfo, WeightGrad, fused_for, weights_for
+from mlx_mlm.ops.blocks import Block, BlockSum, Columns, columns_of, joined_like
 from mlx_mlm.ops.dispatch import Function
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.gradients import as_list, custom_function, delay_until
@@ -74,7 +65,7 @@ def block_attention(
         low, high, reach = mx.maximum(low, tokens - near), mx.minimum(high, tokens + near + 1), min(reach, near)
     if scoring.causal:
         high = tokens + 1
-    size, margin = window_sizes(reach)
+    size, margin = blocks.window_sizes(reach)
     windowed = selection is None and size + 2 * margin < length  # Selected tokens may lie anywhere in their row.
 
     rotations = None
@@ -122,7 +113,7 @@ def block_cross_attention(
 
 @dataclass(kw_only=True)
 class _Attention:
-    """One call of attention. The arrays have a value for each query, as in :class:`BlockContext`."""
+    """One call of attention. The arrays have a value for each query, as in :class:`BlockInfo`."""
 
     heads: int
     rows: int
@@ -168,11 +159,11 @@ class _Attention:
         done: list[mx.array] = []
         for block in self.blocks(columns):
             q, k, v = self.views(columns, block, done)
-            context = self.context(block, q)
+            info = self.info(block, q)
             if fused and block.queries.size > MAX_UNFUSED_QUERIES:
-                result = fused(q, k, v, context)
+                result = fused(q, k, v, info)
             else:
-                result = matmul(softmax(q, k, context, self.added(block, context.scale, q, k, table), None)[0], v)
+                result = matmul(softmax(q, k, info, self.added(block, info.scale, q, k, table), None)[0], v)
             done = total.add(block.queries, result)
         return total.result(projections[0].dtype)
 
@@ -192,12 +183,12 @@ class _Attention:
         done: list[mx.array] = []
         for block in self.blocks(columns):
             q, k, v = self.views(columns, block, [*done, *dtable])
-            context, dy = self.context(block, q), _for_products(dresult.by_head(block.queries, self.heads))
-            gradient = WeightGradient(matmul(dy, v.swapaxes(2, 3)), means_by_head.by_head(block.queries, self.heads))
-            weights, dscores = softmax(q, k, context, self.added(block, context.scale, q, k, table), gradient)
+            info, dy = self.info(block, q), _for_products(dresult.by_head(block.queries, self.heads))
+            grad = WeightGrad(matmul(dy, v.swapaxes(2, 3)), means_by_head.by_head(block.queries, self.heads))
+            weights, dscores = softmax(q, k, info, self.added(block, info.scale, q, k, table), grad)
             dq, dk = matmul(dscores, k), matmul(dscores.swapaxes(2, 3), q)
             if table is not None:
-                more = self.terms_backward(block, context.scale, [q, k, table], dscores)
+                more = self.terms_backward(block, info.scale, [q, k, table], dscores)
                 dq, dk, dtable = dq + more[0], dk + more[1], [sum(dtable, more[2])]
             done = sums[0].add(block.queries, dq) + sums[1].add(block.keys, dk)
             done += sums[2].add(block.keys, matmul(weights.swapaxes(2, 3), dy))
@@ -215,8 +206,8 @@ class _Attention:
     def blocks(self, columns: Sequence[Columns]) -> Iterator[Block]:
         queries, keys = len(columns[0].array), len(columns[1].array)
         if self.reach is not None:
-            return window_blocks(keys, self.reach, keys * BLOCK)
-        return row_blocks(self.rows, queries // self.rows, keys // self.rows, keys * BLOCK)
+            return blocks.window_blocks(keys, self.reach, keys * BLOCK)
+        return blocks.row_blocks(self.rows, queries // self.rows, keys // self.rows, keys * BLOCK)
 
     def views(self, columns: Sequence[Columns], block: Block, earlier: list[mx.array]) -> list[mx.array]:
         """A block's queries, keys and values. They wait for ``earlier`` results, so one block runs at a time."""
@@ -224,13 +215,13 @@ class _Attention:
         views = delay_until([each.by_head(own, self.heads) for each, own in zip(columns, spans, strict=True)], earlier)
         return [_for_products(view) for view in views]
 
-    def context(self, block: Block, q: mx.array) -> BlockContext:
+    def info(self, block: Block, q: mx.array) -> BlockInfo:
         # Waiting for the queries keeps masks from being made early, or kept for other layers.
         low, high, start, seeds = delay_until(
             [block.queries.of(x) for x in (self.low, self.high, self.start, self.seeds)], [q]
         )
         scale = q.shape[3] ** -0.5 if self.scoring.scale is None else self.scoring.scale
-        return BlockContext(block.keys, low, high, self.masked, scale, start, seeds, self.dropout)
+        return BlockInfo(block.keys, low, high, self.masked, scale, start, seeds, self.dropout)
 
     def added(self, block: Block, scale: float, q: mx.array, k: mx.array, table: mx.array | None) -> mx.array | None:
         """What distances add to the scores: the terms, and minus infinity beyond the radius."""

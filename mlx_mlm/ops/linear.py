@@ -41,13 +41,10 @@ def _native(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool) 
     @forward.vjp
     def _(primals: Any, dy: mx.array, _output: mx.array) -> list[mx.array]:
         x, weight, *bias = primals
-        dparameters = [product(dy, x, True, False).astype(weight.dtype)]
-        dparameters += [native.run("column_sums", [dy], [b.shape])[0] for b in bias]
+        grads = [product(dy, x, True, False).astype(weight.dtype)]
+        grads += [native.run("column_sums", [dy], [b.shape])[0] for b in bias]
         # Otherwise MLX delays the weights' gradients, and so keeps every x and dy in memory.
-        return [
-            *delay_until([native_product(dy, weight, None, transposed=False)], [] if frozen else dparameters),
-            *dparameters,
-        ]
+        return [*delay_until([native_product(dy, weight, None, transposed=False)], [] if frozen else grads), *grads]
 
     return forward(x.astype(mx.float32), weight, *native.as_float32(bias)).astype(x.dtype)
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.ops.block_attention import PLAIN, ScoreOptions
+from mlx_mlm.ops.blocks import columns_of
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.gradients import as_list, custom_function
@@ -29,7 +30,7 @@ def native_attention(
     entries: mx.array | None = None,
     extra_numbers: Sequence[float] = (),
 ) -> mx.array:
-    size, positioned, rotations = _width(projections) // heads, layout.limit is not None, None
+    size, positioned, rotations = columns_of(projections)[0].width // heads, layout.limit is not None, None
     if theta is not None:
         rotations = token_rotations(layout, size, theta) if positioned else rotation_table(layout.length, size, theta)
     index, noise = None if selection is None else selection.index, None if dropout is None else dropout.noise
@@ -42,12 +43,8 @@ def native_cross_attention(
     projections: Sequence[mx.array], cross_layout: CrossLayout, heads: int, scale: float | None, dropout: Dropout | None
 ) -> mx.array:
     context = [cross_layout.ends, None, None, None if dropout is None else dropout.noise, None, cross_layout.keys, None]
-    numbers = _numbers(heads, _width(projections) // heads, None, ScoreOptions(scale), dropout)
+    numbers = _numbers(heads, columns_of(projections)[0].width // heads, None, ScoreOptions(scale), dropout)
     return _run("attention", projections, None, heads, context, numbers)
-
-
-def _width(projections: Sequence[mx.array]) -> int:
-    return sum(array.shape[1] for array in projections) // 3
 
 
 def _numbers(heads: int, size: int, radius: int | None, scoring: ScoreOptions, dropout: Dropout | None) -> list[float]:
@@ -64,7 +61,7 @@ def _run(
     context: Sequence[mx.array | None],
     numbers: Sequence[float],
 ) -> mx.array:
-    queries, width, count = projections[0].shape[0], _width(projections), len(projections)
+    queries, width, count = projections[0].shape[0], columns_of(projections)[0].width, len(projections)
 
     def inputs(primals: Sequence[mx.array], *saved: mx.array) -> list[mx.array | None]:
         return [*context, None if table is None else primals[count], *saved, *primals[:count]]

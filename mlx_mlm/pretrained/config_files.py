@@ -19,8 +19,8 @@ C = TypeVar("C", EncoderConfig, ClassifierConfig)
 
 # Options that change what a model computes and are not implemented. Each must be absent, null, false or empty.
 _UNSUPPORTED = ("is_decoder", "add_cross_attention", "pruned_heads", "quantization_config", "rope_scaling")
-# Keys that describe the run that wrote the file, and would mislead in ours.
-_NOT_CARRIED = (
+# Keys that describe the run that wrote the file, and would be wrong in a file that we write.
+_NOT_SAVED = (
     *("_name_or_path", "transformers_version", "_attn_implementation_autoset"),
     *("sliding_window", "auto_map", "quantization"),
 )
@@ -54,7 +54,7 @@ def _parse(model_type: str, source: Mapping[str, Any]) -> EncoderConfig:
         if source.get(key):
             raise BadValue(key, source[key], "absent, since that option is not supported")
     if source.get("auto_map"):
-        log.warning("config.json names code of its own (auto_map). It is not run: the model is read as %s.", model_type)
+        log.warning("config.json names custom code (auto_map). It is not run: the model is read as %s.", model_type)
     values: dict[str, Any] = {"model_type": model_type, **family.fixed, **family.read(source)}
     for field in dataclasses.fields(family.config):
         if field.name in values:
@@ -86,7 +86,7 @@ def with_dropout(config: C, rate: float | None) -> C:
 def config_json(config: EncoderConfig, source: Mapping[str, Any], dtype: str, task: str = MASKED_LM) -> dict[str, Any]:
     """The keys to write: ``config`` as transformers 4 and 5 spell it, and the keys of ``source`` that we ignore."""
     family = FAMILIES[config.model_type]
-    keys = {key: value for key, value in source.items() if key not in (*_NOT_CARRIED, *family.keys)}
+    keys = {key: value for key, value in source.items() if key not in (*_NOT_SAVED, *family.keys)}
     for name, value in dataclasses.asdict(config).items():
         if name not in family.fixed:
             keys[family.keys.get(name, name)] = value

@@ -52,7 +52,7 @@ class Pretrained:
     config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
     task: str = MASKED_LM
     new_head: bool = False  # the masked-LM head was newly initialised
-    # Whether transformers loads exactly these weights from ``name``. A changed copy does not inherit that.
+    # Whether transformers loads exactly these weights from ``name``. It is False in a modified copy.
     portable: bool = field(default=False, init=False)
     traces: Traces = field(default_factory=Traces, init=False)
 
@@ -128,11 +128,11 @@ def load_for(
     mapped: bool = False,
     prefer_masked_lm: bool = False,
 ) -> Pretrained:
-    """Load ``model``, a Hub id or a folder, with the head of ``task``; or with None, of the checkpoint's own task.
+    """Load ``model``, a Hub id or a folder, with the head of ``task``. None means the checkpoint's own task.
 
     With ``prefer_masked_lm``, any checkpoint that has a masked-LM head counts as a masked LM.
-    With ``training``, the weights become float32, and missing parts of the head are initialised from ``seed``. So is a
-    classifier's last layer, unless it was trained for this task and these ``labels``.
+    With ``training``, the weights become float32, and missing parts of the head are initialised from ``seed``. A
+    classifier's last layer is initialised too, unless it was trained for this task and these ``labels``.
     With ``mapped``, the weights may be views of their files. That saves a copy, but the files must not change.
     """
     check_process()
@@ -176,7 +176,7 @@ def load_for(
                 mx.eval(arrays[key])
     if "classifier" in missing:
         if task == SENTENCES:
-            log.info("%s has no head for a sentence task. Training starts a new one, at chance.", name)
+            log.info("%s has no head for a sentence task. Training starts a new one, with random weights.", name)
         network.initialize(seed + 1, network.classifier)
     network.update(tree_unflatten(list(arrays.items())))
     if "head" in missing:

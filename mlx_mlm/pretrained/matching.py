@@ -60,7 +60,7 @@ def _lazy_arrays(path: Path) -> Any:
     """The arrays of a safetensors file, which MLX will read in parallel and straight into its own buffers."""
     try:
         return mx.load(str(path), format="safetensors")
-    except (RuntimeError, ValueError, TypeError):  # it refuses a whole file for one float64 tensor
+    except (RuntimeError, ValueError, TypeError):  # MLX refuses a whole file for one float64 tensor
         return {}
 
 
@@ -101,7 +101,7 @@ class Matching:
     """The tensors of a checkpoint, with old names updated and tied weights merged."""
 
     def __init__(self, listing: Listing, family: Family, keys: Keys, *, tied: bool, vocab_size: int) -> None:
-        self.place, self.family, self.mlx_layout = listing.files[0], family, listing.mlx_layout
+        self.path, self.family, self.mlx_layout = listing.files[0], family, listing.mlx_layout
         self.name = str if listing.mlx_layout else family.hf_name
         spellings = family.renamed_tensors(keys, listing.tensors)
         self.tensors = dict(listing.tensors) if listing.mlx_layout else self._renamed(listing.tensors, spellings)
@@ -112,7 +112,7 @@ class Matching:
                     raise damaged(tensor.path, f"{name!r} has scales, but is not quantised")
             elif tensor.dtype not in FLOATS:
                 raise MlxMlmError(
-                    f"{self.place}: {name!r} has the dtype {tensor.dtype}, where weights must be float32, float16, "
+                    f"{self.path}: {name!r} has the dtype {tensor.dtype}, where weights must be float32, float16, "
                     "bfloat16 or float64. Use a checkpoint that is not quantised, or one that mlx-mlm quantised."
                 )
             if tensor.span < math.prod(tensor.shape) * ITEM_SIZES[tensor.dtype]:
@@ -144,7 +144,7 @@ class Matching:
                 if name.endswith(old):
                     name = name.removesuffix(old) + new
             if renamed.setdefault(name, tensor) != tensor:
-                raise MlxMlmError(f"{self.place} holds {name!r} twice, under two spellings. Remove one.")
+                raise MlxMlmError(f"{self.path} holds {name!r} twice, under two spellings. Remove one.")
         return renamed
 
     def _tie(self) -> bool:
@@ -223,7 +223,7 @@ class Matching:
             problems.append(f"{len(wrong_shape) - 2} more have the wrong shape")
         if problems:
             raise MlxMlmError(
-                f"{self.place} does not fit its config.json: {'; '.join(problems)}. "
+                f"{self.path} does not fit its config.json: {'; '.join(problems)}. "
                 "Check that both files come from the same model."
             )
         if left_out := set(self.other_task) - expected:

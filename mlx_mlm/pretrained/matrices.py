@@ -35,14 +35,14 @@ def quantization_of(model: MaskedLM) -> dict[str, Any] | None:
 
 
 def quantize_model(model: MaskedLM, bits: int, *, head: bool = True) -> None:
-    """A matrix stays in floats if the group size does not divide its rows. So does the head, unless ``head``."""
+    """A matrix stays in floats if the group size does not divide its rows. ``head=False`` skips the head."""
     width = model.config.hidden_size
     if width % 32:
         raise MlxMlmError(f"--quantize needs a width that is a multiple of 32, and this model's is {width}. Omit it.")
     if present := quantization_of(model):
         if present["bits"] == bits:
             return
-        log.warning("The model is in %d bits already, and their error stays. Start from floats.", present["bits"])
+        log.warning("The model is in %d bits already, and keeps that error. Use the original.", present["bits"])
     group_size = 32 if width % 64 else 64
     for name, module in model.matrices().items():
         wanted = name.startswith(_QUANTIZED) and (head or not name.startswith("head."))
@@ -80,9 +80,9 @@ def expect_quantized(model: MaskedLM, listing: Listing) -> None:
 
 def targeted(model: MaskedLM, targets: Collection[str], first_layer: int) -> list[Linear]:
     """The linear layers that ``targets`` name, singly or in groups, from encoder layer ``first_layer`` up."""
-    decoding = model.get("decoder_layers", [])
-    parts = [*model.layers[first_layer:], *decoding, model.get("head", {})]
-    own = [name for name, module in (decoding or model.layers)[0].items() if isinstance(module, Linear)]
+    decoder_layers = model.get("decoder_layers", [])
+    parts = [*model.layers[first_layer:], *decoder_layers, model.get("head", {})]
+    own = [name for name, module in (decoder_layers or model.layers)[0].items() if isinstance(module, Linear)]
     for target in targets:
         if target not in (*_GROUPS, *own):
             raise MlxMlmError(

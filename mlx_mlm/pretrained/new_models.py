@@ -1,4 +1,4 @@
-"""Models that no checkpoint holds: one with random weights, or one made of some layers of another."""
+"""Models that are not loaded from a checkpoint: one with random weights, or one made of some layers of another."""
 
 import dataclasses
 import hashlib
@@ -31,7 +31,7 @@ def fresh(
     task: str = MASKED_LM,
     labels: Sequence[str] = (),
 ) -> Pretrained:
-    """A model with random weights. ``config`` must fit ``tokenizer``, and ``files`` are those they came from."""
+    """A model with random weights. ``config`` must fit ``tokenizer``, and ``files`` are the files of both."""
     keys = with_labels(config_keys or {}, labels)
     model = build(config, task, keys, dropout)
     model.initialize(seed)
@@ -56,7 +56,7 @@ def fresh(
 
 
 def spread(count: int, depth: int) -> list[int]:
-    """``count`` of ``depth`` layers, evenly from the first to the last. Six of twelve are those of DistilBERT."""
+    """``count`` evenly spaced layers out of ``depth``, first and last included. Six of twelve gives DistilBERT's."""
     return [round(index * (depth - 1) / max(1, count - 1)) for index in range(count)]
 
 
@@ -84,7 +84,7 @@ def layer_subset(source: Pretrained, chosen: Sequence[int], dropout: float | Non
     for layer, index in zip(model.stack(), chosen, strict=True):
         if dict(tree_flatten(layer.parameters())).keys() != dict(tree_flatten(stack[index].parameters())).keys():
             raise MlxMlmError(
-                f"The first layer of a {config.model_type} is built unlike the others, so layer {index} cannot take "
+                f"The first layer of a {config.model_type} differs from the others, so layer {index} cannot take "
                 "its place. Begin --student-layers with 0."
             )
         layer.update(stack[index].parameters())

@@ -22,7 +22,7 @@ from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_mo
 from mlx_mlm.pretrained.sentence_files import SentenceFiles, replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
 from mlx_mlm.pretrained.text_files import to_json
-from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES, TOKENIZER, TOKENIZER_CONFIG, tokenizer_config_json
+from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, remove_side_files, tokenizer_config_json
 from mlx_mlm.pretrained.weight_files import LAYOUT_KEY, LAYOUT_VERSION, LORA_SCALE_KEY, WEIGHTS, safetensors_header
 
 MODEL_FILES = (WEIGHTS, TOKENIZER, TOKENIZER_CONFIG, CONFIG)
@@ -38,8 +38,8 @@ def save(
 ) -> None:
     """Write the model's current parameters, in ``dtype`` or as they are, with its config and tokenizer.
 
-    The ``layout`` "mlx" holds quantised matrices and adapters as they are. "hf" holds floats, with the adapters
-    merged in, or without ``merge`` left out. Each file is replaced atomically.
+    The ``layout`` "mlx" holds quantised matrices and adapters as they are. "hf" holds floats. Its adapters are
+    merged in if ``merge``, and left out otherwise. Each file is replaced atomically.
     config.json comes last, so a new folder that has it is complete.
     """
     ConvertSettings(to=layout, dtype=dtype)
@@ -53,10 +53,10 @@ def save(
         metadata = {"format": "pt"}
         tensors = {family.hf_name(name, pretrained.task): tensor for name, tensor in _floats(model, merge).items()}
         if family.bias_alias and "head" in model and not config.tie_word_embeddings:
-            # transformers 5 unties the bias with the matrix, and would start the one that it applies at zero.
+            # transformers 5 unties the bias with the matrix, and would fill a missing decoder bias with zeros.
             tensors[family.bias_alias] = tensors[family.hf_name(BIAS)]
     present = {str(_array(tensor).dtype).rpartition(".")[2] for tensor in tensors.values()} - {"uint32"}
-    # transformers 5 casts every tensor to the config's dtype, so mixed ones name the dtype that holds them all.
+    # transformers 5 casts every tensor to the config's dtype, so mixed dtypes are declared as float32.
     stored = dtype or (present.pop() if len(present) == 1 else "float32")
     keys = config_json(config, pretrained.config_keys, stored, pretrained.task)
     if layout == "mlx" and (quantization := quantization_of(model)):
@@ -110,7 +110,7 @@ def write_tensors(
 def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
     """``base`` is the Hub id or folder from which transformers gets the model under the adapters.
 
-    If there is none, that model is written too, so that the adapters always have the base that they were trained on.
+    If it is None, the base model is written too, so that the adapters always have the base that they were trained on.
     """
     family, adapters = FAMILIES[pretrained.config.model_type], pretrained.model.adapters()
     task = pretrained.task
@@ -172,7 +172,7 @@ def convert(
     if not settings.overwrite and folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise MlxMlmError(f"The folder {folder} is not empty. Choose another, or replace its model with --overwrite.")
     if settings.quantize and folder.is_dir() and folder.samefile(find_model(os.fspath(source))):
-        raise MlxMlmError(f"Quantising loses precision for good, so it does not replace {folder}. Give another folder.")
+        raise MlxMlmError(f"Quantising cannot be undone, so it does not replace {folder}. Give another folder.")
     pretrained = load_for(source, None)
     sentence_files = SentenceFiles(pretrained.name, pretrained.folder).contents(pretrained.config.max_length)
     if pretrained.model.adapters():
@@ -182,6 +182,5 @@ def convert(
     save(pretrained, folder, layout=settings.to, dtype=settings.dtype)
     replace_files(folder, sentence_files)
     if not folder.samefile(pretrained.folder):
-        for name in OLD_SIDE_FILES:  # transformers would apply the replaced model's files to this one
-            (folder / name).unlink(missing_ok=True)
+        remove_side_files(folder)
     return folder

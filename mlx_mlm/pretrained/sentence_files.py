@@ -25,8 +25,8 @@ _OLD_ENCODER_FILES = tuple(
 )
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ORDER = ("Transformer", "Pooling", "Normalize")
-_MOST_MODULES = 32
-# Keys whose other values are not supported, each with the only value that is.
+_MAX_MODULES = 32
+# Keys of which only one value is supported, with that value.
 _FIXED: dict[str, Mapping[str, Any]] = {
     "Transformer": {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
     | dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion"))
@@ -55,7 +55,7 @@ class SentenceFiles:
         try:
             path = self.find(MODULES)
         except HubUnavailable as error:
-            log.warning("%s Until then it is taken for a plain encoder, with no pooling of its own.", error)
+            log.warning("%s For now it is treated as a plain encoder, with no pooling settings.", error)
             return []
         if path is None:
             return []
@@ -64,7 +64,7 @@ class SentenceFiles:
             names = all(isinstance(kind, str) and re.fullmatch(r"(\w[\w.-]{0,99})?", place) for kind, place in found)
         except (ValueError, RecursionError, KeyError, TypeError):
             names = False
-        if not names or not 0 < len(found) <= _MOST_MODULES:
+        if not names or not 0 < len(found) <= _MAX_MODULES:
             raise MlxMlmError(f"{path} must list modules, each with a type and the name of a folder. {GET_AGAIN}")
         return [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", kind), place) for kind, place in found]
 

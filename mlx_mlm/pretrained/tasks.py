@@ -16,7 +16,7 @@ from mlx_mlm.pretrained.families.base import BadValue, Keys, checked
 MAX_LABELS = 100_000
 _LABEL_KEYS = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
-    TAGGER_KEY,  # It has words of the training data.
+    TAGGER_KEY,  # It contains words from the training data.
 )
 
 
@@ -34,7 +34,7 @@ def labels_in(keys: Keys) -> tuple[str, ...]:
 
 
 def with_labels(keys: Keys, labels: Sequence[str]) -> dict[str, Any]:
-    """The keys of a config.json, with all that they say of an earlier classifier replaced."""
+    """The keys of a config.json, with the label keys of any earlier classifier replaced."""
     kept = {key: value for key, value in keys.items() if key not in _LABEL_KEYS}
     if not labels:
         return kept
@@ -48,8 +48,8 @@ def build(config: EncoderConfig, task: str, keys: Keys, dropout: float | None = 
     """A model of zeros. ``keys`` are those of its config.json, and ``dropout`` replaces every rate."""
     family = FAMILIES[config.model_type]
     if not family.has_head(task):
-        able = ", ".join(name for name, other in FAMILIES.items() if other.has_head(task))
-        raise MlxMlmError(f"A {config.model_type} model cannot be used for {task}. Choose one of type {able}.")
+        supported = ", ".join(name for name, other in FAMILIES.items() if other.has_head(task))
+        raise MlxMlmError(f"A {config.model_type} model cannot be used for {task}. Choose one of type {supported}.")
     head = family.head(task)
     model = family.model(with_dropout(config, dropout))
     if not head.predicts_tokens:

@@ -3,16 +3,17 @@
 import functools
 import hashlib
 import itertools
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, models, processors
 
 from mlx_mlm.common.errors import MlxMlmError
 
 SENTINELS = 100  # in T5's own vocabulary
-PATTERN = r"<extra_id_\d+>"
+SENTINEL_PATTERN = r"<extra_id_\d+>"
 
 
 class Tokenizer:
@@ -34,6 +35,8 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self.special_ids: frozenset[int] = frozenset(roles.values()) | {i for i in added if added[i].special}
         self.size: int = backend.get_vocab_size()
+        model = backend.model
+        self.subword_prefix = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
         # What the template puts before and after a single text, such as [CLS] and [SEP].
         wrapped = backend.encode(special_tokens["mask_token"])
         middle = wrapped.ids.index(self.mask_id)
@@ -44,6 +47,11 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give every text the same ids."""
         return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+
+
+def is_word_character(character: str) -> bool:
+    """Whether it is a letter, a combining mark or a digit."""
+    return unicodedata.category(character)[0] in "LMN"
 
 
 def sentinel(number: int) -> str:
@@ -59,12 +67,12 @@ def sentinel_ids(tokenizer: Tokenizer) -> list[int]:
 def check_sentinels(tokenizer: Tokenizer, name: str) -> None:
     if not sentinel_ids(tokenizer) or tokenizer.prefix or len(tokenizer.suffix) != 1:
         raise MlxMlmError(
-            f"The tokenizer of {name} is not made for filling gaps. That takes sentinels from {sentinel(0)} on, and "
+            f"The tokenizer of {name} cannot fill spans. That needs sentinels, starting with {sentinel(0)}, and "
             "one special token at the end of a text, with none before it. Choose a T5 that has its own tokenizer."
         )
 
 
-def close_texts_with(backend: tokenizers.Tokenizer, end: str) -> None:
+def set_end_token(backend: tokenizers.Tokenizer, end: str) -> None:
     backend.post_processor = processors.TemplateProcessing(
         single=["$A", end], pair=["$A", end, "$B", end], special_tokens=[(end, backend.token_to_id(end))]
     )
@@ -79,6 +87,6 @@ def with_sentinels(original: tokenizers.Tokenizer, roles: Mapping[str, str]) -> 
     if backend.token_to_id(sentinel(0)) is None:
         numbers = reversed(range(SENTINELS))
         backend.add_special_tokens([AddedToken(sentinel(n), normalized=False, lstrip=True) for n in numbers])
-    close_texts_with(backend, end)
+    set_end_token(backend, end)
     kept = {role: roles[role] for role in ("pad_token", "unk_token") if role in roles}
     return Tokenizer(backend, kept | {"eos_token": end, "mask_token": sentinel(0)})

@@ -12,7 +12,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.text_files import GET_AGAIN, read_object, read_text, split_lines
-from mlx_mlm.pretrained.tokenizer import Tokenizer, close_texts_with, sentinel
+from mlx_mlm.pretrained.tokenizer import Tokenizer, sentinel, set_end_token
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 OLD_SIDE_FILES = ("special_tokens_map.json", "added_tokens.json")
@@ -47,6 +47,12 @@ def vocabulary_files(folder: Path) -> list[Path]:
     """The files that the tokenizer of ``folder`` is built from; none if it has no tokenizer."""
     groups = ([folder / name for name in group] for group in VOCABULARY_FILES)
     return next((group for group in groups if all(path.is_file() for path in group)), [])
+
+
+def remove_side_files(folder: Path) -> None:
+    """Delete a replaced tokenizer's config files, which transformers would apply to the new one."""
+    for name in OLD_SIDE_FILES:
+        (folder / name).unlink(missing_ok=True)
 
 
 def read_tokenizer(folder: Path, model_type: str) -> tuple[Tokenizer, list[Path]]:
@@ -176,7 +182,7 @@ def _set_template(backend: tokenizers.Tokenizer, roles: Mapping[str, str], path:
         return roles[role], index
 
     if "cls_token" not in roles and backend.token_to_id(sentinel(0)) is not None:
-        close_texts_with(backend, with_id("eos_token")[0])
+        set_end_token(backend, with_id("eos_token")[0])
         return
     sep, cls = with_id("sep_token"), with_id("cls_token")
     splitter = backend.pre_tokenizer
@@ -222,8 +228,8 @@ def wordpiece(path: Path, options: Mapping[str, Any], unknown: str) -> tokenizer
     """BERT's pipeline, from a vocab.txt whose line numbers are the ids."""
     tokens = _lines(path)
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    # Of a repeated token the last line counts, as in transformers. The others keep their ids under names that no
-    # text produces, since a vocabulary with gaps gives new tokens ids that are taken.
+    # A repeated token gets the id of its last line, as in transformers. Its other ids get names that no text
+    # produces, because in a vocabulary with gaps, new tokens would get ids that are already used.
     vocabulary |= {f"[repeated{index}]": index for index, token in enumerate(tokens) if vocabulary[token] != index}
     if unknown not in vocabulary:
         raise MlxMlmError(f"{path} has no line {unknown!r}. It must hold one token on each line, and nothing else.")

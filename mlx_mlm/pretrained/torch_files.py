@@ -1,7 +1,7 @@
-"""pytorch_model.bin, in the zip format and in the one before it, without PyTorch.
+"""pytorch_model.bin, in the zip format and in the legacy format, without PyTorch.
 
 A pickle can name any function for the reader to call. Here no name is ever imported: the few that describe tensors
-stand for functions of this file, which only note where the bytes lie, and any other name is refused.
+map to functions of this file, which only record where the bytes are. Any other name is refused.
 """
 
 import io
@@ -36,7 +36,7 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     offset: int
     size: int
     member: str | None = None
@@ -54,7 +54,7 @@ class _Reader(pickle.Unpickler):
         self.dtypes: dict[str, str] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        # A pickle can set attributes on what it is given, so the functions are made afresh.
+        # A pickle can set attributes on what it is given, so each call returns a new function.
         if (module, name) == ("collections", "OrderedDict"):
             return lambda items=(): _StateDict(items)
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
@@ -78,7 +78,7 @@ class _Reader(pickle.Unpickler):
 def _unpickle(file: IO[bytes], path: Path) -> tuple[Any, dict[str, str]]:
     """The next pickle of ``file``, and the dtypes of the storages that it names."""
     data = file.read(MAX_PICKLE)
-    # The unpickler allocates whatever a length or a memo index asks for; this pass holds both to the file's size.
+    # The unpickler allocates whatever a length or a memo index asks for; this pass limits both to the file's size.
     length = 0
     for opcode, argument, position in pickletools.genops(data):
         if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
@@ -89,40 +89,40 @@ def _unpickle(file: IO[bytes], path: Path) -> tuple[Any, dict[str, str]]:
     return reader.load(), reader.dtypes
 
 
-def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, dict[str, _Place]]:
+def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, dict[str, _Location]]:
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "byteorder" in members and archive.open(members["byteorder"]).read(6) != b"little":
             raise MlxMlmError(f"{path} is big-endian. Save the model as safetensors with transformers.")
         state, dtypes = _unpickle(io.BytesIO(archive.open(members["data.pkl"]).read(MAX_PICKLE)), path)
-    places = {}
+    locations = {}
     for key in dtypes:
         info = members[f"data/{key}"]
         if info.compress_type == zipfile.ZIP_STORED:
             file.seek(info.header_offset + 26)
             name_and_extra = sum(struct.unpack("<HH", file.read(4)))
-            places[key] = _Place(info.header_offset + 30 + name_and_extra, info.file_size)
+            locations[key] = _Location(info.header_offset + 30 + name_and_extra, info.file_size)
         else:
-            places[key] = _Place(0, info.file_size, info.filename)
-    return state, places
+            locations[key] = _Location(0, info.file_size, info.filename)
+    return state, locations
 
 
-def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, dict[str, _Place]]:
+def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, dict[str, _Location]]:
     """Five pickles (magic number, version, machine, state, storage keys), then each storage after its length."""
     if _unpickle(file, path)[0] != _LEGACY_MAGIC:
         raise ValueError("it was not written by torch.save")
     _unpickle(file, path)
     _unpickle(file, path)
     state, dtypes = _unpickle(file, path)
-    places = {}
+    locations = {}
     for key in _unpickle(file, path)[0]:
         size = struct.unpack("<Q", file.read(8))[0] * ITEM_SIZES[dtypes[key]]
-        places[key] = _Place(file.tell(), size)
+        locations[key] = _Location(file.tell(), size)
         file.seek(size, io.SEEK_CUR)
-    return state, places
+    return state, locations
 
 
-def _locate(path: Path, name: str, tensor: _Tensor, place: _Place) -> Stored:
+def _locate(path: Path, name: str, tensor: _Tensor, location: _Location) -> Stored:
     row_major, step = True, 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.strides), strict=True):
         row_major &= size == 1 or stride == step
@@ -130,9 +130,11 @@ def _locate(path: Path, name: str, tensor: _Tensor, place: _Place) -> Stored:
     dtype = tensor.storage.dtype
     start = sum(counts([tensor.storage.start, tensor.start])) * ITEM_SIZES[dtype]
     stored = Stored(
-        path, place.offset + start, dtype, tensor.shape, None if row_major else tensor.strides, place.member
+        path, location.offset + start, dtype, tensor.shape, None if row_major else tensor.strides, location.member
     )
-    if start + stored.span > place.size or (not place.member and place.offset + place.size > path.stat().st_size):
+    if start + stored.span > location.size or (
+        not location.member and location.offset + location.size > path.stat().st_size
+    ):
         raise damaged(path, f"{name!r} reaches past the end of its data")
     return stored
 
@@ -143,12 +145,12 @@ def list_torch(path: Path) -> dict[str, Stored]:
         start = file.peek(64)
         refuse_pointer(path, start)
         try:
-            state, places = (_read_zip if start.startswith(b"PK") else _read_legacy)(file, path)
+            state, locations = (_read_zip if start.startswith(b"PK") else _read_legacy)(file, path)
             if not isinstance(state, dict) or not all(
                 isinstance(name, str) and isinstance(tensor, _Tensor) for name, tensor in state.items()
             ):
                 raise MlxMlmError(f"{path} holds more than named tensors. Save the model's state_dict() alone.")
-            return {name: _locate(path, name, tensor, places[tensor.storage.key]) for name, tensor in state.items()}
+            return {name: _locate(path, name, tensor, locations[tensor.storage.key]) for name, tensor in state.items()}
         except MlxMlmError:
             raise
         except Exception as error:  # a broken pickle or zip file can raise nearly anything

@@ -11,7 +11,6 @@ import itertools
 import json
 import logging
 import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -32,24 +31,21 @@ from mlx_mlm.pretrained.loading import Pretrained, load, named_parameters
 from mlx_mlm.pretrained.matching import BIAS, DECODER, EMBEDDING
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of
 from mlx_mlm.pretrained.saving import save
-from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.pretrained.tokenizer import Tokenizer, is_word_character
+from mlx_mlm.pretrained.tokenizer_files import remove_side_files
 from mlx_mlm.vocabulary.settings import ExtendSettings
-from mlx_mlm.vocabulary.train import output_folder, read_sample, remove_side_files, tokens_per_word
+from mlx_mlm.vocabulary.train import output_folder, read_sample, tokens_per_word
 
 LONGEST_WORD = 48
 SPACE = "▁"
-MARK = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
+MARK = "\ufdd0"  # a noncharacter, which Unicode reserves for internal use
 log = logging.getLogger(__name__)
 
 _BATCH = 10_000  # words tokenized at once
 
 
-def _in_word(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN"
-
-
 def _is_word(text: str) -> bool:
-    return len(text) <= LONGEST_WORD and all(map(_in_word, text)) and any(map(str.isalpha, text))
+    return len(text) <= LONGEST_WORD and all(map(is_word_character, text)) and any(map(str.isalpha, text))
 
 
 class WholeWords(ABC):
@@ -71,7 +67,7 @@ class WholeWords(ABC):
 
     @abstractmethod
     def _word(self, unit: str) -> str:
-        """The word that a unit holds, or nothing."""
+        """The word in one piece of the pre-tokenizer's output, or "" if it has none."""
 
     @abstractmethod
     def extended(self, words: Sequence[str]) -> tokenizers.Tokenizer:
@@ -94,7 +90,7 @@ class _WordPiece(WholeWords):
 
 
 class _Bpe(WholeWords):
-    """An entry that no merge leads to, with ``ignore_merges``, is used only for a unit that equals it."""
+    """With ``ignore_merges``, an entry that no merge produces is used only for a whole word that equals it."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         super().__init__(backend)
@@ -140,7 +136,7 @@ class _Unigram(WholeWords):
         # A unit runs up to the next space, so punctuation may follow the word.
         if not unit.startswith(SPACE):
             return ""
-        word = "".join(itertools.takewhile(_in_word, unit[1:]))
+        word = "".join(itertools.takewhile(is_word_character, unit[1:]))
         return "" if unit.startswith("_", 1 + len(word)) else word
 
     def extended(self, words: Sequence[str]) -> tokenizers.Tokenizer:
@@ -160,7 +156,7 @@ class _Unigram(WholeWords):
 
 
 def _any_of(words: Sequence[str]) -> str:
-    """A pattern for sorted words that shares their beginnings, so that its cost does not grow with their number."""
+    """A regular expression for sorted words, as a prefix tree, so that its cost does not grow with their number."""
     if len(words) == 1:
         return re.escape(words[0])
     groups = itertools.groupby(words, lambda word: word[:1])
@@ -213,7 +209,7 @@ def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keyw
     _check(old, new, list(pieces), first, settings.model)
 
     if quantization_of(pretrained.model):
-        logging.getLogger(__name__).info("%s is quantised. The extended model is not.", settings.model)
+        log.info("%s is quantised. The extended model is not.", settings.model)
     make_plain(pretrained.model)
     extended = dataclasses.replace(_with_rows(pretrained, first, list(pieces.values())), tokenizer=new)
     save(extended, folder)
@@ -223,7 +219,7 @@ def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keyw
 
 
 def _ids(tokenizer: Tokenizer, words: Sequence[str]) -> list[list[int]]:
-    """Each word's ids, as it stands after a space."""
+    """Each word's ids, when it follows a space."""
     ids = []
     for start in range(0, len(words), _BATCH):
         spaced = [f" {word}" for word in words[start : start + _BATCH]]
@@ -261,7 +257,7 @@ def _check(old: Tokenizer, new: Tokenizer, words: Sequence[str], first: int, nam
     added = old.backend.get_added_tokens_decoder()
     moved = any(new.backend.token_to_id(token.content) != index for index, token in added.items())
     if moved or _ids(new, words) != [[index] for index in range(first, first + len(words))]:
-        raise MlxMlmError(f"The tokenizer of {name} does not take new words as it should. Choose another --model.")
+        raise MlxMlmError(f"The tokenizer of {name} gives new words unexpected ids. Choose another --model.")
 
 
 def _with_rows(pretrained: Pretrained, first: int, pieces: Sequence[list[int]]) -> Pretrained:

@@ -1,4 +1,4 @@
-"""The settings of ``tokenizer train`` and ``tokenizer extend``. ``--help`` reads this file: nothing heavy."""
+"""The settings of ``tokenizer train`` and ``tokenizer extend``. ``--help`` imports this file: keep it light."""
 
 from dataclasses import dataclass
 

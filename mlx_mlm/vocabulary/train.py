@@ -30,7 +30,7 @@ from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.t5 import ROLES
 from mlx_mlm.pretrained.text_files import to_json
 from mlx_mlm.pretrained.tokenizer import SENTINELS, Tokenizer, with_sentinels
-from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES, TOKENIZER, TOKENIZER_CONFIG, tokenizer_config_json
+from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, remove_side_files, tokenizer_config_json
 from mlx_mlm.vocabulary.settings import MIN_VOCABULARY, TokenizerSettings
 
 # The family whose special tokens each kind takes.
@@ -42,10 +42,10 @@ _BRACKET_ORDER = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_toke
 _ANGLE_ORDER = ("cls_token", "pad_token", "sep_token", "unk_token", "mask_token")
 _BYTES = 256
 _THREADS = 4  # Fixed, because SentencePiece's result depends on the number of threads.
-_COMMON = 5  # A word is common if it occurs this often.
-_NEVER = -1000.0  # a Unigram score so low that a special token typed in a text is always spelled out instead
+_COMMON_COUNT = 5  # A word is common if it occurs this often.
+_UNUSED = -1000.0  # a Unigram score so low that a special token typed in a text is always spelled out instead
 PART_CHARACTERS = 1000
-LEAST_COST = 32  # characters that even a very short part counts for, because of its overhead in memory
+MIN_PART_COST = 32  # A shorter part still counts as this many characters, because of its overhead in memory.
 MEASURED_PARTS = 5000
 
 
@@ -95,7 +95,7 @@ def learn(sample: Sequence[str], kind: str, size: int, roles: Mapping[str, str],
     if tokenizer.size == len(specials):
         raise _no_words()
     if tokenizer.size < size:
-        log.info("The text fills only %s of the %s tokens asked for.", f"{tokenizer.size:,}", f"{size:,}")
+        log.info("The text gives only %s of the %s tokens asked for.", f"{tokenizer.size:,}", f"{size:,}")
     return tokenizer
 
 
@@ -192,7 +192,7 @@ def _unigram(
     counts = collections.Counter(word for text in texts for word in (text.translate(rare) if rare else text).split())
     # SentencePiece considers only strings with two different continuations, so it misses common words like "avec".
     # One extra occurrence with another ending makes each a candidate, and hardly changes its probability.
-    variants = [(word + word[-1], 1) for word, count in counts.most_common(size) if count >= _COMMON]
+    variants = [(word + word[-1], 1) for word, count in counts.most_common(size) if count >= _COMMON_COUNT]
     written = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -204,7 +204,7 @@ def _unigram(
             character_coverage=1.0,
             normalization_rule_name="identity",
             max_sentence_length=2**20,
-            unk_piece="\ufdd1",  # it leaves this piece's text out of what it reads, and "<unk>" is to stay text
+            unk_piece="\ufdd1",  # SentencePiece ignores this string in its input, and "<unk>" must not be ignored.
             bos_id=-1,
             eos_id=-1,
             num_threads=_THREADS,
@@ -214,7 +214,7 @@ def _unigram(
         raise MlxMlmError(f"SentencePiece cannot learn from this text: {error}. Add text, or try --kind bpe.") from None
     model = sentencepiece.SentencePieceProcessor(model_proto=written.getvalue())
     pieces = [(model.id_to_piece(index), model.get_score(index)) for index in range(1, len(model))]
-    vocabulary = [(token, _NEVER) for token in specials] + sorted(pieces, key=lambda piece: (-piece[1], piece[0]))
+    vocabulary = [(token, _UNUSED) for token in specials] + sorted(pieces, key=lambda piece: (-piece[1], piece[0]))
     backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=specials.index(unknown)))
     spaces = [normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Strip(left=False)]
     backend.normalizer = normalizers.Sequence([normalizer, *spaces])
@@ -230,19 +230,19 @@ _LEARNERS = {"bpe": _bpe, "wordpiece": _wordpiece, "unigram": _unigram}
 def read_sample(sources: Sequence[str], options: ReadOptions, characters: int, *, notices: bool = True) -> list[str]:
     """A sample of parts of documents, up to ``characters`` in all. Its random order is the same every time.
 
-    Of a source with splits only the training split is read. ``notices`` says what the readers assumed or skipped.
+    If a source has splits, only the training split is read. With ``notices``, log what was assumed or skipped.
     """
     check_sources(sources)
-    draw = random.Random(0).random
+    uniform = random.Random(0).random
     kept: list[tuple[float, str]] = []
     size, threshold = 0, -1.0
     for part in _parts(_texts(sources, options, notices)):
-        if (rank := draw()) > threshold:
+        if (rank := uniform()) > threshold:
             heapq.heappush(kept, (rank, part))
-            size += max(len(part), LEAST_COST)
+            size += max(len(part), MIN_PART_COST)
             while size > characters:
                 threshold, dropped = heapq.heappop(kept)
-                size -= max(len(dropped), LEAST_COST)
+                size -= max(len(dropped), MIN_PART_COST)
     if not kept:
         raise MlxMlmError(f"There is no text in {', '.join(sources)}. Point --data at files that hold some.")
     return [part for _, part in sorted(kept)]
@@ -291,9 +291,3 @@ def output_folder(name: str, *, overwrite: bool) -> Path:
     if not overwrite and folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise MlxMlmError(f"The folder {folder} is not empty. Choose another --output, or pass --overwrite.")
     return folder
-
-
-def remove_side_files(folder: Path) -> None:
-    """Delete a replaced tokenizer's config files, which transformers would apply to the new one."""
-    for name in OLD_SIDE_FILES:
-        (folder / name).unlink(missing_ok=True)

@@ -122,7 +122,7 @@ def test_the_quantiles_are_those_of_the_tables():
 
 
 def test_the_tally_is_bounded_and_keeps_the_frequent_words(monkeypatch):
-    monkeypatch.setattr(module, "MOST_WORDS", 50)
+    monkeypatch.setattr(module, "MAX_WORDS", 50)
     tally = module.WordTally(1000)
     for place in range(1000):
         tally.add(f"rare{place}" if place % 10 else "common", place, 2.0, 1.0)

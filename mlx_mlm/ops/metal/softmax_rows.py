@@ -8,7 +8,7 @@ from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.metal.launch import LANES, UNUSED, launch
 
 if TYPE_CHECKING:
-    from mlx_mlm.ops.attention_weights import BlockContext
+    from mlx_mlm.ops.attention_weights import BlockInfo
 
 SIMDGROUPS = 4
 
@@ -19,26 +19,26 @@ def dropout_inputs(dropout: Dropout | None) -> dict[str, mx.array]:
     return {"threshold": mx.array(int(threshold), mx.uint32), "kept_scale": mx.array(scale, mx.float32)}
 
 
-def softmax_rows(scores: mx.array, context: "BlockContext", dweights: mx.array | None) -> list[mx.array]:
+def softmax_rows(scores: mx.array, info: "BlockInfo", dweights: mx.array | None) -> list[mx.array]:
     """The weights for scaled ``scores``; and given their gradient, that of the scores before scaling."""
     (spans, heads, queries, _), backward = scores.shape, dweights is not None
     inputs = {
         "scores": scores,
         "dweights": scores if dweights is None else dweights,
-        "low": context.low,
-        "high": context.high,
-        "start": context.start,
-        "seeds": context.seeds,
-        "first_key": mx.array(context.keys.first, mx.int32),
-        "key_step": mx.array(context.keys.step, mx.int32),
-        "scale": mx.array(context.scale, mx.float32),
-        **dropout_inputs(context.dropout),
+        "low": info.low,
+        "high": info.high,
+        "start": info.start,
+        "seeds": info.seeds,
+        "first_key": mx.array(info.keys.first, mx.int32),
+        "key_step": mx.array(info.keys.step, mx.int32),
+        "scale": mx.array(info.scale, mx.float32),
+        **dropout_inputs(info.dropout),
     }
     results = launch(
         "softmax_rows",
         inputs,
         {"weights": (scores.shape, scores.dtype), "dscores": (scores.shape if backward else UNUSED, scores.dtype)},
-        template={"T": scores.dtype, "DROPOUT": bool(context.dropout), "BACKWARD": backward, "SIMDGROUPS": SIMDGROUPS},
+        template={"T": scores.dtype, "DROPOUT": bool(info.dropout), "BACKWARD": backward, "SIMDGROUPS": SIMDGROUPS},
         threads=(LANES * queries, heads, spans),
         group=(LANES * SIMDGROUPS, 1, 1),
         headers=("common.h",),

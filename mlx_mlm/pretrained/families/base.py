@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.models.config import ACTIVATIONS, ClassifierConfig, EncoderConfig
@@ -21,7 +22,7 @@ SENTENCES = "masked-lm with sentences"  # and a classifier of two classes, as BE
 SEQUENCE = "sequence classification"
 TOKEN = "token classification"
 DISCRIMINATOR = "replaced-token detection"  # one output for each token
-ENCODER = "encoder"  # nothing
+ENCODER = "encoder"  # no head
 MAX_LAYERS = 1000
 MAX_SIZE = 100_000_000
 _MAY_BE_ZERO = ("pad_token_id", "type_vocab_size", "initializer_range")
@@ -29,7 +30,7 @@ _MAY_BE_ZERO = ("pad_token_id", "type_vocab_size", "initializer_range")
 
 @dataclass(frozen=True)
 class Head:
-    """One task. ``names`` maps our modules or parameters under ``head`` and ``classifier`` to theirs."""
+    """One task. ``names`` maps our names under ``head`` and ``classifier`` to transformers' names."""
 
     architecture: str  # the class that transformers builds
     names: Mapping[str, str] = field(default_factory=dict)
@@ -64,6 +65,8 @@ class Family:
     scratch_fields: Callable[[Keys], Keys] = lambda fields: {}
     splits_width: bool = True  # The size of an attention head is the width divided by the number of heads.
     special_tokens: Mapping[str, str]
+    # Special tokens that follow a SentencePiece model's pieces, from the tokenizer's config and its folder.
+    extra_pieces: Callable[[Keys, Path], list[str]] | None = None
     input_names: tuple[str, ...] = ("input_ids", "attention_mask")
 
     @property
@@ -116,9 +119,9 @@ BASE_SIZES = {
 }
 
 
-def layer_names(place: str, **modules: str) -> dict[str, str]:
-    """``place`` is where transformers keeps a layer, with {} for its number."""
-    return {f"layers.{{}}.{ours}": f"{place}.{theirs}" for ours, theirs in modules.items()}
+def layer_names(prefix: str, **modules: str) -> dict[str, str]:
+    """``prefix`` is transformers' name for a layer, with {} for its number."""
+    return {f"layers.{{}}.{ours}": f"{prefix}.{theirs}" for ours, theirs in modules.items()}
 
 
 def classifier_names(**modules: str) -> dict[str, str]:

@@ -25,8 +25,8 @@ from mlx_mlm.pretrained.families.base import (
 if TYPE_CHECKING:
     from mlx_mlm.models.layers import MaskedLM
 
-_ANGLES = {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
-_ANGLES |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+_ROBERTA_TOKENS = {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
+_ROBERTA_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
 _WITH_TYPES = ("input_ids", "token_type_ids", "attention_mask")
 _EMBEDDINGS = {
     "embeddings.tokens": "embeddings.word_embeddings",
@@ -55,8 +55,8 @@ def _build(config: BertConfig) -> "MaskedLM":
     return Bert(config)
 
 
-def _fixed(*free: str, **changes: object) -> Keys:
-    """The options of BertConfig that a family's config.json does not have."""
+def fixed_fields(*free: str, **changes: object) -> Keys:
+    """Values for the fields of BertConfig that a family's config.json lacks. It does have the ``free`` ones."""
     names = ("head_act", "positions_follow_padding", "drop_attention_output", "drop_mlp_output", "always_project")
     names += ("embedding_size", "num_hidden_groups")  # type: ignore[assignment]
     return {name: getattr(BertConfig, name) for name in names if name not in free} | changes
@@ -69,7 +69,7 @@ def _read(source: Keys) -> Keys:
     return {}
 
 
-def _has_types(config: BertConfig) -> BertConfig:
+def _check_sizes(config: BertConfig) -> BertConfig:
     if not config.type_vocab_size:
         raise BadValue("type_vocab_size", 0, "at least 1")
     if config.num_hidden_groups > config.num_hidden_layers:
@@ -81,19 +81,19 @@ def _same_activation(config: BertConfig) -> BertConfig:
     return replace(config, head_act=config.hidden_act)
 
 
-def _tagger(config: BertConfig, keys: Keys) -> ClassifierConfig:
+def _linear_classifier(config: BertConfig, keys: Keys) -> ClassifierConfig:
     key = "classifier_dropout_prob" if config.model_type == "albert" else "classifier_dropout"
     default = 0.1 if config.model_type == "albert" and key not in keys else config.hidden_dropout_prob
     return ClassifierConfig(dropout=rate(keys, key, default))
 
 
 def _pooler(config: BertConfig, keys: Keys) -> ClassifierConfig:
-    return replace(_tagger(config, keys), activation="tanh")
+    return replace(_linear_classifier(config, keys), activation="tanh")
 
 
 def _two_layers(activation: str) -> Head:
     def classifier(config: BertConfig, keys: Keys) -> ClassifierConfig:
-        dropout = _tagger(config, keys).dropout
+        dropout = _linear_classifier(config, keys).dropout
         return ClassifierConfig(activation=activation, input_dropout=dropout, dropout=dropout)
 
     return Head("", _TWO_LAYERS, classifier)
@@ -103,7 +103,7 @@ def _heads(stem: str, masked_lm: dict[str, str], sequence: Head) -> dict[str, He
     return {
         MASKED_LM: Head(f"{stem}ForMaskedLM", {f"head.{ours}": theirs for ours, theirs in masked_lm.items()}),
         SEQUENCE: replace(sequence, architecture=f"{stem}ForSequenceClassification"),
-        TOKEN: Head(f"{stem}ForTokenClassification", _LINEAR, _tagger),
+        TOKEN: Head(f"{stem}ForTokenClassification", _LINEAR, _linear_classifier),
         ENCODER: Head(f"{stem}Model"),
     }
 
@@ -136,9 +136,9 @@ BERT = Family(
     ),
     bias_alias="cls.predictions.decoder.bias",
     defaults=BASE_SIZES,
-    fixed=_fixed(),
+    fixed=fixed_fields(),
     read=_read,
-    resolve=lambda config: _same_activation(_has_types(config)),
+    resolve=lambda config: _same_activation(_check_sizes(config)),
     special_tokens=BRACKETS,
     input_names=_WITH_TYPES,
 )
@@ -154,10 +154,10 @@ def _roberta(stem: str, **defaults: int) -> Family:
         heads=_heads(stem, {ours: f"lm_head.{theirs}" for ours, theirs in names.items()}, _two_layers("tanh")),
         bias_alias="lm_head.decoder.bias",
         defaults=BASE_SIZES | {"pad_token_id": 1} | defaults,
-        fixed=_fixed(positions_follow_padding=True),
+        fixed=fixed_fields(positions_follow_padding=True),
         read=_read,
-        resolve=_has_types,
-        special_tokens=_ANGLES,
+        resolve=_check_sizes,
+        special_tokens=_ROBERTA_TOKENS,
     )
 
 
@@ -201,7 +201,7 @@ DISTILBERT = Family(
         "hidden_dropout_prob": "dropout",
         "attention_probs_dropout_prob": "attention_dropout",
     },
-    fixed=_fixed(drop_attention_output=False, type_vocab_size=0, layer_norm_eps=1e-12),
+    fixed=fixed_fields(drop_attention_output=False, type_vocab_size=0, layer_norm_eps=1e-12),
     read=_read,
     resolve=_same_activation,
     special_tokens=BRACKETS,
@@ -241,9 +241,9 @@ ALBERT = Family(
     | {"vocab_size": 30000, "hidden_size": 4096, "num_attention_heads": 64, "intermediate_size": 16384}
     | {"embedding_size": 128, "num_hidden_groups": 1, "hidden_act": "gelu_new"}
     | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
-    fixed=_fixed("embedding_size", "num_hidden_groups", drop_mlp_output=False, always_project=True),
+    fixed=fixed_fields("embedding_size", "num_hidden_groups", drop_mlp_output=False, always_project=True),
     read=_read,
-    resolve=lambda config: _same_activation(_has_types(config)),
+    resolve=lambda config: _same_activation(_check_sizes(config)),
     scratch_fields=lambda fields: {"embedding_size": min(128, fields["hidden_size"]), "num_hidden_groups": 1},
     special_tokens=BRACKETS | {"pad_token": "<pad>", "unk_token": "<unk>"},
     input_names=_WITH_TYPES,
@@ -273,9 +273,9 @@ ELECTRA = Family(
     },
     defaults=BASE_SIZES
     | {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024, "embedding_size": 128},
-    fixed=_fixed("embedding_size"),
+    fixed=fixed_fields("embedding_size"),
     read=_read,
-    resolve=_has_types,
+    resolve=_check_sizes,
     scratch_fields=lambda fields: {"embedding_size": 128 if fields["hidden_size"] < 768 else fields["hidden_size"]},
     special_tokens=BRACKETS,
     input_names=_WITH_TYPES,

@@ -20,18 +20,14 @@ from mlx_mlm.pretrained.families.base import (
     layer_names,
     rate,
 )
+from mlx_mlm.pretrained.families.bert import BERT, fixed_fields
 
 if TYPE_CHECKING:
     from mlx_mlm.models.layers import MaskedLM
 
 MAX_KERNEL = 15
 _TERMS = ("p2c", "c2p")
-_HEAD = {
-    "head.dense": "cls.predictions.transform.dense",
-    "head.norm": "cls.predictions.transform.LayerNorm",
-    "head.decoder": "cls.predictions.decoder",
-    "head.bias": "cls.predictions.bias",
-}
+_HEAD = BERT.heads[MASKED_LM].names
 _V3 = {
     "relative_attention": True,
     "position_buckets": 256,
@@ -49,7 +45,7 @@ def _build(config: DebertaConfig) -> "MaskedLM":
 
 
 def _words(source: Keys, key: str, allowed: tuple[str, ...]) -> tuple[str, ...]:
-    """A list, or its items joined by bars."""
+    """A value that is a list of words, or one string of words separated by "|"."""
     value = source.get(key) or []
     words = [word.strip() for word in value.lower().split("|")] if isinstance(value, str) else value
     if not isinstance(words, list | tuple) or any(word not in (*allowed, "none") for word in words):
@@ -86,7 +82,7 @@ def _read(source: Keys) -> Keys:
     for key, only in (("attention_head_size", size), ("pooler_hidden_size", width)):
         if source.get(key) not in (None, only):
             raise BadValue(key, source[key], f"{only}, as follows from hidden_size")
-    if fields["embedding_size"] == width:  # It then follows the width, should that be changed.
+    if fields["embedding_size"] == width:  # 0 keeps it equal to the width, even if that is changed.
         fields["embedding_size"] = 0
     return fields if _legacy(source) else fields | {"tie_word_embeddings": True}
 
@@ -95,8 +91,8 @@ def _resolve(config: DebertaConfig) -> DebertaConfig:
     kernel, buckets = config.conv_kernel_size, config.position_buckets
     if kernel and (kernel % 2 == 0 or kernel > MAX_KERNEL):
         raise BadValue("conv_kernel_size", kernel, f"an odd number up to {MAX_KERNEL}, or 0")
-    if config.relative_attention and buckets > 0 and not 1 <= buckets // 2 < config.farthest - 1:
-        raise BadValue("position_buckets", buckets, f"-1, or from 2 to {2 * config.farthest - 3}")
+    if config.relative_attention and buckets > 0 and not 1 <= buckets // 2 < config.max_distance - 1:
+        raise BadValue("position_buckets", buckets, f"-1, or from 2 to {2 * config.max_distance - 3}")
     return replace(config, head_act=config.hidden_act)
 
 
@@ -110,8 +106,8 @@ def _write(config: DebertaConfig, keys: dict[str, Any]) -> None:
 def _renamed_tensors(source: Keys, names: Collection[str]) -> dict[str, str | None]:
     """Microsoft's checkpoints keep parts of their pre-training, which transformers leaves unread too.
 
-    Their lm_predictions do not predict from the encoder's output: v2's follow a decoder that is not in the model,
-    and v3's lie beside mask_predictions, in an encoder that was trained to detect replaced tokens.
+    Their lm_predictions do not fit the encoder's output. In v2 they follow a decoder that is not in the checkpoint.
+    In v3, which also has mask_predictions, the encoder was trained to detect replaced tokens.
     """
     spellings: dict[str, str | None] = {}
     if not _legacy(source) and not any(name.startswith("mask_predictions.") for name in names):
@@ -140,21 +136,14 @@ _DEFAULTS = {
     "intermediate_size": 6144,
     "max_position_embeddings": 512,
 }
-_FIXED = (
-    *("head_act", "positions_follow_padding", "drop_attention_output", "drop_mlp_output"),
-    *("always_project", "num_hidden_groups"),
-)
 
 DEBERTA = Family(
     model=_build,
     config=DebertaConfig,
     prefix="deberta.",
     encoder={
-        "embeddings.tokens": "embeddings.word_embeddings",
-        "embeddings.positions": "embeddings.position_embeddings",
-        "embeddings.types": "embeddings.token_type_embeddings",
+        **BERT.encoder,
         "embeddings.projection": "embeddings.embed_proj",
-        "embeddings.norm": "embeddings.LayerNorm",
         "embeddings.distances": "encoder.rel_embeddings",
         "embeddings.distance_norm": "encoder.LayerNorm",
         "embeddings.convolution": "encoder.conv.conv",
@@ -167,11 +156,6 @@ DEBERTA = Family(
         value="attention.self.value_proj",
         distance_key="attention.self.pos_key_proj",
         distance_query="attention.self.pos_query_proj",
-        attention_out="attention.output.dense",
-        attention_norm="attention.output.LayerNorm",
-        mlp_in="intermediate.dense",
-        mlp_out="output.dense",
-        mlp_norm="output.LayerNorm",
     ),
     heads={
         MASKED_LM: Head("DebertaV2ForMaskedLM", _HEAD),
@@ -188,11 +172,11 @@ DEBERTA = Family(
     bias_alias="cls.predictions.decoder.bias",
     renamed_tensors=_renamed_tensors,
     defaults=_DEFAULTS,
-    fixed={name: getattr(DebertaConfig, name) for name in _FIXED},
+    fixed=fixed_fields("embedding_size"),
     read=_read,
     resolve=_resolve,
     write=_write,
     scratch_fields=lambda fields: _V3,
     special_tokens=BRACKETS,
-    input_names=("input_ids", "token_type_ids", "attention_mask"),
+    input_names=BERT.input_names,
 )

@@ -1,8 +1,10 @@
-"""T5: version 1.0, and the gated 1.1 that Flan-T5 continues."""
+"""T5: version 1.0, and version 1.1 with a gated MLP, which Flan-T5 uses."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import ACTIVATIONS, T5Config
 from mlx_mlm.pretrained.families.base import MASKED_LM, BadValue, Family, Head, Keys, checked, layer_names
 
@@ -13,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # T5 has no mask token, so its first sentinel takes that role.
 ROLES = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<extra_id_0>"}
+_MAX_SENTINELS = 10_000
 _DEFAULTS = {
     "vocab_size": 32128,
     "hidden_size": 512,
@@ -37,7 +40,7 @@ def _read(source: Keys) -> Keys:
     implied = {
         "dense_act_fn": "gelu_new" if kind == "gated-gelu" else activation,
         "is_gated_act": kind != activation,
-        # transformers 4 scales exactly when it ties. 5 saves every model as tied, with this key beside it.
+        # transformers 4 scales the output if the embeddings are tied. 5 saves every model as tied, and adds this key.
         "scale_decoder_outputs": given.get("tie_word_embeddings") is not False,
     }
     fields = {key: checked(key, given.get(key, value), type(value)) for key, value in implied.items()}
@@ -52,11 +55,11 @@ def _read(source: Keys) -> Keys:
 
 
 def _resolve(config: T5Config) -> T5Config:
-    count, farthest = config.relative_attention_num_buckets, config.relative_attention_max_distance
+    count, max_distance = config.relative_attention_num_buckets, config.relative_attention_max_distance
     if count < 4:
         raise BadValue("relative_attention_num_buckets", count, "at least 4")
-    if farthest <= count // 2:
-        raise BadValue("relative_attention_max_distance", farthest, f"more than half of the {count} buckets")
+    if max_distance <= count // 2:
+        raise BadValue("relative_attention_max_distance", max_distance, f"more than half of the {count} buckets")
     if (config.decoder_start_token_id or 0) >= config.vocab_size:
         raise BadValue("decoder_start_token_id", config.start_id, f"below vocab_size, {config.vocab_size}")
     return config
@@ -80,10 +83,19 @@ def _scratch_fields(fields: Keys) -> Keys:
     return {"num_decoder_layers": fields["num_hidden_layers"], **version, **output}
 
 
-def _attention(place: str, norm: str, query: str, key: str, value: str, out: str) -> dict[str, str]:
-    number = place.partition(".")[0]
+def _sentinels(options: Keys, folder: Path) -> list[str]:
+    from mlx_mlm.pretrained.tokenizer import SENTINELS, sentinel  # --help must not import tokenizers.
+
+    count = options.get("extra_ids", SENTINELS)
+    if type(count) is not int or not 0 <= count <= _MAX_SENTINELS:
+        raise MlxMlmError(f"The tokenizer in {folder} has extra_ids {count!r}. Make it a number, such as 100.")
+    return [sentinel(number) for number in reversed(range(count))]
+
+
+def _attention(prefix: str, norm: str, query: str, key: str, value: str, out: str) -> dict[str, str]:
+    number = prefix.partition(".")[0]
     return {norm: f"{number}.layer_norm"} | {
-        ours: f"{place}.{theirs}" for ours, theirs in zip((query, key, value, out), "qkvo", strict=True)
+        ours: f"{prefix}.{theirs}" for ours, theirs in zip((query, key, value, out), "qkvo", strict=True)
     }
 
 
@@ -111,7 +123,7 @@ T5 = Family(
     | layer_names("encoder.block.{}.layer", **_SELF, **_mlp(1))
     | {f"decoder_{ours}": theirs for ours, theirs in _DECODER.items()},
     heads={MASKED_LM: Head("T5ForConditionalGeneration", _HEAD)},
-    # Two more names of the shared table, and a bias that the first checkpoints hold and never apply.
+    # Two aliases of the shared table, and a bias that the first checkpoints hold and never apply.
     unused=(
         "encoder.embed_tokens.",
         "decoder.embed_tokens.",
@@ -132,4 +144,5 @@ T5 = Family(
     scratch_fields=_scratch_fields,
     splits_width=False,
     special_tokens=ROLES,
+    extra_pieces=_sentinels,
 )
