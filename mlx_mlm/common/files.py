@@ -49,7 +49,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path beside ``path``, which takes its place once it is whole and on the disk."""
+    """Yield a temporary path beside ``path``, which replaces it once it is complete and on the disk."""
     temporary = path.with_name(f".{path.stem}{PARTIAL}{path.suffix}")
     try:
         yield temporary

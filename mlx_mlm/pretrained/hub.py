@@ -22,7 +22,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 class HubUnavailable(MlxMlmError):
-    """The Hub did not answer, failed, or may not be asked."""
+    """The Hub did not answer or failed, or offline mode is on."""
 
 
 def _repository_folder(name: str) -> Path:
@@ -132,7 +132,7 @@ def _fetch(name: str, file: str, revision: str | None) -> Path | None:
     try:
         return Path(hf_hub_download(name, file, revision=revision))
     except errors.LocalEntryNotFoundError as error:
-        if _status(error) == 404:  # mirrors leave out the header by which the client knows an absent file
+        if _status(error) == 404:  # mirrors omit the header that tells the client that a file is absent
             return None
         raise  # the Hub did not answer, so the file may still exist
     except errors.EntryNotFoundError:

@@ -8,16 +8,15 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.text_files import read_bytes
-from mlx_mlm.pretrained.tokenizer import SENTINELS, sentinel
 from mlx_mlm.pretrained.weight_files import damaged
 
-# These models' ids are not SentencePiece's: these tokens take the place of so many of its first pieces.
+# These models renumber SentencePiece's ids: (their first tokens, how many of the first pieces those replace).
 _FIRST_TOKENS = {
     "xlm-roberta": (["<s>", "<pad>", "</s>", "<unk>"], 3),
     "camembert": (["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED"], 1),
 }
-_MOST_SENTINELS = 10_000
 
 
 class _Model(NamedTuple):
@@ -51,7 +50,7 @@ def _read(path: Path) -> _Model:
             normalizer=[normalizers.Precompiled(table)] if table else [],
         )
     except Exception:  # tokenizers raises nothing narrower
-        raise damaged(path, "it is no complete SentencePiece model") from None
+        raise damaged(path, "it is not a complete SentencePiece model") from None
 
 
 def _albert_steps(model: _Model, options: Mapping[str, Any]) -> list[normalizers.Normalizer]:
@@ -72,12 +71,12 @@ def _deberta_steps(model: _Model, options: Mapping[str, Any]) -> list[normalizer
 
 
 def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) -> tokenizers.Tokenizer:
-    """``options`` are the keys of tokenizer_config.json. ``mask`` follows the pieces where they keep their ids."""
+    """``options`` are the keys of tokenizer_config.json. ALBERT and DeBERTa add ``mask`` if it is missing."""
     model = _read(path)
-    deberta = model_type == "deberta-v2"
-    # DeBERTa-v3 has pieces for bytes, to which transformers does not fall back either.
+    deberta, extra_pieces = model_type == "deberta-v2", FAMILIES[model_type].extra_pieces
+    # DeBERTa-v3 declares byte fallback, but transformers ignores it, and so does this.
     unsupported = not model.is_unigram or (model.byte_fallback and not deberta)
-    if unsupported or model_type not in (*_FIRST_TOKENS, "albert", "deberta-v2", "t5"):
+    if unsupported or not (extra_pieces or model_type in (*_FIRST_TOKENS, "albert", "deberta-v2")):
         raise MlxMlmError(
             f"{path} can be read only as the unigram model of an XLM-R, a CamemBERT, an ALBERT, a DeBERTa or a T5. "
             "To get a tokenizer.json, load the tokenizer in transformers and call save_pretrained."
@@ -88,15 +87,12 @@ def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) 
         backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=first.index("<unk>")))
         backend.normalizer = next(iter(model.normalizer), None)
         backend.add_special_tokens([token for token in first if token.endswith("NOTUSED")])
-    elif model_type == "t5":
-        count = options.get("extra_ids", SENTINELS)
-        if type(count) is not int or not 0 <= count <= _MOST_SENTINELS:
-            raise MlxMlmError(f"The tokenizer in {path.parent} has extra_ids {count!r}. Make it a number, such as 100.")
-        sentinels = [sentinel(number) for number in reversed(range(count))]
-        vocabulary = [*model.pieces, *((token, 0.0) for token in sentinels)]
+    elif extra_pieces:
+        extra = extra_pieces(options, path.parent)
+        vocabulary = [*model.pieces, *((token, 0.0) for token in extra)]
         backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=model.unknown_id))
         backend.normalizer = next(iter(model.normalizer), None)
-        backend.add_special_tokens([*model.controls, *sentinels])
+        backend.add_special_tokens([*model.controls, *extra])
     else:
         backend = tokenizers.Tokenizer(models.Unigram(model.pieces, unk_id=model.unknown_id))
         backend.normalizer = normalizers.Sequence((_deberta_steps if deberta else _albert_steps)(model, options))

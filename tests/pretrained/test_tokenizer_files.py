@@ -142,7 +142,7 @@ def test_the_saved_config_uses_only_spellings_that_both_releases_read(modernbert
     ("files", "named"),
     [
         ({"vocab.json": b"{}"}, "has no tokenizer.*vocab.json with merges.txt"),
-        ({"sentencepiece.bpe.model": b"\n\x20cut"}, "no complete SentencePiece model"),
+        ({"sentencepiece.bpe.model": b"\n\x20cut"}, "not a complete SentencePiece model"),
         ({"tokenizer.json": b'{"version": "1.0", "mod'}, "tokenizer.json cannot be read"),
         ({"vocab.txt": b""}, r"no line '\[UNK\]'"),
         ({"vocab.txt": b"[UNK]\n[PAD]\n"}, r"no token '\[MASK\]'"),
