@@ -62,7 +62,7 @@ def _stored(pretrained: Pretrained) -> QaPredictSettings:
     if not isinstance(keys, dict) or keys.get("version") != VERSION:
         raise MlxMlmError(f"{place} is not of version {VERSION}. Upgrade mlx-mlm, or remove that key.")
     try:
-        return QaPredictSettings(**{field.name: keys.get(field.name) for field in dataclasses.fields(Decoding)})
+        return QaPredictSettings.build({field.name: keys.get(field.name) for field in dataclasses.fields(Decoding)})
     except MlxMlmError as error:
         raise MlxMlmError(f"{place} is damaged: {error} Correct or remove that key.") from None
 
