@@ -146,12 +146,14 @@ def steps(only, also, rounds, **sources):
 
 @benchmark
 @text_argument
+@click.option("--only", type=click.Choice(SAVINGS), multiple=True, default=list(SAVINGS))
 @rounds_option(3)
-def savings(text, rounds):
+def savings(text, only, rounds):
     """ModernBERT-base on one row of 1,024 tokens, with each saving on against off."""
     workload = Workload(MODERNBERT, 1, 1024)
     with documents(workload, text) as text:
-        for name, both_off in SAVINGS.items():
+        for name in only:
+            both_off = SAVINGS[name]
             with_it = without_it = workload
             if name == "packing":  # Rows as long as the longest answers, and about as many answers a step on each side.
                 with_it, without_it = Workload(MODERNBERT, 2, 512), Workload(MODERNBERT, 4, 512)
