@@ -66,13 +66,13 @@ def load_corpus(
     parts, valid_parts = [], []
     for name in sources:
         with open_source(name) as source:
-            has_valid_split = (
+            use_split = (
                 "train" in source.splits and "valid" in source.splits and valid_fraction is None and not valid_sources
             )
             if "train" in source.splits:
-                log_splits(source, {"train": "training"} | ({"valid": "validation"} if has_valid_split else {}))
+                log_splits(source, {"train": "training"} | ({"valid": "validation"} if use_split else {}))
             parts.append(tokenized(source.splits.get("train", source.files), name, tokenizer, options))
-            if has_valid_split:
+            if use_split:
                 valid_parts.append(
                     tokenized(source.splits["valid"], f"the validation split of {name}", tokenizer, options)
                 )

@@ -81,19 +81,17 @@ def choose_field(file: File, sample: list[dict[str, Any]], wanted: str | None) -
     name = wanted or "text"
     if (named := named_column(list(columns), name)) is not None:
         return named
-    with_words = [key for key, strings in columns.items() if strings]
-    prose = [
-        key for key in with_words if sum(bool(PROSE.search(text)) for text in columns[key]) > len(columns[key]) / 2
-    ]
-    if wanted is None and len(candidates := prose or with_words) == 1:
+    textual = [key for key, strings in columns.items() if strings]
+    prose = [key for key in textual if sum(bool(PROSE.search(text)) for text in columns[key]) > len(columns[key]) / 2]
+    if wanted is None and len(candidates := prose or textual) == 1:
         return candidates[0]
     shown = listing([printable(other, 40) for other in names], limit=30)
     problem = f'{file.name} has no column "{printable(name)}". '
     if not names:
         raise MlxMlmError(problem + "Its records are empty. Point --data at a file that holds text.")
-    if not with_words:
+    if not textual:
         raise NotText(problem + f"Its columns, {shown}, hold no words. Point --data at a file that holds text.")
-    most_words = max(prose or with_words, key=lambda key: len(re.findall(r"\w \w", "\n".join(columns[key]))))
+    most_words = max(prose or textual, key=lambda key: len(re.findall(r"\w \w", "\n".join(columns[key]))))
     example = shlex.quote(printable(".".join(most_words), 60))
     raise MlxMlmError(problem + f"Its columns are {shown}. Choose one with --text-field {example}.")
 

@@ -45,18 +45,18 @@ class RowSource(Protocol):
 
     def order(self, seed: int, epoch: int) -> np.ndarray:
         """A permutation of the rows."""
-        ...
+        return np.argsort(mix(seed, epoch, np.arange(len(self))))
 
     def heaviest(self, count: int) -> np.ndarray:
         """The indices of a batch of ``count`` rows that needs the most memory."""
-        ...
+        return np.zeros(count, int)
 
     def take(self, indices: np.ndarray) -> Any:
         """The rows at ``indices``, in the objective's format. Index -1 gives a row of padding."""
         ...
 
 
-class PackedRows(abc.ABC):
+class PackedRows(RowSource):
     """Rows that hold each token of a corpus once. ``fill`` is the share of their tokens that is not padding."""
 
     mean_to_peak_tokens = 1.0
@@ -70,13 +70,6 @@ class PackedRows(abc.ABC):
 
     def __len__(self) -> int:
         return len(self._used)
-
-    def order(self, seed: int, epoch: int) -> np.ndarray:
-        """A permutation of the rows."""
-        return np.argsort(mix(seed, epoch, np.arange(len(self))))
-
-    def heaviest(self, count: int) -> np.ndarray:
-        return np.zeros(count, int)
 
     def take(self, indices: np.ndarray) -> Rows:
         """The rows at ``indices`` (rows,). Index -1 gives a row of padding."""

@@ -184,11 +184,9 @@ def is_hard_wrapped(head: str) -> bool:
         and len(line) <= 1.15 * margin
         and not _ENDS_SENTENCE.search(line)
     ]
-    sentences_continue = (
-        sum(letter.isalpha() and not letter.isupper() for letter in continuations) > len(continuations) / 3
-    )
+    continues = sum(letter.isalpha() and not letter.isupper() for letter in continuations) > len(continuations) / 3
     if len(sample) - len(widths) >= len(widths) / 50:
-        return sentences_continue and len(continuations) > len(pairs) / 3
+        return continues and len(continuations) > len(pairs) / 3
     # Be stricter with no blank lines: a wrong answer makes the file one document, and equal-length lines look wrapped.
     punctuated = _ENDS_SENTENCE.search(sample[-1]) or sum(bool(_ENDS_SENTENCE.search(line)) for line in sample) > 2
-    return sentences_continue and bool(punctuated) and len(continuations) > 0.6 * len(pairs)
+    return continues and bool(punctuated) and len(continuations) > 0.6 * len(pairs)

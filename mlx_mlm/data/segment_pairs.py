@@ -8,7 +8,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.packing import PADDING, Rows, fill_bins
+from mlx_mlm.data.packing import PADDING, Rows, RowSource, fill_bins
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 _SPLIT, _LABEL, _OTHER_DOCUMENT, _KEY = range(0x70616972, 0x70616972 + 4)  # a random stream for each use
@@ -36,7 +36,7 @@ class DeferredPairs(NamedTuple):
         return self.source.draw(self.indices, seed, np.broadcast_to(np.ravel(epochs), self.indices.shape))
 
 
-class PairedRows:
+class PairedRows(RowSource):
     """Rows of segment pairs. ``task`` is "nsp" or "sop".
 
     ``pieces`` counts the pieces, and ``pairs`` those that are split in two. The others are single sentences.
@@ -80,12 +80,6 @@ class PairedRows:
 
     def __len__(self) -> int:
         return len(self._rows) - 1
-
-    def order(self, seed: int, epoch: int) -> np.ndarray:
-        return np.argsort(mix(seed, epoch, np.arange(len(self))))
-
-    def heaviest(self, count: int) -> np.ndarray:
-        return np.zeros(count, int)
 
     def take(self, indices: np.ndarray) -> DeferredPairs:
         return DeferredPairs(self, np.asarray(indices))
@@ -172,8 +166,8 @@ def _pair_template(tokenizer: Tokenizer) -> tuple[list[int], int]:
 
 
 SHORTEST = 4  # tokens in a sentence; fewer are an abbreviation or the number of an item
-_SENTENCE_END = re.compile(r"""[.!?…؟।][\"'”’»)\]]*\s*$""")
-_UNSPACED_SENTENCE_END = re.compile(r"[。！？][”』」]*\s*$")
+_SPACED_END = re.compile(r"""[.!?…؟।][\"'”’»)\]]*\s*$""")
+_UNSPACED_END = re.compile(r"[。！？][”』」]*\s*$")
 _SENTENCE_START = re.compile(r"\s+($|[^.,;:!?)\]”’»])")
 _CHUNK_TOKENS = 2**22
 
@@ -185,9 +179,7 @@ def sentence_starts(documents: Documents, tokenizer: Tokenizer) -> np.ndarray:
     lead = backend.decode([tokenizer.mask_id], skip_special_tokens=False)
     texts = backend.decode_batch([[tokenizer.mask_id, token] for token in vocabulary], skip_special_tokens=False)
     texts = [text.removeprefix(lead) for text in texts]
-    stop, unspaced = (
-        np.array([bool(kind.search(text)) for text in texts]) for kind in (_SENTENCE_END, _UNSPACED_SENTENCE_END)
-    )
+    stop, unspaced = (np.array([bool(kind.search(text)) for text in texts]) for kind in (_SPACED_END, _UNSPACED_END))
     opening = np.array([bool(_SENTENCE_START.match(text)) for text in texts])
     number = np.array([text.strip().isdigit() for text in texts])
 

@@ -100,14 +100,14 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
     """Rows with their first lines. In a row whose quotes are not valid CSV, the quotes are text."""
     delimiter = layout.delimiter
     width = len(layout.names)
-    consumed: list[str] = []
+    used: list[str] = []
     unread: deque[str] = deque()
 
     def next_line() -> str | None:
         line = unread.popleft() if unread else next(source, None)
         if line is None:
             return None
-        consumed.append(line)
+        used.append(line)
         return line + "\n"
 
     number = 1
@@ -117,13 +117,11 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
             number += 1
             continue
         unread.appendleft(first)
-        consumed.clear()
+        used.clear()
         try:
             cells = next(csv.reader(iter(next_line, None), delimiter=delimiter, skipinitialspace=True, strict=True))
             # Many TSV files quote nothing, and there two stray quotes would join all the rows between them.
-            literal = (
-                delimiter == "\t" and len(consumed) > 1 < width and all(t.count("\t") == width - 1 for t in consumed)
-            )
+            literal = delimiter == "\t" and len(used) > 1 < width and all(t.count("\t") == width - 1 for t in used)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_long(file, number) from None
@@ -131,8 +129,8 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
             padded = _parse_padded(first, delimiter) if balanced else None
             literal = padded is None
             if padded is not None:
-                unread.extendleft(reversed(consumed[1:]))
-                del consumed[1:]
+                unread.extendleft(reversed(used[1:]))
+                del used[1:]
                 cells = padded
             elif delimiter not in ("\t", _NO_DELIMITER) and not (balanced and first.count(delimiter) == width - 1):
                 raise file.error(
@@ -140,11 +138,11 @@ def _rows(file: File, source: Iterator[str], layout: _Layout) -> Iterator[Row]:
                     'a quoted cell in this row does not close properly. Close it; write a quote inside it as "".',
                 ) from None
         if literal:
-            unread.extendleft(reversed(consumed[1:]))
-            del consumed[1:]
+            unread.extendleft(reversed(used[1:]))
+            del used[1:]
             cells = first.split(delimiter)
         yield number, cells
-        number += len(consumed)
+        number += len(used)
 
 
 def _parse_padded(line: str, delimiter: str) -> list[str] | None:

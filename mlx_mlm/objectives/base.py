@@ -99,13 +99,14 @@ class Objective(abc.ABC):
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
         """Each loss summed over the batch, and any other scalar sums that :meth:`metrics` reads."""
 
-    @abc.abstractmethod
     def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         """The metrics for the totals of many batches. A count of zero may be missing from ``counts``.
 
         They include ``loss``. Lower is better if a name ends in "loss" or "error". Any other metric is a fraction, and
-        higher is better.
+        higher is better. The default suits an objective with one loss and no other metric.
         """
+        (name,) = self.weights
+        return {"loss": sums[name] / counts[name]}
 
     def passes(self, arrays: Any) -> list[Pass]:
         """The forward passes of a training batch. By default there is one: the encoder reads ``arrays[0]``."""

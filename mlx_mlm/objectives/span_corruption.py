@@ -138,10 +138,10 @@ class SpanCorruption(Objective):
 
     def passes(self, arrays: Any) -> list[Pass]:
         model = self.encoder
-        source, target, _ = arrays.pairs
+        source, decoded, _ = arrays.pairs
         residual, hidden, mlp = model.saved_activations
         layers = len(model.decoder_layers)
-        tokens = target.ids.size
+        tokens = decoded.ids.size
         # The encoder's states and their gradient, and each decoder layer's keys and values of them.
         cross_attention = 4 * source.ids.size * 2 * (model.config.hidden_size + layers * model.config.attention_width)
         decoding = Pass(

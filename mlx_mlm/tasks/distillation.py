@@ -99,15 +99,15 @@ class Distillation(MaskedLanguageModelling):
 
         States are standardised first, because in a pre-norm model they grow about 1,000 times with depth.
         """
-        student_states = _states(self.encoder, inputs, range(len(self.depths)))
-        teacher_states = _states(self.teacher, inputs._replace(noise=None), self.depths)
+        student = _states(self.encoder, inputs, range(len(self.depths)))
+        teacher = _states(self.teacher, inputs._replace(noise=None), self.depths)
         errors = mx.zeros_like(real)
-        for depth, x in student_states.items():
+        for depth, x in student.items():
             x = x if self.projection is None else self.projection(x)
-            errors += mx.square(_standardised(x) - _standardised(teacher_states[self.depths[depth]])).mean(axis=1)
-        return [selected(states[max(states)], inputs) for states in (student_states, teacher_states)], (
-            errors * real
-        ).sum() / len(student_states)
+            errors += mx.square(_standardised(x) - _standardised(teacher[self.depths[depth]])).mean(axis=1)
+        return [selected(states[max(states)], inputs) for states in (student, teacher)], (errors * real).sum() / len(
+            student
+        )
 
     def sums(self, arrays: Any, *, training: bool) -> dict[str, mx.array]:
         inputs, targets, real = arrays

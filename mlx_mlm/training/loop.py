@@ -301,9 +301,7 @@ def saving_after_gpu_failure(loop: Loop) -> Iterator[None]:
         lines = [explain(error, _memory_advice(loop.run.plan))]
         if loop.run.cluster.is_rank_zero:
             traceback.clear_frames(error.__traceback__)  # They hold the failed step's arrays, and saving needs room.
-            lines.append(
-                f"{_try_to_save(loop)}{_describe_latest_checkpoint(loop)} To go on: {resume_command(loop.run)}"
-            )
+            lines.append(f"{_try_to_save(loop)}{_checkpoint_status(loop)} To go on: {resume_command(loop.run)}")
         raise MlxMlmError("\n".join(lines)) from error
 
 
@@ -331,7 +329,7 @@ def _try_to_save(loop: Loop) -> str:
     return ""
 
 
-def _describe_latest_checkpoint(loop: Loop) -> str:
+def _checkpoint_status(loop: Loop) -> str:
     if steps := loop.run.folder.checkpoints.steps():
         return f"The checkpoint of step {steps[0]:,} is kept."
     return "There is no checkpoint yet, so the run will start from the beginning."

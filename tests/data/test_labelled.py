@@ -13,7 +13,7 @@ from mlx_mlm.data.labelled.columns import listed
 from mlx_mlm.data.labelled.reading import read_held_out, read_splits
 from mlx_mlm.data.options import LabelledOptions, SimilarityOptions
 from mlx_mlm.tasks.classify import reading
-from mlx_mlm.tasks.embed.reading import read_embedding_items
+from mlx_mlm.tasks.embed.reading import read_examples
 from mlx_mlm.tasks.rerank.reading import read_passages
 
 A, B, C = "The café was closed today.", "Dogs bark, and cats do not.", "We saw it all before."
@@ -134,9 +134,7 @@ def test_a_group_with_most_of_the_examples_is_trained_on(tmp_path, sizes):
 def test_a_column_is_named_only_where_the_file_has_one(tmp_path, caplog, name, content, named):
     (tmp_path / name).write_text(content)
     with caplog.at_level("INFO"):
-        found = read_held_out(
-            [str(tmp_path / name)], functools.partial(read_embedding_items, options=SimilarityOptions())
-        )
+        found = read_held_out([str(tmp_path / name)], functools.partial(read_examples, options=SimilarityOptions()))
     assert found[0].texts == (A,) and ('from "text"' in caplog.text) == named
 
 

@@ -5,7 +5,7 @@ import pytest
 from mlx_mlm import MlxMlmError
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.options import SimilarityOptions
-from mlx_mlm.tasks.embed.reading import read_embedding_items
+from mlx_mlm.tasks.embed.reading import read_examples
 
 A, B, C, D = "A plane takes off.", "A jet is leaving now.", "A man plays a flute.", "Someone makes some music."
 SCORED = [((A, B), 5.0), ((C, D), 3.8)]
@@ -19,7 +19,7 @@ def jsonl(*records):
 
 def read(tmp_path, name, text, held_out=False, **options):
     (tmp_path / name).write_text(text + "\n")
-    items = read_embedding_items(File(tmp_path / name, name), Notes(), SimilarityOptions(**options), held_out=held_out)
+    items = read_examples(File(tmp_path / name, name), Notes(), SimilarityOptions(**options), held_out=held_out)
     return [(item.texts, item.value) for item in items]
 
 

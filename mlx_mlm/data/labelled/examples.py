@@ -15,7 +15,7 @@ from tokenizers import normalizers
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.hashing import mix
-from mlx_mlm.data.packing import PADDING
+from mlx_mlm.data.packing import PADDING, RowSource
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -143,7 +143,7 @@ class Taken(NamedTuple):
     keys: np.ndarray  # uint64: a hash that identifies a token in the data, independent of the batch
 
 
-class Examples:
+class Examples(RowSource):
     """A ``RowSource`` whose rows are examples."""
 
     fill = 1.0
@@ -171,9 +171,6 @@ class Examples:
             for piece in example.pieces:
                 digest.update(piece.ids.tobytes())
         return digest.hexdigest()
-
-    def order(self, seed: int, epoch: int) -> np.ndarray:
-        return np.argsort(mix(seed, epoch, np.arange(len(self))))
 
     def heaviest(self, count: int) -> np.ndarray:
         return np.full(count, self._sizes.argmax())

@@ -98,13 +98,11 @@ class Masker(abc.ABC):
                 chosen &= ~targets.any(axis=0)
             targets[copy] = chosen
             places = np.flatnonzero(chosen)
-            unit_noise = token_noise = noise.take(places)
+            unit_noise = noises = noise.take(places)
             if units.dtype != bool:
                 is_start = (changes(units * chosen) | changes(rows.documents)).take(places)
                 unit_noise = unit_noise[is_start][np.cumsum(is_start) - 1]
-            ids[copy].put(
-                places, self._corrupted(rows.ids.take(places), token_noise, uniform(mix(CORRUPTION, unit_noise)))
-            )
+            ids[copy].put(places, self._corrupted(rows.ids.take(places), noises, uniform(mix(CORRUPTION, unit_noise))))
         if self.predict_rate and (share := self.predict_rate / (self.copies * rate)) < 1 - 1e-9:
             targets &= choose_tokens(rows.documents, np.logical_or.reduce(targets), mix(SUBSET, noise), share)
         shape = self.copies * len(rows), rows.ids.shape[1]

@@ -139,11 +139,9 @@ def find_collocations(
         scores = _pmi(at, n, counts, totals)
         best = np.argsort(-scores, kind="stable")[: min(math.ceil(share * size), np.count_nonzero(scores > 0))]
         for word, score in zip(at[best].tolist(), scores[best].tolist(), strict=True):
-            phrase_ids = ids[bounds[word] : bounds[word + n]].tolist()
+            phrase = ids[bounds[word] : bounds[word + n]].tolist()
             found.append(
-                Collocation(
-                    tokenizer.backend.decode(phrase_ids).strip(), tuple(phrase_ids), int(counts[n][word]), score
-                )
+                Collocation(tokenizer.backend.decode(phrase).strip(), tuple(phrase), int(counts[n][word]), score)
             )
     return found[:size]
 

@@ -78,9 +78,6 @@ class Scoring(Objective):
         )
         return {"examples": (losses * arrays.weights).sum()}
 
-    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        return {"loss": sums["examples"] / counts["examples"]}
-
     def passes(self, arrays: Arrays) -> list[Pass]:
         return [Pass.of(self.encoder, arrays.pooled.inputs)]
 
@@ -288,17 +285,15 @@ class Classify(Finetuning[ClassifySettings]):
                 yield Prediction(text=text, text_pair=pair, score=float(logits[0]), scores=scores)
                 continue
             multi_label = problem == "multi_label_classification" or len(labels) == 1
-            probabilities = sigmoid(logits) if multi_label else np.exp(logits - np.logaddexp.reduce(logits))
+            probs = sigmoid(logits) if multi_label else np.exp(logits - np.logaddexp.reduce(logits))
             order = np.argsort(-logits, kind="stable")
             yield Prediction(
                 text=text,
                 text_pair=pair,
                 label=labels[order[0]],
-                score=float(probabilities[order[0]]),
+                score=float(probs[order[0]]),
                 labels=[labels[index] for index in order if logits[index] > 0] if multi_label else None,
-                scores={labels[i]: float(probabilities[i]) for i in order[: settings.top_k]}
-                if settings.top_k
-                else None,
+                scores={labels[i]: float(probs[i]) for i in order[: settings.top_k]} if settings.top_k else None,
             )
 
 

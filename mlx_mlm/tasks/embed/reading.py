@@ -42,9 +42,7 @@ def shape_of(item: Item) -> str:
     return SINGLE if len(item.texts) == 1 else PAIR if item.value is None else SCORED
 
 
-def read_embedding_items(
-    file: File, notes: Notes, options: SimilarityOptions, *, held_out: bool = False
-) -> Iterator[Item]:
+def read_examples(file: File, notes: Notes, options: SimilarityOptions, *, held_out: bool = False) -> Iterator[Item]:
     """An item's texts are an anchor, a positive and any negatives; its value is a pair's score, or None.
 
     A ``held_out`` file may have another shape than the training data, and so may lack the columns that flags name.

@@ -27,7 +27,7 @@ from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, repla
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.embed import EmbedderSettings
-from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, read_embedding_items, shape_of
+from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, read_examples, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +81,6 @@ class Embedding(Objective):
         if self.extras is not None:
             vectors = mx.tanh(self.extras(vectors).astype(mx.float32))
         return gather(unit(vectors), arrays.slots.flatten()).reshape(*arrays.slots.shape, -1)
-
-    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        return {"loss": sums["examples"] / counts["examples"]}
 
     def passes(self, arrays: Arrays) -> list[Pass]:
         return [Pass.of(self.encoder, arrays.vectors.inputs)]
@@ -184,10 +181,10 @@ class Embed(Finetuning[EmbedderSettings]):
     )
 
     def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        return read_embedding_items(file, notes, self.settings)
+        return read_examples(file, notes, self.settings)
 
     def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
-        return read_embedding_items(file, notes, self.settings, held_out=True)
+        return read_examples(file, notes, self.settings, held_out=True)
 
     def group(self, item: Item) -> object:
         return item.texts if shape_of(item) == SCORED else item.texts[0]

@@ -94,13 +94,11 @@ def find_entities(pretrained: Pretrained, given: list[Texts] | None, settings: I
 
 
 def _entities(text: str, words: Bounds, logits: np.ndarray, labels: Sequence[str]) -> Iterator[Entity]:
-    probabilities = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
+    probs = 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
     for first, last, kind, _ in spans_of(labels[index] for index in logits.argmax(axis=-1).tolist()):
         start = words[first][0]
         end = words[last - 1][1]
-        yield Entity(
-            label=kind, score=float(probabilities[first:last].mean()), text=text[start:end], start=start, end=end
-        )
+        yield Entity(label=kind, score=float(probs[first:last].mean()), text=text[start:end], start=start, end=end)
 
 
 def tag_scores(inputs: Inputs, model: MaskedLM) -> mx.array:

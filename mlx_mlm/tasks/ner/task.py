@@ -100,9 +100,6 @@ class Tagging(Objective):
         scores = tag_scores(arrays.inputs, self.encoder)
         return {"words": self._loss(scores, arrays.tags, self.label_smoothing if training else 0.0)}
 
-    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        return {"loss": sums["words"] / counts["words"]}
-
     def _scores_and_loss(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
         scores = tag_scores(arrays.inputs, self.encoder)
         return scores, self._loss(scores, arrays.tags, 0.0)
