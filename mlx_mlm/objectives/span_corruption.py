@@ -13,6 +13,7 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import T5, Pairs
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.mlm import EVALUATION_SEED, gradients_for
+from mlx_mlm.ops.compiling import compiles
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from mlx_mlm.ops.masked_loss import Targets, masked_loss
 from mlx_mlm.pretrained.tokenizer import Tokenizer, sentinel_ids
@@ -84,7 +85,7 @@ class SpanCorruption(Objective):
     def batch(self, rows: Rows, draw: Draw | None) -> Batch:
         sides = self.corrupted(rows, draw)
         lengths = tuple(max(1, side.longest_row()) for side in sides)
-        if draw is not None:  # Only training is compiled.
+        if draw is not None or compiles():  # A compiled pass needs few shapes.
             lengths = next(shape for shape in self._shapes(rows.ids.shape[1]) if np.all(np.less_equal(lengths, shape)))
         source, target = (side.in_rows(len(rows), n, self.pad_id) for side, n in zip(sides, lengths, strict=True))
 

@@ -12,7 +12,6 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,8 +63,9 @@ def race(kernel: Callable[..., Any], other: Callable[..., Any], arrays: Sequence
 
 @functools.cache
 def _sources() -> str:
-    files = sorted(resources.files("mlx_mlm.ops.metal").iterdir(), key=lambda file: file.name)
-    return "".join(file.read_text(encoding="utf-8") for file in files if file.name.endswith((".metal", ".h")))
+    # On some drives, macOS keeps a binary ._ file beside each file.
+    files = sorted((Path(__file__).parent / "metal").glob("[!.]*"))
+    return "".join(file.read_text(encoding="utf-8") for file in files if file.suffix in (".metal", ".h"))
 
 
 def _file() -> Path:

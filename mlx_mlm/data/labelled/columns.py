@@ -61,6 +61,12 @@ class Table:
             self.notes.add(f"read {', '.join(roles)}")
         return itertools.chain(self._sample, self._rest)
 
+    def exact_text(self, line: int, record: dict[str, Any], key: Key) -> str:
+        """A cell's text with no characters removed, because offsets into it count them."""
+        value = field(record, key)
+        text = cell_text(self.file, line, value, self.notes)
+        return re.sub("[\ud800-\udfff]", "\ufffd", value) if isinstance(value, str) and "\r" in value else text
+
     def named(self, role: str, flag: str, given: str | None, usual: Sequence[str] = ()) -> Key | None:
         """Choose the column that the user has ``given`` with ``flag``, or else an unused one with a ``usual`` name."""
         if given is not None:

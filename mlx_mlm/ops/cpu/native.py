@@ -107,7 +107,7 @@ def _build(output: Path) -> None:
     binding = ["-O1", "-fno-strict-aliasing", "-DNB_DOMAIN=mlx", *(f"-I{folder}" for folder in includes)]
     kernel = [*_KERNEL_FLAGS, *_PROCESSOR_FLAGS.get(platform.machine(), [])]
     units = {nanobind / "src/nb_combined.cpp": binding, SOURCES / "binding.cpp": [*binding, "-fno-access-control"]}
-    units |= {source: kernel for source in sorted(SOURCES.glob("*.cpp")) if source not in units}
+    units |= {source: kernel for source in sorted(SOURCES.glob("[!.]*.cpp")) if source not in units}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(thread_count(), 8)) as pool:
         objects = {source: Path(folder) / f"{source.stem}.o" for source in units}
         commands: list[list[str | Path]] = [
@@ -122,7 +122,7 @@ def _build(output: Path) -> None:
 def _load() -> ModuleType | str:
     """The extension, or why there is none."""
     try:
-        sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".cpp", ".h")]
+        sources = [path.read_text() for path in sorted(SOURCES.glob("[!.]*")) if path.suffix in (".cpp", ".h")]
         versions = [_MLX_VERSION, importlib.machinery.EXTENSION_SUFFIXES[0], *platform.libc_ver()]
         versions += [(_package("nanobind") / "__init__.py").read_text(), openblas_path().name]
         path = cached_library("kernels", [*versions, _processor(), *_COMMON_FLAGS, *_KERNEL_FLAGS, *sources], _build)

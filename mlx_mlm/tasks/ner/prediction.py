@@ -26,7 +26,7 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.tasks.base import SHOWN, Result
 from mlx_mlm.tasks.ner import conll
 from mlx_mlm.tasks.ner.conll import spans_of
-from mlx_mlm.tasks.ner.reading import as_given, text_lines
+from mlx_mlm.tasks.ner.reading import text_lines
 from mlx_mlm.tasks.ner.windows import Encoded, encode_words, windows
 from mlx_mlm.tasks.ner.words import Bounds, TaggerPreprocessing, is_blank, normalized_word
 
@@ -182,4 +182,4 @@ def _read(file: File, notes: Notes, settings: InputSettings) -> Iterator[_Input]
         if isinstance(words := listed(value) if key[-1] in conll.WORDS else value, list):
             yield _Input.of([cell_text(file, line, word, notes) for word in words])
         else:
-            yield _Input(as_given(table, line, record, key))
+            yield _Input(table.exact_text(line, record, key))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlx_mlm.data import formats
-from mlx_mlm.data.fields import Key, cell_text, field
+from mlx_mlm.data.fields import cell_text, field
 from mlx_mlm.data.files import File, Notes, lines, printable, text_blocks
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, listed
 from mlx_mlm.data.labelled.reading import Item
@@ -99,20 +99,13 @@ def _records(
     splitter = Splitter()
     for line, record in table:
         if by_spans:
-            yield _from_spans(table, line, as_given(table, line, record, text), listed(field(record, label)), splitter)
+            yield _from_spans(table, line, table.exact_text(line, record, text), listed(field(record, label)), splitter)
             continue
         words, tags = (_sequence(file, line, field(record, key)) for key in (text, label))
         if len(words) != len(tags):
             raise file.error(line, f"this row has {len(words)} words and {len(tags)} tags. Give each word one tag.")
         rows = [(line, cell_text(file, line, word, notes), tag) for word, tag in zip(words, tags, strict=True)]
         yield _from_tags(file, rows, names, line)
-
-
-def as_given(table: Table, line: int, record: dict[str, Any], key: Key) -> str:
-    """A cell's text with no characters removed, because entity offsets count them."""
-    value = field(record, key)
-    text = cell_text(table.file, line, value, table.notes)
-    return re.sub("[\ud800-\udfff]", "\ufffd", value) if isinstance(value, str) and "\r" in value else text
 
 
 def _sequence(file: File, line: int, value: Any) -> list[Any]:

@@ -10,7 +10,6 @@ from mlx_mlm.data.fields import Key, cell_text, field, named_column
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, is_empty, listed, text_columns
 from mlx_mlm.data.labelled.reading import Item
-from mlx_mlm.tasks.ner.reading import as_given
 from mlx_mlm.tasks.qa import QaPredictSettings, QaSettings
 
 LEVELS = ("data", "paragraphs", "qas")  # the lists of the nested layout, from the outside in
@@ -39,8 +38,8 @@ def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterat
     if len(answers_key) > 1 and answers_key[-1] == "text":
         answers_key = answers_key[:-1]  # the object that also has the offsets
     for line, record in _flat_records(table, LEVELS):
-        question = as_given(table, line, record, question_key).strip()
-        context = as_given(table, line, record, context_key)
+        question = table.exact_text(line, record, question_key).strip()
+        context = table.exact_text(line, record, context_key)
         impossible = str(field(record, ("is_impossible",))).lower() in ("true", "1")
         cell = [] if impossible else field(record, answers_key)
         if not question or not context.strip():
@@ -70,14 +69,14 @@ def asked_questions(file: File, notes: Notes, settings: QaPredictSettings) -> It
             named = table.named("context", "--text-field", settings.text_field, CONTEXT)
             key = named or text_columns(table, None, None)[0]
         for line, record in _flat_records(table, LEVELS[:-1]):
-            yield settings.question, as_given(table, line, record, key)
+            yield settings.question, table.exact_text(line, record, key)
         return
     if len(table.columns) == 1 and not _is_nested(table):
         raise MlxMlmError(f"{file.name} has contexts but no questions. Give one with --question TEXT.")
     question_key = _column(table, "question", "--question-field", settings.question_field, QUESTION)
     context_key = _column(table, "context", "--text-field", settings.text_field, CONTEXT)
     for line, record in _flat_records(table, LEVELS):
-        yield as_given(table, line, record, question_key), as_given(table, line, record, context_key)
+        yield table.exact_text(line, record, question_key), table.exact_text(line, record, context_key)
 
 
 def _is_nested(table: Table) -> bool:

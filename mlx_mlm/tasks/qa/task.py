@@ -119,9 +119,6 @@ class SpanFinding(Objective):
         _, loss = self._logits_and_loss(arrays, self.label_smoothing if training else 0.0)
         return {"windows": loss}
 
-    def metrics(self, sums: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        return {"loss": sums["windows"] / counts["windows"]}
-
     def tally(self, batches: Iterable[Batch]) -> tuple[float, int, list[Any]]:
         """The summed loss and its count; and for each window, its question and its best answer."""
         total, count, found = 0.0, 0, []
