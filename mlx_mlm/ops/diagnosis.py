@@ -39,7 +39,8 @@ def diagnose(*, race_again: bool = False) -> dict[str, Any]:
             op.choices.clear()
     versions = {"mlx-mlm": __version__, "python": platform.python_version(), "system": platform.platform()}
     versions |= {name: version(name) for name in ("mlx", "numpy", "tokenizers", "huggingface-hub")}
-    ops = {op.name: _choices(op) for op in every_op()}
+    # An op without a native path is a part of attention that only Metal has a choice for.
+    ops = {op.name: _choices(op) for op in every_op() if op.native or dispatch.backend() == "metal"}
     products = _gpu_products() if device.on_gpu() else blas.provider
     if blas.problem:
         unused = ops["linear"]["path"] == "native"

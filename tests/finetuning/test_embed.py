@@ -22,6 +22,7 @@ from mlx_mlm.training.step import step_batches
 from tests.support import objectives
 from tests.support.checkpoints import read_json
 from tests.support.corpus import QUALITIES, SCENES, lines
+from tests.support.fusion import enable_compile
 from tests.support.runs import Job
 from tests.support.sentences import TEXTS, assert_same_vectors, make_embedder, their_vectors
 
@@ -63,7 +64,7 @@ def uncompiled():
     """On Linux, each new graph runs g++."""
     mx.disable_compile()
     yield
-    mx.enable_compile()
+    enable_compile()
 
 
 def first_step(job, **changes):

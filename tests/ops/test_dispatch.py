@@ -40,8 +40,10 @@ def test_a_fast_path_that_agrees_is_used_unless_it_is_switched_off(doubling, cap
 
 def test_doctor_shows_each_op_on_this_machines_fast_path(winning_kernels):
     found = json.loads(CliRunner().invoke(main, ["doctor", "--json"]).stdout)
-    assert found["versions"]["mlx"] == mx.__version__ and set(found["ops"]) == set(dispatch.OPS)
-    for name, op in dispatch.OPS.items():
+    assert found["versions"]["mlx"] == mx.__version__
+    listed = {name: op for name, op in dispatch.OPS.items() if op.native or dispatch.backend() == "metal"}
+    assert set(found["ops"]) == set(listed)
+    for name, op in listed.items():
         assert found["ops"][name]["path"] == (
             dispatch.backend() if getattr(op, dispatch.backend(), None) else "reference"
         )

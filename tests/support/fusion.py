@@ -26,3 +26,11 @@ def fusing(enabled):
     finally:
         _modes.pop()
         _set_mode(_modes[-1])
+
+
+def enable_compile():
+    """Undo ``mx.disable_compile``. MLX's own function would also turn fusion on, for all later tests."""
+    import mlx.core as mx
+
+    mx.enable_compile()
+    _set_mode(_modes[-1])

@@ -8,6 +8,7 @@ from mlx_mlm.ops.dispatch import reference_path
 from mlx_mlm.training import step
 from mlx_mlm.training.step import Stepper
 from tests.support.checkpoints import read_json
+from tests.support.fusion import enable_compile
 from tests.support.runs import Job, column, weights
 
 
@@ -19,7 +20,7 @@ def uncompiled_reference():
         with reference_path():
             yield
     finally:
-        mx.enable_compile()
+        enable_compile()
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])

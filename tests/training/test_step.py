@@ -17,6 +17,7 @@ from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.run_folder import RunFolder
 from mlx_mlm.training.step import step_batches
 from tests.support.corpus import lines
+from tests.support.fusion import enable_compile
 from tests.support.tiny import make_tiny
 
 
@@ -40,7 +41,7 @@ def either_path(path):
     if path == "reference" and sys.platform == "linux":
         mx.disable_compile()
     yield
-    mx.enable_compile()
+    enable_compile()
 
 
 def loss_in_transformers(reference, batch):
@@ -122,7 +123,7 @@ def test_a_compiled_step_draws_new_dropout_from_new_noise(start, tiny_bert, path
     try:
         assert run.stepper.gradients(other)[0]["mlm"] == pytest.approx(second, rel=1e-5)
     finally:
-        mx.enable_compile()
+        enable_compile()
     assert first == pytest.approx(again, rel=1e-6) and first != pytest.approx(second, rel=1e-3)
 
 
