@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.score import PairScores, score, score_pairs, stream_scores
     from mlx_mlm.inference.scorer import ScoredText
     from mlx_mlm.model import Model, load, load_finetuned
+    from mlx_mlm.objectives.breakdown import Breakdown
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
     from mlx_mlm.pretrained.saving import convert
     from mlx_mlm.tasks.classify.task import Prediction
-    from mlx_mlm.tasks.finetuned import evaluate_task, predict, stream_predictions, task_of
+    from mlx_mlm.tasks.finetuned import TaskMetrics, evaluate_task, predict, stream_predictions, task_of
     from mlx_mlm.tasks.ner.prediction import Entity, Tagged
     from mlx_mlm.tasks.qa.task import Answer
     from mlx_mlm.tasks.rerank.task import Passage
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "Breakdown",
     "Comparison",
     "Entity",
     "Evaluation",
@@ -47,6 +49,7 @@ __all__ = [
     "ScoredText",
     "Tagged",
     "Targets",
+    "TaskMetrics",
     "TrainResult",
     "TrainedTokenizer",
     "compare",
@@ -96,8 +99,10 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.ops import masked_loss as module
         case "convert":
             from mlx_mlm.pretrained import saving as module
-        case "predict" | "stream_predictions" | "evaluate_task" | "task_of":
+        case "predict" | "stream_predictions" | "evaluate_task" | "task_of" | "TaskMetrics":
             from mlx_mlm.tasks import finetuned as module
+        case "Breakdown":
+            from mlx_mlm.objectives import breakdown as module
         case "Prediction":
             from mlx_mlm.tasks.classify import task as module
         case "Entity" | "Tagged":

@@ -119,6 +119,7 @@ class EvaluateTask(_Reading, total=False):
     max_answer_length: int | None
     abstain: bool | None
     abstain_threshold: float | None
+    mistakes: int
 
 
 class Compare(_Reading, total=False):

@@ -81,7 +81,7 @@ def tables():
     return found | {
         "ScorePairs": keywords(inference.ScoreSettings, without=["data", "pairs"]) | LOADED,
         "Evaluate": keywords(inference.EvalSettings, without=["data"]) | LOADED,
-        "EvaluateTask": keywords(inference.EvalSettings, TaskOptions, without=["data"]),
+        "EvaluateTask": keywords(inference.EvalSettings, TaskOptions, inference.MistakeOptions, without=["data"]),
         "Compare": keywords(inference.CompareSettings, without=["data"]),
         "TrainTokenizer": keywords(TokenizerSettings, without=["data"]),
         "ExtendTokenizer": keywords(ExtendSettings, without=["data"]),

@@ -6,24 +6,32 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import json_option, print_json, settings_options
+from mlx_mlm.cli.options import aligned, json_option, print_json, settings_options
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.common.units import counted, format_metric
-from mlx_mlm.inference.settings import CompareSettings, EvalSettings
+from mlx_mlm.data.files import printable
+from mlx_mlm.inference.settings import CompareSettings, EvalSettings, MistakeOptions
+from mlx_mlm.objectives.breakdown import Breakdown, label_text
 from mlx_mlm.tasks import TaskOptions
 
 if TYPE_CHECKING:
     from mlx_mlm.inference.compare import Change, Comparison
+    from mlx_mlm.tasks.finetuned import TaskMetrics
+
+MATRIX_LABELS = 20
+MATRIX_WIDTH = 80  # Columns whose labels need more characters than this are numbered.
+MISTAKE_CHARACTERS = 150
 
 
 @click.command("eval")
 @settings_options(EvalSettings)
 @settings_options(TaskOptions)
+@settings_options(MistakeOptions)
 @json_option
-def evaluate(as_json: bool, **options: Any) -> None:
+def evaluate(as_json: bool, mistakes: int, **options: Any) -> None:
     """Measure a model's loss and accuracy on text, with the same 15% masked every time.
 
-    For a fine-tuned model, give its task's metrics on labelled data.
+    For a fine-tuned model, give its task's metrics on labelled data, and its scores and mistakes by class.
     """
     task_options = {name: options.pop(name) for name in declarations(TaskOptions)}
     settings = EvalSettings(**options)
@@ -31,7 +39,7 @@ def evaluate(as_json: bool, **options: Any) -> None:
 
     check_sources(settings.data)
     if any(task_options.values()) or mlx_mlm.task_of(settings.model):
-        _print_task(mlx_mlm.evaluate_task(**options, **task_options), as_json=as_json)
+        _print_task(mlx_mlm.evaluate_task(**options, **task_options, mistakes=mistakes), as_json=as_json)
         return
     result = mlx_mlm.evaluate(**options)
     if as_json:
@@ -43,14 +51,48 @@ def evaluate(as_json: bool, **options: Any) -> None:
     click.echo(f"{result.targets:,} targets among {result.tokens:,} tokens in {result.documents:,} documents")
 
 
-def _print_task(metrics: dict[str, float], *, as_json: bool) -> None:
+def _print_task(metrics: "TaskMetrics", *, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(metrics))
+        click.echo(json.dumps(metrics.as_dict()))
         return
     examples = int(metrics.pop("examples"))
     for name, value in metrics.items():
         click.echo(f"{name.replace('_', ' '):<12}{format_metric(name, value)}")
     click.echo(counted(examples, "example"))
+    if metrics.breakdown and metrics.breakdown.per_class:
+        for section in (_class_lines, _matrix_lines, _mistake_lines):
+            if lines := section(metrics.breakdown):
+                click.echo("\n".join(["", *lines]))
+
+
+def _class_lines(breakdown: Breakdown) -> list[str]:
+    rows = [
+        [label, f"{scores.precision:.2%}", f"{scores.recall:.2%}", f"{scores.f1:.2%}", f"{scores.support:,}"]
+        for label, scores in breakdown.per_class.items()
+    ]
+    return aligned([["", "Precision", "Recall", "F1", "Support"], *rows])
+
+
+def _matrix_lines(breakdown: Breakdown) -> list[str]:
+    matrix = breakdown.matrix(MATRIX_LABELS)
+    names = headings = [label_text(label) for label in matrix.labels]
+    if sum(len(name) + 2 for name in names) > MATRIX_WIDTH:
+        headings = [str(number) for number in range(1, len(names) + 1)]
+        names = [f"{number:>2} {name}" for number, name in zip(headings, names, strict=True)]
+    rows = [[name, *(f"{count:,}" for count in counts)] for name, counts in zip(names, matrix.counts, strict=True)]
+    part = "" if matrix.complete else f" of the {MATRIX_LABELS} most confused labels"
+    return [f"Confusion matrix{part} (rows: expected; columns: predicted)", *aligned([["", *headings], *rows])]
+
+
+def _mistake_lines(breakdown: Breakdown) -> list[str]:
+    lines = ["Most confident mistakes"] if breakdown.mistakes else []
+    for mistake in breakdown.mistakes:
+        expected, predicted = (printable(label_text(label)) for label in (mistake.expected, mistake.predicted))
+        before, entity, after = mistake.excerpt(MISTAKE_CHARACTERS)
+        text = f"{before}[{entity}]{after}" if entity else before
+        lines.append(f"{mistake.score:.4f}  expected {expected}, predicted {predicted} ({mistake.file}:{mistake.line})")
+        lines.append(f"        {printable(text, len(text))}")
+    return lines
 
 
 @click.command("compare")

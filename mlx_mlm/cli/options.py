@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -13,6 +13,9 @@ from click.core import ParameterSource
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import MAIN_GROUP, OTHER_GROUP, Declaration, Settings, declarations
+from mlx_mlm.data.files import printable
+
+MAX_PADDING = 40  # A longer name in a table moves only its own row.
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -97,6 +100,20 @@ def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str =
 def present_fields(result: Any) -> dict[str, Any]:
     """A dataclass as a dictionary, without the fields that are None."""
     return dataclasses.asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table whose first column has names and whose others have numbers. Every cell is escaped."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(MAX_PADDING, max(map(cell_len, column))) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        numbers = (gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))
+        lines.append("  ".join([row[0] + gaps[0], *numbers]))
+    return lines
 
 
 def print_json(result: Any, *, omit_none: bool = False) -> None:

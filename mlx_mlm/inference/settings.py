@@ -84,6 +84,11 @@ class EvalSettings(DtypeSettings, BatchSettings, CorpusSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MistakeOptions(Settings):
+    mistakes: int = setting(10, "A classifier or a tagger: list this many of its most confident mistakes.", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class CompareSettings(BatchSettings, CorpusSettings):
     """Every setting of ``compare``."""
 

@@ -16,6 +16,7 @@ from mlx_mlm.data.packing import RowSource
 from mlx_mlm.inference.inputs import Texts
 from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Objective
+from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.pretrained.families import FAMILIES, require
 from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
 from mlx_mlm.pretrained.tasks import labels_in
@@ -83,6 +84,7 @@ class Task(abc.ABC, Generic[S]):
 
     wording: Wording
     fills_masks = False  # whether the report can show filled masks in held-out sentences
+    has_classes = False  # whether an evaluation has a `breakdown`
 
     def __init__(self, settings: S, masker: object = None) -> None:
         self.settings, self.masker = settings, masker
@@ -126,6 +128,10 @@ class Task(abc.ABC, Generic[S]):
     @abc.abstractmethod
     def describe(self) -> str:
         """What the steps do, in a few words, such as "masking 15%"."""
+
+    def breakdown(self, objective: Any, tallies: Sequence[Any], mistakes: int) -> Breakdown:
+        """If the task ``has_classes``: an evaluation by class, from every machine's tally, with this many mistakes."""
+        raise NotImplementedError
 
     def save_beside(self, pretrained: Pretrained, objective: Any, folder: Path) -> None:
         """Write the task's own files beside the finished model. Each must be listed in ``RESULT_FILES``."""

@@ -15,8 +15,9 @@ from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.inference.inputs import given_texts
 from mlx_mlm.inference.masked_text import check_text
-from mlx_mlm.inference.settings import EvalSettings, InputSettings
+from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptions
 from mlx_mlm.keywords import Unpack
+from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
@@ -27,7 +28,7 @@ from mlx_mlm.tasks.base import Finetuning, Result
 from mlx_mlm.tasks.settings import SavedModel, TaskSpec
 
 TaskEvalSettings: type[EvalSettings] = dataclasses.make_dataclass(
-    "TaskEvalSettings", [], bases=(TaskOptions, EvalSettings), frozen=True, kw_only=True
+    "TaskEvalSettings", [], bases=(MistakeOptions, TaskOptions, EvalSettings), frozen=True, kw_only=True
 )
 
 
@@ -104,7 +105,17 @@ def task_of(model: str) -> str | None:
     return next((name for name, spec in FINETUNING_TASKS.items() if spec.head == head and spec.recognizes(saved)), None)
 
 
-def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.EvaluateTask]) -> dict[str, float]:
+class TaskMetrics(dict[str, float]):
+    """Metrics by name. A classifier's or a tagger's also have a ``breakdown`` by class."""
+
+    breakdown: Breakdown | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """What ``eval --json`` prints."""
+        return {**self, **(self.breakdown.as_dict() if self.breakdown else {})}
+
+
+def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.EvaluateTask]) -> TaskMetrics:
     """The metrics of a fine-tuned model on labelled ``data``, computed as in its run, and the count of ``examples``.
 
     The options are the flags of ``mlx-mlm eval``, with underscores. ``model`` is a Hub id or a folder.
@@ -118,7 +129,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
             f"{given.model} is not fine-tuned for a task. Give --task: one of {', '.join(FINETUNING_TASKS)}."
         )
     kind = settings_of(task)
-    eval_only = ("task", "batch_size", "dtype")
+    eval_only = ("task", "batch_size", "dtype", "mistakes")
     chosen = {name: value for name, value in values.items() if value is not None and name not in eval_only}
     if unknown := chosen.keys() - declarations(kind).keys():
         raise MlxMlmError(f"--{unknown.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
@@ -137,12 +148,16 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
     )
     forward = Forward(pretrained, given.dtype)
 
-    def measure() -> dict[str, float]:
+    def measure() -> TaskMetrics:
         objective = job.objective(dataclasses.replace(pretrained, model=forward.model), labelled)
-        metrics = objective.evaluation([total_over(objective, examples, size)])
+        tallies = [total_over(objective, examples, size)]
+        metrics = objective.evaluation(tallies)
         if not metrics or not math.isfinite(metrics["loss"]):
             raise NotFiniteError(f"The loss of {pretrained.name} is not finite, so its weights are damaged.")
-        return metrics
+        result = TaskMetrics(metrics, examples=len(items))
+        if job.has_classes:
+            result.breakdown = job.breakdown(objective, tallies, values["mistakes"])
+        return result
 
     with device.working_memory():
-        return forward.without_overflow(measure) | {"examples": len(items)}
+        return forward.without_overflow(measure)

@@ -336,7 +336,9 @@ class FinetuneSettings(RunSettings):
         RunSettings, "label_smoothing", "The share of each target spread over all labels."
     )
     seed: int = redeclared(RunSettings, "seed", "Decides data order, dropout and the new head.")
-    report_examples: int = redeclared(RunSettings, "report_examples", hidden=True)
+    report_examples: int = redeclared(
+        RunSettings, "report_examples", "Held-out mistakes of classify and ner to quote in report.html; 0: none."
+    )
     lora_targets: tuple[str, ...] = redeclared(
         RunSettings,
         "lora_targets",

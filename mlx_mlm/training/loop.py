@@ -228,7 +228,8 @@ class Loop:
         share = slice(cluster.rank, None, cluster.size)
         tally = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
         device.check_work()
-        metrics = run.objective.evaluation(cluster.share(tally))
+        run.tallies = cluster.share(tally)
+        metrics = run.objective.evaluation(run.tallies)
         if metrics is None:
             logger.warning(run.task.wording.no_evaluation)
             run.valid_rows = None

@@ -36,6 +36,7 @@ class Run:
     stepper: Stepper
     state: State
     timeline: Timeline
+    tallies: list[Any] = field(default_factory=list)  # of the latest evaluation, one for each machine
 
 
 @dataclass(frozen=True)

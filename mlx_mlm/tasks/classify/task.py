@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from mlx_mlm.inference.inputs import Texts, chunks, file_texts, rows_of
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
+from mlx_mlm.objectives.breakdown import Breakdown, Mistake, label_pairs
 from mlx_mlm.objectives.metrics import correlations, f1
 from mlx_mlm.objectives.pooling import Pooled, noise_of, slots_for
 from mlx_mlm.pretrained.loading import Pretrained
@@ -35,6 +37,20 @@ class Arrays(NamedTuple):
     pooled: Pooled
     targets: mx.array  # (slots, outputs)
     weights: mx.array  # (slots,): 0 for an unused slot
+
+
+class Outcome(NamedTuple):
+    """How one held-out example was scored. ``confidence`` is the probability of the most confident wrong decision."""
+
+    loss: float
+    predicted: Any
+    expected: Any
+    confidence: float
+
+
+def outcomes_in(tallies: Sequence[Any]) -> list[Outcome]:
+    """The outcomes in the order of the examples, which the machines take in turn."""
+    return [Outcome(*each) for turn in itertools.zip_longest(*tallies) for each in turn if each is not None]
 
 
 class Scoring(Objective):
@@ -61,6 +77,10 @@ class Scoring(Objective):
     def prediction(self, scores: np.ndarray) -> Any:
         return float(scores[0])
 
+    def confidence(self, scores: np.ndarray, target: Any) -> float:
+        """How sure the model is of a wrong class. It is read only if the prediction is wrong."""
+        return 0.0
+
     def batch(self, rows: Taken, draw: Draw | None) -> Batch:
         model = self.encoder
         count = len(rows.examples)
@@ -85,18 +105,20 @@ class Scoring(Objective):
         scores = arrays.pooled.scores(self.encoder)
         return scores, self.losses(scores, arrays.targets, 0.0)
 
-    def tally(self, batches: Iterable[Batch]) -> list[tuple[float, Any, Any]]:
-        """Each example's loss, prediction and target."""
-        found: list[tuple[float, Any, Any]] = []
+    def tally(self, batches: Iterable[Batch]) -> list[Outcome]:
+        found = []
         for batch in batches:
             arrays, expected = batch.arrays
             scores, losses = self.forward(self._scores_and_losses, arrays)
             mx.eval(scores, losses)
-            found += zip(np.array(losses).tolist(), map(self.prediction, np.array(scores)), expected, strict=False)
+            # An overflow is reported through the loss.
+            finite = np.nan_to_num(np.array(scores), posinf=0.0, neginf=0.0)
+            for loss, own, target in zip(np.array(losses).tolist(), finite, expected, strict=False):
+                found.append(Outcome(loss, self.prediction(own), target, self.confidence(own, target)))
         return found
 
     def evaluation(self, tallies: Sequence[Any]) -> dict[str, float]:
-        losses, predicted, expected = map(list, zip(*(each for tally in tallies for each in tally), strict=True))
+        losses, predicted, expected, _ = map(list, zip(*outcomes_in(tallies), strict=True))
         return {"loss": float(np.mean(losses)), **self.measure(predicted, expected)}
 
 
@@ -111,6 +133,9 @@ class OneLabel(Scoring):
 
     def prediction(self, scores: np.ndarray) -> int:
         return int(scores.argmax())
+
+    def confidence(self, scores: np.ndarray, target: int) -> float:
+        return float(1 / np.exp(scores.astype(np.float64) - scores.max()).sum())
 
     def measure(self, predicted: list[int], expected: list[int]) -> dict[str, float]:
         return _class_metrics([[each] for each in predicted], [[each] for each in expected], self.outputs)
@@ -127,6 +152,11 @@ class ManyLabels(Scoring):
 
     def prediction(self, scores: np.ndarray) -> Any:
         return np.flatnonzero(scores > 0).tolist()
+
+    def confidence(self, scores: np.ndarray, target: Any) -> float:
+        for_wrong = scores.astype(np.float64)
+        for_wrong[target] *= -1
+        return float(sigmoid(for_wrong.max()))
 
     def measure(self, predicted: list[Any], expected: list[Any]) -> dict[str, float]:
         return _class_metrics(predicted, expected, self.outputs)
@@ -234,6 +264,7 @@ class Classify(Finetuning[ClassifySettings]):
 
     def resolved(self, pretrained: Pretrained) -> ClassifySettings:
         self.numbering = reading.Numbering(pretrained.labels)
+        self.has_classes = self.problem != reading.REGRESSION
         if len(self.items.given[0].texts) > 1:
             self.wording = self.wording._replace(command="mlx-mlm predict --model {} 'One text.' --pair 'Another.'")
         return dataclasses.replace(self.settings, problem=self.problem)
@@ -265,6 +296,31 @@ class Classify(Finetuning[ClassifySettings]):
         if self.problem == reading.REGRESSION:
             return "predicting a number"
         return f"choosing {'one' if self.problem == reading.SINGLE else 'any'} of {len(self.numbering.labels):,} labels"
+
+    def breakdown(self, objective: Scoring, tallies: Sequence[Any], mistakes: int) -> Breakdown:
+        labels = self.numbering.labels
+        outcomes = outcomes_in(tallies)
+
+        def named(classes: Any) -> Any:
+            return labels[classes] if self.problem == reading.SINGLE else [labels[each] for each in classes]
+
+        pairs: Iterable[Any] = ((named(each.expected), named(each.predicted)) for each in outcomes)
+        if self.problem == reading.MULTIPLE:
+            pairs = itertools.chain.from_iterable(itertools.starmap(label_pairs, pairs))
+        wrong = (
+            Mistake(
+                text=item.texts[0],
+                text_pair=item.texts[1] if len(item.texts) > 1 else None,
+                expected=named(outcome.expected),
+                predicted=named(outcome.predicted),
+                score=outcome.confidence,
+                file=item.file.name,
+                line=item.line,
+            )
+            for item, outcome in zip(self.items.valid, outcomes, strict=True)
+            if outcome.predicted != outcome.expected
+        )
+        return Breakdown.of(labels, pairs, wrong, mistakes)
 
     @classmethod
     def predict(

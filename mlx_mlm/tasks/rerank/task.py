@@ -34,6 +34,9 @@ class Reranking(ManyLabels):
     def prediction(self, scores: np.ndarray) -> float:
         return float(scores[0])
 
+    def confidence(self, scores: np.ndarray, target: Any) -> float:
+        return 0.0  # A ranking has no classes.
+
     def measure(self, predicted: list[Any], expected: list[Any]) -> dict[str, float]:
         queries, relevance = np.array(expected).T
         return ranking(queries, np.array(predicted), relevance > 0)

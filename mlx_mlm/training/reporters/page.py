@@ -12,6 +12,7 @@ import jinja2
 
 from mlx_mlm.common.units import format_duration, format_size, in_percent, is_share
 from mlx_mlm.data.files import printable
+from mlx_mlm.objectives.breakdown import Breakdown, label_text
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.training.card import shareable_settings
@@ -168,6 +169,8 @@ class View:
     before: list[Fills] = field(default_factory=list)
     after: list[Fills] = field(default_factory=list)
     after_step: int = 0
+    breakdown: Breakdown | None = None
+    breakdown_step: int = 0
 
 
 class _Tile(NamedTuple):
@@ -204,6 +207,7 @@ def _templates() -> jinja2.Environment:
     environment.globals["compact"] = compact
     environment.filters["printable"] = lambda value: printable(str(value), 1000)
     environment.filters["thousands"] = "{:,.0f}".format
+    environment.filters["label"] = label_text
     environment.filters["percent"] = _percent
     return environment
 
@@ -233,6 +237,8 @@ def page(view: View) -> str:
         figures=_figures(view),
         example_headings=["Before", f"After step {view.after_step:,}"] if view.after else ["Before"],
         examples=_examples(view),
+        breakdown=view.breakdown,
+        breakdown_step=view.breakdown_step,
         version=run.record["mlx_mlm"],
         device=device.describe(),
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),

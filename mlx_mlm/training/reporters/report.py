@@ -5,6 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +14,9 @@ from mlx_mlm.common.files import write_text
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.inference.compare import Words
+from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.training.reporters.page import Example, Fills, History, View, page
@@ -30,6 +33,7 @@ class Report(Reporter):
     def __init__(self) -> None:
         self.view: View | None = None
         self.due = 0.0
+        self.breakdowns: dict[int, Breakdown] = {}  # by step: those of the best and the latest evaluation
 
     def start(self, run: Run) -> None:
         self.view = view = View(run, History())
@@ -52,6 +56,8 @@ class Report(Reporter):
     def report(self, run: Run, entry: Record) -> None:
         assert self.view
         self.view.history.add(entry)
+        if "eval_loss" in entry and run.state.step:
+            self._break_down(self.view, run.tallies, run.state.step)
         if run.state.step == 0 and run.state.bfloat16_from is not None:  # The first fills overflowed too.
             self._take_examples(self.view)
         if (now := time.monotonic()) >= self.due and run.state.progress < 1:
@@ -62,12 +68,26 @@ class Report(Reporter):
         assert self.view
         self.view.result = result
         self._fill(self.view, result.result_step)
+        step = result.result_step
+        if step in self.breakdowns:
+            self.view.breakdown, self.view.breakdown_step = self.breakdowns[step], step
+        elif run.task.has_classes and run.valid_rows is not None:  # That evaluation came before the run was resumed.
+            self._break_down(self.view, [total_over(run.objective, run.valid_rows, run.plan.micro_batch_size)], step)
 
     def close(self) -> None:
         """After a failure the model may be half updated, so the last fills are kept."""
         if self.view:
             self.view.running = False
             self._write(self.view, time.monotonic())
+
+    def _break_down(self, view: View, tallies: list[Any], step: int) -> None:
+        """The mistakes quote held-out text, so they are kept only in memory and on the page."""
+        run = view.run
+        if run.task.has_classes:
+            view.breakdown = run.task.breakdown(run.objective, tallies, run.settings.report_examples)
+            view.breakdown_step = step
+            self.breakdowns = {old: kept for old, kept in self.breakdowns.items() if old == run.state.best_step}
+            self.breakdowns[step] = view.breakdown
 
     def _fill(self, view: View, step: int) -> None:
         if step and view.examples:
