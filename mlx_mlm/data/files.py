@@ -56,12 +56,14 @@ class File:
     """``name`` is for messages. An ``optional`` file was found in a folder or by a pattern, not named.
 
     The texts of a ``verbatim`` file keep their spaces and invisible characters, since offsets count them.
+    With ``every_row``, a table also gives its blank rows and the repeats of its header, so that it can be copied.
     """
 
     path: Path
     name: str
     optional: bool = False
     verbatim: bool = False
+    every_row: bool = False
 
     @property
     def suffix(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
 
-FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow")
+FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx")
 PACKINGS = ("documents", "concat", "none")
 
 
@@ -63,11 +63,21 @@ class ReadOptions(Settings):
     header: bool | None = setting(
         None, "Whether a table's first row holds the names of its columns. Default: detected."
     )
+    sheet: str | None = setting(
+        None,
+        "The sheet of an Excel workbook: a name, or a number from 1. Default: the one that holds the data.",
+        parse=str,
+        metavar="NAME",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.format not in (None, "csv", "tsv") and (self.delimiter or self.header is not None):
+        if self.format == "xlsx" and self.delimiter:
+            raise MlxMlmError("--delimiter is for text files, not --format xlsx. Leave it out.")
+        if self.format not in (None, "csv", "tsv", "xlsx") and (self.delimiter or self.header is not None):
             raise MlxMlmError(f"--delimiter and --header are for tables, not --format {self.format}. Leave them out.")
+        if self.format in ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow") and self.sheet is not None:
+            raise MlxMlmError(f"--sheet is for Excel workbooks, not --format {self.format}. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

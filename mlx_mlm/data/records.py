@@ -6,9 +6,10 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from mlx_mlm.data import formats, tables
+from mlx_mlm.data import formats, sheets, tables
 from mlx_mlm.data.fields import field_texts
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, NotText, Record, lines, text_blocks, too_long
+from mlx_mlm.data.headers import Column
 from mlx_mlm.data.options import ReadOptions
 
 _MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
@@ -25,7 +26,7 @@ def records(
     options: ReadOptions,
     notes: Notes | None = None,
     *,
-    column: tables.Column = "text",
+    column: Column = "text",
     expect: Expect = "documents",
 ) -> Iterator[Record]:
     """The rows, JSON values or documents of a file, each with its line. Documents are numbered from 1 instead.
@@ -48,13 +49,15 @@ def _open(
     file: File,
     options: ReadOptions,
     notes: Notes,
-    column: tables.Column,
+    column: Column,
     expect: Expect,
     advance: Callable[[float], None],
 ) -> tuple[str, Iterator[Any]]:
     """The file's format, and its records; or for plain text, its documents."""
     if options.format in ("parquet", "arrow") or (options.format is None and formats.is_columnar(file)):
         return "parquet", formats.read_columnar(file, advance)
+    if options.format == "xlsx" or (options.format in (None, "csv", "tsv") and sheets.is_workbook(file)):
+        return "xlsx", sheets.read_sheet(file, options, notes, column, advance, guess_header=expect != "rows")
     blocks = text_blocks(file, options.encoding, notes, advance)
     head = next(blocks, "")
     if not head:
@@ -68,7 +71,7 @@ def _open(
     return kind, tables.read_table(file, blocks, options, notes, column, guess_header=expect != "rows")
 
 
-def _text_format(file: File, head: str, options: ReadOptions, column: tables.Column, expect: Expect) -> str:
+def _text_format(file: File, head: str, options: ReadOptions, column: Column, expect: Expect) -> str:
     """The format of a text file that starts with ``head``."""
     if file.suffix in (".jsonl", ".ndjson"):
         return "jsonl"

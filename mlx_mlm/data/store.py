@@ -26,7 +26,7 @@ from mlx_mlm.data.tokenizing import tokenize
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
 # Part of every store's name. Raise it when the layout changes, or the documents that a file is read as.
-VERSION = 2
+VERSION = 3
 # One entry for each document.
 _INDEX = np.dtype([("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("unknown", "<i4")])
 # Some file systems store times this coarsely, so a newer file could change again without a change in its times.
@@ -47,6 +47,7 @@ def tokenized(files: Sequence[File], name: str, tokenizer: Tokenizer, options: R
             options.format,
             options.delimiter,
             options.header,
+            options.sheet,
         ]
         roles = [sorted(tokenizer.special_ids), tokenizer.unk_id]
         kinds = [(file.suffix, file.optional) for file in files]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlx_mlm.data import formats
+from mlx_mlm.data import formats, sheets
 from mlx_mlm.data.fields import cell_text, field
 from mlx_mlm.data.files import File, Notes, lines, printable, text_blocks
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, listed
@@ -31,6 +31,8 @@ def text_lines(file: File, options: ReadOptions, notes: Notes) -> tuple[list[str
     if options.format not in (None, "text") or options.delimiter or options.header is not None:
         return None
     if options.format is None and (formats.is_columnar(file) or file.suffix in formats.JSON_SUFFIXES):
+        return None
+    if options.format is None and sheets.is_workbook(file):
         return None
     head = next(text_blocks(file, options.encoding, Notes(), lambda _: None), "")
     sample = head.split("\n", conll.SAMPLE_LINES)[: conll.SAMPLE_LINES]
