@@ -25,9 +25,10 @@ class _Reading(TypedDict, total=False):
     split_by: Literal["auto", "line", "paragraph", "file"]
     text_field: str | None
     encoding: str | None
-    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx"] | None
     delimiter: str | None
     header: bool | None
+    sheet: str | None
 
 
 class ModelFillMask(TypedDict, total=False):

@@ -30,7 +30,7 @@ def field_texts(file: File, records: Iterable[Record], wanted: str | None, notes
     key: Key = ()
     if objects := [record for _, record in sample if isinstance(record, dict)]:
         key = choose_field(file, objects, wanted)
-        notes.add(f'read from the column "{printable(".".join(key), 60)}"')
+        notes.add(f'read from the column "{printable(".".join(key), 60)}"', warning=False)
     for line, record in itertools.chain(sample, records):
         value = field(record, key) if isinstance(record, dict) else record
         if isinstance(record, dict) and isinstance(value, list) and all(isinstance(item, str) for item in value):

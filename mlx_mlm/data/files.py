@@ -112,22 +112,22 @@ class Notes:
         self.entries = entries or {}
         self.file = 0
 
-    def add(self, what: str, *, line: int | None = None) -> None:
-        """Add a note on the current file or a ``line`` of it. Notes that do not start with "read" are warnings."""
-        self.count(what, 1)
+    def add(self, what: str, *, line: int | None = None, warning: bool = True) -> None:
+        """Add a note on the current file or a ``line`` of it. A plain account of how it was read is no ``warning``."""
+        self.count(what, 1, warning=warning)
         if len(places := self.entries[what]["places"]) < _EXAMPLES:
             places.append([self.file, line])
 
-    def count(self, what: str, number: int) -> None:
+    def count(self, what: str, number: int, *, warning: bool = True) -> None:
         """Add to a note's count, with no file or line."""
         if number:
-            self.entries.setdefault(what, {"count": 0, "places": []})["count"] += number
+            self.entries.setdefault(what, {"count": 0, "places": [], "warning": warning})["count"] += number
 
     def show(self, files: Sequence[File], name: str) -> None:
         for what, entry in self.entries.items():
             count = entry["count"]
             places = entry["places"]
-            level = logging.INFO if what.startswith("read") else logging.WARNING
+            level = logging.WARNING if entry["warning"] else logging.INFO
             if not places:
                 log.log(level, "%s: %s: %s.", name, what, f"{count:,}")
             elif count == 1 and places[0][1] is None:

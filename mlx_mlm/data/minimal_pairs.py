@@ -95,7 +95,7 @@ def _records(file: File, options: ReadOptions, notes: Notes) -> Iterator[Record]
         return itertools.chain(top, found)
     labels = [len(cells := _cells(row)) == 2 and all(map(_LABEL.fullmatch, cells)) for _, row in top]
     if options.header is None and labels == [True, False]:
-        notes.add("read the first row as a header, and the first column as the text that should win")
+        notes.add("read the first row as a header, and the first column as the text that should win", warning=False)
         del top[0]
     return ((line, _two_columns(file, line, row)) for line, row in itertools.chain(top, found))
 

@@ -137,12 +137,12 @@ def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[fl
 def _plain_documents(file: File, head: str, blocks: Iterable[str], split_by: str, notes: Notes) -> Iterator[str]:
     """``head`` is the start of ``blocks``, from which the automatic choice is made."""
     if file.suffix in _MARKUP:
-        notes.add("read as plain text, markup included")
+        notes.add("read as plain text, markup included", warning=False)
     if split_by == "auto":
         markdown = file.suffix in _MARKDOWN
         split_by = "paragraph" if markdown or is_hard_wrapped(head) else "line"
         name = "Markdown" if markdown else "hard-wrapped text" if split_by == "paragraph" else "text"
-        notes.add(f"read as {name}, a document per {split_by} (--split-by overrides)")
+        notes.add(f"read as {name}, a document per {split_by} (--split-by overrides)", warning=False)
     if split_by == "line":
         return lines(file, blocks)
     if split_by == "file":

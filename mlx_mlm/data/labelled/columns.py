@@ -58,7 +58,7 @@ class Table:
         """Each record with its line, once."""
         if self._chosen and self._has_columns:
             roles = (f'the {role} from "{printable(".".join(key), 60)}"' for key, role in self._chosen.items())
-            self.notes.add(f"read {', '.join(roles)}")
+            self.notes.add(f"read {', '.join(roles)}", warning=False)
         return itertools.chain(self._sample, self._rest)
 
     def exact_text(self, line: int, record: dict[str, Any], key: Key) -> str:

@@ -188,7 +188,9 @@ def not_conll(file: File) -> NotText:
 def sentences(file: File, lines: Iterable[str], columns: Columns, notes: Notes) -> Iterator[list[Word]]:
     """The words of each sentence, with tags that are not checked yet."""
     if columns.width > 2:
-        notes.add(f"read the words from column {columns.word + 1}, the tags from column {columns.tag + 1}")
+        notes.add(
+            f"read the words from column {columns.word + 1}, the tags from column {columns.tag + 1}", warning=False
+        )
     words: list[Word] = []
     current = ""
     above = columns.header is not None

@@ -51,7 +51,7 @@ def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterat
             if offsets is None:
                 offsets = field(record, ("answers.answer_start",))
             given = list(_answers_in(table, line, cell, offsets))
-            notes.count("read as unanswerable questions", int(not given))
+            notes.count("read as unanswerable questions", int(not given), warning=False)
             answers = Answers(tuple(text.strip() for text, _ in given), _first_span(context, given, notes, line))
             yield Item(file, line, (question, context), answers)
 
