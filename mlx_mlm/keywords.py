@@ -113,7 +113,8 @@ class EvaluateTask(_Reading, total=False):
     model: PathLike
     task: Literal["classify", "ner", "embed", "rerank", "qa"] | None
     pair_field: str | None
-    label_field: str | None
+    label_field: str | Sequence[str] | None
+    data_checks: bool | None
     tag_names: str | None
     question_field: str | None
     window_overlap: int | None
@@ -230,8 +231,9 @@ class Train(_Run, total=False):
 
 class Finetune(_Run, total=False):
     model: PathLike
+    data_checks: bool
     pair_field: str | None
-    label_field: str | None
+    label_field: str | Sequence[str] | None
     problem: Literal["single-label", "multi-label", "regression"] | None
     tag_names: str | None
     negative_field: str | Sequence[str]

@@ -45,7 +45,7 @@ def types_of(item):
         single = ["PathLike" if item.path else item.kind.__name__]
     if item.name in PARSED_FROM:
         single.append(PARSED_FROM[item.name])
-    return [*single, f"Sequence[{' | '.join(single)}]"] if item.repeated else single
+    return [*single, f"Sequence[{' | '.join(single)}]"] if item.repeated or item.joined else single
 
 
 def keywords(*classes, without=()):

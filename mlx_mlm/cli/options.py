@@ -30,7 +30,7 @@ def _option(item: Declaration) -> Callable[[F], F]:
     return click.option(
         *names,
         type=str if item.parse else item.kind,
-        multiple=item.repeated,
+        multiple=item.repeated or item.joined,
         default=item.default,
         show_default=item.default not in (None, ()),
         metavar=item.metavar or "|".join(map(str, item.choices)) or None,

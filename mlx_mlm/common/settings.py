@@ -42,6 +42,7 @@ class Declaration:
     metavar: str | None = None
     hidden: bool = False  # left out of --help, in a command that inherits the setting and does not use it
     path: bool = False  # The value may name a file or a folder, so a run records it as an absolute path.
+    joined: bool = False  # The flag may be repeated, which is the same as one value with commas.
     group: str = OTHER_GROUP  # its heading in --help
 
     @property
@@ -50,6 +51,8 @@ class Declaration:
 
     def check(self, value: Any) -> Any:
         """Return ``value`` in its declared type, or say what is wrong with it."""
+        if self.joined and isinstance(value, list | tuple):
+            value = ",".join(map(self._check_one, value)) or None
         if value is None and self.optional:
             return None
         if self.repeated:

@@ -97,6 +97,7 @@ class LabelledOptions(PairOptions, ReadOptions):
         None,
         "The column of the label. Default: label, or the obvious one.",
         aliases=("label_column_name",),
+        joined=True,
         metavar="NAME",
     )
 

@@ -106,8 +106,8 @@ def _task_options() -> type[Settings]:
     """What ``eval`` takes for a fine-tuned model: ``--task``, and every task's ``eval_settings``, unset by default."""
     about = "Give this task's metrics, on labelled data. Default: what the model was fine-tuned for."
     fields: dict[str, Any] = {"task": ("task", str | None, setting(None, about, choices=tuple(FINETUNING_TASKS)))}
-    for spec in TASKS.values():
-        for name in spec.eval_settings:
+    for spec in FINETUNING_TASKS.values():
+        for name in (*spec.eval_settings, "data_checks"):
             kind = declarations(spec.settings)[name].kind
             fields.setdefault(name, (name, kind | None, redeclared(spec.settings, name, default=None)))
     return dataclasses.make_dataclass("TaskOptions", fields.values(), bases=(Settings,), frozen=True, kw_only=True)

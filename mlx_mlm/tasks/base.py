@@ -4,14 +4,14 @@ import abc
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.files import File, Notes
+from mlx_mlm.data.labelled.checks import checked
 from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
-from mlx_mlm.data.labelled.reading import Item, Items, read_splits
+from mlx_mlm.data.labelled.reading import Item, Items, read_held_out, read_training
 from mlx_mlm.data.packing import RowSource
 from mlx_mlm.inference.inputs import Texts
 from mlx_mlm.models.config import Ability
@@ -174,27 +174,21 @@ class Finetuning(Task[F]):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        """The items of one file of ``--data``."""
-
-    @abc.abstractmethod
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> Sequence[Example]:
         """The items, tokenized and with their targets."""
-
-    def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
-        """The items of one file of ``--valid-data``."""
-        return self.read_file(file, notes)
-
-    def group(self, item: Item) -> object:
-        """Items of the same group are never split between training and validation."""
-        return item.texts
 
     @functools.cached_property
     def items(self) -> Items:
         settings = self.settings
-        return read_splits(
-            settings.data, settings.valid_data, settings.valid_fraction, self.read_file, self.group, self.read_held_out
-        )
+        reading = TASKS[settings.task_name].reading(settings)
+        found = read_training(reading, settings.data, settings.valid_data, settings.valid_fraction)
+        return checked(reading, found, stop=settings.data_checks)
+
+    def read_test_data(self) -> None:
+        """For ``eval``: read all of ``--data`` as held-out ``items``."""
+        settings = self.settings
+        reading = TASKS[settings.task_name].reading(settings)
+        self.items = checked(reading, read_held_out(settings.data, reading), stop=settings.data_checks)
 
     def trained_model(self) -> Pretrained:
         """The model that ``eval`` measures. It takes the place of the starting model."""

@@ -9,7 +9,6 @@ from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike, declarations
 from mlx_mlm.data.labelled.examples import Examples, Labelled
-from mlx_mlm.data.labelled.reading import Items, read_held_out
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.inference.forward import Forward, NotFiniteError
@@ -135,8 +134,8 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
         raise MlxMlmError(f"--{unknown.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
     job = task_for(kind.build(chosen))
     assert isinstance(job, Finetuning)
-    items = read_held_out(given.data, job.read_held_out)
-    job.items = Items(items, [], items)
+    job.read_test_data()
+    items = job.items.valid
     pretrained = job.trained_model()
     job.resolve_settings(pretrained)
     if not (found := job.examples(pretrained, job.items.valid, training=False)):

@@ -16,6 +16,7 @@ from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.pretrained.families.base import Family, Head, Keys
 
 if TYPE_CHECKING:
+    from mlx_mlm.data.labelled.reading import Reading
     from mlx_mlm.tasks.base import Task
 
 DEFAULT_TARGETS = ("attention", "mlp")
@@ -346,6 +347,11 @@ class FinetuneSettings(RunSettings):
         "Default: attention,mlp. The task's head is trained whole.",
     )
     freeze_embeddings: bool = redeclared(RunSettings, "freeze_embeddings", "Do not train the embeddings.")
+    data_checks: bool = setting(
+        True,
+        "Stop if most rows are skipped, the texts are ids, or the texts cannot decide the labels. Otherwise only warn.",
+        group="Data",
+    )
 
     @property
     def task_name(self) -> str:
@@ -370,6 +376,10 @@ class SavedModel(NamedTuple):
     config_keys: Keys
 
 
+def _no_examples(settings: RunSettings) -> "Reading":
+    raise NotImplementedError("Only a fine-tuning task reads labelled examples.")
+
+
 @dataclass(frozen=True)
 class TaskSpec:
     """One line of ``TASKS``: all that must be known about a task before MLX is imported."""
@@ -380,6 +390,7 @@ class TaskSpec:
     # The rest is for fine-tuning tasks.
     noun: str = ""  # what the trained model is called, such as "classifier"
     head: str | None = None  # the name of its head
+    reading: Callable[[Any], "Reading"] = _no_examples  # how it reads its data, given its settings
     # For a head that the families do not define: its layers and tensor names in a family, or None if it has none there.
     define_head: Callable[[Family], Head | None] | None = None
     recognizes: Callable[[SavedModel], bool] = lambda saved: True  # whether a checkpoint with that head is this task's

@@ -36,7 +36,7 @@ UNRECORDED = ("resume", "overwrite", "dry_run")  # They are about one command, n
 # Settings that do not change what is learned.
 CHANGEABLE = {
     *UNRECORDED,
-    *("output", "eval_every", "save_every", "keep_checkpoints", "patience", "keep_best"),
+    *("output", "eval_every", "save_every", "keep_checkpoints", "patience", "keep_best", "data_checks"),
     *declarations(MemorySettings),
     *declarations(ReportSettings),
 }

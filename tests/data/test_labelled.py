@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from mlx_mlm import MlxMlmError
 from mlx_mlm.data.labelled.columns import listed
-from mlx_mlm.data.labelled.reading import read_held_out, read_splits
+from mlx_mlm.data.labelled.reading import Reading, read_held_out, read_training
 from mlx_mlm.data.options import LabelledOptions, SimilarityOptions
 from mlx_mlm.tasks.classify import reading
 from mlx_mlm.tasks.embed.reading import read_examples
@@ -21,12 +21,12 @@ CLEAN = [((A,), "bad"), ((B,), "good"), ((C,), "bad")]
 
 
 def reader(read=reading.labelled_texts, **options):
-    return functools.partial(read, options=LabelledOptions(**options))
+    return Reading(functools.partial(read, options=LabelledOptions(**options)))
 
 
 def items(folder, name, content, encoding="utf-8", **options):
     (folder / name).write_bytes(content.encode(encoding))
-    return read_held_out([str(folder / name)], reader(**options))
+    return read_held_out([str(folder / name)], reader(**options)).items.valid
 
 
 def as_json(records):
@@ -89,7 +89,6 @@ def test_whole_numbers_are_classes_in_their_own_order(tmp_path):
         (f"text,label\n{A},x\n", {"pair_field": "other"}, 'no column "other"'),
         (f"text,label\n{A},x\n", {"text_field": "label"}, "cannot be both the label and the text"),
         ("text,label\n", {}, "There are no examples in"),
-        ("text,label\n" + "".join(f"{A},x{n}\n" for n in range(60)), {}, "a label of its own"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, content, options, message):
@@ -113,7 +112,7 @@ def test_the_split_keeps_copies_together_whatever_their_order(tmp_path):
     held = []
     for order in (rows, rows[::-1]):
         (tmp_path / "a.jsonl").write_text(as_json(order))
-        _, train, valid = read_splits([str(tmp_path / "a.jsonl")], [], None, reader())
+        _, train, valid = read_training(reader(), [str(tmp_path / "a.jsonl")], [], None).items
         held.append({item.texts for item in valid})
         assert (len(train), len(valid)) == (90, 10) and held[-1].isdisjoint(item.texts for item in train)
     assert held[0] == held[1]
@@ -124,7 +123,7 @@ def test_a_group_with_most_of_the_examples_is_trained_on(tmp_path, sizes):
     for attempt in range(8):  # The order of the groups is that of a hash.
         texts = [f"This is text {number} of {attempt}." for number, size in enumerate(sizes) for _ in range(size)]
         (tmp_path / "a.jsonl").write_text(as_json({"text": text, "label": "a"} for text in texts))
-        _, train, valid = read_splits([str(tmp_path / "a.jsonl")], [], None, reader())
+        _, train, valid = read_training(reader(), [str(tmp_path / "a.jsonl")], [], None).items
         assert len(valid) in (10, 25) and len(train) + len(valid) == 100
 
 
@@ -134,7 +133,9 @@ def test_a_group_with_most_of_the_examples_is_trained_on(tmp_path, sizes):
 def test_a_column_is_named_only_where_the_file_has_one(tmp_path, caplog, name, content, named):
     (tmp_path / name).write_text(content)
     with caplog.at_level("INFO"):
-        found = read_held_out([str(tmp_path / name)], functools.partial(read_examples, options=SimilarityOptions()))
+        found = read_held_out(
+            [str(tmp_path / name)], Reading(functools.partial(read_examples, options=SimilarityOptions()))
+        ).items.valid
     assert found[0].texts == (A,) and ('from "text"' in caplog.text) == named
 
 
@@ -151,7 +152,7 @@ def test_the_classes_of_a_hub_table_have_their_names_and_order_and_minus_one_is_
     features = {"label": {"names": ["pos", "neg"], "_type": "ClassLabel"}}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     parquet.write_table(pyarrow.table({"text": [A, B, C], "label": [1, -1, 0]}, metadata=metadata), tmp_path / "a")
-    found = read_held_out([str(tmp_path / "a")], reader())
+    found = read_held_out([str(tmp_path / "a")], reader()).items.valid
     assert [reading.names_of(item, reading.SINGLE) for item in found] == [["neg"], ["pos"]]
     assert reading.labels_of(found, reading.SINGLE) == ("pos", "neg") and "unlabelled" in caplog.text
 

@@ -9,7 +9,7 @@ import pytest
 from seqeval.metrics import f1_score, precision_score, recall_score
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.data.labelled.reading import read_held_out
+from mlx_mlm.data.labelled.reading import Reading, read_held_out
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
 from mlx_mlm.tasks.ner.reading import tagged_sentences
@@ -35,7 +35,8 @@ def read(path, content=None, label_field=None, names=(), **options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     given = ReadOptions(**options)
-    items = read_held_out([str(path)], lambda file, notes: tagged_sentences(file, notes, given, label_field, names))
+    reading = Reading(lambda file, notes: tagged_sentences(file, notes, given, label_field, names))
+    items = read_held_out([str(path)], reading).items.valid
     return [(list(item.texts), [span[:3] for span in item.value]) for item in items]
 
 

@@ -14,7 +14,7 @@ from mlx_mlm import MlxMlmError, evaluate_task, predict
 from mlx_mlm.cli import main
 from mlx_mlm.data.labelled.reading import read_held_out
 from mlx_mlm.tasks.qa import QaSettings
-from mlx_mlm.tasks.qa.reading import answered_questions
+from mlx_mlm.tasks.qa.reading import reading
 from mlx_mlm.tasks.qa.task import squad_scores
 from tests.support.corpus import SCENES, lines
 from tests.support.runs import Job, assert_same_weights
@@ -185,7 +185,7 @@ def test_exact_match_and_f1_follow_squad(answer, references, scores):
 
 def read(path, **options):
     settings = QaSettings(data=path, **options)
-    items = read_held_out([str(path)], lambda file, notes: answered_questions(file, notes, settings))
+    items = read_held_out([str(path)], reading(settings)).items.valid
     return [(*item.texts, *item.value) for item in items]
 
 

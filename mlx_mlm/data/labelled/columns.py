@@ -22,6 +22,12 @@ LABEL = (
     *("score", "sentiment", "relevance", "is duplicate"),
 )
 _IDENTIFIER = re.compile(r"(.*[ .])?(u?id|idx|index|guid)|unnamed: \d+")
+# One word with a digit in it, such as DOC-12 or a hash; or only numbers, such as token ids.
+_ID = re.compile(r"(?=\D*\d)[\w:#./-]{1,80}|[\d ,\[\]]+", re.ASCII)
+IDS_ADVICE = (
+    "Name the columns that hold the texts with --text-field and --pair-field. "
+    "For judgements of relevance, give a folder in BEIR's layout: corpus.jsonl, queries.jsonl and qrels/train.tsv."
+)
 _ENTRY = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*|True|False"""
 _ARRAY = re.compile(rf"\[\s*(?:{_ENTRY})(?:\s+(?:{_ENTRY}))+\s*\]")  # NumPy writes no commas.
 
@@ -141,6 +147,10 @@ def is_prose(values: Iterable[Any]) -> bool:
 
 def has_words(values: Iterable[Any]) -> bool:
     return any(isinstance(value, str) and re.search(r"[^\W\d]", value) for value in values)
+
+
+def are_ids(values: Sequence[Any]) -> bool:
+    return sum(bool(_ID.fullmatch(str(value)[:200])) for value in values) > 0.9 * len(values)
 
 
 def text_columns(table: Table, text: str | None, pair: str | None) -> list[Key]:

@@ -4,7 +4,8 @@ import hashlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 VALID_SHARE, MAX_VALID_ITEMS = 0.1, 5000
 MAX_ITEMS = 20_000_000
+# The notes of a reader that the checks count.
+NO_TEXT, NO_LABEL = "skipped rows with no text", "skipped rows with no label"
 
 
 class Item(NamedTuple):
@@ -28,11 +31,32 @@ class Item(NamedTuple):
     value: Any = None
     names: Sequence[str] = ()  # the class names, if the file gives classes by number
 
+    @property
+    def place(self) -> str:
+        return f"{self.file.name}, line {self.line}"
+
     def error(self, cause: str) -> MlxMlmError:
         return self.file.error(self.line, cause)
 
 
 Reader = Callable[[File, Notes], Iterable[Item]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a task reads its data. It needs no model and no MLX."""
+
+    read: Reader
+    read_held_out: Reader | None = None  # if the files of --valid-data and of ``eval`` need a reader of their own
+    # For data whose layout is a folder: the source with the files that ``read`` is to be given, and their splits.
+    arrange: Callable[[Source], Source] = lambda source: source
+    group: Callable[[Item], object] = lambda item: item.texts  # A group is held out whole or not at all.
+
+    # The rest is for the checks.
+    inputs: Callable[[Item], tuple[str, ...]] = lambda item: item.texts  # the texts that must decide the label
+    # Each item's label: a string for one class, a float for an amount, or else a tuple. None if there are no labels.
+    labels: Callable[[Sequence[Item]], Sequence[Hashable] | None] = lambda items: None
+    conflict_advice: str = "Check --text-field and --label-field."
 
 
 class Items(NamedTuple):
@@ -43,15 +67,31 @@ class Items(NamedTuple):
     valid: list[Item]
 
 
+class Part(NamedTuple):
+    """What was read from one source, or from one split of it."""
+
+    name: str
+    use: str  # "training" or "held out"
+    files: Sequence[File]
+    notes: Notes
+    items: list[Item]
+
+
+class ReadResult(NamedTuple):
+    items: Items
+    parts: list[Part]
+
+
 def read_files(
     files: Sequence[File],
     name: str,
     read: Callable[[File, Notes], Iterable[T]],
     what: str,
     advice: str = "Point --data at files that hold some.",
+    notes: Notes | None = None,
 ) -> Iterator[T]:
     """Yield the results of ``read`` for each file. If there are none, raise "There ``what`` in ..."."""
-    notes = Notes()
+    notes = notes or Notes()
     found = False
     for notes.file, file in enumerate(files):
         try:
@@ -68,52 +108,46 @@ def read_files(
         raise MlxMlmError(f"There {what} {where}. {advice}")
 
 
-def read_items(files: Sequence[File], name: str, reader: Reader) -> list[Item]:
-    items = list(itertools.islice(read_files(files, name, reader, "are no examples"), MAX_ITEMS + 1))
+def read_training(
+    reading: Reading, sources: Sequence[str], valid_sources: Sequence[str], fraction: float | None
+) -> ReadResult:
+    """Validation is ``valid_sources``, ``fraction`` of the items, a source's own split, or an automatic share."""
+    check_sources([*sources, *valid_sources])
+    parts = []
+    for name in sources:
+        with open_source(name) as opened:
+            source = reading.arrange(opened)
+            valid_files = _validation_files(source, wanted=fraction is None and not valid_sources)
+            parts.append(_read_part(source.splits.get("train", source.files), name, "training", reading.read))
+            if valid_files:
+                parts.append(_read_part(valid_files, f"the validation split of {name}", "held out", reading.read))
+    given = [item for part in parts if part.use == "training" for item in part.items]
+    if fraction == 0:
+        return ReadResult(Items(given, given, []), parts)
+    parts += read_held_out(valid_sources, reading, ("valid", "test")).parts
+    if valid := [item for part in parts if part.use == "held out" for item in part.items]:
+        return ReadResult(Items(given, given, valid), parts)
+    budget = min(VALID_SHARE * len(given), MAX_VALID_ITEMS) if fraction is None else fraction * len(given)
+    return ReadResult(Items(given, *_held_out(given, budget, reading.group)), parts)
+
+
+def read_held_out(sources: Sequence[str], reading: Reading, preferred: Sequence[str] = ("test", "valid")) -> ReadResult:
+    """The items of each source. If a source has splits, only those of the first ``preferred`` split that it has."""
+    parts = []
+    for name in sources:
+        with open_source(name) as source:
+            files, part_name = held_out_files(reading.arrange(source), preferred)
+            parts.append(_read_part(files, part_name, "held out", reading.read_held_out or reading.read))
+    items = [item for part in parts for item in part.items]
+    return ReadResult(Items(items, [], items), parts)
+
+
+def _read_part(files: Sequence[File], name: str, use: str, reader: Reader) -> Part:
+    notes = Notes()
+    items = list(itertools.islice(read_files(files, name, reader, "are no examples", notes=notes), MAX_ITEMS + 1))
     if len(items) > MAX_ITEMS:
         raise MlxMlmError(f"{name} has over {MAX_ITEMS:,} examples, which is the limit. Give a sample.")
-    return items
-
-
-def read_held_out(sources: Sequence[str], reader: Reader, preferred: Sequence[str] = ("test", "valid")) -> list[Item]:
-    """The items of each source. If a source has splits, only those of the first ``preferred`` split that it has."""
-    items = []
-    for name in sources:
-        with open_source(name) as source:
-            items += read_items(*held_out_files(source, preferred), reader)
-    return items
-
-
-def read_splits(
-    sources: Sequence[str],
-    valid_sources: Sequence[str],
-    fraction: float | None,
-    reader: Reader,
-    group: Callable[[Item], object] = lambda item: item.texts,
-    valid_reader: Reader | None = None,
-) -> Items:
-    """Validation is ``valid_sources``, ``fraction`` of the items, a source's own split, or an automatic share.
-
-    Items of one ``group`` stay in the same split. ``valid_reader`` is for ``valid_sources``, if they need their own.
-    """
-    check_sources([*sources, *valid_sources])
-    given, valid = [], []
-    for name in sources:
-        with open_source(name) as source:
-            valid_files = _validation_files(source, wanted=fraction is None and not valid_sources)
-            given += read_items(source.splits.get("train", source.files), name, reader)
-            valid += read_items(valid_files, f"the validation split of {name}", reader) if valid_files else []
-    if fraction == 0:
-        return Items(given, given, [])
-    if valid := valid + read_held_out(valid_sources, valid_reader or reader, ("valid", "test")):
-        seen = {item.texts for item in given}
-        if overlap := sum(item.texts in seen for item in valid):
-            log.warning(
-                "Held-out examples that are also in the training data: %s of %s.", f"{overlap:,}", f"{len(valid):,}"
-            )
-        return Items(given, given, valid)
-    budget = min(VALID_SHARE * len(given), MAX_VALID_ITEMS) if fraction is None else fraction * len(given)
-    return Items(given, *_held_out(given, budget, group))
+    return Part(name, use, files, notes, items)
 
 
 def _validation_files(source: Source, *, wanted: bool) -> list[File]:

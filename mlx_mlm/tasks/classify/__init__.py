@@ -9,6 +9,7 @@ from mlx_mlm.pretrained.families.base import SEQUENCE, gives_one_score
 from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings, TaskSpec
 
 if TYPE_CHECKING:
+    from mlx_mlm.data.labelled.reading import Reading
     from mlx_mlm.tasks.base import Task
 
 
@@ -32,6 +33,12 @@ class ClassifyPredictSettings(PairInputSettings):
     pair: str | None = setting(None, "A classifier: the second text of each pair.", metavar="TEXT")
 
 
+def _reading(settings: ClassifySettings) -> "Reading":
+    from mlx_mlm.tasks.classify.reading import reading
+
+    return reading(settings)
+
+
 def _load() -> type["Task[Any]"]:
     from mlx_mlm.tasks.classify.task import Classify
 
@@ -41,6 +48,7 @@ def _load() -> type["Task[Any]"]:
 TASK = TaskSpec(
     ClassifySettings,
     _load,
+    reading=_reading,
     noun="classifier",
     head=SEQUENCE,
     recognizes=lambda saved: not gives_one_score(saved.config_keys),

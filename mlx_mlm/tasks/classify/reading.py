@@ -1,11 +1,12 @@
 """Texts and pairs with a class, several classes or a number."""
 
+import functools
 import logging
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -13,8 +14,9 @@ from mlx_mlm.data.fields import field
 from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.formats import class_names
 from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, listed, text_columns
-from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
 from mlx_mlm.data.options import LabelledOptions
+from mlx_mlm.tasks.classify import ClassifySettings
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +24,25 @@ logger = logging.getLogger(__name__)
 SINGLE, MULTIPLE, REGRESSION = "single-label", "multi-label", "regression"
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _MAX_LABEL_LENGTH, _MAX_NUMBER = 200, 1e15
-_MANY_LABELS = 50
+
+
+def reading(settings: ClassifySettings) -> Reading:
+    return Reading(
+        functools.partial(labelled_texts, options=settings),
+        labels=lambda items: _compared_labels(items, settings.problem or problem_of(items)),
+        conflict_advice=(
+            "If the label is about two texts, name the second with --pair-field. "
+            f"If a text has several labels, list them in one row, and give --problem {MULTIPLE}."
+        ),
+    )
+
+
+def _compared_labels(items: Sequence[Item], problem: str) -> Sequence[Hashable]:
+    if problem == REGRESSION:
+        return [number_of(item) for item in items]
+    if problem == SINGLE:
+        return [folded(names_of(item, problem)[0]) for item in items]
+    return [tuple(sorted(map(folded, names_of(item, problem)))) for item in items]
 
 
 def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterator[Item]:
@@ -41,7 +61,7 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterat
     for line, record in table:
         found = tuple(table.text(line, record, key) for key in texts)
         if not all(found):
-            notes.add("skipped rows with no text", line=line)
+            notes.add(NO_TEXT, line=line)
             continue
         value = field(record, label)
         if isinstance(value, str):
@@ -165,11 +185,6 @@ def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
     if len(found) < 2:
         what = f"only the label {shown}" if found else "no labels"
         raise MlxMlmError(f"The training data has {what}, and a classifier needs two. Check --label-field.")
-    if problem == SINGLE and len(found) > max(_MANY_LABELS, 0.9 * len(items)):
-        raise MlxMlmError(
-            f"Nearly every training example has a label of its own ({shown}). Check --label-field; "
-            f"or if they are amounts, give --problem {REGRESSION}."
-        )
     return tuple(found)
 
 

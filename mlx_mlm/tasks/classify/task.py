@@ -14,7 +14,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.data.files import printable
 from mlx_mlm.data.labelled.columns import text_columns
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder, Row, Taken
 from mlx_mlm.data.labelled.reading import Item, Items
@@ -234,9 +234,6 @@ class Classify(Finetuning[ClassifySettings]):
         row="example",
         best="the best held-out score",
     )
-
-    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        return reading.labelled_texts(file, notes, self.settings)
 
     @functools.cached_property
     def problem(self) -> str:

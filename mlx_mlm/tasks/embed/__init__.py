@@ -10,6 +10,7 @@ from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.tasks.settings import FinetuneSettings, SavedModel, TaskSpec
 
 if TYPE_CHECKING:
+    from mlx_mlm.data.labelled.reading import Reading
     from mlx_mlm.tasks.base import Task
 
 
@@ -48,6 +49,12 @@ def _has_recipe(saved: SavedModel) -> bool:
     return SentenceFiles(saved.name, saved.folder).recipe(saved.config.max_length) is not None
 
 
+def _reading(settings: EmbedderSettings) -> "Reading":
+    from mlx_mlm.tasks.embed.reading import reading
+
+    return reading(settings)
+
+
 def _load() -> type["Task[Any]"]:
     from mlx_mlm.tasks.embed.task import Embed
 
@@ -57,6 +64,7 @@ def _load() -> type["Task[Any]"]:
 TASK = TaskSpec(
     EmbedderSettings,
     _load,
+    reading=_reading,
     noun="embedder",
     head=ENCODER,
     recognizes=_has_recipe,

@@ -1,5 +1,6 @@
 """Reads an embedder's training data: single texts, pairs with or without hard negatives, and scored pairs."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,10 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key, field, named_column, simplified
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import LABEL, TEXT, Table, has_words, is_prose
-from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
 from mlx_mlm.data.options import SimilarityOptions
 from mlx_mlm.tasks.classify.reading import as_number, number_of
+from mlx_mlm.tasks.embed import EmbedderSettings
 from mlx_mlm.tasks.rerank.reading import PASSAGE, POSITIVE, QUERY, RELEVANCE_WORDS
 
 SINGLE, PAIR, SCORED = "a single text", "a pair with no score", "a scored pair"
@@ -42,6 +44,20 @@ def shape_of(item: Item) -> str:
     return SINGLE if len(item.texts) == 1 else PAIR if item.value is None else SCORED
 
 
+def reading(settings: EmbedderSettings) -> Reading:
+    return Reading(
+        functools.partial(read_examples, options=settings),
+        functools.partial(read_examples, options=settings, held_out=True),
+        group=lambda item: item.texts if shape_of(item) == SCORED else item.texts[0],
+        inputs=lambda item: item.texts[:2],
+        labels=_scores,
+    )
+
+
+def _scores(items: Sequence[Item]) -> list[float] | None:
+    return [item.value for item in items] if all(shape_of(item) == SCORED for item in items) else None
+
+
 def read_examples(file: File, notes: Notes, options: SimilarityOptions, *, held_out: bool = False) -> Iterator[Item]:
     """An item's texts are an anchor, a positive and any negatives; its value is a pair's score, or None.
 
@@ -63,7 +79,7 @@ def read_examples(file: File, notes: Notes, options: SimilarityOptions, *, held_
         if all(item.texts):
             yield item
         else:
-            notes.add("skipped rows with no text", line=item.line)
+            notes.add(NO_TEXT, line=item.line)
 
 
 def _looks_like_table(file: File, options: SimilarityOptions, header: str) -> bool:

@@ -13,7 +13,6 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled.examples import Example, Labelled, PromptedEncoder, Taken
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.models.layers import Linear, MaskedLM, initialize
@@ -27,7 +26,7 @@ from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, repla
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.embed import EmbedderSettings
-from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, read_examples, shape_of
+from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -179,15 +178,6 @@ class Embed(Finetuning[EmbedderSettings]):
         row="example",
         best="the best held-out score",
     )
-
-    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        return read_examples(file, notes, self.settings)
-
-    def read_held_out(self, file: File, notes: Notes) -> Iterable[Item]:
-        return read_examples(file, notes, self.settings, held_out=True)
-
-    def group(self, item: Item) -> object:
-        return item.texts if shape_of(item) == SCORED else item.texts[0]
 
     @functools.cached_property
     def loss(self) -> str:

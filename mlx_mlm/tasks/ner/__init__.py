@@ -10,6 +10,7 @@ from mlx_mlm.pretrained.families.base import TOKEN, gives_one_score
 from mlx_mlm.tasks.settings import FinetuneSettings, TaskSpec
 
 if TYPE_CHECKING:
+    from mlx_mlm.data.labelled.reading import Reading
     from mlx_mlm.tasks.base import Task
 
 
@@ -37,6 +38,12 @@ class NerSettings(FinetuneSettings):
     )
 
 
+def _reading(settings: NerSettings) -> "Reading":
+    from mlx_mlm.tasks.ner.reading import reading
+
+    return reading(settings)
+
+
 def _load() -> type["Task[Any]"]:
     from mlx_mlm.tasks.ner.task import Ner
 
@@ -46,6 +53,7 @@ def _load() -> type["Task[Any]"]:
 TASK = TaskSpec(
     NerSettings,
     _load,
+    reading=_reading,
     noun="tagger",
     head=TOKEN,
     # A model with one score for each token is an ELECTRA discriminator.

@@ -11,9 +11,9 @@ from mlx_mlm.data import formats, sheets
 from mlx_mlm.data.fields import cell_text, field
 from mlx_mlm.data.files import File, Notes, lines, printable, text_blocks
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, listed
-from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.tasks.ner import conll
+from mlx_mlm.tasks.ner import NerSettings, conll
 from mlx_mlm.tasks.ner.conll import MAX_TYPE_LENGTH, Span, checked_tag, spans_of
 from mlx_mlm.tasks.ner.words import Splitter, is_blank, normalized_word
 
@@ -24,6 +24,16 @@ _PARTS = (
     ("end", "end_offset", "end_char"),
     ("label", "type", "entity_group", "entity", "labels", "tag"),
 )
+
+
+def reading(settings: NerSettings) -> Reading:
+    listed_names = re.findall(r"[^\s,\[\]'\"][^,\[\]'\"]*", settings.tag_names or "")  # A pasted list is read too.
+    names = [name.strip() for name in listed_names]
+    return Reading(
+        lambda file, notes: tagged_sentences(file, notes, settings, settings.label_field, names),
+        inputs=lambda item: (" ".join(item.texts),),
+        labels=lambda items: [tuple(span[:3] for span in item.value) for item in items],
+    )
 
 
 def text_lines(file: File, options: ReadOptions, notes: Notes) -> tuple[list[str], Iterator[str]] | None:
@@ -58,7 +68,7 @@ def tagged_sentences(
         if (kept := _without_blanks(item, notes)).texts:
             yield kept
         else:
-            notes.add("skipped rows with no text", line=item.line)
+            notes.add(NO_TEXT, line=item.line)
 
 
 def _from_tags(file: File, words: Sequence[conll.Word], names: Sequence[str], line: int | None = None) -> Item:

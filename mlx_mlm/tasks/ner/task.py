@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.files import File, Notes, listing, printable
+from mlx_mlm.data.files import listing, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.inference.inputs import Texts
@@ -26,7 +25,6 @@ from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.ner import NerSettings
 from mlx_mlm.tasks.ner.conll import OUTSIDE, spans_of, tags_of
 from mlx_mlm.tasks.ner.prediction import Tagged, find_entities, tag_scores
-from mlx_mlm.tasks.ner.reading import tagged_sentences
 from mlx_mlm.tasks.ner.windows import encode_words, windows, with_leading_space
 from mlx_mlm.tasks.ner.words import TaggerPreprocessing
 
@@ -146,11 +144,6 @@ class Ner(Finetuning[NerSettings]):
         row="example",
         best="the best held-out F1",
     )
-
-    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        settings = self.settings
-        names = re.findall(r"[^\s,\[\]'\"][^,\[\]'\"]*", settings.tag_names or "")  # A pasted list is read too.
-        return tagged_sentences(file, notes, settings, settings.label_field, [name.strip() for name in names])
 
     def starting_model(self) -> Pretrained:
         types = sorted({span.type for item in self.items.given for span in item.value})

@@ -11,6 +11,7 @@ from mlx_mlm.pretrained.families.base import TOKEN, Family, Head, Keys, classifi
 from mlx_mlm.tasks.settings import FinetuneSettings, TaskSpec
 
 if TYPE_CHECKING:
+    from mlx_mlm.data.labelled.reading import Reading
     from mlx_mlm.tasks.base import Task
 
 
@@ -86,6 +87,12 @@ def _head(family: Family) -> Head | None:
     return Head(architecture, classifier_names(out="qa_outputs"), _linear, outputs=2)
 
 
+def _reading(settings: QaSettings) -> "Reading":
+    from mlx_mlm.tasks.qa.reading import reading
+
+    return reading(settings)
+
+
 def _load() -> type["Task[Any]"]:
     from mlx_mlm.tasks.qa.task import Qa
 
@@ -95,6 +102,7 @@ def _load() -> type["Task[Any]"]:
 TASK = TaskSpec(
     QaSettings,
     _load,
+    reading=_reading,
     noun="question-answering model",
     head="question answering",
     define_head=_head,

@@ -1,6 +1,7 @@
 """Questions, contexts and answers, from SQuAD's nested layout or from one record for each question."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key, cell_text, field, named_column
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, is_empty, listed, text_columns
-from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
 from mlx_mlm.tasks.qa import QaPredictSettings, QaSettings
 
 LEVELS = ("data", "paragraphs", "qas")  # the lists of the nested layout, from the outside in
@@ -25,6 +26,15 @@ class Answers(NamedTuple):
 
     texts: tuple[str, ...]
     span: tuple[int, int] | None  # the characters of the first text that is in the context
+
+
+def reading(settings: QaSettings) -> Reading:
+    return Reading(
+        functools.partial(answered_questions, settings=settings),
+        group=lambda item: item.texts[1],  # the context
+        labels=lambda items: [tuple(sorted(set(item.value.texts))) for item in items],
+        conflict_advice="Check --question-field. If a question has several right answers, list them in one record.",
+    )
 
 
 def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterator[Item]:
@@ -43,7 +53,7 @@ def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterat
         impossible = str(field(record, ("is_impossible",))).lower() in ("true", "1")
         cell = [] if impossible else field(record, answers_key)
         if not question or not context.strip():
-            notes.add("skipped records with no question or no context", line=line)
+            notes.add(NO_TEXT, line=line)
         elif cell is None:
             notes.add("skipped questions whose answers are missing (an empty list means unanswerable)", line=line)
         else:

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.data.files import printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.inference.forward import Forward
@@ -26,7 +26,7 @@ from mlx_mlm.objectives.pooling import noise_of, row_inputs
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
 from mlx_mlm.tasks.qa import QaPredictSettings, QaSettings
-from mlx_mlm.tasks.qa.reading import answered_questions, asked_questions
+from mlx_mlm.tasks.qa.reading import asked_questions
 from mlx_mlm.tasks.qa.spans import (
     Candidate,
     Context,
@@ -184,12 +184,6 @@ class Qa(Finetuning[QaSettings]):
         row="window",
         best="the best held-out F1",
     )
-
-    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        return answered_questions(file, notes, self.settings)
-
-    def group(self, item: Item) -> object:
-        return item.texts[1]  # the context
 
     def starting_model(self) -> Pretrained:
         if not any(item.value.span for item in self.items.train):

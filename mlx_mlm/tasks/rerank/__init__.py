@@ -9,6 +9,7 @@ from mlx_mlm.pretrained.families.base import SEQUENCE, gives_one_score
 from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings, TaskSpec
 
 if TYPE_CHECKING:
+    from mlx_mlm.data.labelled.reading import Reading
     from mlx_mlm.tasks.base import Task
 
 
@@ -36,6 +37,12 @@ class RerankPredictSettings(PairInputSettings):
     query: str | None = setting(None, "A reranker: sort the texts by how well they answer this.", metavar="TEXT")
 
 
+def _reading(settings: RerankSettings) -> "Reading":
+    from mlx_mlm.tasks.rerank.reading import reading
+
+    return reading(settings)
+
+
 def _load() -> type["Task[Any]"]:
     from mlx_mlm.tasks.rerank.task import Rerank
 
@@ -45,6 +52,7 @@ def _load() -> type["Task[Any]"]:
 TASK = TaskSpec(
     RerankSettings,
     _load,
+    reading=_reading,
     noun="reranker",
     head=SEQUENCE,
     recognizes=lambda saved: gives_one_score(saved.config_keys),

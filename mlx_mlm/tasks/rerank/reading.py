@@ -1,19 +1,29 @@
 """Reads queries with relevant and irrelevant passages."""
 
+import functools
 from collections.abc import Iterator
 
 from mlx_mlm.data.fields import Key, field
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled.columns import LABEL, PAIR, TEXT, Table, has_words, is_prose
-from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
 from mlx_mlm.data.options import LabelledOptions
 from mlx_mlm.tasks.classify.reading import number_of
+from mlx_mlm.tasks.rerank import RerankSettings
 
 QUERY = ("query", "question", "qtext", "anchor", "sentence1", "text1", "text a")
 PASSAGE = ("passage", "answer", "atext", "document", "doc", "response", *PAIR, *TEXT[:2])
 POSITIVE = ("positive", "positives", "pos")
 NEGATIVE = ("negative", "negatives", "neg", "hard negative", "hard negatives")
 RELEVANCE_WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no": 0.0, "irrelevant": 0.0}
+
+
+def reading(settings: RerankSettings) -> Reading:
+    return Reading(
+        functools.partial(read_passages, options=settings),
+        group=lambda item: item.texts[0],
+        labels=lambda items: [item.value for item in items],
+    )
 
 
 def passage_columns(table: Table, text: str | None, pair: str | None, *, with_query: bool) -> list[Key]:
@@ -50,7 +60,7 @@ def read_passages(file: File, notes: Notes, options: LabelledOptions) -> Iterato
         if all(item.texts):
             yield item
         else:
-            notes.add("skipped pairs with no text", line=item.line)
+            notes.add(NO_TEXT, line=item.line)
 
 
 def _judged(table: Table, options: LabelledOptions, label: Key | None) -> Iterator[Item]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.data.files import printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.inference.inputs import Texts, file_texts
@@ -18,7 +18,7 @@ from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
 from mlx_mlm.tasks.classify.task import ManyLabels, logits_of, sigmoid, single_text
 from mlx_mlm.tasks.rerank import RerankPredictSettings, RerankSettings
-from mlx_mlm.tasks.rerank.reading import passage_columns, read_passages
+from mlx_mlm.tasks.rerank.reading import passage_columns
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +70,6 @@ class Rerank(Finetuning[RerankSettings]):
         row="pair",
         best="the best held-out MAP",
     )
-
-    def read_file(self, file: File, notes: Notes) -> Iterable[Item]:
-        return read_passages(file, notes, self.settings)
-
-    def group(self, item: Item) -> object:
-        return item.texts[0]
 
     def starting_model(self) -> Pretrained:
         if len({item.value for item in self.items.given}) < 2:
