@@ -50,6 +50,8 @@ class ModelScore(_Reading, total=False):
 
 class Score(ModelScore, total=False):
     model: "PathLike | Pretrained"
+    revision: str | None
+    subfolder: str | None
 
 
 class ModelHiddenStates(_Reading, total=False):
@@ -60,6 +62,8 @@ class ModelHiddenStates(_Reading, total=False):
 
 class HiddenStates(ModelHiddenStates, total=False):
     model: "PathLike | Pretrained"
+    revision: str | None
+    subfolder: str | None
 
 
 class ModelEmbed(ModelHiddenStates, total=False):
@@ -72,6 +76,8 @@ class ModelEmbed(ModelHiddenStates, total=False):
 
 class Embed(ModelEmbed, total=False):
     model: "PathLike | Pretrained"
+    revision: str | None
+    subfolder: str | None
 
 
 class ModelPredict(ModelHiddenStates, total=False):
@@ -89,10 +95,14 @@ class ModelPredict(ModelHiddenStates, total=False):
 
 class Predict(ModelPredict, total=False):
     model: "PathLike | Pretrained"
+    revision: str | None
+    subfolder: str | None
 
 
 class ScorePairs(_Reading, total=False):
     dtype: Literal["float32", "float16", "bfloat16"]
+    revision: str | None
+    subfolder: str | None
     model: "PathLike | Pretrained"
     method: Literal["pll", "pll-word-l2r", "aul", "aula", "crows"]
     per_token: bool
@@ -103,6 +113,8 @@ class Evaluate(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None
     dtype: Literal["float32", "float16", "bfloat16"]
+    revision: str | None
+    subfolder: str | None
     model: "PathLike | Pretrained"
 
 
@@ -110,6 +122,8 @@ class EvaluateTask(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None
     dtype: Literal["float32", "float16", "bfloat16"]
+    revision: str | None
+    subfolder: str | None
     model: PathLike
     task: Literal["classify", "ner", "embed", "rerank", "qa"] | None
     pair_field: str | None
@@ -127,6 +141,8 @@ class EvaluateTask(_Reading, total=False):
 class Compare(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None
+    revision: str | None
+    subfolder: str | None
     general_data: PathLike | Sequence[PathLike]
     words: int
     min_count: int
@@ -144,6 +160,8 @@ class TrainTokenizer(_Reading, total=False):
 class ExtendTokenizer(_Reading, total=False):
     sample_size: int
     overwrite: bool
+    revision: str | None
+    subfolder: str | None
     model: PathLike
     output: PathLike
     add: int
@@ -152,6 +170,8 @@ class ExtendTokenizer(_Reading, total=False):
 
 class _Run(_Reading, total=False):
     max_seq_length: int | None
+    revision: str | None
+    subfolder: str | None
     lora_rank: int | None
     lora_alpha: float | None
     lora_targets: str | Sequence[str]

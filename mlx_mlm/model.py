@@ -14,6 +14,7 @@ from mlx_mlm.common.settings import PathLike
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM
 from mlx_mlm.pretrained.loading import Pretrained, load_for
+from mlx_mlm.pretrained.model_names import located
 
 if TYPE_CHECKING:
     from mlx_mlm.inference.fill_mask import FilledText
@@ -55,20 +56,30 @@ class Model(Pretrained):
         return f"<Model {self.name!r}: {self.config.model_type}, {self.task}>"
 
 
-def load(model: PathLike, *, training: bool = False, seed: int = 0, dropout: float | None = None) -> Model:
+def load(
+    model: PathLike,
+    *,
+    training: bool = False,
+    seed: int = 0,
+    dropout: float | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Model:
     """Load any checkpoint from a Hub id or a folder, in either layout, with the head that it was trained with.
 
     The weights keep their stored dtype. Quantised matrices and LoRA adapters stay as they are.
     With ``training``, the result is a masked LM in float32; if it lacks that head, one is initialised from ``seed``.
     ``dropout`` replaces every dropout rate, but not in what is saved.
+    ``revision`` is a branch, tag or commit on the Hub. ``subfolder`` is the folder that holds the model.
     """
+    model = located(model, revision, subfolder)
     task = MASKED_LM if training else None
     return _as_model(load_for(model, task, prefer_masked_lm=True, training=training, seed=seed, dropout=dropout))
 
 
-def load_finetuned(model: PathLike) -> Model:
+def load_finetuned(model: PathLike, *, revision: str | None = None, subfolder: str | None = None) -> Model:
     """As :func:`load`. If a checkpoint holds both a masked-LM head and a classifier, this takes the classifier."""
-    return _as_model(load_for(model, None))
+    return _as_model(load_for(located(model, revision, subfolder), None))
 
 
 def _as_model(loaded: Pretrained) -> Model:

@@ -6,6 +6,7 @@ from pathlib import Path
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference import settings as inference
+from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, TrainSettings
 from mlx_mlm.vocabulary.settings import ExtendSettings, TokenizerSettings
 
@@ -66,7 +67,8 @@ def keywords(*classes, without=()):
 def tables():
     """Class name -> its keywords. What a function takes as a named parameter is left out."""
     found = {"_Reading": keywords(ReadOptions)}
-    fill_mask = keywords(inference.FillMaskSettings, without=["model"])
+    location = keywords(LocationSettings)
+    fill_mask = keywords(inference.FillMaskSettings, without=["model", *location])
     found["ModelFillMask"] = {"targets" if name == "target" else name: kind for name, kind in fill_mask.items()}
     for name, settings in [
         ("Score", inference.ScoreSettings),
@@ -74,8 +76,8 @@ def tables():
         ("Embed", inference.EmbedSettings),
         ("Predict", PredictSettings),
     ]:
-        found[f"Model{name}"] = keywords(settings, without=["model", "pairs"])
-        found[name] = found[f"Model{name}"] | LOADED
+        found[f"Model{name}"] = keywords(settings, without=["model", "pairs", *location])
+        found[name] = found[f"Model{name}"] | LOADED | location
     train = keywords(TrainSettings, without=["data"])
     finetune = keywords(*(spec.settings for spec in FINETUNING_TASKS.values()), without=["data"])
     return found | {

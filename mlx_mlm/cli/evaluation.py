@@ -38,7 +38,7 @@ def evaluate(as_json: bool, mistakes: int, **options: Any) -> None:
     from mlx_mlm.data.sources import check_sources
 
     check_sources(settings.data)
-    if any(task_options.values()) or mlx_mlm.task_of(settings.model):
+    if any(task_options.values()) or mlx_mlm.task_of(settings.locate(settings.model)):
         _print_task(mlx_mlm.evaluate_task(**options, **task_options, mistakes=mistakes), as_json=as_json)
         return
     result = mlx_mlm.evaluate(**options)

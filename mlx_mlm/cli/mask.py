@@ -15,6 +15,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
 from mlx_mlm.data.files import Notes, printable
 from mlx_mlm.data.options import MaskingOptions, ReadOptions, default_rate
+from mlx_mlm.pretrained.model_names import LocationSettings
 
 if TYPE_CHECKING:
     from mlx_mlm.data.masking import Masker
@@ -24,7 +25,7 @@ _COLOURS = {"mask": "red", "random": "yellow", "kept": "green"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskSettings(ReadOptions, MaskingOptions):
+class MaskSettings(LocationSettings, ReadOptions, MaskingOptions):
     model: str = setting(
         DEFAULT_MODEL, "A Hub id or a folder. Only its tokenizer is read.", aliases=("model_name_or_path",)
     )
@@ -91,7 +92,7 @@ def _masker(settings: MaskSettings, lines: list[str]) -> "Masker":
     from mlx_mlm.pretrained.families import FAMILIES, require
 
     terms = read_glossary(settings.terms) if settings.terms else ()
-    tokenizer, model_type = load_tokenizer(settings.model)
+    tokenizer, model_type = load_tokenizer(settings.locate(settings.model))
     if model_type in FAMILIES:
         require(Ability.SCORES_MASKS, model_type, settings.model)
     settings = dataclasses.replace(settings, mask_rate=settings.mask_rate or default_rate(model_type))

@@ -182,11 +182,13 @@ def _download_splits(name: str) -> dict[str, list[File]]:
     """The files of each split of ``hf:NAME`` or ``hf:NAME:CONFIG``."""
     import datasets
 
+    from mlx_mlm.pretrained.hub_retries import with_retries
+
     repository, _, config = name.removeprefix(HUB_PREFIX).partition(":")
     # Releases before 4 would offer to run a data set's own script.
     no_scripts = {"trust_remote_code": False} if int(datasets.__version__.partition(".")[0]) < 4 else {}
     try:
-        splits = datasets.load_dataset(repository, config or None, **no_scripts)
+        splits = with_retries(lambda: datasets.load_dataset(repository, config or None, **no_scripts))
     except Exception as error:  # The library's failures share no narrower class.
         raise MlxMlmError(
             f"Cannot load the data set {name}: {printable(' '.join(str(error).split()), 600)} "

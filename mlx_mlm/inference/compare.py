@@ -207,7 +207,7 @@ def compare(
     """
     settings = CompareSettings.build({"data": data, **options})
     check_sources([*settings.data, *settings.general_data])
-    pair = [as_masked_lm(model) for model in (before, after)]
+    pair = [as_masked_lm(model) for model in settings.locate_each(before, after)]
     for model in pair:
         advice = "Or run `mlx-mlm eval` on each model: it masks the same text every time."
         require(Ability.SCORES_MASKS, model.config.model_type, model.name, advice)

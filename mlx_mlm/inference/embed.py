@@ -54,7 +54,7 @@ def stream_vectors(
     if given and any(len(each) > 1 for each in given):
         raise MlxMlmError("embed takes single texts, and these are pairs. Give a flat list of texts.")
     path = output_path(settings.output, settings.data) if settings.output else None
-    pretrained = loaded or load_for(settings.model, ENCODER, mapped=True)
+    pretrained = loaded or load_for(settings.locate(settings.model), ENCODER, mapped=True)
     recipe = _recipe(pretrained, settings)
     forward, encode = Forward(pretrained, settings.dtype), PromptedEncoder(pretrained.tokenizer, recipe)
     prompt, width, count = _prompt(pretrained, recipe, settings), recipe.width(pretrained.config.hidden_size), 0
@@ -86,7 +86,7 @@ def hidden_states(
     """
     settings, loaded = settings_and_model(InputSettings, options)
     given = given_texts(texts, settings)
-    pretrained = loaded or load_for(settings.model or DEFAULT_MODEL, None, mapped=True)
+    pretrained = loaded or load_for(settings.locate(settings.model or DEFAULT_MODEL), None, mapped=True)
     forward = Forward(pretrained, settings.dtype)
     encode = PieceEncoder(pretrained.tokenizer, settings.length(pretrained.config.max_length))
     inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given

@@ -62,7 +62,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
     """
     settings, loaded = settings_and_model(EvalSettings, {"data": data, **options})
     check_sources(settings.data)
-    pretrained = as_masked_lm(loaded or settings.model)
+    pretrained = as_masked_lm(settings.locate(loaded or settings.model))
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
     rows = pack(documents, pretrained.tokenizer, length, "documents")

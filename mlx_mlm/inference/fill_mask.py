@@ -20,6 +20,7 @@ from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
+from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN, check_sentinels
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,8 @@ def fill_mask(
     max_pieces: int | None = FillMaskSettings.max_pieces,
     beams: int = FillMaskSettings.beams,
     dtype: str = FillMaskSettings.dtype,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> list[FilledText]:
     """One result for each text, in which ``[MASK]`` or ``<mask>`` marks each token to predict.
 
@@ -82,7 +85,7 @@ def fill_mask(
     texts = [texts] if isinstance(texts, str | bytes) else list(texts)
     for text in (*texts, *settings.target):
         check_text(text)
-    pretrained = as_masked_lm(model, mapped=True)
+    pretrained = as_masked_lm(located(model, revision, subfolder), mapped=True)
     fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)

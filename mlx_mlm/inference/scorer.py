@@ -211,7 +211,7 @@ def pseudo_perplexity(total: float, tokens: int) -> float:
 class Scorer:
     def __init__(self, settings: ScoreSettings, loaded: Pretrained | None) -> None:
         self.settings = settings
-        pretrained = as_masked_lm(loaded or settings.model)
+        pretrained = as_masked_lm(settings.locate(loaded or settings.model))
         self.tokenizer = pretrained.tokenizer
         require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
         length = length_within(settings.max_seq_length, pretrained.config.max_length)

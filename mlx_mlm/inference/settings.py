@@ -8,6 +8,7 @@ from typing import Any
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.pretrained.settings import POOLINGS, Recipe
 
 DEFAULT_LENGTH = 512
@@ -77,7 +78,7 @@ class BatchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(DtypeSettings, BatchSettings, CorpusSettings):
+class EvalSettings(LocationSettings, DtypeSettings, BatchSettings, CorpusSettings):
     """Every setting of ``evaluate``."""
 
     model: str = model_setting()
@@ -89,7 +90,7 @@ class MistakeOptions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings(BatchSettings, CorpusSettings):
+class CompareSettings(LocationSettings, BatchSettings, CorpusSettings):
     """Every setting of ``compare``."""
 
     general_data: tuple[str, ...] = setting(
@@ -100,7 +101,7 @@ class CompareSettings(BatchSettings, CorpusSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FillMaskSettings(DtypeSettings):
+class FillMaskSettings(LocationSettings, DtypeSettings):
     model: str = model_setting()
     top_k: int = setting(5, "How many fills to give for each mask.", aliases=("top_k",), minimum=1)
     target: tuple[str, ...] = setting(
@@ -133,7 +134,7 @@ class FillMaskSettings(DtypeSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(DtypeSettings, ReadOptions):
+class ScoreSettings(LocationSettings, DtypeSettings, ReadOptions):
     """Every setting of ``score`` and ``score_pairs``."""
 
     model: str = model_setting()
@@ -175,7 +176,7 @@ class ScoreSettings(DtypeSettings, ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputSettings(DtypeSettings, ReadOptions):
+class InputSettings(LocationSettings, DtypeSettings, ReadOptions):
     """The settings of commands that give one result for each text."""
 
     model: str | None = model_setting(None)

@@ -18,11 +18,14 @@ CONFIG = "config.json"
 C = TypeVar("C", EncoderConfig, ClassifierConfig)
 
 # Options that change what a model computes and are not implemented. Each must be absent, null, false or empty.
-_UNSUPPORTED = ("is_decoder", "add_cross_attention", "pruned_heads", "quantization_config", "rope_scaling")
+_UNSUPPORTED = (
+    *("is_decoder", "is_causal", "add_cross_attention", "pruned_heads", "quantization_config", "rope_scaling"),
+    "configuration_files",  # other configs, of which transformers picks one by its version
+)
 # Keys that describe the run that wrote the file, and would be wrong in a file that we write.
 _NOT_SAVED = (
     *("_name_or_path", "transformers_version", "_attn_implementation_autoset"),
-    *("sliding_window", "auto_map", "quantization"),
+    *("sliding_window", "auto_map", "quantization", "tokenizer_class"),
 )
 
 

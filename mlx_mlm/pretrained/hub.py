@@ -5,35 +5,39 @@ because importing that function would add about 0.3 s to every command. ``huggin
 """
 
 import contextlib
-import functools
 import logging
 import os
-import re
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
+from mlx_mlm.pretrained.hub_retries import HubBusy, with_retries
+from mlx_mlm.pretrained.model_names import HubName
 from mlx_mlm.pretrained.tokenizer_files import SIDE_FILES, VOCABULARY_FILES, vocabulary_files
 from mlx_mlm.pretrained.weight_files import WEIGHT_FILES, first_weight_file, shards
 
 log = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+MODULES = "modules.json"  # A model that sentence-transformers saved has it.
 
 
 class HubUnavailable(MlxMlmError):
-    """The Hub did not answer or failed, or offline mode is on."""
+    """The Hub failed, or cannot be reached, or offline mode is on. ``answered`` is true in the first case."""
+
+    def __init__(self, message: str, *, answered: bool = False) -> None:
+        super().__init__(message)
+        self.answered = answered
 
 
-def _repository_folder(name: str) -> Path:
-    """Where huggingface_hub caches the model ``name``."""
+def _repository_folder(model: HubName) -> Path:
+    """Where huggingface_hub caches the repository of ``model``."""
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE) / constants.REPO_ID_SEPARATOR.join(["models", *name.split("/")])
+    return Path(constants.HF_HUB_CACHE) / constants.REPO_ID_SEPARATOR.join(["models", *model.repository.split("/")])
 
 
 def find_model(name: str, *, weights: bool = True) -> Path:
-    """The folder ``name`` if there is one, else the Hub's model of that id, downloaded if need be.
+    """The folder ``name`` if there is one, else the Hub's model of that name, downloaded if need be.
 
     Without ``weights``, the tokenizer's files are enough.
     """
@@ -46,56 +50,69 @@ def find_model(name: str, *, weights: bool = True) -> Path:
         return path
     if path.exists():
         raise MlxMlmError(f"{name} is a file. Give the model's folder, {path.parent}.")
-    if not _HUB_ID.fullmatch(name):
+    model = HubName.parse(name)
+    if model is None:
         raise MlxMlmError(f"There is no folder {name!r}, and that is not a Hub id, which has the form owner/name.")
-    return _cached(name, weights) or _download(name, weights)
+    return _cached(model, weights) or _download(model, weights)
 
 
 def side_file(name: str, folder: Path, file: str) -> Path | None:
     """One more file of the model ``name``, which was found in ``folder``; None if it has no such file.
 
-    The Hub is asked only once for each file: a missing one is recorded in the cache, as huggingface_hub records it.
+    The Hub is asked only once for each file.
     """
     if (folder / file).is_file():
         return folder / file
-    repository = _repository_folder(name)
-    absent = repository / ".no_exist" / folder.name / file
-    if folder.parent != repository / "snapshots" or absent.exists():
+    model = HubName.parse(name)
+    if model is None or not folder.is_relative_to(_repository_folder(model) / "snapshots"):
+        return None
+    model = _at_commit(model, folder)
+    if _absence_record(model, file).exists():
         return None
     try:
-        check_hub_reachable(name)
-        found = _fetch(name, file, folder.name)
+        _check_reachable(model)
+        return _fetch_optional(model, file)
     except Exception as error:  # as in _download
-        raise HubUnavailable(_failure_message(f"The cache has no {file} of {name}", error)) from None
-    if found is None:
-        with contextlib.suppress(OSError):
-            absent.parent.mkdir(parents=True, exist_ok=True)
-            absent.touch()
-    return found
+        raise _unavailable(f"The cache has no {file} of {name}", error) from None
 
 
-def _cached(name: str, weights: bool) -> Path | None:
-    repository = _repository_folder(name)
-    try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-    except OSError:
-        return None
+def _at_commit(model: HubName, folder: Path) -> HubName:
+    """``model`` at the commit of its cached ``folder``, so that all its files belong together."""
+    return model._replace(revision=folder.relative_to(_repository_folder(model) / "snapshots").parts[0])
+
+
+def _absence_record(model: HubName, file: str) -> Path:
+    """The empty file by which huggingface_hub remembers that a commit lacks ``file``."""
+    return _repository_folder(model) / ".no_exist" / str(model.revision) / model.file(file)
+
+
+def _cached(model: HubName, weights: bool) -> Path | None:
+    repository, commit = _repository_folder(model), model.revision or "main"
+    with contextlib.suppress(OSError):  # A commit has no such file.
+        commit = (repository / "refs" / commit).read_text().strip()
+    folder = repository / "snapshots" / commit / (model.subfolder or "")
     if not ((folder / CONFIG).is_file() and vocabulary_files(folder)):
         return None
     first = first_weight_file(folder)
     return folder if not weights or (first and all(shard.is_file() for shard in shards(first))) else None
 
 
-def _download(name: str, weights: bool) -> Path:
+def _download(model: HubName, weights: bool) -> Path:
     from huggingface_hub import errors
 
+    name = model.repository
     try:
-        return _fetch_model(name, weights)
+        return _fetch_model(model, weights)
     except MlxMlmError:
         raise
     except errors.GatedRepoError:
         raise MlxMlmError(
             f"{name} is a gated model. Ask for access on its page on the Hub, then sign in with `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise MlxMlmError(
+            f"{name} on the Hub has no revision {model.revision or 'main'}. "
+            "Give one of its branches, tags or commits with --revision."
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise MlxMlmError(
@@ -105,7 +122,7 @@ def _download(name: str, weights: bool) -> Path:
     except Exception as error:  # which errors a connection raises depends on the client's HTTP library
         if isinstance(error, OSError) and error.errno and error.filename:
             raise
-        raise HubUnavailable(_failure_message(f"{name} is not a folder and is not in the cache", error)) from None
+        raise _unavailable(f"{model} is not a folder and is not in the cache", error) from None
 
 
 def _status(error: Exception) -> int | None:
@@ -113,56 +130,74 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error.__cause__, "response", None) if response is None else response, "status_code", None)
 
 
-def _failure_message(start: str, error: Exception) -> str:
+def _unavailable(start: str, error: Exception) -> HubUnavailable:
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
-        return f"{start}, and HF_HUB_OFFLINE forbids downloading it. Unset that, or give a folder."
+        return HubUnavailable(f"{start}, and HF_HUB_OFFLINE forbids downloading it. Unset that, or give a folder.")
+    if isinstance(error, HubBusy):
+        return HubUnavailable(f"{start}, and {error}, or give a folder.", answered=True)
     if status := _status(error):
         advice = "Check the name and your access" if status in (401, 403, 404) else "Try again later"
-        return f"{start}, and the Hub answered with HTTP {status}. {advice}, or give a folder."
+        message = f"{start}, and the Hub answered with HTTP {status}. {advice}, or give a folder."
+        return HubUnavailable(message, answered=True)
     cause = error.__cause__ or error
     reason = str(cause).strip().partition("\n")[0][:200] or type(cause).__name__
-    return f"{start}, and the Hub cannot be reached ({reason}). Check the network, or give a folder."
+    return HubUnavailable(f"{start}, and the Hub cannot be reached ({reason}). Check the network, or give a folder.")
 
 
-def _fetch(name: str, file: str, revision: str | None) -> Path | None:
+def _fetch(model: HubName, file: str) -> Path | None:
+    """None only if the Hub answers 404."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except errors.LocalEntryNotFoundError as error:
-        if _status(error) == 404:  # mirrors omit the header that tells the client that a file is absent
+        return Path(with_retries(lambda: hf_hub_download(model.repository, model.file(file), revision=model.revision)))
+    except errors.EntryNotFoundError as error:
+        # The client also raises this when the Hub did not answer, and then the file may still exist.
+        if _status(error) == 404:
             return None
-        raise  # the Hub did not answer, so the file may still exist
-    except errors.EntryNotFoundError:
-        return None
+        raise
 
 
-def check_hub_reachable(name: str) -> None:
+def _fetch_optional(model: HubName, file: str) -> Path | None:
+    """Record a missing file. The client does that only on a header that mirrors omit."""
+    found = _fetch(model, file)
+    if found is None:
+        record = _absence_record(model, file)
+        with contextlib.suppress(OSError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.touch()
+    return found
+
+
+def _check_reachable(model: HubName) -> None:
     """Send one request. With no network, a download would retry for half a minute before it failed."""
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
+    url = hf_hub_url(model.repository, model.file(CONFIG), revision=model.revision)
     with contextlib.suppress(errors.EntryNotFoundError):
-        get_hf_file_metadata(hf_hub_url(name, CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        with_retries(lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
 
 
-def _fetch_model(name: str, weights: bool) -> Path:
+def _fetch_model(model: HubName, weights: bool) -> Path:
     """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
-    check_hub_reachable(name)
-    fetch = functools.partial(_fetch, name)
-    config = fetch(CONFIG, None)
+    _check_reachable(model)
+    config = _fetch(model, CONFIG)
     if config is None:
-        raise MlxMlmError(f"{name} on the Hub has no {CONFIG}. Choose a model in the format of transformers.")
+        raise MlxMlmError(
+            f"{model} on the Hub has no {CONFIG}. Choose a model in the format of transformers, "
+            "or name the folder that holds it with --subfolder."
+        )
     if weights:
         read_config(config)  # refuse an unsupported model before its weights are fetched
-    log.info("Downloading %s.", name)
-    commit = config.parent.name
-    for file in SIDE_FILES:
-        fetch(file, commit)
-    if not any(all(fetch(file, commit) for file in group) for group in VOCABULARY_FILES):
-        return config.parent  # The tokenizer's reader will name the missing files.
-    first = next((path for file in WEIGHT_FILES if (path := fetch(file, commit))), None) if weights else None
+    log.info("Downloading %s.", model)
+    folder = config.parent
+    model = _at_commit(model, folder)
+    for file in (*SIDE_FILES, MODULES):
+        _fetch_optional(model, file)
+    if not any(all(_fetch(model, file) for file in group) for group in VOCABULARY_FILES):
+        return folder  # The tokenizer's reader will name the missing files.
+    first = next((path for file in WEIGHT_FILES if (path := _fetch(model, file))), None) if weights else None
     for shard in shards(first) if first else []:
-        fetch(shard.name, commit)
-    return config.parent
+        _fetch(model, shard.name)
+    return folder

@@ -26,6 +26,7 @@ from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SENTENCES
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.matching import Matching, read_arrays
 from mlx_mlm.pretrained.matrices import expect_adapters, expect_quantized
+from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.pretrained.sentence_files import SentenceFiles
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.tasks import build, labels_in, with_labels
@@ -97,6 +98,8 @@ def settings_and_model(kind: type[S], options: Mapping[str, Any]) -> tuple[S, Pr
     """The settings from keyword arguments, and the ``model`` keyword if it is a loaded model."""
     options = kind.canonical(options)
     loaded = options.pop("model") if isinstance(options.get("model"), Pretrained) else None
+    if loaded:
+        located(loaded, options.get("revision"), options.get("subfolder"))  # It refuses them.
     return kind(**options), loaded
 
 

@@ -19,6 +19,7 @@ from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
 from mlx_mlm.pretrained.matching import BIAS, DTYPES
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
+from mlx_mlm.pretrained.model_names import local_name, located
 from mlx_mlm.pretrained.sentence_files import SentenceFiles, replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
 from mlx_mlm.pretrained.text_files import to_json
@@ -154,6 +155,8 @@ def convert(
     dtype: str | None = ConvertSettings.dtype,
     quantize: int | None = ConvertSettings.quantize,
     overwrite: bool = ConvertSettings.overwrite,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Path:
     """Write ``source``, a Hub id or a folder in either layout, to the folder ``dest``, which is returned.
 
@@ -162,8 +165,9 @@ def convert(
     sentence-transformers are kept.
     """
     settings = ConvertSettings(to=to, dtype=dtype, quantize=quantize, overwrite=overwrite)
+    source = located(source, revision, subfolder)
     if dest is None:
-        name = Path(source).resolve().name if Path(source).is_dir() else Path(source).name
+        name = Path(source).resolve().name if Path(source).is_dir() else local_name(os.fspath(source))
         bits = f"{settings.quantize}bit" if settings.quantize else None
         dest = Path("weights", "-".join(filter(None, [name, settings.to, settings.dtype, bits])))
     folder = Path(os.path.expanduser(dest))  # noqa: PTH111 (Path.expanduser raises for an unknown user)

@@ -12,14 +12,14 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families.base import BadValue, checked
-from mlx_mlm.pretrained.hub import HubUnavailable, side_file
+from mlx_mlm.pretrained.hub import MODULES, HubUnavailable, side_file
 from mlx_mlm.pretrained.settings import POOLINGS, Recipe
 from mlx_mlm.pretrained.text_files import GET_AGAIN, read_bytes, read_object, read_text, to_json
 from mlx_mlm.pretrained.tokenizer_files import TOKENIZER_CONFIG
 
 log = logging.getLogger(__name__)
 
-MODULES, ENCODER_FILE, MODEL_FILE = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+ENCODER_FILE, MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
 _OLD_ENCODER_FILES = tuple(
     f"sentence_{family}_config.json" for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta")
 )
@@ -44,8 +44,9 @@ class SentenceFiles:
     def find(self, file: str) -> Path | None:
         try:
             return side_file(self.name, self.folder, file)
-        except HubUnavailable:
-            if file.endswith(f"_Normalize/{CONFIG}"):  # Most models have none, so a cache without it is complete.
+        except HubUnavailable as error:
+            # Most models have none, so with no network a cache without it counts as complete.
+            if file.endswith(f"_Normalize/{CONFIG}") and not error.answered:
                 return None
             raise
 
@@ -55,7 +56,9 @@ class SentenceFiles:
         try:
             path = self.find(MODULES)
         except HubUnavailable as error:
-            log.warning("%s For now it is treated as a plain encoder, with no pooling settings.", error)
+            if error.answered:
+                raise
+            log.warning("%s For now it is read without the settings of sentence-transformers, if it has any.", error)
             return []
         if path is None:
             return []

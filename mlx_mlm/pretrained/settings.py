@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import Settings, setting
+from mlx_mlm.common.settings import setting
+from mlx_mlm.pretrained.model_names import LocationSettings
 
 # sentence-transformers' poolings, each with its key in older config files. Those concatenate them in this order.
 POOLINGS = {
@@ -40,7 +41,7 @@ class Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertSettings(Settings):
+class ConvertSettings(LocationSettings):
     to: str = setting("mlx", "The layout to write. transformers loads hf; mlx-mlm loads both.", choices=("mlx", "hf"))
     dtype: str | None = setting(
         None, "The dtype of the weights. By default it is kept.", choices=("float32", "float16", "bfloat16")

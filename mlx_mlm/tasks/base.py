@@ -192,12 +192,12 @@ class Finetuning(Task[F]):
 
     def trained_model(self) -> Pretrained:
         """The model that ``eval`` measures. It takes the place of the starting model."""
-        return load_for(self.settings.model, self.head)
+        return load_for(self.settings.origin, self.head)
 
     def load(self, labels: Sequence[str] | None = None) -> Pretrained:
         """The starting model. If it already has this head and all these ``labels``, it keeps both and their order."""
         settings, task = self.settings, self.head
-        config, keys = config_of(settings.model)
+        config, keys = config_of(settings.origin)
         require(Ability.TAKES_HEADS, config.model_type, settings.model)
         if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
             saved = labels_in(keys)
@@ -205,7 +205,7 @@ class Finetuning(Task[F]):
                 labels = saved
                 logger.info("%s has these labels already, so its classifier is trained further.", settings.model)
         return load_for(
-            settings.model, task, labels=labels, training=True, seed=settings.seed, dropout=settings.dropout
+            settings.origin, task, labels=labels, training=True, seed=settings.seed, dropout=settings.dropout
         )
 
     def read(self, pretrained: Pretrained) -> Labelled:

@@ -22,6 +22,7 @@ from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
+from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
 from mlx_mlm.tasks.base import Finetuning, Result
 from mlx_mlm.tasks.settings import SavedModel, TaskSpec
@@ -49,7 +50,7 @@ def stream_predictions(texts: Any = None, **options: Unpack[keywords.Predict]) -
         raise MlxMlmError("Name a fine-tuned model with --model, such as the --output of `mlx-mlm finetune`.")
     if not any(_takes(spec, flags) for spec in FINETUNING_TASKS.values()):
         raise MlxMlmError(f"No task takes {' with '.join(flags)}. Keep only the flags that suit the model.")
-    pretrained = loaded or load_for(str(settings.model), None, mapped=True)
+    pretrained = loaded or load_for(settings.locate(str(settings.model)), None, mapped=True)
     task = _predicting_task(pretrained, flags).load()
     assert issubclass(task, Finetuning)
     with device.working_memory():
@@ -96,8 +97,9 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     raise MlxMlmError(f"{pretrained.name} is a {own.noun}. Leave out {unsuited}, which is for other tasks.")
 
 
-def task_of(model: str) -> str | None:
+def task_of(model: str, *, revision: str | None = None, subfolder: str | None = None) -> str | None:
     """The task that a model was fine-tuned for, from its config files. The weights are not read."""
+    model = located(model, revision, subfolder)
     folder = find_model(model, weights=False)
     saved = SavedModel(model, folder, *read_config(folder / CONFIG))
     head = FAMILIES[saved.config.model_type].task_named(saved.config_keys)
@@ -122,7 +124,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
     given = TaskEvalSettings.build({"data": data, **options})
     check_sources(given.data)
     values = dataclasses.asdict(given)
-    task = values["task"] or task_of(given.model)
+    task = values["task"] or task_of(given.locate(given.model))
     if task is None:
         raise MlxMlmError(
             f"{given.model} is not fine-tuned for a task. Give --task: one of {', '.join(FINETUNING_TASKS)}."

@@ -45,10 +45,10 @@ class MaskedLMTask(Task[TrainSettings]):
         settings = self.settings
         if settings.model is None:
             return scratch_model(settings, self.head_options)
-        config = config_of(settings.model)[0]
+        config = config_of(settings.origin)[0]
         settings.check_architecture(config.model_type)  # before the weights are fetched
         options = {"training": True, "seed": settings.seed, "dropout": settings.dropout, **self.head_options(config)}
-        return load_for(settings.model, **options)
+        return load_for(settings.origin, **options)
 
     def resolved(self, pretrained: Pretrained) -> TrainSettings:
         rate = self.settings.mask_rate or default_rate(pretrained.config.model_type)

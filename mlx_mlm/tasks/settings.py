@@ -14,6 +14,7 @@ from mlx_mlm.data.options import PairOptions
 from mlx_mlm.inference.settings import CorpusSettings, InputSettings
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.pretrained.families.base import Family, Head, Keys
+from mlx_mlm.pretrained.model_names import LocationSettings
 
 if TYPE_CHECKING:
     from mlx_mlm.data.labelled.reading import Reading
@@ -23,7 +24,7 @@ DEFAULT_TARGETS = ("attention", "mlp")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelChoice(CorpusSettings):
+class ModelChoice(LocationSettings, CorpusSettings):
     model: str | None = setting(
         None,
         f"A Hub id or a folder. Default: {DEFAULT_MODEL}.",
@@ -34,8 +35,8 @@ class ModelChoice(CorpusSettings):
 
     @property
     def origin(self) -> str:
-        """A description of the starting model, for messages."""
-        return str(self.model)
+        """The full name of the starting model; or from scratch, a description for messages."""
+        return self.locate(str(self.model))
 
 
 @dataclass(frozen=True, kw_only=True)

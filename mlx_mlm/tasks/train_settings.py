@@ -137,6 +137,11 @@ class StartSettings(ModelChoice):
                 "To use only a model's vocabulary, name it with --tokenizer.",
             ),
             (
+                scratch and (self.revision or self.subfolder),
+                "--revision and --subfolder are for --model, and --from-scratch has none. Leave them out. "
+                "For a tokenizer on the Hub, write --tokenizer OWNER/NAME@REVISION:SUBFOLDER.",
+            ),
+            (
                 self.architecture and scratch not in SIZES,
                 f"{scratch} names its own architecture, in model_type. Leave out --architecture.",
             ),

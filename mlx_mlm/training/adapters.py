@@ -113,7 +113,9 @@ def save_result(pretrained: Pretrained, folder: Path, settings: RunSettings) -> 
     device.release_memory()
     if settings.lora_rank:
         source = Path(os.path.expanduser(settings.origin))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-        base = str(source.resolve()) if source.is_dir() else settings.model
+        # PEFT finds a base on the Hub by its id alone, so one with a revision or a subfolder is written out.
+        plain_id = None if {"@", ":"} & set(settings.origin) else settings.model
+        base = str(source.resolve()) if source.is_dir() else plain_id
         save_peft(
             pretrained, folder / ADAPTER, base if pretrained.portable and "classifier" not in pretrained.model else None
         )

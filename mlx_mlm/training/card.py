@@ -61,7 +61,7 @@ def model_card(run: Run, result: TrainResult) -> str:
         "---",
         f"library_name: {wording.library}",
         f"pipeline_tag: {wording.pipeline_tag}",
-        *([f"base_model: {json.dumps(settings['model'])}"] if on_hub else []),
+        *([f"base_model: {json.dumps(re.split('[@:]', settings['model'])[0])}"] if on_hub else []),
         "tags: [mlx-mlm]",
         "---",
         "",

@@ -17,6 +17,7 @@ from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.models.layers import compute_in
 from mlx_mlm.ops.dispatch import keeping_paths
+from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import task_for
 from mlx_mlm.tasks.base import Task, name_of
 from mlx_mlm.tasks.settings import LENGTHS, MemorySettings, ReportSettings, RunSettings
@@ -40,8 +41,9 @@ CHANGEABLE = {
     *declarations(MemorySettings),
     *declarations(ReportSettings),
 }
+_MODEL = {"model", *declarations(LocationSettings)}
 # For these, the files' content is compared and not their names, so that files may move.
-COMPARED_BY_CONTENT = {"model", "data", "valid_data", *declarations(ReadOptions)}
+COMPARED_BY_CONTENT = {*_MODEL, "data", "valid_data", *declarations(ReadOptions)}
 _START_AGAIN = "to start again, use --overwrite in place of --resume, or another --output."
 
 
@@ -102,11 +104,12 @@ def check_model(record: Record, task: Task) -> None:
     settings = task.settings
     was = record["settings"]["model"]
     now = recorded_settings(settings)["model"]
-    same_place = was == now or was == str(Path(now).absolute())
+    relocated = _changes(record, settings, _MODEL - {"model"})
+    same_place = not relocated and (was == now or was == str(Path(now).absolute()))
     if same_place and not (now and Path(now).is_dir()):
         return
     if task.starting_model().fingerprint != record["fingerprints"].get("model"):
-        change = f"the model in {now} has changed" if same_place else f"--model was {was} and is now {now}"
+        change = f"the model in {now} has changed" if same_place else "; ".join(_changes(record, settings, _MODEL))
         raise MlxMlmError(
             f"The run in {settings.output} began from other weights: {change}. Go back, or {_START_AGAIN}"
         )
@@ -125,7 +128,7 @@ def check_companions(record: Record, settings: RunSettings, fingerprints: dict[s
 def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
     if fingerprint != record["fingerprints"].get("data"):
         sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, getattr(settings, "terms", None)]))
-        cause = "; ".join(_changes(record, settings, COMPARED_BY_CONTENT - {"model"}))
+        cause = "; ".join(_changes(record, settings, COMPARED_BY_CONTENT - _MODEL))
         raise MlxMlmError(
             f"The data has changed since the run in {settings.output} began: "
             f"{cause or f'{sources} no longer gives the same documents'}. Go back to the same text, or {_START_AGAIN} "

@@ -73,6 +73,8 @@ def overridden(base: dict[str, Any], newer: dict[str, Any]) -> dict[str, Any]:
         base = {name: value for name, value in base.items() if name not in LENGTHS}
     if newer.get("from_scratch") not in (None, *SIZES):  # A config.json names its own architecture.
         base = {name: value for name, value in base.items() if name != "architecture"}
+    if base.get("model") and newer.get("model", base["model"]) != base["model"]:  # A revision is of one model.
+        base = {name: value for name, value in base.items() if name != "revision"}
     return base | newer
 
 

@@ -197,7 +197,7 @@ def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keyw
     settings = ExtendSettings.build({"data": data, **options})
     check_sources(settings.data)
     folder = output_folder(settings.output, overwrite=settings.overwrite)
-    pretrained = load(settings.model)
+    pretrained = load(settings.locate(settings.model))
     if folder.exists() and folder.samefile(pretrained.folder):
         raise MlxMlmError(f"{folder} is the model to extend. Choose another --output.")
     old = pretrained.tokenizer

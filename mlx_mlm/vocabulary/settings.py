@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.pretrained.model_names import LocationSettings
 
 KINDS = ("bpe", "wordpiece", "unigram")
 MIN_VOCABULARY, MAX_VOCABULARY = 32, 1_000_000
@@ -36,7 +37,7 @@ class TokenizerSettings(SampleSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtendSettings(SampleSettings):
+class ExtendSettings(LocationSettings, SampleSettings):
     """Every setting of ``extend_tokenizer``."""
 
     model: str = setting(DEFAULT_MODEL, "A Hub id or a folder.", metavar="MODEL", path=True)

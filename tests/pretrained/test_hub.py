@@ -42,6 +42,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.send_response(status)
         if not self.server.mirror:
             self.send_header("X-Error-Code", code)
+        self.send_header("Retry-After", "0")
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))

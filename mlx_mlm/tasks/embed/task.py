@@ -198,7 +198,7 @@ class Embed(Finetuning[EmbedderSettings]):
     def starting_model(self) -> Pretrained:
         settings = self.settings
         is_simcse = self.loss == "simcse"
-        config = config_of(settings.model)[0]
+        config = config_of(settings.origin)[0]
         if is_simcse and settings.dropout == 0:
             raise MlxMlmError("SimCSE learns from dropout alone, which --dropout 0 turns off. Leave that out.")
         for name, losses in _ONLY_FOR.items():

@@ -226,7 +226,7 @@ def page(view: View) -> str:
     template = _templates().get_template("page.html")
     return template.render(
         name=run.folder.path.resolve().name,
-        origin=settings["model"] if run.settings.origin == run.settings.model else run.settings.origin,
+        origin=settings["model"] if run.settings.model else run.settings.origin,
         settings=settings,
         reload_seconds=RELOAD_SECONDS if view.running else None,
         status=status,
