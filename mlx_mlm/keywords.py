@@ -91,6 +91,8 @@ class ModelPredict(ModelHiddenStates, total=False):
     abstain: bool | None
     abstain_threshold: float | None
     question: str | None
+    output: PathLike | None
+    overwrite: bool
 
 
 class Predict(ModelPredict, total=False):

@@ -102,12 +102,16 @@ for _task in FINETUNING_TASKS:
 def predict(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run a fine-tuned model over texts: to label them, for example, or to find their entities.
 
-    With no TEXT or --data, or with -, each line of standard input is a text.
+    With no TEXT or --data, or with -, each line of standard input is a text. With --output, the results are printed
+    only if --json is given too.
     """
     given = given_or_piped(texts, options)
-    PredictSettings(**options)
+    settings = PredictSettings(**options)
     for result in mlx_mlm.stream_predictions(given, **options):
-        click.echo(json.dumps(result.as_dict()) if as_json else "\n".join(result.lines()))
+        if as_json:
+            click.echo(json.dumps(result.as_dict()))
+        elif not settings.output:
+            click.echo("\n".join(result.lines()))
 
 
 @click.command("demo")

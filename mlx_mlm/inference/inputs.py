@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key
@@ -21,6 +21,14 @@ from mlx_mlm.ops.compiling import compiles, rounded
 T = TypeVar("T")
 Texts = tuple[str, ...]  # one text, or a pair
 CHUNK = 2048  # inputs that are held at once
+
+
+class Input(NamedTuple):
+    """A record of a file, and the part of it that the model reads: its :data:`Texts`, or a task's own form of them."""
+
+    line: int
+    record: dict[str, Any]
+    texts: Any
 
 
 def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
@@ -44,13 +52,18 @@ def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
 
 def file_texts(settings: InputSettings, columns: Callable[[Table], Sequence[Key]]) -> Iterator[Texts]:
     """A text or a pair for every record, even an empty one, so that results line up with the rows."""
+    found = file_inputs(settings, lambda file, notes: table_inputs(file, notes, settings, columns))
+    return (each.texts for each in found)
 
-    def read(file: File, notes: Notes) -> Iterator[Texts]:
-        if table := Table(file, settings, notes, settings.text_field or "text", plain=True):
-            keys = columns(table)
-            yield from (tuple(table.text(line, record, key) for key in keys) for line, record in table)
 
-    return file_inputs(settings, read)
+def table_inputs(
+    file: File, notes: Notes, settings: InputSettings, columns: Callable[[Table], Sequence[Key]]
+) -> Iterator[Input]:
+    """Every record of a file, with the texts of the ``columns``."""
+    if table := Table(file, settings, notes, settings.text_field or "text", plain=True):
+        keys = columns(table)
+        for line, record in table:
+            yield Input(line, record, tuple(table.text(line, record, key) for key in keys))
 
 
 def file_inputs(settings: InputSettings, read: Callable[[File, Notes], Iterable[T]]) -> Iterator[T]:

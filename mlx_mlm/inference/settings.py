@@ -187,6 +187,26 @@ class InputSettings(LocationSettings, DtypeSettings, ReadOptions):
         return length_within(self.max_seq_length, limit)
 
 
+def _table_file(name: str) -> str:
+    if Path(name).suffix.lower() not in (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx"):
+        raise ValueError("the name must end in .csv, .tsv, .jsonl or .xlsx")
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOutputSettings(InputSettings):
+    """The settings that ``predict`` has for every task."""
+
+    output: str | None = setting(
+        None,
+        "Write every row and column of the input, with the predictions, to this .csv, .tsv, .jsonl or .xlsx.",
+        parse=_table_file,
+        metavar="FILE",
+        path=True,
+    )
+    overwrite: bool = setting(False, "Replace the file in --output.")
+
+
 def _vector_file(name: str) -> str:
     if Path(name).suffix.lower() not in (".npy", ".jsonl", ".ndjson"):
         raise ValueError("the name must end in .npy or .jsonl")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, declarations, redeclared, setting
-from mlx_mlm.inference.settings import InputSettings
+from mlx_mlm.inference.settings import InputSettings, TableOutputSettings
 from mlx_mlm.tasks import classify, embed, ner, qa, rerank
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, TaskSpec
 from mlx_mlm.tasks.train_settings import TrainSettings
@@ -95,11 +95,13 @@ def task_for(settings: RunSettings, masker: object = None) -> "Task[Any]":
     return TASKS[settings.task_name].load()(settings, masker)
 
 
-def _predict_settings() -> type[InputSettings]:
+def _predict_settings() -> type[TableOutputSettings]:
     """The settings of ``predict``: a subclass of every task's own."""
     own = [spec.predict_settings for spec in TASKS.values() if spec.predict_settings]
     bases = [base for base in dict.fromkeys(reversed(own)) if base is not InputSettings]
-    return dataclasses.make_dataclass("PredictSettings", [], bases=tuple(bases), frozen=True, kw_only=True)
+    return dataclasses.make_dataclass(
+        "PredictSettings", [], bases=(TableOutputSettings, *bases), frozen=True, kw_only=True
+    )
 
 
 def _task_options() -> type[Settings]:

@@ -4,16 +4,17 @@ import abc
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled.checks import checked
 from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
 from mlx_mlm.data.labelled.reading import Item, Items, read_held_out, read_training
 from mlx_mlm.data.packing import RowSource
-from mlx_mlm.inference.inputs import Texts
+from mlx_mlm.inference.inputs import Input, Texts
 from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.breakdown import Breakdown
@@ -153,6 +154,10 @@ class Result(abc.ABC):
     def lines(self) -> Iterator[str]:
         """What the command prints."""
 
+    @abc.abstractmethod
+    def columns(self) -> dict[str, Any]:
+        """What ``--output`` adds to the input's row. A key follows "prediction" in the name of its column."""
+
     def as_dict(self) -> dict[str, Any]:
         """What ``--json`` prints: by default, the fields that are not None."""
         return dataclasses.asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None})
@@ -166,8 +171,18 @@ class Finetuning(Task[F]):
         return str(TASKS[self.settings.task_name].head)
 
     @classmethod
-    def predict(cls, pretrained: Pretrained, given: list[Texts] | None, settings: Any) -> Iterator[Result]:
-        """A result for each of the ``given`` inputs; or with None, for each record of ``settings.data``.
+    def read_inputs(cls, file: File, notes: Notes, settings: Any) -> Iterable[Input]:
+        """What :meth:`predict` takes from a file: an input for every record, even an empty one."""
+        raise NotImplementedError
+
+    @classmethod
+    def predict_in_order(cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: Any) -> Iterable[Result]:
+        """One result for each input, in their order. A task whose :meth:`predict` sorts its results replaces this."""
+        return cls.predict(pretrained, inputs, settings)
+
+    @classmethod
+    def predict(cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: Any) -> Iterator[Result]:
+        """The results for the ``inputs``, which the caller gave or :meth:`read_inputs` read.
 
         This is called only if the task has ``predict_settings``. ``settings`` is an instance of that class.
         """

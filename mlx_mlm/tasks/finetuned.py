@@ -1,6 +1,7 @@
 """Using a fine-tuned model: ``predict`` and ``evaluate_task``."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,9 +13,9 @@ from mlx_mlm.data.labelled.examples import Examples, Labelled
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.inference.forward import Forward, NotFiniteError
-from mlx_mlm.inference.inputs import given_texts
+from mlx_mlm.inference.inputs import file_inputs, given_texts
 from mlx_mlm.inference.masked_text import check_text
-from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptions
+from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptions, TableOutputSettings
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.ops import device
@@ -25,6 +26,7 @@ from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
 from mlx_mlm.tasks.base import Finetuning, Result
+from mlx_mlm.tasks.prediction_files import checked_output, predict_to_file
 from mlx_mlm.tasks.settings import SavedModel, TaskSpec
 
 TaskEvalSettings: type[EvalSettings] = dataclasses.make_dataclass(
@@ -36,13 +38,13 @@ def predict(texts: str | Iterable[str | Sequence[str]] | None = None, **options:
     """Run a fine-tuned model over ``texts``, each a text or a pair; or over the records of ``data``.
 
     The options are the flags of ``mlx-mlm predict``, with underscores. ``model`` is a Hub id, a folder, or what
-    ``load_finetuned`` returned.
+    ``load_finetuned`` returned. With ``output``, the input's rows are also written there, with their results.
     """
     return list(stream_predictions(texts, **options))
 
 
 def stream_predictions(texts: Any = None, **options: Unpack[keywords.Predict]) -> Iterator[Result]:
-    """As :func:`predict`, but results come as they are ready."""
+    """As :func:`predict`, but results come as they are ready. The file ``output`` appears after the last one."""
     settings, loaded = settings_and_model(PredictSettings, options)
     given = given_texts(texts, settings)
     flags = _task_flags(settings)
@@ -50,16 +52,23 @@ def stream_predictions(texts: Any = None, **options: Unpack[keywords.Predict]) -
         raise MlxMlmError("Name a fine-tuned model with --model, such as the --output of `mlx-mlm finetune`.")
     if not any(_takes(spec, flags) for spec in FINETUNING_TASKS.values()):
         raise MlxMlmError(f"No task takes {' with '.join(flags)}. Keep only the flags that suit the model.")
+    path = checked_output(settings)
     pretrained = loaded or load_for(settings.locate(str(settings.model)), None, mapped=True)
     task = _predicting_task(pretrained, flags).load()
     assert issubclass(task, Finetuning)
     with device.working_memory():
-        yield from task.predict(pretrained, given, settings)
+        if path:
+            yield from predict_to_file(task, pretrained, given, settings, path)
+        elif given is not None:
+            yield from task.predict(pretrained, given, settings)
+        else:
+            inputs = file_inputs(settings, functools.partial(task.read_inputs, settings=settings))
+            yield from task.predict(pretrained, (each.texts for each in inputs), settings)
 
 
 def _task_flags(settings: InputSettings) -> list[str]:
     """The flags that were given and that only some tasks take. Those that hold a text are checked."""
-    shared = declarations(InputSettings)
+    shared = declarations(TableOutputSettings)
     flags = []
     for name, item in declarations(type(settings)).items():
         value = getattr(settings, name)

@@ -13,29 +13,13 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import mlx_mlm
 from mlx_mlm.cli import main
-from mlx_mlm.pretrained.families.base import SEQUENCE
-from mlx_mlm.pretrained.loading import load_for
-from mlx_mlm.pretrained.saving import save
 from mlx_mlm.tasks.classify.task import OneLabel, outcomes_in
 from tests.support.corpus import lines
+from tests.support.finetuned import untrained, write_jsonl
 from tests.support.runs import Job
 
 MARKUP = "<script>zebra\x07</script>"
 SCORES = ("precision", "recall", "f1", "support")
-
-
-def write(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
-    return path
-
-
-def untrained(base, folder, labels, problem):
-    """A classifier whose large random weights give varied predictions."""
-    pretrained = load_for(base, SEQUENCE, labels=labels, training=True)
-    pretrained.config_keys["problem_type"] = problem
-    pretrained.model.apply(lambda weight: 20 * weight if weight.ndim == 2 else weight)
-    save(pretrained, folder)
-    return folder
 
 
 def evaluated(model, data, *flags):
@@ -53,7 +37,7 @@ def test_one_label_is_broken_down_as_by_scikit_learn(tiny_bert, tmp_path):
     model = untrained(tiny_bert, tmp_path / "model", labels, "single_label_classification")
     texts, rng = list(dict.fromkeys(lines(60))), random.Random(0)
     expected = [rng.choice(["a", "b", "d"]) for _ in texts]
-    data = write(tmp_path / "test.jsonl", [{"text": t, "label": e} for t, e in zip(texts, expected, strict=True)])
+    data = write_jsonl(tmp_path / "test.jsonl", [{"text": t, "label": e} for t, e in zip(texts, expected, strict=True)])
     results = mlx_mlm.predict(texts, model=model)
     predicted = [result.label for result in results]
     assert len(set(predicted)) > 1
@@ -83,7 +67,9 @@ def test_several_labels_are_broken_down_as_by_scikit_learn(tiny_bert, tmp_path):
     model = untrained(tiny_bert, tmp_path / "model", labels, "multi_label_classification")
     texts, rng = list(dict.fromkeys(lines(60))), random.Random(0)
     expected = [rng.sample(labels, rng.randrange(3)) for _ in texts]
-    data = write(tmp_path / "test.jsonl", [{"text": t, "labels": e} for t, e in zip(texts, expected, strict=True)])
+    data = write_jsonl(
+        tmp_path / "test.jsonl", [{"text": t, "labels": e} for t, e in zip(texts, expected, strict=True)]
+    )
     results = mlx_mlm.predict(texts, model=model, top_k=3)
     true, ours = map(MultiLabelBinarizer(classes=labels).fit_transform, (expected, [each.labels for each in results]))
 
@@ -110,7 +96,7 @@ def job(tiny_bert, tmp_path):
     train = [{"text": text, "label": ("<b>", "two", "three")[n % 3]} for n, text in enumerate(lines(12))]
     valid = [{"text": f"{MARKUP} {text}", "label": each["label"]} for text in lines(3, seed=1) for each in train[:3]]
     valid += [{"text": f"{MARKUP} {text}", "label": "two"} for text in lines(2, seed=2)]
-    files = write(tmp_path / "train.jsonl", train), write(tmp_path / "valid.jsonl", valid)
+    files = write_jsonl(tmp_path / "train.jsonl", train), write_jsonl(tmp_path / "valid.jsonl", valid)
     return Job(tiny_bert, files[0], tmp_path, "classify", valid_data=files[1], steps=2)
 
 
@@ -146,7 +132,7 @@ def test_the_report_describes_the_saved_model(job, resumed, monkeypatch):
 
 def test_thousands_of_labels_give_output_that_grows_only_with_their_number(tiny_bert, tmp_path):
     records = [{"text": f"cat {n % 7}", "label": f"code{n // 2}"} for n in range(3000)]
-    train, valid = write(tmp_path / "train.jsonl", records), write(tmp_path / "valid.jsonl", records[::2])
+    train, valid = write_jsonl(tmp_path / "train.jsonl", records), write_jsonl(tmp_path / "valid.jsonl", records[::2])
     model = Job(tiny_bert, train, tmp_path, "classify", valid_data=valid)(steps=1, batch_size=256).output
     assert (model / "report.html").stat().st_size < 100_000
     found = mlx_mlm.evaluate_task(valid, model=model).as_dict()

@@ -14,12 +14,12 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.files import printable
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import text_columns
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder, Row, Taken
 from mlx_mlm.data.labelled.reading import Item, Items
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.inputs import Texts, chunks, file_texts, rows_of
+from mlx_mlm.inference.inputs import Input, Texts, chunks, rows_of, table_inputs
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
@@ -219,6 +219,12 @@ class Prediction(Result):
         for label, score in (self.scores or {}).items():
             yield f"  {score:.4f}  {printable(label)}"
 
+    def columns(self) -> dict[str, Any]:
+        scores = {} if self.scores is None else {"_scores": self.scores}
+        if self.label is None:
+            return {"": self.score, **scores}
+        return {"": self.label if self.labels is None else self.labels, "_score": self.score, **scores}
+
 
 class Classify(Finetuning[ClassifySettings]):
     wording = Wording(
@@ -320,12 +326,14 @@ class Classify(Finetuning[ClassifySettings]):
         return Breakdown.of(labels, pairs, wrong, mistakes)
 
     @classmethod
+    def read_inputs(cls, file: File, notes: Notes, settings: ClassifyPredictSettings) -> Iterator[Input]:
+        fields = (settings.text_field, settings.pair_field)
+        return table_inputs(file, notes, settings, lambda table: text_columns(table, *fields))
+
+    @classmethod
     def predict(
-        cls, pretrained: Pretrained, given: list[Texts] | None, settings: ClassifyPredictSettings
+        cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: ClassifyPredictSettings
     ) -> Iterator[Prediction]:
-        inputs: Iterable[Texts] = given or ()
-        if given is None:
-            inputs = file_texts(settings, lambda table: text_columns(table, settings.text_field, settings.pair_field))
         if settings.pair is not None:
             inputs = ((single_text(texts, "--pair"), settings.pair) for texts in inputs)
         labels = pretrained.labels

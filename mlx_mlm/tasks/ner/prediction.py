@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +16,7 @@ from mlx_mlm.data.fields import cell_text, field
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, listed, text_columns
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.inputs import Texts, chunks, file_inputs, rows_of
+from mlx_mlm.inference.inputs import Input, Texts, chunks, rows_of
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
@@ -59,6 +59,10 @@ class Tagged(Result):
         if not self.entities:
             yield "  (no entities)"
 
+    def columns(self) -> dict[str, Any]:
+        lowest = min((entity.score for entity in self.entities), default=None)
+        return {"": [dataclasses.asdict(entity) for entity in self.entities], "_score": lowest}
+
 
 class _Input(NamedTuple):
     text: str
@@ -71,19 +75,21 @@ class _Input(NamedTuple):
         return cls(" ".join(words), bounds)
 
 
-def find_entities(pretrained: Pretrained, given: list[Texts] | None, settings: InputSettings) -> Iterator[Tagged]:
-    if any(len(texts) > 1 for texts in given or ()):
-        raise MlxMlmError(
-            f"{pretrained.name} finds the entities of single texts. Leave out the second text of each pair."
-        )
+def _as_input(texts: Texts | _Input, model: str) -> _Input:
+    if isinstance(texts, _Input):
+        return texts
+    if len(texts) > 1:
+        raise MlxMlmError(f"{model} finds the entities of single texts. Leave out the second text of each pair.")
+    return _Input(texts[0])
+
+
+def find_entities(pretrained: Pretrained, given: Iterable[Texts], settings: InputSettings) -> Iterator[Tagged]:
     preprocessing = TaggerPreprocessing.from_keys(pretrained.config_keys, pretrained.name)
     labels = pretrained.labels
     length = settings.length(pretrained.config.max_length)
     if preprocessing and not settings.max_seq_length:
         length = min(length, preprocessing.window)
-    inputs: Iterable[_Input] = (_Input(text) for (text,) in given or ())
-    if given is None:
-        inputs = file_inputs(settings, lambda file, notes: _read(file, notes, settings))
+    inputs = (_as_input(texts, pretrained.name) for texts in given)
     forward = Forward(pretrained, settings.dtype)
     for chunk in chunks(inputs):
         parts = _parts(pretrained.tokenizer, chunk, preprocessing)
@@ -162,15 +168,16 @@ def _at_punctuation(text: str, at: int) -> bool:
     return any(unicodedata.category(character)[0] == "P" for character in text[at - 1 : at + 1])
 
 
-def _read(file: File, notes: Notes, settings: InputSettings) -> Iterator[_Input]:
+def texts_to_tag(file: File, notes: Notes, settings: InputSettings) -> Iterator[Input]:
     """Texts, or the words of sentences as ``finetune ner`` reads them."""
     found = text_lines(file, settings, notes) if settings.split_by == "auto" else None
     # A sentence may begin with "I" or end in "O", which are tags too.
     if found and sum(bool(re.search(r"(^|[\t ,;])O([\t,;]|$)", line.rstrip())) for line in found[0]) > 2:
         columns = conll.find_columns(file, found[0], settings.text_field, None, numbers=False)
         if columns:
-            sentences = conll.sentences(file, found[1], columns, notes)
-            yield from (_Input.of([word for _, word, _ in sentence]) for sentence in sentences)
+            for sentence in conll.sentences(file, found[1], columns, notes):
+                joined = _Input.of([word for _, word, _ in sentence])
+                yield Input(sentence[0][0], {"text": joined.text, "tags": [tag for *_, tag in sentence]}, joined)
             return
     table = Table(dataclasses.replace(file, verbatim=True), settings, notes, settings.text_field or "text", plain=True)
     if not table:
@@ -180,6 +187,6 @@ def _read(file: File, notes: Notes, settings: InputSettings) -> Iterator[_Input]
     for line, record in table:
         value = field(record, key)
         if isinstance(words := listed(value) if key[-1] in conll.WORDS else value, list):
-            yield _Input.of([cell_text(file, line, word, notes) for word in words])
+            yield Input(line, record, _Input.of([cell_text(file, line, word, notes) for word in words]))
         else:
-            yield _Input(table.exact_text(line, record, key))
+            yield Input(line, record, _Input(table.exact_text(line, record, key)))

@@ -10,10 +10,10 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.files import listing, printable
+from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
-from mlx_mlm.inference.inputs import Texts
+from mlx_mlm.inference.inputs import Input, Texts
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
@@ -24,7 +24,7 @@ from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.ner import NerSettings
 from mlx_mlm.tasks.ner.conll import OUTSIDE, spans_of, tags_of
-from mlx_mlm.tasks.ner.prediction import Tagged, find_entities, tag_scores
+from mlx_mlm.tasks.ner.prediction import Tagged, find_entities, tag_scores, texts_to_tag
 from mlx_mlm.tasks.ner.windows import encode_words, windows, with_leading_space
 from mlx_mlm.tasks.ner.words import TaggerPreprocessing
 
@@ -208,8 +208,12 @@ class Ner(Finetuning[NerSettings]):
         return f"finding {counted(len(self.types), 'type')} of entity"
 
     @classmethod
-    def predict(cls, pretrained: Pretrained, given: list[Texts] | None, settings: InputSettings) -> Iterator[Tagged]:
-        return find_entities(pretrained, given, settings)
+    def read_inputs(cls, file: File, notes: Notes, settings: InputSettings) -> Iterator[Input]:
+        return texts_to_tag(file, notes, settings)
+
+    @classmethod
+    def predict(cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: InputSettings) -> Iterator[Tagged]:
+        return find_entities(pretrained, inputs, settings)
 
 
 def _with_word_tokenizer(pretrained: Pretrained) -> Pretrained:

@@ -66,8 +66,10 @@ def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterat
             yield Item(file, line, (question, context), answers)
 
 
-def asked_questions(file: File, notes: Notes, settings: QaPredictSettings) -> Iterator[tuple[str, str]]:
-    """A question and a context for every record, even an empty one, so that results line up with the rows."""
+def asked_questions(
+    file: File, notes: Notes, settings: QaPredictSettings
+) -> Iterator[tuple[int, dict[str, Any], tuple[str, ...]]]:
+    """Every record with its line, and its question and context; or with ``--question``, its context alone."""
     file = dataclasses.replace(file, verbatim=True)
     table = Table(file, settings, notes, settings.text_field or "context", plain=True)
     if not table:
@@ -79,14 +81,14 @@ def asked_questions(file: File, notes: Notes, settings: QaPredictSettings) -> It
             named = table.named("context", "--text-field", settings.text_field, CONTEXT)
             key = named or text_columns(table, None, None)[0]
         for line, record in _flat_records(table, LEVELS[:-1]):
-            yield settings.question, table.exact_text(line, record, key)
+            yield line, record, (table.exact_text(line, record, key),)
         return
     if len(table.columns) == 1 and not _is_nested(table):
         raise MlxMlmError(f"{file.name} has contexts but no questions. Give one with --question TEXT.")
     question_key = _column(table, "question", "--question-field", settings.question_field, QUESTION)
     context_key = _column(table, "context", "--text-field", settings.text_field, CONTEXT)
     for line, record in _flat_records(table, LEVELS):
-        yield table.exact_text(line, record, question_key), table.exact_text(line, record, context_key)
+        yield line, record, tuple(table.exact_text(line, record, key) for key in (question_key, context_key))
 
 
 def _is_nested(table: Table) -> bool:

@@ -1,6 +1,7 @@
 """Extractive question answering: learning where an answer starts and ends, SQuAD's metrics, and prediction."""
 
 import dataclasses
+import itertools
 import logging
 import re
 import string
@@ -14,11 +15,11 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
-from mlx_mlm.data.files import printable
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.inputs import Texts, chunks, file_inputs, rows_of
+from mlx_mlm.inference.inputs import Input, Texts, chunks, rows_of
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective
@@ -167,6 +168,9 @@ class Answer(Result):
         place = f"{self.start}:{self.end}" if self.answer else ""
         yield f"{self.score:.4f}  {place:11}  {printable(self.answer, SHOWN) or '(no answer)'}"
 
+    def columns(self) -> dict[str, Any]:
+        return {"": self.answer, "_score": self.score, "_start": self.start, "_end": self.end}
+
 
 class Qa(Finetuning[QaSettings]):
     """Each window of a long context is an example of its own."""
@@ -246,17 +250,15 @@ class Qa(Finetuning[QaSettings]):
         return "finding answers"
 
     @classmethod
-    def predict(
-        cls, pretrained: Pretrained, given: list[Texts] | None, settings: QaPredictSettings
-    ) -> Iterator[Answer]:
+    def read_inputs(cls, file: File, notes: Notes, settings: QaPredictSettings) -> Iterator[Input]:
+        return itertools.starmap(Input, asked_questions(file, notes, settings))
+
+    @classmethod
+    def predict(cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: QaPredictSettings) -> Iterator[Answer]:
         """An input is a context for ``settings.question``, or a pair of a question and a context."""
         if settings.question is not None and not settings.question.strip():
             raise MlxMlmError("--question is empty. Give a question.")
-        pairs: Iterable[Texts]
-        if given is None:
-            pairs = file_inputs(settings, lambda file, notes: asked_questions(file, notes, settings))
-        else:
-            pairs = [_pair(texts, settings.question, pretrained.name) for texts in given]
+        pairs = (_pair(texts, settings.question, pretrained.name) for texts in inputs)
         tokenizer, decoding = pretrained.tokenizer, Decoding.of(pretrained, settings)
         windows, forward = Windows(tokenizer, decoding), Forward(pretrained, settings.dtype)
         for some in chunks(pairs):

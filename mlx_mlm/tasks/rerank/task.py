@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.files import printable
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder
 from mlx_mlm.data.labelled.reading import Item
-from mlx_mlm.inference.inputs import Texts, file_texts
+from mlx_mlm.inference.inputs import Input, Texts, table_inputs
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.metrics import ranking
 from mlx_mlm.pretrained.loading import Pretrained
@@ -57,6 +57,9 @@ class Passage(Result):
         if self.rank == 1:
             yield printable(self.query, SHOWN)
         yield f"{self.rank:4}. {self.score:8.4f}  {printable(self.text, SHOWN)}"
+
+    def columns(self) -> dict[str, Any]:
+        return {"_rank": self.rank, "_score": self.score}
 
 
 class Rerank(Finetuning[RerankSettings]):
@@ -112,8 +115,22 @@ class Rerank(Finetuning[RerankSettings]):
         return "scoring passages"
 
     @classmethod
+    def read_inputs(cls, file: File, notes: Notes, settings: RerankPredictSettings) -> Iterator[Input]:
+        fields = (settings.text_field, settings.pair_field)
+        with_query = settings.query is None
+        return table_inputs(file, notes, settings, lambda table: passage_columns(table, *fields, with_query=with_query))
+
+    @classmethod
+    def predict_in_order(
+        cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: RerankPredictSettings
+    ) -> list[Passage]:
+        if settings.top_k:
+            logger.warning("--output keeps every row, so --top-k plays no part. Filter the file by its ranks.")
+        return sorted(cls.predict(pretrained, inputs, replace(settings, top_k=None)), key=lambda each: each.index)
+
+    @classmethod
     def predict(
-        cls, pretrained: Pretrained, given: list[Texts] | None, settings: RerankPredictSettings
+        cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: RerankPredictSettings
     ) -> Iterator[Passage]:
         """Each query's passages, the best first. The queries keep the order in which they first come."""
         query = settings.query
@@ -122,10 +139,6 @@ class Rerank(Finetuning[RerankSettings]):
                 f"--query needs a model that gives one score, and {pretrained.name} has {len(pretrained.labels)} "
                 "labels. To classify pairs, give --pair; to make a reranker, use `mlx-mlm finetune rerank`."
             )
-        inputs: Iterable[Texts] = given or ()
-        if given is None:
-            fields = (settings.text_field, settings.pair_field)
-            inputs = file_texts(settings, lambda table: passage_columns(table, *fields, with_query=query is None))
         pairs = list(inputs) if query is None else [(query, single_text(texts, "--query")) for texts in inputs]
         if any(len(texts) < 2 for texts in pairs):
             raise MlxMlmError(f"{pretrained.name} scores passages for a query. Give one with --query TEXT.")
