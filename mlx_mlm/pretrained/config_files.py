@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import MASKED_LM, BadValue, checked
+from mlx_mlm.pretrained.families.base import MASKED_LM, BadValue, checked, class_named
 from mlx_mlm.pretrained.text_files import read_object
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,7 @@ def read_config(path: Path) -> tuple[EncoderConfig, dict[str, Any]]:
     model_type = source.get("model_type")
     if model_type is None:
         # Early checkpoints name their class only.
-        named = source.get("architectures")
-        kind = str(named[0]) if isinstance(named, list) and named else ""
+        kind = class_named(source)
         stems = {family.architecture.partition("For")[0]: name for name, family in FAMILIES.items()}
         model_type = stems.get(kind.split("For")[0].removesuffix("Model"))
     if model_type is None:

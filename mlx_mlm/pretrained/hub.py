@@ -14,7 +14,7 @@ from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.hub_retries import HubBusy, with_retries
 from mlx_mlm.pretrained.model_names import HubName
 from mlx_mlm.pretrained.tokenizer_files import SIDE_FILES, VOCABULARY_FILES, vocabulary_files
-from mlx_mlm.pretrained.weight_files import WEIGHT_FILES, first_weight_file, shards
+from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, PEFT_WEIGHT_FILES, WEIGHT_FILES, first_weight_file, shards
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def find_model(name: str, *, weights: bool = True) -> Path:
         raise MlxMlmError("The model's name is empty. Give a folder or a Hub id.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if path.is_dir():
-        if weights and not (path / CONFIG).is_file():
+        if weights and not any((path / file).is_file() for file in (CONFIG, PEFT_CONFIG)):
             raise MlxMlmError(f"The folder {name} has no {CONFIG}, so it holds no model. Give the folder that has one.")
         return path
     if path.exists():
@@ -91,6 +91,8 @@ def _cached(model: HubName, weights: bool) -> Path | None:
     with contextlib.suppress(OSError):  # A commit has no such file.
         commit = (repository / "refs" / commit).read_text().strip()
     folder = repository / "snapshots" / commit / (model.subfolder or "")
+    if (folder / PEFT_CONFIG).is_file():
+        return folder if any((folder / file).is_file() for file in PEFT_WEIGHT_FILES) else None
     if not ((folder / CONFIG).is_file() and vocabulary_files(folder)):
         return None
     first = first_weight_file(folder)
@@ -182,20 +184,25 @@ def _check_reachable(model: HubName) -> None:
 def _fetch_model(model: HubName, weights: bool) -> Path:
     """Fetch only what :func:`load` reads. The weights come last, so that a cache that has them has the rest."""
     _check_reachable(model)
-    config = _fetch(model, CONFIG)
+    config = _fetch(model, CONFIG) or _fetch(model, PEFT_CONFIG)
     if config is None:
         raise MlxMlmError(
             f"{model} on the Hub has no {CONFIG}. Choose a model in the format of transformers, "
             "or name the folder that holds it with --subfolder."
         )
-    if weights:
+    if weights and config.name == CONFIG:
         read_config(config)  # refuse an unsupported model before its weights are fetched
     log.info("Downloading %s.", model)
     folder = config.parent
     model = _at_commit(model, folder)
     for file in (*SIDE_FILES, MODULES):
         _fetch_optional(model, file)
-    if not any(all(_fetch(model, file) for file in group) for group in VOCABULARY_FILES):
+    is_adapter = _fetch_optional(model, PEFT_CONFIG) is not None
+    has_vocabulary = any(all(_fetch(model, file) for file in group) for group in VOCABULARY_FILES)
+    if is_adapter:  # Its base is another model, which is found when the adapter is read.
+        any(_fetch(model, file) for file in PEFT_WEIGHT_FILES)
+        return folder
+    if not has_vocabulary:
         return folder  # The tokenizer's reader will name the missing files.
     first = next((path for file in WEIGHT_FILES if (path := _fetch(model, file))), None) if weights else None
     for shard in shards(first) if first else []:

@@ -20,19 +20,21 @@ from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.compiling import Traces
 from mlx_mlm.ops.dispatch import check_process
+from mlx_mlm.pretrained.carried import Carried, pooler_of, rest_of
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SENTENCES
+from mlx_mlm.pretrained.families.base import MASKED_LM, SENTENCES
 from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.matching import Matching, read_arrays
+from mlx_mlm.pretrained.matching import Matching
 from mlx_mlm.pretrained.matrices import expect_adapters, expect_quantized
 from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.pretrained.sentence_files import SentenceFiles
 from mlx_mlm.pretrained.settings import Recipe
+from mlx_mlm.pretrained.stored_model import open_model
 from mlx_mlm.pretrained.tasks import build, labels_in, with_labels
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
-from mlx_mlm.pretrained.weight_files import list_weights
+from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, first_weight_file
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ class Pretrained:
     config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
     task: str = MASKED_LM
     new_head: bool = False  # the masked-LM head was newly initialised
+    carried: Carried = field(default_factory=Carried)
     # Whether transformers loads exactly these weights from ``name``. It is False in a modified copy.
     portable: bool = field(default=False, init=False)
     traces: Traces = field(default_factory=Traces, init=False)
@@ -81,8 +84,21 @@ class Pretrained:
 
 
 def config_of(name: str) -> tuple[EncoderConfig, dict[str, Any]]:
-    """A model's config and the keys of its file, without fetching its weights."""
-    return read_config(find_model(name, weights=False) / CONFIG)
+    """A model's config and the keys of its file. The weights are fetched only for an adapter."""
+    folder = find_model(name, weights=False)
+    if (folder / PEFT_CONFIG).is_file():
+        stored = open_model(name)
+        return stored.config, stored.keys
+    return read_config(folder / CONFIG)
+
+
+def head_of(name: str) -> str | None:
+    """The task of a model's head. The weights are fetched only if config.json names no class that we know."""
+    config, keys = config_of(name)
+    named = FAMILIES[config.model_type].task_named(keys)
+    if named and not first_weight_file(find_model(name, weights=False)):
+        return named
+    return open_model(name).task
 
 
 def named_parameters(model: MaskedLM) -> dict[str, mx.array]:
@@ -130,6 +146,7 @@ def load_for(
     dropout: float | None = None,
     mapped: bool = False,
     prefer_masked_lm: bool = False,
+    whole: bool = False,
 ) -> Pretrained:
     """Load ``model``, a Hub id or a folder, with the head of ``task``. None means the checkpoint's own task.
 
@@ -137,22 +154,18 @@ def load_for(
     With ``training``, the weights become float32, and missing parts of the head are initialised from ``seed``. A
     classifier's last layer is initialised too, unless it was trained for this task and these ``labels``.
     With ``mapped``, the weights may be views of their files. That saves a copy, but the files must not change.
+    With ``whole``, the result carries every other tensor and key, to be saved with it. Otherwise it carries the pooler.
     """
     check_process()
     name = os.fspath(model)
-    folder = find_model(name)
-    config, config_keys = read_config(folder / CONFIG)
-    listing = list_weights(folder)
-    family = FAMILIES[config.model_type]
-    matching = Matching(listing, family, config_keys, tied=config.tie_word_embeddings, vocab_size=config.vocab_size)
-    config = dataclasses.replace(config, tie_word_embeddings=matching.tied)
-    stored_task = family.task_named(config_keys)
-    if stored_task is None or not family.head(stored_task).classifier:
-        stored_task = MASKED_LM if matching.has_head() else ENCODER
+    stored = open_model(name)
+    folder, config_keys, listing, stored_task = stored.folder, stored.keys, stored.listing, stored.task
+    matching = Matching(stored)
+    config = dataclasses.replace(stored.config, tie_word_embeddings=matching.tied)
     if task is None:
-        is_masked_lm = stored_task == SENTENCES or (prefer_masked_lm and matching.has_head())
+        is_masked_lm = stored_task == SENTENCES or (prefer_masked_lm and stored.has_head)
         task = MASKED_LM if is_masked_lm else stored_task
-    same_classes = task in (stored_task, SENTENCES)
+    same_classes = whole or task in (stored_task, SENTENCES)
     if labels is not None and same_classes:
         same_classes = with_labels({}, labels)["id2label"] == config_keys.get("id2label")
     if not same_classes or task == SENTENCES:
@@ -163,15 +176,18 @@ def load_for(
         expect_quantized(network, listing)
         expect_adapters(network, listing)
     shapes = {key: value.shape for key, value in named_parameters(network).items()}
-    tensors = matching.parameters(shapes, task, stored_task, same_classes=same_classes)
+    tensors = matching.parameters(shapes, task, same_classes=same_classes)
     missing = {key.partition(".")[0] for key in shapes.keys() - tensors.keys()}
     if "head" in missing and not training:
         raise _no_head(name, folder)
     if missing and not training:
         raise MlxMlmError(f"{name} was not trained for {task}. Choose another model, or use `mlx-mlm finetune`.")
-    tokenizer, tokenizer_files = _checked_tokenizer(folder, config)
+    used = set(tensors.values())
+    if not whole:
+        matching.report_left_out(used, task, training=training)
+    tokenizer, tokenizer_files = _checked_tokenizer(stored.tokenizer_folder, config)
 
-    arrays = read_arrays(tensors, mapped=mapped)
+    arrays = matching.read(tensors, mapped=mapped)
     if training:
         for key in arrays:  # one at a time, so that each 16-bit copy is freed before the next is cast
             if arrays[key].dtype != mx.uint32:
@@ -192,10 +208,11 @@ def load_for(
         config=config,
         name=name,
         folder=folder,
-        files=(folder / CONFIG, *listing.files, *tokenizer_files),
+        files=(*stored.files, *tokenizer_files),
         config_keys=config_keys,
         task=task,
         new_head="head" in missing,
+        carried=rest_of(matching, used) if whole else pooler_of(matching, used, mapped=mapped),
     )
     pretrained.portable = matching.portable and not missing and "model_type" in config_keys
     return pretrained

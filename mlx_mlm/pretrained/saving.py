@@ -12,24 +12,39 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing, write_text
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.matrices import dense
+from mlx_mlm.pretrained.arrays import DTYPES, read_bits
 from mlx_mlm.pretrained.config_files import CONFIG, config_json
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import SEQUENCE, TOKEN
+from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SEQUENCE, TOKEN
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
-from mlx_mlm.pretrained.matching import BIAS, DTYPES
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.model_names import local_name, located
 from mlx_mlm.pretrained.sentence_files import SentenceFiles, replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
+from mlx_mlm.pretrained.tensor_names import BIAS
 from mlx_mlm.pretrained.text_files import to_json
 from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, remove_side_files, tokenizer_config_json
-from mlx_mlm.pretrained.weight_files import LAYOUT_KEY, LAYOUT_VERSION, LORA_SCALE_KEY, WEIGHTS, safetensors_header
+from mlx_mlm.pretrained.weight_files import (
+    CARRIED,
+    HEAD_KEY,
+    ITEM_SIZES,
+    LAYOUT_KEY,
+    LAYOUT_VERSION,
+    LORA_SCALE_KEY,
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    PREFIX_KEY,
+    WEIGHTS,
+    Stored,
+    safetensors_header,
+)
 
 MODEL_FILES = (WEIGHTS, TOKENIZER, TOKENIZER_CONFIG, CONFIG)
 
-Tensor = mx.array | Callable[[], mx.array]  # A function is called only when its tensor is written, to save memory.
-PEFT_WEIGHTS, PEFT_CONFIG, BASE = "adapter_model.safetensors", "adapter_config.json", "base"
+# A function is called only when its tensor is written, to save memory. A stored tensor is copied bit for bit.
+Tensor = mx.array | Callable[[], mx.array] | Stored
+BASE = "base"
 PEFT_FILES = (*(f"{BASE}/{name}" for name in MODEL_FILES), PEFT_WEIGHTS, PEFT_CONFIG)
 _TASK_TYPES = {SEQUENCE: "SEQ_CLS", TOKEN: "TOKEN_CLS"}  # PEFT has none for masked language models
 
@@ -45,21 +60,12 @@ def save(
     """
     ConvertSettings(to=layout, dtype=dtype)
     config, model = pretrained.config, pretrained.model
-    tensors: dict[str, Tensor] = dict(named_parameters(model))
-    metadata = {"format": "mlx", LAYOUT_KEY: str(LAYOUT_VERSION)}
-    if scales := {adapter.scale for adapter in model.adapters().values()}:
-        (metadata[LORA_SCALE_KEY],) = map(repr, scales)  # all adapters share one scale
-    if layout == "hf":
-        family = FAMILIES[config.model_type]
-        metadata = {"format": "pt"}
-        tensors = {family.hf_name(name, pretrained.task): tensor for name, tensor in _floats(model, merge).items()}
-        if family.bias_alias and "head" in model and not config.tie_word_embeddings:
-            # transformers 5 unties the bias with the matrix, and would fill a missing decoder bias with zeros.
-            tensors[family.bias_alias] = tensors[family.hf_name(BIAS)]
-    present = {str(_array(tensor).dtype).rpartition(".")[2] for tensor in tensors.values()} - {"uint32"}
+    tensors, metadata = _hf_layout(pretrained, merge) if layout == "hf" else _mlx_layout(pretrained)
+    codes = {_described(tensor, None)[0] for tensor in tensors.values()}
+    present = {str(DTYPES[code]).rpartition(".")[2] for code in codes & DTYPES.keys()} - {"uint32"}
     # transformers 5 casts every tensor to the config's dtype, so mixed dtypes are declared as float32.
     stored = dtype or (present.pop() if len(present) == 1 else "float32")
-    keys = config_json(config, pretrained.config_keys, stored, pretrained.task)
+    keys = config_json(config, pretrained.config_keys, stored, pretrained.task) | dict(pretrained.carried.keys)
     if layout == "mlx" and (quantization := quantization_of(model)):
         keys["quantization"] = quantization
 
@@ -69,6 +75,30 @@ def save(
     write_text(folder / TOKENIZER, pretrained.tokenizer.backend.to_str())
     write_text(folder / TOKENIZER_CONFIG, to_json(tokenizer_config_json(pretrained.tokenizer, config)))
     write_text(folder / CONFIG, to_json(keys))
+
+
+def _mlx_layout(pretrained: Pretrained) -> tuple[dict[str, Tensor], dict[str, str]]:
+    tensors: dict[str, Tensor] = dict(named_parameters(pretrained.model))
+    tensors |= {CARRIED + name: tensor for name, tensor in pretrained.carried.tensors.items()}
+    metadata = {"format": "mlx", LAYOUT_KEY: str(LAYOUT_VERSION), HEAD_KEY: pretrained.task}
+    if pretrained.carried.prefixed:
+        metadata[PREFIX_KEY] = FAMILIES[pretrained.config.model_type].prefix
+    if scales := {adapter.scale for adapter in pretrained.model.adapters().values()}:
+        (metadata[LORA_SCALE_KEY],) = map(repr, scales)  # all adapters share one scale
+    return tensors, metadata
+
+
+def _hf_layout(pretrained: Pretrained, merge: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
+    family, carried = FAMILIES[pretrained.config.model_type], pretrained.carried
+    task = MASKED_LM if pretrained.task == ENCODER else pretrained.task
+    tensors: dict[str, Tensor] = dict(carried.tensors)
+    tensors |= {family.hf_name(name, task): tensor for name, tensor in _floats(pretrained.model, merge).items()}
+    if family.bias_alias and family.hf_name(BIAS) in tensors and not pretrained.config.tie_word_embeddings:
+        # transformers 5 unties the bias with the matrix, and would fill a missing decoder bias with zeros.
+        tensors[family.bias_alias] = tensors[family.hf_name(BIAS)]
+    if pretrained.task == ENCODER and not carried.prefixed:
+        tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
+    return tensors, {"format": "pt"}
 
 
 def _floats(model: MaskedLM, merge: bool) -> dict[str, Tensor]:
@@ -82,28 +112,34 @@ def _floats(model: MaskedLM, merge: bool) -> dict[str, Tensor]:
     return tensors
 
 
-def _array(tensor: Tensor) -> mx.array:
-    return tensor if isinstance(tensor, mx.array) else tensor()
+def _described(tensor: Tensor, dtype: mx.Dtype | None) -> tuple[str, tuple[int, ...]]:
+    """The dtype that a tensor is written in, under safetensors' name, and its shape."""
+    if isinstance(tensor, Stored):
+        return tensor.dtype, tensor.shape
+    array = tensor if isinstance(tensor, mx.array) else tensor()
+    kind = array.dtype if array.dtype == mx.uint32 else dtype or array.dtype
+    return next(code for code, value in DTYPES.items() if value == kind), array.shape
 
 
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], dtype: mx.Dtype | None
 ) -> None:
     """One tensor at a time, straight from MLX's buffers. ``dtype`` is for the floats."""
-    codes = {value: code for code, value in DTYPES.items()}
-    kinds = {name: _array(tensor).dtype for name, tensor in tensors.items()}
-    kinds = {name: kind if kind == mx.uint32 else dtype or kind for name, kind in kinds.items()}
+    described = {name: _described(tensor, dtype) for name, tensor in tensors.items()}
     # The widest first, so that every tensor is aligned.
-    ordered = sorted(tensors, key=lambda name: (-kinds[name].size, name))
-    described = {name: (codes[kinds[name]], _array(tensors[name]).shape) for name in ordered}
+    ordered = sorted(tensors, key=lambda name: (-ITEM_SIZES[described[name][0]], name))
     with path.open("wb") as file:
-        file.write(safetensors_header(described, metadata))
+        file.write(safetensors_header({name: described[name] for name in ordered}, metadata))
         for name in ordered:
-            array = _array(tensors[name])
-            written = array.astype(kinds[name])
+            tensor = tensors[name]
+            if isinstance(tensor, Stored):
+                file.write(read_bits(tensor).tobytes())
+                continue
+            array = tensor if isinstance(tensor, mx.array) else tensor()
+            written = array.astype(DTYPES[described[name][0]])
             if written.dtype != array.dtype and mx.any(mx.isinf(written)) and not mx.any(mx.isinf(array)):
                 raise MlxMlmError(f"{name} holds values too large for 16 bits. Choose --dtype bfloat16 or float32.")
-            data = written.view(mx.uint8)
+            data = (written if written.ndim else written[None]).view(mx.uint8)
             mx.eval(data)  # A GPU's error cannot be caught while NumPy is reading an array.
             file.write(np.ascontiguousarray(data).data)
 
@@ -177,7 +213,9 @@ def convert(
         raise MlxMlmError(f"The folder {folder} is not empty. Choose another, or replace its model with --overwrite.")
     if settings.quantize and folder.is_dir() and folder.samefile(find_model(os.fspath(source))):
         raise MlxMlmError(f"Quantising cannot be undone, so it does not replace {folder}. Give another folder.")
-    pretrained = load_for(source, None)
+    if (folder / PEFT_CONFIG).exists():
+        raise MlxMlmError(f"{folder} has a PEFT adapter, which would be applied to the result. Give another folder.")
+    pretrained = load_for(source, None, whole=True)
     sentence_files = SentenceFiles(pretrained.name, pretrained.folder).contents(pretrained.config.max_length)
     if pretrained.model.adapters():
         make_plain(pretrained.model)

@@ -1,10 +1,12 @@
 """pytorch_model.bin, in the zip format and in the legacy format, without PyTorch.
 
 A pickle can name any function for the reader to call. Here no name is ever imported: the few that describe tensors
-map to functions of this file, which only record where the bytes are. Any other name is refused.
+map to functions of this file, which only record where the bytes are. The settings that a training checkpoint keeps
+beside its weights become placeholders. Any other name is refused.
 """
 
 import io
+import logging
 import pickle
 import pickletools
 import struct
@@ -16,11 +18,24 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.text_files import refuse_pointer
 from mlx_mlm.pretrained.weight_files import ITEM_SIZES, Stored, counts, damaged
 
+log = logging.getLogger(__name__)
+
 MAX_PICKLE = 8 * 2**20  # the description of the tensors, without their data; BERT-large's takes 70 KB
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _KINDS = {"Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Long": "I64", "Int": "I32"}
 _KINDS |= {"Short": "I16", "Char": "I8", "Byte": "U8", "Bool": "BOOL"}
 _STORAGES = {f"{kind}Storage": dtype for kind, dtype in _KINDS.items()}
+# What training loops save beside the weights: whole packages, then single names.
+_SETTINGS = {"argparse", "collections", "datetime", "numpy", "omegaconf", "pathlib", "transformers", "typing"}
+_SETTINGS |= {"lightning", "lightning_fabric", "pytorch_lightning"}
+_VALUES = ("set", "frozenset", "dict", "list", "tuple", "int", "long", "float", "str", "unicode", "bytes", "range")
+_SETTING_NAMES = {
+    *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in _VALUES),
+    *(f"torch.{name}" for name in ("device", "Size", "float32", "float16", "bfloat16", "torch_version.TorchVersion")),
+    "_codecs.encode",
+}
+# The keys under which training loops keep a model's state dict.
+_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network", "weights")
 
 
 class _Storage(NamedTuple):
@@ -47,6 +62,15 @@ class _StateDict(dict[Any, Any]):
         """A state dict carries the versions of its modules, which mean nothing here."""
 
 
+class _Placeholder:
+    """Stands for an object that holds no weights. It accepts whatever a pickle gives it, and keeps nothing."""
+
+    def _ignore(self, *arguments: object, **options: object) -> None:
+        pass
+
+    __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
 class _Reader(pickle.Unpickler):
     def __init__(self, data: bytes, path: Path) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
@@ -63,6 +87,8 @@ class _Reader(pickle.Unpickler):
             return lambda tensor, *_: tensor
         if module in ("torch", "torch.cuda") and name in _STORAGES:
             return _STORAGES[name]
+        if module.partition(".")[0] in _SETTINGS or f"{module}.{name}" in _SETTING_NAMES:
+            return type("Placeholder", (_Placeholder,), {})
         raise MlxMlmError(
             f"{self.path} asks for {f'{module}.{name}'[:100]!r} to be run, and only plain tensors are read from a "
             "pickle. If you trust the file, save the model as safetensors with transformers."
@@ -139,17 +165,39 @@ def _locate(path: Path, name: str, tensor: _Tensor, location: _Location) -> Stor
     return stored
 
 
+def _is_state_dict(value: object) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(name, str) and isinstance(tensor, _Tensor) for name, tensor in value.items()
+    )
+
+
+def _state_dict(saved: Any, path: Path) -> dict[str, _Tensor]:
+    """``saved`` itself, or the state dict inside a training checkpoint."""
+    if _is_state_dict(saved):
+        return saved
+    items = saved.items() if isinstance(saved, dict) else ()
+    found = {str(key): value for key, value in items if value and _is_state_dict(value)}
+    keys = [key for key in found if key in _WRAPPER_KEYS] or list(found)
+    if len(keys) == 1:
+        if others := [repr(key[:60]) for key in found if key != keys[0]]:
+            log.info("%s: reading the weights under %r, and not %s.", path, keys[0], ", ".join(others[:4]))
+        return found[keys[0]]
+    if keys:
+        raise MlxMlmError(
+            f"{path} holds several sets of tensors, under {', '.join(repr(key[:60]) for key in keys[:4])}. "
+            "Save the state_dict() of the model that you want alone."
+        )
+    raise MlxMlmError(f"{path} holds more than named tensors. Save the model's state_dict() alone.")
+
+
 def list_torch(path: Path) -> dict[str, Stored]:
-    """The tensors of a state dict that ``torch.save`` wrote."""
+    """The tensors of a state dict that ``torch.save`` wrote, alone or in a training checkpoint."""
     with path.open("rb") as file:
         start = file.peek(64)
         refuse_pointer(path, start)
         try:
-            state, locations = (_read_zip if start.startswith(b"PK") else _read_legacy)(file, path)
-            if not isinstance(state, dict) or not all(
-                isinstance(name, str) and isinstance(tensor, _Tensor) for name, tensor in state.items()
-            ):
-                raise MlxMlmError(f"{path} holds more than named tensors. Save the model's state_dict() alone.")
+            saved, locations = (_read_zip if start.startswith(b"PK") else _read_legacy)(file, path)
+            state = _state_dict(saved, path)
             return {name: _locate(path, name, tensor, locations[tensor.storage.key]) for name, tensor in state.items()}
         except MlxMlmError:
             raise

@@ -17,14 +17,20 @@ from mlx_mlm.pretrained.text_files import GET_AGAIN, read_object, refuse_pointer
 # Bytes in one element, under safetensors' names of dtypes.
 ITEM_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 ITEM_SIZES |= {"U64": 8, "U32": 4, "U16": 2, "F8_E4M3": 1, "F8_E5M2": 1}
+FLOATS = ("F32", "F16", "BF16", "F64")
 MAX_HEADER = 100_000_000  # the format's own limit
 WEIGHTS = "model.safetensors"
 # In order of preference, as in transformers.
 WEIGHT_FILES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PEFT_WEIGHT_FILES = (PEFT_WEIGHTS, "adapter_model.bin")
 # This metadata key marks the MLX layout. It is inside the weight file, so it always matches the tensors' names.
 LAYOUT_KEY = "mlx_mlm_layout"
 LAYOUT_VERSION = 1
 LORA_SCALE_KEY = "lora_scale"  # in the metadata of a file that holds adapters
+HEAD_KEY = "head"  # in the metadata: the task that the tensors under ``head`` and ``classifier`` belong to
+PREFIX_KEY = "prefix"  # in the metadata of an encoder whose tensors keep the family's prefix in the layout "hf"
+CARRIED = "carried."  # begins the name of a tensor that the model does not use. The rest is transformers' name.
 
 
 class Stored(NamedTuple):
@@ -109,7 +115,11 @@ class Listing(NamedTuple):
     tensors: dict[str, Stored]
     mlx_layout: bool
     files: list[Path]  # a single weight file, or the index and then its shards
-    lora_scale: object = None  # unchecked, from the metadata
+    metadata: Mapping[str, object]  # unchecked
+
+    @property
+    def lora_scale(self) -> object:
+        return self.metadata.get(LORA_SCALE_KEY)
 
 
 def first_weight_file(folder: Path) -> Path | None:
@@ -129,30 +139,43 @@ def shards(index: Path) -> list[Path]:
     return [index.with_name(name) for name in sorted(set(places.values()))]
 
 
+def list_file(path: Path, *, pickled: bool) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors and the metadata of a safetensors file, or of one that ``torch.save`` wrote."""
+    if not pickled:
+        return list_safetensors(path)
+    from mlx_mlm.pretrained.torch_files import list_torch  # slow to import, and seldom needed
+
+    return list_torch(path), {}
+
+
+def _no_weights(folder: Path) -> MlxMlmError:
+    message = f"{folder} has no weights. It needs {WEIGHTS} or pytorch_model.bin, whole or in shards."
+    for path in sorted(folder.glob("[!.]*")):
+        if path.suffix in (".safetensors", ".ckpt", ".pt", ".pth"):
+            name = WEIGHTS if path.suffix == ".safetensors" else "pytorch_model.bin"
+            return MlxMlmError(f"{message} If {path.name!r} holds them, rename it to {name}.")
+    return MlxMlmError(message)
+
+
 def list_weights(folder: Path) -> Listing:
     first = first_weight_file(folder)
     if first is None:
-        raise MlxMlmError(f"{folder} has no weights. It needs {WEIGHTS} or pytorch_model.bin, whole or in shards.")
+        raise _no_weights(folder)
     parts = shards(first)
     tensors: dict[str, Stored] = {}
-    mlx_layout, lora_scale = False, None
+    layout_metadata: dict[str, str] = {}
     for path in parts or [first]:
         if not path.is_file():
             raise MlxMlmError(f"{path} is missing, though {first.name} names it. {GET_AGAIN}")
-        if first.name.startswith(WEIGHTS):
-            found, metadata = list_safetensors(path)
-        else:
-            from mlx_mlm.pretrained.torch_files import list_torch  # slow to import, and seldom needed
-
-            found, metadata = list_torch(path), {}
+        found, metadata = list_file(path, pickled=not first.name.startswith(WEIGHTS))
         if version := metadata.get(LAYOUT_KEY):
             if version != str(LAYOUT_VERSION):
                 raise MlxMlmError(
                     f"{path} is in version {version!r} of the MLX layout, and this mlx-mlm reads version "
                     f"{LAYOUT_VERSION}. Upgrade mlx-mlm."
                 )
-            mlx_layout, lora_scale = True, metadata.get(LORA_SCALE_KEY, lora_scale)
+            layout_metadata |= metadata
         if twice := sorted(found.keys() & tensors.keys()):
             raise MlxMlmError(f"{twice[0]!r} is in both {tensors[twice[0]].path} and {path.name}. {GET_AGAIN}")
         tensors |= found
-    return Listing(tensors, mlx_layout, [first, *parts], lora_scale)
+    return Listing(tensors, bool(layout_metadata), [first, *parts], layout_metadata)

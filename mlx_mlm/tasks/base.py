@@ -18,10 +18,12 @@ from mlx_mlm.inference.inputs import Input, Texts
 from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.breakdown import Breakdown
-from mlx_mlm.pretrained.families import FAMILIES, require
-from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
+from mlx_mlm.pretrained.carried import Carried
+from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.loading import Pretrained, config_of, head_of, load_for
 from mlx_mlm.pretrained.tasks import labels_in
 from mlx_mlm.tasks import TASKS
+from mlx_mlm.tasks.label_names import LabelNames
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings
 
 logger = logging.getLogger(__name__)
@@ -214,14 +216,17 @@ class Finetuning(Task[F]):
         settings, task = self.settings, self.head
         config, keys = config_of(settings.origin)
         require(Ability.TAKES_HEADS, config.model_type, settings.model)
-        if labels and FAMILIES[config.model_type].task_named(keys) == task and isinstance(keys.get("id2label"), dict):
+        if labels and isinstance(keys.get("id2label"), dict) and head_of(settings.origin) == task:
             saved = labels_in(keys)
-            if set(labels) <= set(saved) or len(labels) == len(saved) == 1:
+            if LabelNames(saved).has_all(labels) or len(labels) == len(saved) == 1:
                 labels = saved
                 logger.info("%s has these labels already, so its classifier is trained further.", settings.model)
-        return load_for(
+        pretrained = load_for(
             settings.origin, task, labels=labels, training=True, seed=settings.seed, dropout=settings.dropout
         )
+        if "classifier" in pretrained.model:  # transformers would report a pooler that the classifier does not use.
+            pretrained.carried = Carried()
+        return pretrained
 
     def read(self, pretrained: Pretrained) -> Labelled:
         _, train, valid = self.items

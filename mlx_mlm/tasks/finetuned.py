@@ -19,10 +19,8 @@ from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptio
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.config_files import CONFIG, read_config
-from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
+from mlx_mlm.pretrained.loading import Pretrained, config_of, head_of, load_for, settings_and_model
 from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
 from mlx_mlm.tasks.base import Finetuning, Result
@@ -107,11 +105,10 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
 
 
 def task_of(model: str, *, revision: str | None = None, subfolder: str | None = None) -> str | None:
-    """The task that a model was fine-tuned for, from its config files. The weights are not read."""
+    """The task that a model was fine-tuned for, from its config and the names of its tensors."""
     model = located(model, revision, subfolder)
-    folder = find_model(model, weights=False)
-    saved = SavedModel(model, folder, *read_config(folder / CONFIG))
-    head = FAMILIES[saved.config.model_type].task_named(saved.config_keys)
+    saved = SavedModel(model, find_model(model, weights=False), *config_of(model))
+    head = head_of(model)
     return next((name for name, spec in FINETUNING_TASKS.items() if spec.head == head and spec.recognizes(saved)), None)
 
 

@@ -28,9 +28,9 @@ from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.loading import Pretrained, load, named_parameters
-from mlx_mlm.pretrained.matching import BIAS, DECODER, EMBEDDING
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of
 from mlx_mlm.pretrained.saving import save
+from mlx_mlm.pretrained.tensor_names import BIAS, DECODER, EMBEDDING
 from mlx_mlm.pretrained.tokenizer import Tokenizer, is_word_character
 from mlx_mlm.pretrained.tokenizer_files import remove_side_files
 from mlx_mlm.vocabulary.settings import ExtendSettings

@@ -14,6 +14,7 @@ from mlx_mlm.pretrained.loading import load, named_parameters
 from mlx_mlm.pretrained.saving import MODEL_FILES, convert, save
 from tests.support.checkpoints import (
     assert_same_parameters,
+    bits,
     our_logits,
     read_json,
     read_tensors,
@@ -21,12 +22,6 @@ from tests.support.checkpoints import (
     write_tensors,
 )
 from tests.support.tiny import FAMILIES, make_tiny
-
-
-def bits(tensors):
-    import torch
-
-    return {name: (t.dtype, t.shape, t.view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()}
 
 
 def contents(folder):

@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import pickle
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 
 from mlx_mlm import MlxMlmError
@@ -119,9 +121,48 @@ def test_a_pickle_is_never_executed(zipped, bert, tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_a_pickle_of_a_whole_training_state_is_refused(bert):
-    save_pickle({"model": read_tensors(bert), "step": 3}, bert / "pytorch_model.bin", True)
-    with pytest.raises(MlxMlmError, match="more than named tensors"):
+def wrapped(state, prefix):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "model.", "module._orig_mod.net.", "model.model."])
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_weights_saved_from_a_wrapped_model_load(family, prefix, tiny_of, request):
+    folder = request.getfixturevalue(family)
+    tensors = {
+        name.replace("layer.1.", "layer.1._orig_mod.").replace("layers.1.", "layers.1._orig_mod."): tensor
+        for name, tensor in read_tensors(folder).items()
+    }
+    write_tensors(folder, wrapped(tensors, prefix))
+    assert_same_parameters(load(folder), load(tiny_of(family)))
+
+
+@formats
+@pytest.mark.parametrize("key", ["state_dict", "model_state_dict", "my_weights"])
+def test_the_weights_of_a_training_checkpoint_load(key, zipped, bert, tiny_bert):
+    import torch
+
+    settings = argparse.Namespace(root=bert, device=torch.device("cpu"), tags={"a"}, random=np.random.get_state())
+    optimizer = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": np.float64(0.1)}]}
+    state = wrapped(state_dict(tiny_bert), "model.") | {"loss.weight": torch.ones(2)}
+    saved = {"epoch": 3, key: state, "optimizer": optimizer, "hyper_parameters": settings, "loss": torch.tensor(1.0)}
+    save_pickle(saved, bert / "pytorch_model.bin", zipped)
+    assert_same_parameters(load(bert), load(tiny_bert))
+
+
+def test_a_file_of_two_models_is_refused_and_names_both(bert):
+    tensors = read_tensors(bert)
+    save_pickle({"student": tensors, "teacher": tensors}, bert / "pytorch_model.bin", True)
+    with pytest.raises(MlxMlmError, match="under 'student', 'teacher'"):
+        load(bert)
+    write_tensors(bert, wrapped(tensors, "student.") | wrapped(tensors, "teacher."))
+    with pytest.raises(MlxMlmError, match="under 'student', 'teacher'"):
+        load(bert)
+
+
+def test_weights_under_another_file_name_are_pointed_out(bert):
+    save_pickle({"state_dict": read_tensors(bert)}, bert / "last.ckpt", True)
+    with pytest.raises(MlxMlmError, match=r"'last.ckpt' holds them, rename it to pytorch_model.bin"):
         load(bert)
 
 

@@ -26,6 +26,12 @@ def read_tensors(folder):
     return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
+def bits(tensors):
+    import torch
+
+    return {name: (t.dtype, t.shape, t.reshape(-1).view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()}
+
+
 def write_tensors(folder, tensors):
     from safetensors.torch import save_file
 

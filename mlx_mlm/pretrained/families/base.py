@@ -50,8 +50,9 @@ class Family:
     encoder: Mapping[str, str]  # our module name -> transformers' name, with {} for a layer's number
     heads: Mapping[str, Head]  # by name; tasks may define more, see task_heads
     bias_alias: str | None = None  # a second name for the output bias
-    unused: tuple[str, ...] = ()  # name prefixes of tensors that no task reads
-    # Given config.json's keys and the tensors' names: a name prefix -> its replacement, or None to skip those tensors.
+    has_pooler: bool = False  # transformers' bare encoder has a layer named pooler
+    unused: tuple[str, ...] = ()  # name prefixes of tensors that no task reads, and that are never saved
+    # Given config.json's keys and the tensors' names: a name prefix -> its replacement, or None if they are not read.
     renamed_tensors: Callable[[Keys, Collection[str]], Mapping[str, str | None]] = lambda source, names: {}
     defaults: Keys  # for fields that config.json leaves out
     keys: Mapping[str, str] = field(default_factory=dict)  # field -> its key in config.json, where they differ
@@ -72,6 +73,19 @@ class Family:
     @property
     def architecture(self) -> str:
         return self.heads[MASKED_LM].architecture
+
+    @functools.cached_property
+    def roots(self) -> tuple[str, ...]:
+        """How the names of the encoder's tensors begin, without ``prefix``."""
+        roots = {f"{name.partition('.')[0]}." for name in self.encoder.values()}
+        return (*roots, "pooler.") if self.has_pooler else tuple(roots)
+
+    def is_pooler(self, name: str) -> bool:
+        return self.has_pooler and name.startswith(f"{self.prefix}pooler.")
+
+    def is_in_encoder(self, name: str) -> bool:
+        """Whether transformers' ``name``, with its prefix, is that of a tensor inside the encoder."""
+        return name.startswith(self.prefix or self.roots)
 
     @functools.cached_property
     def task_heads(self) -> dict[str, Head]:
@@ -98,14 +112,19 @@ class Family:
 
     def task_named(self, source: Keys) -> str | None:
         """The task that a config.json declares, if it is one of ours."""
-        named = source.get("architectures")
-        kind = named[0] if isinstance(named, list) and named else None
+        kind = class_named(source)
         for task, head in self.heads.items():
             if head.architecture == kind:
                 return task
-        if kind is None:
+        if not kind:
             return None
         return next((task for task, head in self.task_heads.items() if head.architecture == kind), None)
+
+
+def class_named(source: Keys) -> str:
+    """The class that a config.json names in ``architectures``, or "" if it names none."""
+    named = source.get("architectures")
+    return str(named[0]) if isinstance(named, list) and named else ""
 
 
 BRACKETS = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk", "mask")}

@@ -135,6 +135,7 @@ BERT = Family(
         ),
     ),
     bias_alias="cls.predictions.decoder.bias",
+    has_pooler=True,
     defaults=BASE_SIZES,
     fixed=fixed_fields(),
     read=_read,
@@ -153,6 +154,7 @@ def _roberta(stem: str, **defaults: int) -> Family:
         encoder=_ENCODER,
         heads=_heads(stem, {ours: f"lm_head.{theirs}" for ours, theirs in names.items()}, _two_layers("tanh")),
         bias_alias="lm_head.decoder.bias",
+        has_pooler=True,
         defaults=BASE_SIZES | {"pad_token_id": 1} | defaults,
         fixed=fixed_fields(positions_follow_padding=True),
         read=_read,
@@ -237,6 +239,7 @@ ALBERT = Family(
         Head("AlbertForPreTraining", classifier_names(dense="albert.pooler", out="sop_classifier.classifier"), _pooler),
     ),
     bias_alias="predictions.decoder.bias",
+    has_pooler=True,
     defaults=BASE_SIZES
     | {"vocab_size": 30000, "hidden_size": 4096, "num_attention_heads": 64, "intermediate_size": 16384}
     | {"embedding_size": 128, "num_hidden_groups": 1, "hidden_act": "gelu_new"}

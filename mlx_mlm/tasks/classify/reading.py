@@ -17,6 +17,7 @@ from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, list
 from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
 from mlx_mlm.data.options import LabelledOptions
 from mlx_mlm.tasks.classify import ClassifySettings
+from mlx_mlm.tasks.label_names import LabelNames
 
 logger = logging.getLogger(__name__)
 
@@ -194,6 +195,7 @@ class Numbering:
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = labels
         self._numbers = {spelling(label): number for spelling in (folded, str) for number, label in enumerate(labels)}
+        self._names = LabelNames(labels)
 
     def named(self, items: Sequence[Item], problem: str) -> Sequence[Item]:
         """The items, with their labels read as the model's class numbers if none matches one of its names."""
@@ -207,7 +209,7 @@ class Numbering:
         return numbered
 
     def __call__(self, item: Item, name: str) -> int:
-        number = self._numbers.get(name, self._numbers.get(folded(name)))
+        number = self._numbers.get(self._names.own_spelling(name), self._numbers.get(folded(name)))
         if number is None:
             known = listing([printable(label, 40) for label in self.labels], limit=20)
             raise item.error(
