@@ -2,14 +2,21 @@
 
 import fcntl
 import os
+import re
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from mlx_mlm.common.errors import MlxMlmError
 
 PARTIAL = ".partial"
 LOCK = ".mlx-mlm.lock"  # Every run folder has this file, so readers of a corpus know to skip the folder.
+MANIFEST = ".mlx-mlm.json"  # lists the files that a command wrote in a folder
+_TEMPORARY_NAME = re.compile(rf"\..*{re.escape(PARTIAL)}-[0-9a-f]{{12}}(\.[^.]*)?", re.DOTALL)
 
 
 def cache_folder(name: str) -> Path:
@@ -47,10 +54,39 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def checksum(path: Path) -> int:
+    """The CRC-32 of a file."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def check_version(path: Path, content: dict[str, Any], known: int) -> None:
+    if content["format_version"] > known:
+        raise MlxMlmError(
+            f"{path} has format version {content['format_version']}, and this mlx-mlm reads up to {known}. "
+            "Upgrade mlx-mlm."
+        )
+
+
+def temporary_prefix(path: Path) -> str:
+    """How the temporary names for ``path`` begin. A long name is cut, to stay within the disk's limit."""
+    return f".{path.stem[:48]}{PARTIAL}-"
+
+
+def is_temporary_name(name: str) -> bool:
+    return _TEMPORARY_NAME.fullmatch(name) is not None
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path beside ``path``, which replaces it once it is complete and on the disk."""
-    temporary = path.with_name(f".{path.stem}{PARTIAL}{path.suffix}")
+    """Yield a temporary path beside ``path``, which replaces it once it is complete and on the disk.
+
+    Each call has a name of its own, so if several write at once, the result is wholly that of one of them.
+    """
+    temporary = path.with_name(f"{temporary_prefix(path)}{os.urandom(6).hex()}{path.suffix}")
     try:
         yield temporary
         sync(temporary)

@@ -1,10 +1,9 @@
 """``embed`` gives a vector for each text, and ``hidden_states`` a vector for each token."""
 
 import dataclasses
-import glob
 import json
 import logging
-import os
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import replacing
+from mlx_mlm.common.outputs import checked_file, writing_file
 from mlx_mlm.common.settings import DEFAULT_MODEL
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.fields import Key
@@ -53,7 +52,7 @@ def stream_vectors(
     given = given_texts(texts, settings)
     if given and any(len(each) > 1 for each in given):
         raise MlxMlmError("embed takes single texts, and these are pairs. Give a flat list of texts.")
-    path = output_path(settings.output, settings.data) if settings.output else None
+    path = checked_file(settings.output, reads=settings.data, is_ours=_is_vector_file) if settings.output else None
     pretrained = loaded or load_for(settings.locate(settings.model), ENCODER, mapped=True)
     recipe = _recipe(pretrained, settings)
     forward, encode = Forward(pretrained, settings.dtype), PromptedEncoder(pretrained.tokenizer, recipe)
@@ -139,24 +138,20 @@ def json_lines(texts: Sequence[str], vectors: np.ndarray) -> Iterator[str]:
         yield f'{{"text": {json.dumps(text)}, "embedding": [{numbers % tuple(vector.tolist())}]}}'
 
 
-def output_path(name: str, sources: Sequence[str]) -> Path:
-    """Refuses a file that cannot be written, or that is among the ``sources`` of the texts."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if path.is_dir():
-        raise MlxMlmError(f"{name} is a folder. --output names a file.")
-    for source in map(os.path.expanduser, sources if path.exists() else ()):
-        for place in map(Path, [source, *glob.iglob(source, recursive=True)]):  # noqa: PTH207
-            inside = path.suffix.lower() != ".npy" and path.resolve().is_relative_to(place.resolve())
-            if inside or (os.path.exists(place) and path.samefile(place)):  # noqa: PTH110 (for a name too long)
-                raise MlxMlmError(f"{name} is part of the data in {source}. Choose another --output.")
-    return path.resolve()
+def _is_vector_file(path: Path) -> bool:
+    """Whether the file has the form that ``embed`` writes. A .npy that holds no array counts as a damaged one."""
+    with path.open("rb") as file:
+        start = file.readline(2**26)
+    if path.suffix.lower() != ".npy":
+        return start.startswith(b'{"text": "') and b'", "embedding": [' in start
+    is_matrix = re.search(rb"'<f4', 'fortran_order': False, 'shape': \(\d+, \d", start)
+    return is_matrix is not None or not start.startswith(np.lib.format.MAGIC_PREFIX)
 
 
 @contextmanager
 def vector_file(path: Path, width: int, *, as_npy: bool) -> Iterator[Write]:
     """Vectors are written as they come. The file appears only when it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with writing_file(path) as file:
         if not as_npy:
             yield lambda texts, vectors: file.writelines(f"{line}\n".encode() for line in json_lines(texts, vectors))
             return

@@ -10,21 +10,22 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing, write_text
+from mlx_mlm.common.outputs import checked_folder, expanded, is_same
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.matrices import dense
 from mlx_mlm.pretrained.arrays import DTYPES, read_bits
 from mlx_mlm.pretrained.config_files import CONFIG, config_json
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SEQUENCE, TOKEN
-from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
+from mlx_mlm.pretrained.model_folder import rewriting_model, writing_model
 from mlx_mlm.pretrained.model_names import local_name, located
 from mlx_mlm.pretrained.sentence_files import SentenceFiles, replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
 from mlx_mlm.pretrained.tensor_names import BIAS
 from mlx_mlm.pretrained.text_files import to_json
-from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, remove_side_files, tokenizer_config_json
+from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, tokenizer_config_json
 from mlx_mlm.pretrained.weight_files import (
     CARRIED,
     HEAD_KEY,
@@ -45,7 +46,6 @@ MODEL_FILES = (WEIGHTS, TOKENIZER, TOKENIZER_CONFIG, CONFIG)
 # A function is called only when its tensor is written, to save memory. A stored tensor is copied bit for bit.
 Tensor = mx.array | Callable[[], mx.array] | Stored
 BASE = "base"
-PEFT_FILES = (*(f"{BASE}/{name}" for name in MODEL_FILES), PEFT_WEIGHTS, PEFT_CONFIG)
 _TASK_TYPES = {SEQUENCE: "SEQ_CLS", TOKEN: "TOKEN_CLS"}  # PEFT has none for masked language models
 
 
@@ -144,11 +144,8 @@ def write_tensors(
             file.write(np.ascontiguousarray(data).data)
 
 
-def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
-    """``base`` is the Hub id or folder from which transformers gets the model under the adapters.
-
-    If it is None, the base model is written too, so that the adapters always have the base that they were trained on.
-    """
+def save_peft(pretrained: Pretrained, folder: Path, base: str) -> None:
+    """``base`` is the Hub id or folder from which transformers gets the model under the adapters."""
     family, adapters = FAMILIES[pretrained.config.model_type], pretrained.model.adapters()
     task = pretrained.task
     modules = {family.hf_name(f"{name}.weight", task).removesuffix(".weight"): item for name, item in adapters.items()}
@@ -167,7 +164,7 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(task),
         "auto_mapping": {"base_model_class": family.head(task).architecture, "parent_library": "transformers"},
-        "base_model_name_or_path": base or str((folder / BASE).resolve()),
+        "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": 0.0,
@@ -176,8 +173,6 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str | None) -> None:
         "inference_mode": True,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    if base is None:
-        save(pretrained, folder / BASE, merge=False)
     with replacing(folder / PEFT_WEIGHTS) as temporary:
         write_tensors(temporary, tensors, {"format": "pt"}, None)
     write_text(folder / PEFT_CONFIG, to_json(config))
@@ -206,15 +201,21 @@ def convert(
         name = Path(source).resolve().name if Path(source).is_dir() else local_name(os.fspath(source))
         bits = f"{settings.quantize}bit" if settings.quantize else None
         dest = Path("weights", "-".join(filter(None, [name, settings.to, settings.dtype, bits])))
-    folder = Path(os.path.expanduser(dest))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if folder.exists() and not folder.is_dir():
-        raise MlxMlmError(f"{folder} is a file. Give a folder to write to.")
-    if not settings.overwrite and folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise MlxMlmError(f"The folder {folder} is not empty. Choose another, or replace its model with --overwrite.")
-    if settings.quantize and folder.is_dir() and folder.samefile(find_model(os.fspath(source))):
+    folder = checked_folder(dest)
+    if not is_same(folder, expanded(source)):
+        writing = writing_model(folder, overwrite=settings.overwrite, models=[source])
+    elif settings.quantize:
         raise MlxMlmError(f"Quantising cannot be undone, so it does not replace {folder}. Give another folder.")
+    else:
+        writing = rewriting_model(folder, overwrite=settings.overwrite)
     if (folder / PEFT_CONFIG).exists():
         raise MlxMlmError(f"{folder} has a PEFT adapter, which would be applied to the result. Give another folder.")
+    with writing as staging:
+        _write_converted(source, staging, settings)
+    return folder
+
+
+def _write_converted(source: str | os.PathLike[str], folder: Path, settings: ConvertSettings) -> None:
     pretrained = load_for(source, None, whole=True)
     sentence_files = SentenceFiles(pretrained.name, pretrained.folder).contents(pretrained.config.max_length)
     if pretrained.model.adapters():
@@ -223,6 +224,3 @@ def convert(
         quantize_model(pretrained.model, settings.quantize)
     save(pretrained, folder, layout=settings.to, dtype=settings.dtype)
     replace_files(folder, sentence_files)
-    if not folder.samefile(pretrained.folder):
-        remove_side_files(folder)
-    return folder

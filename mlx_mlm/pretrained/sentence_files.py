@@ -173,10 +173,8 @@ def recipe_files(recipe: Recipe, hidden_size: int) -> dict[str, bytes]:
 
 
 def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Write ``contents``, and delete an earlier model's files, which would be applied to this one."""
+    """Write ``contents``, whose names are relative to ``folder``."""
     for name, data in contents.items():
         (folder / name).parent.mkdir(exist_ok=True)
         with replacing(folder / name) as temporary:
             temporary.write_bytes(data)
-    for name in {MODULES, ENCODER_FILE, MODEL_FILE} - contents.keys():
-        (folder / name).unlink(missing_ok=True)

@@ -47,7 +47,7 @@ class ConvertSettings(LocationSettings):
         None, "The dtype of the weights. By default it is kept.", choices=("float32", "float16", "bfloat16")
     )
     quantize: int | None = setting(None, "Store the matrices in this many bits. --to hf undoes it.", choices=(4, 8))
-    overwrite: bool = setting(False, "Replace the model in a folder that is not empty.")
+    overwrite: bool = setting(False, "Replace a model that an earlier `convert` wrote.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

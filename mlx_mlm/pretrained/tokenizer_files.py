@@ -49,12 +49,6 @@ def vocabulary_files(folder: Path) -> list[Path]:
     return next((group for group in groups if all(path.is_file() for path in group)), [])
 
 
-def remove_side_files(folder: Path) -> None:
-    """Delete a replaced tokenizer's config files, which transformers would apply to the new one."""
-    for name in OLD_SIDE_FILES:
-        (folder / name).unlink(missing_ok=True)
-
-
 def read_tokenizer(folder: Path, model_type: str) -> tuple[Tokenizer, list[Path]]:
     """The tokenizer of a folder, and the files that were read."""
     sources = vocabulary_files(folder)

@@ -137,7 +137,7 @@ class Task(abc.ABC, Generic[S]):
         raise NotImplementedError
 
     def save_beside(self, pretrained: Pretrained, objective: Any, folder: Path) -> None:
-        """Write the task's own files beside the finished model. Each must be listed in ``RESULT_FILES``."""
+        """Write the task's own files beside the finished model."""
 
 
 def name_of(masker: object) -> str | None:

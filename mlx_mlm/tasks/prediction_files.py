@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing
+from mlx_mlm.common.outputs import checked_file
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.writing import PredictionTable
-from mlx_mlm.inference.embed import output_path
 from mlx_mlm.inference.inputs import Texts, file_inputs
 from mlx_mlm.inference.settings import TableOutputSettings
 from mlx_mlm.pretrained.loading import Pretrained
@@ -35,7 +35,8 @@ def checked_output(settings: TableOutputSettings) -> Path | None:
         if settings.overwrite:
             raise MlxMlmError("--overwrite is for the file in --output. Name one, or leave it out.")
         return None
-    path = output_path(settings.output, settings.data)
+    # A table of predictions has the user's own columns, so only --overwrite can say that it may be replaced.
+    path = checked_file(settings.output, reads=settings.data, is_ours=lambda _: True)
     if path.exists() and not settings.overwrite:
         raise MlxMlmError(f"{printable(settings.output)} exists. Give --overwrite to replace it, or another --output.")
     return path

@@ -2,18 +2,17 @@
 
 import logging
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
+from mlx_mlm.common.outputs import expanded, is_within
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.loading import GENERATOR, Pretrained, load_for
+from mlx_mlm.pretrained.loading import Pretrained, load_for
 from mlx_mlm.pretrained.matrices import add_adapters, make_plain, quantization_of, quantize_model, targeted
-from mlx_mlm.pretrained.saving import MODEL_FILES, PEFT_FILES, save, save_peft
-from mlx_mlm.pretrained.sentence_files import ENCODER_FILE, MODEL_FILE, MODULES
+from mlx_mlm.pretrained.saving import BASE, MODEL_FILES, save, save_peft
 from mlx_mlm.pretrained.text_files import read_object, to_json
 from mlx_mlm.tasks.settings import DEFAULT_TARGETS, RunSettings
 
@@ -22,14 +21,7 @@ logger = logging.getLogger(__name__)
 # A folder of its own: beside config.json, adapter_config.json would make transformers load the base instead.
 ADAPTER = "adapter"
 ORIGIN = "origin.json"  # in a LoRA checkpoint: facts about the starting model
-_POOLING_FILES = (MODULES, ENCODER_FILE, MODEL_FILE, "1_Pooling/config.json")
-# Every file that a result can have, relative to the run folder.
-RESULT_FILES = (
-    *(f"{ADAPTER}/{name}" for name in PEFT_FILES),
-    *(f"{GENERATOR}/{name}" for name in MODEL_FILES),
-    *_POOLING_FILES,
-    *MODEL_FILES,
-)
+SNAPSHOT_FILES = (*MODEL_FILES, ORIGIN)
 
 
 def adapted(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
@@ -108,19 +100,27 @@ def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
     return _frozen(pretrained, settings)
 
 
-def save_result(pretrained: Pretrained, folder: Path, settings: RunSettings) -> None:
-    """Write a folder that transformers loads. After LoRA, it has a subfolder for PEFT."""
+def save_result(pretrained: Pretrained, staging: Path, folder: Path, settings: RunSettings) -> None:
+    """Write to ``staging`` what transformers will load from ``folder``. After LoRA, it has a subfolder for PEFT."""
     device.release_memory()
     if settings.lora_rank:
-        source = Path(os.path.expanduser(settings.origin))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        source = expanded(settings.origin)
+        is_local = source.is_dir() or source.is_absolute()
         # PEFT finds a base on the Hub by its id alone, so one with a revision or a subfolder is written out.
-        plain_id = None if {"@", ":"} & set(settings.origin) else settings.model
-        base = str(source.resolve()) if source.is_dir() else plain_id
-        save_peft(
-            pretrained, folder / ADAPTER, base if pretrained.portable and "classifier" not in pretrained.model else None
-        )
-    folders = {inner for name in RESULT_FILES for inner in Path(name).parents[:-1]}
-    for emptied in sorted(folders, reverse=True):  # Remove folders that --overwrite left empty, the deepest first.
-        with suppress(OSError):
-            (folder / emptied).rmdir()
-    save(pretrained, folder)
+        can_be_named = is_local or not {"@", ":"} & set(settings.origin)
+        if not (can_be_named and pretrained.portable) or "classifier" in pretrained.model:
+            save(pretrained, staging / ADAPTER / BASE, merge=False)
+            base = _shareable_path(folder / ADAPTER / BASE)
+        else:
+            base = _shareable_path(source) if is_local else settings.origin
+        save_peft(pretrained, staging / ADAPTER, base)
+    save(pretrained, staging)
+
+
+def _shareable_path(folder: Path) -> str:
+    """The way from the working folder, which PEFT can follow. If that names the home folder, only the last name."""
+    real, working = folder.resolve(), Path.cwd()
+    home = expanded("~")
+    if is_within(real, home) and not is_within(working, home):
+        return real.name
+    return os.path.relpath(real, working)

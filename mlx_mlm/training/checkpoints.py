@@ -6,7 +6,9 @@ import json
 import logging
 import re
 import shutil
+import tempfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +17,22 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import PARTIAL, is_finder_file, remove_folder, sync, write_text
+from mlx_mlm.common.files import (
+    PARTIAL,
+    check_version,
+    checksum,
+    is_finder_file,
+    is_temporary_name,
+    remove_folder,
+    sync,
+    write_text,
+)
 from mlx_mlm.common.macos import download
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.saving import write_tensors
-from mlx_mlm.training.adapters import save_snapshot
+from mlx_mlm.training.adapters import SNAPSHOT_FILES, save_snapshot
 from mlx_mlm.training.optimizers import Arrays
 
 logger = logging.getLogger(__name__)
@@ -90,22 +101,6 @@ class Checkpoint(NamedTuple):
         return arrays
 
 
-def check_version(path: Path, content: dict[str, Any], known: int) -> None:
-    if content["format_version"] > known:
-        raise MlxMlmError(
-            f"{path} has format version {content['format_version']}, and this mlx-mlm reads up to {known}. "
-            "Upgrade mlx-mlm."
-        )
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
 def _state_checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
@@ -164,7 +159,7 @@ class Checkpoints:
             files = sorted(path for path in partial.iterdir() if not is_finder_file(path.name))
             for path in files:
                 sync(path)
-            _write_manifest(partial, state, {path.name: _checksum(path) for path in files})
+            _write_manifest(partial, state, {path.name: checksum(path) for path in files})
             partial.rename(final)
             sync(self.folder)
             sync(self.folder.parent)
@@ -193,8 +188,8 @@ class Checkpoints:
         download(folder.glob("*"), str(folder))
         try:
             state, checksums = self._read_manifest(step)
-            for name, checksum in checksums.items():
-                if _checksum(folder / Path(name).name) != checksum:
+            for name, known in checksums.items():
+                if checksum(folder / Path(name).name) != known:
                     raise ValueError(f"{name} has changed")
         except FileNotFoundError as error:
             cause = f"{Path(error.filename).name} is missing"
@@ -221,8 +216,25 @@ class Checkpoints:
     def remove(self, step: int) -> None:
         """Rename first, so that a partly removed checkpoint never looks complete."""
         self.remove_partial()
+        self._keep_other_files(step)
         self.path(step).rename(_partial_path(self.path(step)))
         self.remove_partial()
+
+    def _keep_other_files(self, step: int) -> None:
+        """Move what the user has put in a checkpoint to a folder beside it."""
+        folder = self.path(step)
+        if folder.is_symlink():  # Only the link is removed.
+            return
+        ours = {*SNAPSHOT_FILES, OPTIMIZER, EXTRAS, MANIFEST}
+        with suppress(MlxMlmError, OSError, ValueError, KeyError, TypeError, RecursionError):
+            ours |= self._read_manifest(step)[1].keys()
+        names = [path.name for path in folder.iterdir()]
+        others = [name for name in names if not (name in ours or is_finder_file(name) or is_temporary_name(name))]
+        if others:
+            kept = Path(tempfile.mkdtemp(prefix=f"kept-from-{folder.name}-", dir=self.folder))
+            for name in others:
+                (folder / name).rename(kept / name)
+            logger.warning("The checkpoint %s is being removed. Your own files in it are now in %s.", folder, kept)
 
     def remove_partial(self) -> None:
         """Remove what a killed process left."""

@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 
 from mlx_mlm import __version__
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.outputs import expanded, is_same, places_of
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.models.layers import compute_in
@@ -26,7 +27,7 @@ from mlx_mlm.training.checkpoints import Checkpoint, State
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.plan import make_plan
 from mlx_mlm.training.run import Run
-from mlx_mlm.training.run_folder import CLEARING, RECORD, Record, RunFolder
+from mlx_mlm.training.run_folder import CLEARING, Record, RunFolder
 from mlx_mlm.training.step import Precision, Stepper, default_dtype
 from mlx_mlm.training.timeline import Timeline
 
@@ -150,6 +151,8 @@ def change_length(settings: RunSettings, state: State) -> None:
 def find_checkpoint(folder: RunFolder, task: Task, record: Record | None) -> Checkpoint | None:
     """The checkpoint to resume from, or None if the run may start from the beginning in this folder."""
     settings = task.settings
+    if settings.overwrite or not (settings.resume or settings.dry_run):
+        folder.check_is_run()
     if folder.is_empty() or (record and record.get(CLEARING)) or settings.overwrite:
         return None
     if settings.dry_run and not settings.resume:
@@ -281,15 +284,12 @@ def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints:
 
 def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Sequence[Path]) -> None:
     folder.protect(model_files)
-    has_user_files = not folder.is_empty() and not (folder.path / RECORD).exists()
-    for source in map(os.path.expanduser, (*settings.data, *settings.valid_data)):
-        path = Path(source)
-        folder.protect([path, *map(Path, glob.iglob(source, recursive=True))])  # noqa: PTH207
-        inside = os.path.isdir(path) and folder.path.resolve().is_relative_to(path.resolve())  # noqa: PTH112
-        if inside and (has_user_files or folder.path.resolve() == path.resolve()):
+    for source in (*settings.data, *settings.valid_data):
+        folder.protect(places_of(source))
+        if is_same(folder.path, expanded(source)):
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")
-    if settings.overwrite:
-        folder.refuse_conflicting_files()
+    if settings.overwrite or settings.resume:
+        folder.refuse_conflicting_files(new=settings.overwrite, adapter=bool(settings.lora_rank))
 
 
 def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) -> None:

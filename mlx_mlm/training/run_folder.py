@@ -4,19 +4,30 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import LOCK, PARTIAL, is_finder_file, locked, replacing, sync, write_text
-from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES
-from mlx_mlm.training.adapters import RESULT_FILES
-from mlx_mlm.training.checkpoints import Checkpoints, check_version
+from mlx_mlm.common.files import (
+    MANIFEST,
+    check_version,
+    is_temporary_name,
+    replacing,
+    sync,
+    temporary_prefix,
+    write_text,
+)
+from mlx_mlm.common.outputs import check_kind, checked_folder, expanded, is_empty, locked_folder, staging_folder
+from mlx_mlm.common.ownership import RUN, OwnFiles
+from mlx_mlm.pretrained.model_folder import refuse_side_files
+from mlx_mlm.pretrained.saving import MODEL_FILES
+from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, PEFT_WEIGHTS
+from mlx_mlm.training.adapters import ADAPTER
+from mlx_mlm.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
 RECORD, METRICS, CARD, REPORT = "run.json", "metrics.jsonl", "README.md", "report.html"
-RUN_FILES = (*reversed(RESULT_FILES), CARD, REPORT, METRICS, RECORD)
 CLEARING = "clearing"  # in the record while files of an earlier run may still be in the folder
 
 Record = dict[str, Any]
@@ -24,42 +35,27 @@ Record = dict[str, Any]
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.path = expanded(path)
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
 
     def check(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise MlxMlmError(f"{self.path} is a file. --output names a folder.")
-
-    def in_use(self) -> MlxMlmError:
-        return MlxMlmError(f"Another run is using {self.path}. Stop it, or choose another --output.")
+        self.path = checked_folder(self.path)
 
     @contextmanager
     def locked_for_run(self) -> Iterator[None]:
-        """Lock the folder against other runs. If it was created here and is still empty at the end, remove it."""
-        made = not self.path.exists()
-        with ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(self.path / LOCK, wait=False))
-            except BlockingIOError:
-                raise self.in_use() from None
-            except OSError as error:
-                raise MlxMlmError(
-                    f"{self.path} cannot be written: {error.strerror}. Choose another --output."
-                ) from None
-            try:
-                yield
-            finally:
-                if not (self.path / RECORD).exists():
-                    with suppress(OSError):
-                        (self.path / LOCK).unlink()
-                        if made:
-                            self.path.rmdir()
+        """Lock the folder against other commands, and remove the temporary files of a run that was killed."""
+        with locked_folder(self.path):
+            prefixes = tuple(temporary_prefix(Path(name)) for name in (RECORD, METRICS, REPORT, MANIFEST))
+            for path in self.path.glob(".*"):
+                if is_temporary_name(path.name) and path.name.startswith(prefixes):
+                    path.unlink()
+            yield
 
     def is_empty(self) -> bool:
-        names = (path.name for path in self.path.iterdir()) if self.path.is_dir() else ()
-        return all(name == LOCK or is_finder_file(name) or (name.startswith(".") and PARTIAL in name) for name in names)
+        return is_empty(self.path)
 
     def read_record(self) -> Record | None:
         path = self.path / RECORD
@@ -82,39 +78,47 @@ class RunFolder:
     def protect(self, being_read: Iterable[Path]) -> None:
         """Raise an error if writing this folder would destroy any of these files."""
         # Compare inodes and not names, because of links and of file systems that ignore case.
-        ours = {_identity(self.path / name) for name in RUN_FILES} | {_identity(self.checkpoints.folder.resolve())}
+        names = (*OwnFiles(self.path).names, *MODEL_FILES, CARD, REPORT, METRICS, RECORD)
+        ours = {_identity(self.path / name) for name in names} | {_identity(self.checkpoints.folder.resolve())}
         ours.discard(None)
         for path in being_read if ours else ():
             if not ours.isdisjoint(map(_identity, (path, path.resolve(), *path.resolve().parents))):
                 raise MlxMlmError(f"This run reads {path}, and would replace it. Choose another --output.")
 
-    def refuse_conflicting_files(self) -> None:
-        """Refuse a folder with files that a run would replace or that would change its model. They are not removed."""
-        if (self.path / CARD).exists() and not (self.path / RECORD).exists():
-            raise MlxMlmError(
-                f"{self.path / CARD} was not written by a run, and a run would replace it. "
-                "Move it away, or choose another --output."
-            )
-        if stale := [name for name in OLD_SIDE_FILES if (self.path / name).exists()]:
-            raise MlxMlmError(
-                f"{self.path} holds {' and '.join(stale)} of another model, which transformers would apply to this "
-                "one. Move that away, or choose another --output."
-            )
+    def check_is_run(self) -> None:
+        """Refuse a folder that is neither empty nor that of a run."""
+        check_kind(OwnFiles(self.path), RUN)
+
+    def refuse_conflicting_files(self, *, new: bool, adapter: bool) -> None:
+        """Refuse now, and not after training, if the result would replace a user's file or be changed by one."""
+        own = OwnFiles(self.path)
+        own.refuse_others([*MODEL_FILES, CARD])
+        if adapter:
+            own.refuse_others(f"{ADAPTER}/{name}" for name in (PEFT_WEIGHTS, PEFT_CONFIG))
+        if new:
+            refuse_side_files(own)
 
     def start(self, record: Record) -> None:
         """Remove what an earlier run wrote, and nothing else.
 
         The new record is written first. If the process is killed, the folder holds either the earlier run or this one.
         """
+        own = OwnFiles(self.path)
         self.write_record(record | {CLEARING: True})
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step)
         if self.checkpoints.folder.is_dir():
             sync(self.checkpoints.folder)
-        for name in RUN_FILES:
-            if name != RECORD:
-                (self.path / name).unlink(missing_ok=True)
-        sync(self.path)
+        for name in (REPORT, METRICS):
+            (self.path / name).unlink(missing_ok=True)
+        own.clear(RUN)
+
+    @contextmanager
+    def writing_result(self) -> Iterator[Path]:
+        """Yield an empty folder to fill. Its files then take the place of any earlier result."""
+        with staging_folder(self.path) as staging:
+            yield staging
+            OwnFiles(self.path).replace_with(staging, RUN)
 
     def read_metrics(self) -> Iterator[Record]:
         """Every complete line. The last one can be incomplete if the process was killed."""

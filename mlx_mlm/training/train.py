@@ -15,6 +15,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.files import is_finder_file, write_text
 from mlx_mlm.common.macos import kept_awake
+from mlx_mlm.common.outputs import in_use
 from mlx_mlm.common.settings import PathLike, Settings, declarations
 from mlx_mlm.data.files import printable
 from mlx_mlm.data.sources import check_sources
@@ -142,7 +143,7 @@ def _run(
             reporters = make_reporters(settings, callback)
             stack.enter_context(folder.locked_for_run())
             if settings.resume and folder.read_record() != record:
-                raise folder.in_use()
+                raise in_use(folder.path)
         run = prepare(settings, cluster, folder, record, began, masker)
         loop = Loop(run, reporters)
         try:
@@ -236,8 +237,9 @@ def _write_result(run: Run, result: TrainResult) -> None:
         run.pretrained.model.update(load_snapshot(checkpoint.folder, run.settings).model.parameters())
         checkpoint.restore_extras(run.objective)
     run.objective.write_back_weights()
-    save_result(run.pretrained, run.folder.path, run.settings)
-    run.task.save_beside(run.pretrained, run.objective, run.folder.path)
-    device.check_work()
-    write_text(run.folder.path / CARD, model_card(run, result))
+    with run.folder.writing_result() as staging:
+        save_result(run.pretrained, staging, run.folder.path, run.settings)
+        run.task.save_beside(run.pretrained, run.objective, staging)
+        device.check_work()
+        write_text(staging / CARD, model_card(run, result))
     run.folder.write_record(run.record | {"result": result.as_dict()})

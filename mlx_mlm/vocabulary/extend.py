@@ -24,17 +24,18 @@ from tokenizers import AddedToken
 
 from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.outputs import checked_folder, expanded, is_same
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.loading import Pretrained, load, named_parameters
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of
+from mlx_mlm.pretrained.model_folder import writing_model
 from mlx_mlm.pretrained.saving import save
 from mlx_mlm.pretrained.tensor_names import BIAS, DECODER, EMBEDDING
 from mlx_mlm.pretrained.tokenizer import Tokenizer, is_word_character
-from mlx_mlm.pretrained.tokenizer_files import remove_side_files
 from mlx_mlm.vocabulary.settings import ExtendSettings
-from mlx_mlm.vocabulary.train import output_folder, read_sample, tokens_per_word
+from mlx_mlm.vocabulary.train import read_sample, tokens_per_word
 
 LONGEST_WORD = 48
 SPACE = "▁"
@@ -196,10 +197,17 @@ def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keyw
     """
     settings = ExtendSettings.build({"data": data, **options})
     check_sources(settings.data)
-    folder = output_folder(settings.output, overwrite=settings.overwrite)
-    pretrained = load(settings.locate(settings.model))
-    if folder.exists() and folder.samefile(pretrained.folder):
+    folder = checked_folder(settings.output)
+    model = settings.locate(settings.model)
+    if is_same(folder, expanded(model)):
         raise MlxMlmError(f"{folder} is the model to extend. Choose another --output.")
+    with writing_model(folder, overwrite=settings.overwrite, models=[model], data=settings.data) as staging:
+        extension = _write_extended(staging, settings)
+    return dataclasses.replace(extension, output=folder)
+
+
+def _write_extended(folder: Path, settings: ExtendSettings) -> Extension:
+    pretrained = load(settings.locate(settings.model))
     old = pretrained.tokenizer
     rules = whole_words(old.backend, settings.model)
     sample = read_sample(settings.data, settings, settings.sample_size)
@@ -213,7 +221,6 @@ def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keyw
     make_plain(pretrained.model)
     extended = dataclasses.replace(_with_rows(pretrained, first, list(pieces.values())), tokenizer=new)
     save(extended, folder)
-    remove_side_files(folder)
     before, after = (tokens_per_word(tokenizer, sample) for tokenizer in (old, new))
     return Extension(folder, tuple(pieces), extended.config.vocab_size, before, after)
 

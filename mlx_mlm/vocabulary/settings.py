@@ -19,7 +19,7 @@ class SampleSettings(ReadOptions):
     sample_size: int = setting(
         SAMPLE_CHARACTERS, "Of a longer corpus, use this many characters, drawn from all of it.", minimum=10_000
     )
-    overwrite: bool = setting(False, "Replace what --output holds.")
+    overwrite: bool = setting(False, "Replace an earlier result in --output.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ import heapq
 import io
 import json
 import logging
-import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +15,10 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from mlx_mlm import keywords
+from mlx_mlm.common import ownership
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import LOCK, write_text
+from mlx_mlm.common.files import write_text
+from mlx_mlm.common.outputs import checked_folder, writing_folder
 from mlx_mlm.common.progress import progress
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.files import Notes
@@ -28,9 +29,10 @@ from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.t5 import ROLES
+from mlx_mlm.pretrained.model_folder import refuse_side_files
 from mlx_mlm.pretrained.text_files import to_json
 from mlx_mlm.pretrained.tokenizer import SENTINELS, Tokenizer, with_sentinels
-from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, remove_side_files, tokenizer_config_json
+from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, tokenizer_config_json
 from mlx_mlm.vocabulary.settings import MIN_VOCABULARY, TokenizerSettings
 
 # The family whose special tokens each kind takes.
@@ -65,16 +67,16 @@ def train_tokenizer(
     The options are the flags of ``mlx-mlm tokenizer train``, with underscores: ``output``, ``kind``, ``vocab_size``...
     """
     settings = TokenizerSettings.build({"data": data, **options})
-    folder = output_folder(settings.output, overwrite=settings.overwrite)
-    if (folder / CONFIG).exists():
-        raise MlxMlmError(f"{folder} holds a model, which another tokenizer would ruin. Choose another --output.")
-    sample = read_sample(settings.data, settings, settings.sample_size)
+    folder = checked_folder(settings.output)
     roles = FAMILIES[_FAMILY_OF_KIND[settings.kind]].special_tokens
-    tokenizer = learn(sample, settings.kind, settings.vocab_size, roles, lowercase=settings.lowercase)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_text(folder / TOKENIZER, tokenizer.backend.to_str())
-    write_text(folder / TOKENIZER_CONFIG, to_json(tokenizer_config_json(tokenizer)))
-    remove_side_files(folder)
+    with writing_folder(folder, ownership.TOKENIZER, overwrite=settings.overwrite, reads=settings.data) as staging:
+        if (folder / CONFIG).exists():
+            raise MlxMlmError(f"{folder} holds a model, which another tokenizer would ruin. Choose another --output.")
+        refuse_side_files(ownership.OwnFiles(folder))
+        sample = read_sample(settings.data, settings, settings.sample_size)
+        tokenizer = learn(sample, settings.kind, settings.vocab_size, roles, lowercase=settings.lowercase)
+        write_text(staging / TOKENIZER, tokenizer.backend.to_str())
+        write_text(staging / TOKENIZER_CONFIG, to_json(tokenizer_config_json(tokenizer)))
     return TrainedTokenizer(folder, settings.kind, tokenizer.size, tokens_per_word(tokenizer, sample))
 
 
@@ -277,17 +279,3 @@ def tokens_per_word(tokenizer: Tokenizer, sample: Sequence[str]) -> float:
     parts = list(sample[:MEASURED_PARTS])
     tokens = sum(map(len, backend.encode_batch_fast(parts, add_special_tokens=False)))
     return tokens / max(1, sum(len(part.split()) for part in parts))
-
-
-def output_folder(name: str, *, overwrite: bool) -> Path:
-    """Check that writing to this folder overwrites nothing by accident. The folder is not created."""
-    if not name.strip():
-        raise MlxMlmError("--output is empty. Name a folder.")
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if folder.exists() and not folder.is_dir():
-        raise MlxMlmError(f"{folder} is a file. Give a folder to write to.")
-    if (folder / LOCK).exists():
-        raise MlxMlmError(f"{folder} holds a training run. Choose another --output.")
-    if not overwrite and folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise MlxMlmError(f"The folder {folder} is not empty. Choose another --output, or pass --overwrite.")
-    return folder

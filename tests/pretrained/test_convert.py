@@ -25,7 +25,7 @@ from tests.support.tiny import FAMILIES, make_tiny
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
 
 
 def round_trip(source, tmp_path):
@@ -99,25 +99,13 @@ def test_a_weight_too_large_for_float16_is_refused_and_nothing_is_lost(bert):
     before = contents(bert)
     with pytest.raises(MlxMlmError, match=r"cls\.predictions\.bias holds values too large"):
         convert(bert, bert, to="hf", dtype="float16", overwrite=True)
-    assert contents(bert) == before
+    assert contents(bert) == before and not list(bert.glob(".*"))
 
 
 def test_a_folder_converts_onto_itself(bert, tiny_bert):
     for layout in ("mlx", "hf"):
         assert_same_parameters(load(convert(bert, bert, to=layout, overwrite=True)), load(tiny_bert))
     assert bits(read_tensors(bert)) == bits(read_tensors(tiny_bert))
-
-
-def test_a_folder_in_use_is_replaced_only_when_asked_and_keeps_other_files(bert, tiny_modernbert):
-    (bert / "notes.txt").write_text("mine")
-    (bert / "special_tokens_map.json").write_text('{"bos_token": "cat"}')
-    before = contents(bert)
-    with pytest.raises(MlxMlmError, match="--overwrite"):
-        convert(tiny_modernbert, bert)
-    assert contents(bert) == before
-    convert(tiny_modernbert, bert, overwrite=True)
-    assert sorted(contents(bert)) == sorted([*MODEL_FILES, "notes.txt"])
-    assert_same_parameters(load(bert), load(tiny_modernbert))
 
 
 def test_the_default_destination_is_under_weights(bert, tmp_path, monkeypatch):

@@ -85,7 +85,7 @@ def test_logits_and_gradients_are_peft_s(tiny_of, family, bits, path, tmp_path):
         np.testing.assert_allclose(our_logits(pretrained), their_logits(tiny), atol=1e-4)
     trained = tree_flatten(model.trainable_parameters())
     model.update(tree_unflatten([(name, mx.array(0.1 * random.normal(size=x.shape))) for name, x in trained]))
-    save_result(pretrained, tmp_path, settings)
+    save_result(pretrained, tmp_path, tmp_path, settings)
 
     selected = random.random(IDS.shape) < 0.3
     theirs = with_peft(tmp_path)

@@ -102,7 +102,7 @@ def test_overwrite_never_removes_what_is_being_read(job, finished, tmp_path, set
 def test_overwrite_spares_a_readme_that_no_run_wrote(job, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/README.md").write_text("My project")
-    with pytest.raises(MlxMlmError, match="was not written by a run"):
+    with pytest.raises(MlxMlmError, match="mlx-mlm did not write it"):
         job(overwrite=True)
     assert (tmp_path / "run/README.md").read_text() == "My project"
 
@@ -110,7 +110,7 @@ def test_overwrite_spares_a_readme_that_no_run_wrote(job, tmp_path):
 def test_overwrite_refuses_to_leave_another_tokenizers_files_beside_the_result(job, finished):
     (finished / "special_tokens_map.json").write_text('{"mask_token": "<mask>"}')
     before = contents(finished)
-    with pytest.raises(MlxMlmError, match=r"special_tokens_map\.json of another model"):
+    with pytest.raises(MlxMlmError, match=r"special_tokens_map\.json was not written by mlx-mlm.*would apply it"):
         job(overwrite=True)
     assert contents(finished) == before
 

@@ -25,8 +25,8 @@ from tests.support.tiny import make_tiny
 def start(corpus, tmp_path):
     def start(model, data=corpus, **options):
         options = {"max_seq_length": 48, "batch_size": 4, "valid_fraction": 0, "dtype": "float32"} | options
-        settings = TrainSettings(model=model, data=data, output=tmp_path, overwrite=True, **options)
-        run = prepare(settings, Cluster(), RunFolder(tmp_path), None, 0.0)
+        settings = TrainSettings(model=model, data=data, output=tmp_path / "run", **options)
+        run = prepare(settings, Cluster(), RunFolder(tmp_path / "run"), None, 0.0)
         size = run.plan.micro_batch_size
         return run, step_batches(
             run.objective, run.train_rows, seed=0, batch_size=run.batch_size, micro_batch_size=size

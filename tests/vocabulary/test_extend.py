@@ -138,7 +138,7 @@ def test_an_old_entry_that_no_merge_leads_to_stays_unused():
 def test_bad_requests_are_refused_and_nothing_is_written(tiny_bert, domain, tmp_path):
     for options, message in [
         ({"min_count": 1000}, "nothing to add"),
-        ({"output": tiny_bert}, "not empty"),
+        ({"output": tiny_bert}, "is the model to extend"),
         ({"output": tiny_bert, "overwrite": True}, "is the model to extend"),
         ({"add": 0}, "--add must be at least 1"),
     ]:

@@ -112,7 +112,7 @@ def test_bad_requests_are_refused_and_nothing_is_lost(text, tiny_bert, tmp_path)
     empty.write_text("\n")
     for options, message in [
         ({"output": model}, "not empty"),
-        ({"output": model, "overwrite": True}, "holds a model"),
+        ({"output": model, "overwrite": True}, "mlx-mlm did not write it"),
         ({"output": empty}, "is a file"),
         ({"vocab_size": 100}, "at least 261"),
         ({"data": empty}, "no text"),
