@@ -11,7 +11,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.documents import Documents, among, hold_out, join, resize
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.sources import check_sources, held_out_files, log_splits, open_source
+from mlx_mlm.data.sources import check_sources, held_out_files, open_source, training_files
 from mlx_mlm.data.store import tokenized
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -66,16 +66,10 @@ def load_corpus(
     parts, valid_parts = [], []
     for name in sources:
         with open_source(name) as source:
-            use_split = (
-                "train" in source.splits and "valid" in source.splits and valid_fraction is None and not valid_sources
-            )
-            if "train" in source.splits:
-                log_splits(source, {"train": "training"} | ({"valid": "validation"} if use_split else {}))
-            parts.append(tokenized(source.splits.get("train", source.files), name, tokenizer, options))
-            if use_split:
-                valid_parts.append(
-                    tokenized(source.splits["valid"], f"the validation split of {name}", tokenizer, options)
-                )
+            train_files, valid_files = training_files(source, validate=valid_fraction is None and not valid_sources)
+            parts.append(tokenized(train_files, name, tokenizer, options))
+            if valid_files:
+                valid_parts.append(tokenized(valid_files, f"the validation split of {name}", tokenizer, options))
     if valid_fraction != 0:
         valid_parts += [_held_out_part(name, ("valid", "test"), tokenizer, options) for name in valid_sources]
 

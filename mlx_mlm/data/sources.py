@@ -6,25 +6,24 @@ import json
 import logging
 import os
 import re
+import shlex
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK
 from mlx_mlm.data.files import File, listing, printable, require
+from mlx_mlm.data.splits import looks_held_out, names_held_out, parts_of_card, size_of, splits_of_files, splits_of_parts
 
 log = logging.getLogger(__name__)
 
 STDIN = "-"
 HUB_PREFIX = "hf:"
-_SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
-    ("valid", "validation", "val", "dev", "devel"), "valid"
-)
 _README_OR_LICENCE = re.compile(r"(?i)(readme|licen[cs]e|copying)(\.(md|txt|rst))?")
 _SYSTEM_FILE = re.compile(r"(?is)\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|icon\r")
 
@@ -36,6 +35,9 @@ class Source:
     name: str
     files: list[File]
     splits: dict[str, list[File]]
+    folder: Path | None = None  # the folder that was named, or the one that holds all the matches of a pattern
+    is_pattern: bool = False
+    parts: dict[str, list[File]] = field(default_factory=dict)  # the splits of a data set, under its own names
 
 
 def check_sources(sources: Sequence[str]) -> None:
@@ -66,7 +68,9 @@ def open_source(name: str) -> Iterator[Source]:
         yield Source(name, [File(path, printable(name))], {})
     elif name != STDIN and os.path.isdir(path):  # noqa: PTH112
         files = _files(name, [path])
-        yield Source(name, files, _splits(files, path))
+        parts = _saved_parts(path, files) or parts_of_card(path, files)
+        splits = splits_of_parts(parts) if len(parts) > 1 else splits_of_files(files, path)
+        yield Source(name, files, splits, path, parts=parts if len(parts) > 1 else {})
     elif name == STDIN or os.path.exists(path):  # noqa: PTH110
         # A pipe can be read only once, and its content has to be known before the token store is searched.
         with tempfile.NamedTemporaryFile(prefix="mlx-mlm-") as copy:
@@ -79,25 +83,82 @@ def open_source(name: str) -> Iterator[Source]:
             yield Source(name, [File(Path(copy.name), "standard input" if name == STDIN else printable(name))], {})
     elif name.startswith(HUB_PREFIX):
         parts = _download_splits(name)
-        splits = {_SPLITS[split]: files for split, files in parts.items() if split in _SPLITS}
-        yield Source(name, [file for files in parts.values() for file in files], splits)
+        yield Source(name, [file for files in parts.values() for file in files], splits_of_parts(parts), parts=parts)
     else:
-        yield Source(name, _files(name, sorted(map(Path, _matches(expanded)))), {})
+        files = _files(name, sorted(map(Path, _matches(expanded))))
+        folder = Path(os.path.commonpath([file.path.parent for file in files]))
+        yield Source(name, files, splits_of_files(files, folder), folder, is_pattern=True)
+
+
+def training_files(source: Source, *, validate: bool, notices: bool = True) -> tuple[list[File], list[File]]:
+    """The files to train on, and if ``validate``, those of the source's own validation split."""
+    if "train" not in source.splits:
+        _refuse_to_mix(source)
+        if notices:
+            _warn_if_held_out(source)
+        return source.files, []
+    valid = source.splits.get("valid", []) if validate else []
+    if notices:
+        _log_splits(source, {"train": "training"} | ({"valid": "validation"} if valid else {}))
+    return source.splits["train"], valid
 
 
 def held_out_files(source: Source, preferred: Sequence[str]) -> tuple[list[File], str]:
     """The files of the first ``preferred`` split that a source has, or else all its files, and a name for messages."""
     for split in preferred:
         if split in source.splits:
-            log_splits(source, {split: "evaluation"})
+            _log_splits(source, {split: "evaluation"})
             return source.splits[split], f"the {split} split of {source.name}"
+    _refuse_to_mix(source)
     return source.files, source.name
 
 
-def log_splits(source: Source, uses: dict[str, str]) -> None:
-    used = ", ".join(f"its {split} split for {use}" for split, use in uses.items())
-    unread = len(source.files) - sum(len(source.splits[split]) for split in uses)
-    log.info("%s: using %s%s.", source.name, used, f" (other files left unread: {unread:,})" if unread else "")
+def _refuse_to_mix(source: Source) -> None:
+    if len(source.parts) < 2:
+        return
+    first, files = next(iter(source.parts.items()))
+    if source.folder is None:
+        repository, config, _ = _hub_name(source.name)
+        example = f"{HUB_PREFIX}{repository}:{config}:{first}"
+    else:
+        example = str(files[0].path.parent if files[0].suffix == ".arrow" else files[0].path)
+    names = listing([printable(name, 40) for name in source.parts], limit=30)
+    raise MlxMlmError(
+        f"{source.name} has the splits {names}, and their names do not say which to use. "
+        f"Name each one that you want, as in --data {shlex.quote(printable(example))}."
+    )
+
+
+def _warn_if_held_out(source: Source) -> None:
+    if source.parts:
+        names = [f"{source.name} ({printable(name)})" for name in source.parts if names_held_out(name)]
+    else:
+        names = [file.name for file in source.files if looks_held_out(file, source.folder)]
+    if names:
+        log.warning(
+            "Training on what is named like test or validation data: %s. A score on that data will be too high. "
+            "To hold it out, name it with --valid-data and not with --data.",
+            listing(names, limit=10),
+        )
+
+
+def _log_splits(source: Source, uses: dict[str, str]) -> None:
+    """Name the files of each use. Leaving out much that belongs to no split is worth a warning."""
+    used = [file for split in uses for file in source.splits[split]]
+    parts = [f"its {split} split for {use} ({_names(source, source.splits[split])})" for split, use in uses.items()]
+    unread = sorted(set(source.files) - set(used), key=lambda file: file.path)
+    unassigned = list(set(unread) - {file for files in source.splits.values() for file in files})
+    level = logging.WARNING if not source.parts and 2 * size_of(unassigned) > size_of(used) else logging.INFO
+    rest = f" Files left unread: {len(unread):,} ({_names(source, unread)})." if unread else ""
+    log.log(level, "%s: using %s.%s", source.name, ", ".join(parts), rest)
+
+
+def _names(source: Source, files: Sequence[File]) -> str:
+    """The data set's own names for the splits that hold ``files``, or else the names of the files."""
+    names = [name for name, part in source.parts.items() if set(part) & set(files)]
+    if not names:
+        names = [str(file.path.relative_to(source.folder)) if source.folder else file.name for file in files[:10]]
+    return listing([printable(name) for name in names], len(names) if source.parts else len(files), limit=5)
 
 
 def _matches(pattern: str) -> Iterator[str]:
@@ -156,35 +217,25 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
     return [File(path, printable(str(path)), optional=True) for path in found]
 
 
-def _splits(files: Sequence[File], folder: Path) -> dict[str, list[File]]:
-    """The files of each split, if their names show splits. ``blood-test.txt`` among other notes is not a test split."""
-    exact: dict[str, list[File]] = {}
-    loose: dict[str, list[File]] = {}
-    for file in files:
-        relative = file.path.relative_to(folder)
-        if split := _SPLITS.get(relative.parts[0].lower().partition(".")[0]):
-            exact.setdefault(split, []).append(file)
-        named = {_SPLITS[word] for word in re.findall(r"[a-z]+", str(relative).lower()) if word in _SPLITS}
-        if split or len(named) == 1:
-            loose.setdefault(split or named.pop(), []).append(file)
-    if len(loose) > 1 and sum(map(len, loose.values())) == len(files):
-        return loose
-    return exact if len(exact) > 1 else {}
+def _hub_name(name: str) -> tuple[str, str, str]:
+    """The repository, the configuration and the split of ``hf:NAME:CONFIG:SPLIT``. The last two may be empty."""
+    repository, config, split = [*name.removeprefix(HUB_PREFIX).split(":", 2), "", ""][:3]
+    return repository, config, split
 
 
 def _check_hub_name(name: str) -> None:
-    if not name.removeprefix(HUB_PREFIX).partition(":")[0]:
+    if not _hub_name(name)[0]:
         raise MlxMlmError(f"{name} names no data set. Write {HUB_PREFIX}OWNER/NAME or {HUB_PREFIX}OWNER/NAME:CONFIG.")
     require("datasets", name)
 
 
 def _download_splits(name: str) -> dict[str, list[File]]:
-    """The files of each split of ``hf:NAME`` or ``hf:NAME:CONFIG``."""
+    """The files of each split of a data set on the Hub, or of the one that ``name`` chooses."""
     import datasets
 
     from mlx_mlm.pretrained.hub_retries import with_retries
 
-    repository, _, config = name.removeprefix(HUB_PREFIX).partition(":")
+    repository, config, wanted = _hub_name(name)
     # Releases before 4 would offer to run a data set's own script.
     no_scripts = {"trust_remote_code": False} if int(datasets.__version__.partition(".")[0]) < 4 else {}
     try:
@@ -194,10 +245,21 @@ def _download_splits(name: str) -> dict[str, list[File]]:
             f"Cannot load the data set {name}: {printable(' '.join(str(error).split()), 600)} "
             f"Check the name and the network; a configuration is chosen with {HUB_PREFIX}{repository}:CONFIG."
         ) from error
+    if wanted and wanted not in splits:
+        names = listing([printable(str(split), 40) for split in splits], limit=30)
+        raise MlxMlmError(f'{HUB_PREFIX}{repository} has no split "{printable(wanted)}". Its splits are {names}.')
     return {
         str(split): [File(Path(entry["filename"]), f"{name} ({split})") for entry in part.cache_files]
         for split, part in splits.items()
+        if wanted in ("", split)
     }
+
+
+def _saved_parts(folder: Path, files: Sequence[File]) -> dict[str, list[File]]:
+    """The files of each split of a data set that ``save_to_disk`` wrote with several."""
+    if not (folder / "dataset_dict.json").is_file():
+        return {}
+    return {split.name: [file for file in files if split in file.path.parents] for split in _saved_files(folder)}
 
 
 def _saved_files(folder: Path) -> list[Path]:

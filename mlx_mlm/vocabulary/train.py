@@ -24,7 +24,7 @@ from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.files import Notes
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import read_texts
-from mlx_mlm.data.sources import check_sources, open_source
+from mlx_mlm.data.sources import check_sources, open_source, training_files
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families import FAMILIES
@@ -253,7 +253,8 @@ def read_sample(sources: Sequence[str], options: ReadOptions, characters: int, *
 def _texts(sources: Sequence[str], options: ReadOptions, notices: bool) -> Iterator[str]:
     for name in sources:
         with open_source(name) as source:
-            files, notes = source.splits.get("train", source.files), Notes()
+            files, _ = training_files(source, validate=False, notices=notices)
+            notes = Notes()
             with progress(f"Reading {name}", sum(file.stat().st_size for file in files)) as advance:
                 yield from read_texts(files, options, notes, advance)
             if notices:

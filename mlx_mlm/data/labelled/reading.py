@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.files import File, Notes, NotText, printable
-from mlx_mlm.data.sources import Source, check_sources, held_out_files, log_splits, open_source
+from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, training_files
 
 log = logging.getLogger(__name__)
 
@@ -117,8 +117,8 @@ def read_training(
     for name in sources:
         with open_source(name) as opened:
             source = reading.arrange(opened)
-            valid_files = _validation_files(source, wanted=fraction is None and not valid_sources)
-            parts.append(_read_part(source.splits.get("train", source.files), name, "training", reading.read))
+            train_files, valid_files = training_files(source, validate=fraction is None and not valid_sources)
+            parts.append(_read_part(train_files, name, "training", reading.read))
             if valid_files:
                 parts.append(_read_part(valid_files, f"the validation split of {name}", "held out", reading.read))
     given = [item for part in parts if part.use == "training" for item in part.items]
@@ -148,14 +148,6 @@ def _read_part(files: Sequence[File], name: str, use: str, reader: Reader) -> Pa
     if len(items) > MAX_ITEMS:
         raise MlxMlmError(f"{name} has over {MAX_ITEMS:,} examples, which is the limit. Give a sample.")
     return Part(name, use, files, notes, items)
-
-
-def _validation_files(source: Source, *, wanted: bool) -> list[File]:
-    if "train" not in source.splits:
-        return []
-    use_valid = wanted and "valid" in source.splits
-    log_splits(source, {"train": "training"} | ({"valid": "validation"} if use_valid else {}))
-    return source.splits["valid"] if use_valid else []
 
 
 def _held_out(items: list[Item], budget: float, group: Callable[[Item], object]) -> tuple[list[Item], list[Item]]:
