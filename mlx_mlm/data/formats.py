@@ -19,6 +19,9 @@ from mlx_mlm.data.files import (
     require,
     too_long,
 )
+from mlx_mlm.data.headers import Column, has_column
+from mlx_mlm.data.json_layouts import array_records, object_records
+from mlx_mlm.data.options import ReadOptions
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _BATCH_ROWS = 256
@@ -39,33 +42,22 @@ def looks_like_json(head: str) -> bool:
     return mostly or bool(_OPENS_OBJECT.match(head) or _OPENS_STRINGS.match(head))
 
 
-def read_json(file: File, blocks: Iterable[str], notes: Notes, *, json_lines: bool) -> Iterator[Record]:
-    """The values of a JSON file. In ``json_lines``, a single object is a record, and never a container of records."""
-    values = _values(file, iter(blocks), notes)
+def read_json(
+    file: File, blocks: Iterable[str], options: ReadOptions, notes: Notes, column: Column, *, rows: bool
+) -> Iterator[Record]:
+    """The records of a file that may be one object or array. With ``rows``, an array of rows is a table."""
+    values = read_json_lines(file, blocks, notes)
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and isinstance(first[0][1], dict) and not json_lines:
+    if len(first) == 1 and isinstance(first[0][1], dict):
         line, only = first[0]
-        return ((line, record) for record in _unwrapped(only))
-    return itertools.chain(first, values)
+        return ((line, record) for record in object_records(file, only, options, notes, column))
+    values = itertools.chain(first, values)
+    return array_records(file, values, column) if rows else values
 
 
-def _unwrapped(value: dict[str, Any]) -> list[Any]:
-    """The records of a file that is one object: ``{"data": [...]}``, a list for each column, or the object itself."""
-    lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
-    if any(key.lower() == "text" and isinstance(item, str) for key, item in value.items()):
-        return [value]
-    if any(key.lower() in ("tokens", "words") and isinstance(item[0], str) for key, item in lists.items()):
-        return [value]  # one sentence, with a tag for each word
-    tables = [item for item in lists.values() if isinstance(item[0], dict)]
-    if len(tables) == 1:
-        return tables[0]
-    if len(lists) == len(value) and len({len(item) for item in lists.values()}) == 1:
-        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    return [value]
-
-
-def _values(file: File, blocks: Iterator[str], notes: Notes) -> Iterator[Record]:
+def read_json_lines(file: File, blocks: Iterable[str], notes: Notes) -> Iterator[Record]:
     """Top-level values with their lines. An array gives its items, so it need not fit in memory."""
+    blocks = iter(blocks)
     buffer = ""
     position = 0
     line = 1
@@ -139,8 +131,8 @@ def is_columnar(file: File) -> bool:
     return file.suffix in (".parquet", ".arrow") or _magic(file).startswith((_PARQUET, _ARROW_FILE))
 
 
-def read_columnar(file: File, advance: Callable[[float], None]) -> Iterator[Record]:
-    """Rows as dicts, numbered from 1."""
+def read_columnar(file: File, advance: Callable[[float], None], only: str | None = None) -> Iterator[Record]:
+    """Rows as dicts, numbered from 1. If the file has a column called ``only``, no other is read."""
     require("pyarrow", file.name)
     import pyarrow
 
@@ -148,17 +140,35 @@ def read_columnar(file: File, advance: Callable[[float], None]) -> Iterator[Reco
     expanded = 0
     number = 1
     try:
-        for batch, share in _batches(file):
+        for batch, share in _batches(file, only):
             expanded += batch.nbytes
             check_expansion(file, stored, expanded)
             for start in range(0, len(batch), _BATCH_ROWS):
-                yield from enumerate(batch.slice(start, _BATCH_ROWS).to_pylist(), number + start)
+                yield from enumerate(_rows(batch.slice(start, _BATCH_ROWS)), number + start)
             number += len(batch)
             advance(share * stored)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise MlxMlmError(
             f"{file.name} is damaged, or is not Parquet or Arrow ({printable(str(error))}). Get a complete copy."
         ) from None
+
+
+def _rows(batch: Any) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names
+    return (dict(zip(names, row, strict=True)) for row in zip(*map(_cells, batch.columns), strict=True))
+
+
+def _cells(column: Any) -> list[Any]:
+    """A value that Python cannot hold, such as a date after the year 9999, must not stop the other columns."""
+    import pyarrow
+
+    with suppress(pyarrow.ArrowException, OverflowError, ValueError):
+        return column.to_pylist()
+    if len(column) > 1:
+        return [_cells(column.slice(index, 1))[0] for index in range(len(column))]
+    with suppress(pyarrow.ArrowException, ValueError):
+        return column.cast(pyarrow.string()).to_pylist()
+    return [b""]  # It is refused as binary data if it is used.
 
 
 def class_names(file: File, column: tuple[str, ...]) -> list[str]:
@@ -178,23 +188,30 @@ def _magic(file: File) -> bytes:
         return handle.read(8)
 
 
-def _batches(file: File) -> Iterator[tuple[Any, float]]:
+def _batches(file: File, only: str | None = None) -> Iterator[tuple[Any, float]]:
     """Record batches, each with its share of the file."""
     import pyarrow
     import pyarrow.parquet
+
+    def wanted(names: list[str]) -> list[str]:
+        return [name for name in names if only and has_column([name], only)] or names
 
     magic, stored = _magic(file), file.stat().st_size
     with pyarrow.memory_map(str(file.path)) as source:
         if magic == _ARROW_FILE:
             reader = pyarrow.ipc.open_file(source)
             for index in range(reader.num_record_batches):
-                yield reader.get_batch(index), 1 / reader.num_record_batches
+                yield _selected(reader.get_batch(index), wanted(reader.schema.names)), 1 / reader.num_record_batches
         elif file.suffix == ".arrow" or magic.startswith(_ARROW_STREAM):
             for batch in pyarrow.ipc.open_stream(source):
-                yield batch, batch.nbytes / stored
+                yield _selected(batch, wanted(batch.schema.names)), batch.nbytes / stored
         else:
             table = pyarrow.parquet.ParquetFile(source)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             check_expansion(file, stored, sum(group.total_byte_size for group in groups))
-            for batch in table.iter_batches(_BATCH_ROWS):
+            for batch in table.iter_batches(_BATCH_ROWS, columns=wanted(table.schema_arrow.names) if only else None):
                 yield batch, len(batch) / table.metadata.num_rows
+
+
+def _selected(batch: Any, names: list[str]) -> Any:
+    return batch.select([index for index, name in enumerate(batch.schema.names) if name in names])

@@ -18,7 +18,7 @@ _USUAL_NAME = re.compile(
     r"|description|doc|document|entry|feedback|headline|hypothesis|id|idx|index|input|intent|item|key|keyword|label"
     r"|language|line|message|name|negative|note|output|paragraph|passage|phrase|positive|premise|product|prompt|query"
     r"|question|rating|response|review|score|sentence|sentiment|source|string|subject|summary|tag|target|term|text"
-    r"|title|token|topic|tweet|type|url|utterance|[vx]|value|word)s?\d*|\d+"
+    r"|title|token|topic|tweet|type|url|utterance|v|value|word)s?\d*|\d+"
 )
 
 # The name of a column that the caller looks for, or a function that says whether some cells are the header.
@@ -45,13 +45,13 @@ class WholeRow(dict[str, str]):
 def table_records(
     file: File, rows: Iterable[Row], names: list[str], header_line: int, notes: Notes
 ) -> Iterator[Record]:
-    """The rows under the header, as dicts. A column with no name is called by its number, from 1."""
-    keys = _unique(names)
+    """The rows under the header, as dicts."""
+    keys = column_keys(names)
     blank_lines: list[int] = []
 
     def record(cells: list[str]) -> dict[str, str]:
         if len(cells) > len(keys):
-            keys.extend(_unique(names + [""] * (len(cells) - len(names)))[len(keys) :])
+            keys.extend(column_keys(names + [""] * (len(cells) - len(names)))[len(keys) :])
         if not file.every_row:
             return dict(zip(keys, cells, strict=False))
         row = WholeRow(zip(keys, cells + [""] * (len(keys) - len(cells)), strict=True))
@@ -85,7 +85,8 @@ def _repeats(cells: list[str], names: list[str]) -> bool:
     return [text for cell in cells if (text := cell.strip())] == [name for name in names if name]
 
 
-def _unique(names: list[str]) -> list[str]:
+def column_keys(names: list[str]) -> list[str]:
+    """A different key for each column. One with no name is called by its number, from 1."""
     counts = Counter(names)
     keys = []
     for number, name in enumerate(names, 1):
@@ -153,12 +154,12 @@ def _is_name(cell: str, values: list[str]) -> bool:
         return False
     if values and all(map(_NUMBER.fullmatch, values)):
         return True
-    if _is_usual_name(cell) and not any(map(_is_usual_name, values)):
+    if is_usual_name(cell) and not any(map(is_usual_name, values)):
         return True
     return bool(_IDENTIFIER.fullmatch(cell)) and not any(map(_IDENTIFIER.fullmatch, values))
 
 
-def _is_usual_name(cell: str) -> bool:
+def is_usual_name(cell: str) -> bool:
     return not _NUMBER.fullmatch(cell) and all(map(_USUAL_NAME.fullmatch, simplified(cell[:60]).split(" ")))
 
 
@@ -168,7 +169,7 @@ def _stands_out(cell: str, values: list[str]) -> bool:
         return False
     words = [len(value.split()) for value in values]
     return (
-        _is_usual_name(cell)
+        is_usual_name(cell)
         or len(set(values)) <= len(values) / 2  # labels, among which the cell does not occur
         or len(cell.split()) < min(words)
         or len(cell.split()) + 2 <= statistics.median(words)

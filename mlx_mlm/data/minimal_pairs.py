@@ -87,11 +87,9 @@ def _unzipped(file: File, stack: ExitStack) -> list[File]:
 
 def _records(file: File, options: ReadOptions, notes: Notes) -> Iterator[Record]:
     """A short pair looks like a header. So a first row with unknown names is compared with the second row."""
-    found = (
-        each for each in records(file, options, notes, column=_known_columns, expect="rows") if not _is_fence(each)
-    )
+    found = (each for each in records(file, options, notes, column=known_columns, expect="rows") if not _is_fence(each))
     top = list(itertools.islice(found, 2))
-    if not (top and isinstance(top[0][1], dict) and "1" in top[0][1]) or _known_columns(top[0][1]):
+    if not (top and isinstance(top[0][1], dict) and "1" in top[0][1]) or known_columns(top[0][1]):
         return itertools.chain(top, found)
     labels = [len(cells := _cells(row)) == 2 and all(map(_LABEL.fullmatch, cells)) for _, row in top]
     if options.header is None and labels == [True, False]:
@@ -120,7 +118,7 @@ def _two_columns(file: File, line: int, row: dict[str, Any]) -> dict[str, Any]:
     return {"first": row.get("1"), "second": row.get("2")}
 
 
-def _known_columns(names: Iterable[str]) -> tuple[str, str] | None:
+def known_columns(names: Iterable[str]) -> tuple[str, str] | None:
     """The columns of the two texts. If both ``good`` and ``good sentence`` exist, the longer name is the text."""
     present = {_NOUN.sub("", simplified(name)): name for name in sorted(names, key=len)}
     return next(((present[a], present[b]) for a, b in COLUMNS.items() if a in present and b in present), None)
@@ -133,7 +131,7 @@ def _pairs(file: File, found: Iterable[Record], notes: Notes) -> Iterator[Minima
             record = {"first": record[0], "second": record[1]}
         if not isinstance(record, dict):
             raise file.error(line, 'this is not a pair. Write one as {"good": "...", "bad": "..."}.')
-        if not names and not (names := _known_columns(record) or ()):
+        if not names and not (names := known_columns(record) or ()):
             names = ("first", "second") if list(record) == ["first"] else list(record)
             if len(names) != 2:
                 shown = listing([printable(name, 40) for name in record], limit=30) or "none"

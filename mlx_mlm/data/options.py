@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
 
-FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx")
+FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index")
 PACKINGS = ("documents", "concat", "none")
 
 

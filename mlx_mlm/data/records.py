@@ -52,10 +52,11 @@ def _open(
     column: Column,
     expect: Expect,
     advance: Callable[[float], None],
+    only: str | None = None,
 ) -> tuple[str, Iterator[Any]]:
-    """The file's format, and its records; or for plain text, its documents."""
+    """The file's format, and its records; or for plain text, its documents. The caller may need ``only`` one column."""
     if options.format in ("parquet", "arrow") or (options.format is None and formats.is_columnar(file)):
-        return "parquet", formats.read_columnar(file, advance)
+        return "parquet", formats.read_columnar(file, advance, only)
     if options.format == "xlsx" or (options.format in (None, "csv", "tsv") and sheets.is_workbook(file)):
         return "xlsx", sheets.read_sheet(file, options, notes, column, advance, guess_header=expect != "rows")
     blocks = text_blocks(file, options.encoding, notes, advance)
@@ -66,8 +67,10 @@ def _open(
     kind = options.format or _text_format(file, head, options, column, expect)
     if kind == "text":
         return kind, _plain_documents(file, head, blocks, options.split_by, notes)
-    if kind in ("json", "jsonl"):
-        return kind, formats.read_json(file, blocks, notes, json_lines=kind == "jsonl")
+    if kind == "jsonl":
+        return kind, formats.read_json_lines(file, blocks, notes)
+    if kind in ("json", "json-columns", "json-index"):
+        return "json", formats.read_json(file, blocks, options, notes, column, rows=expect != "rows")
     return kind, tables.read_table(file, blocks, options, notes, column, guess_header=expect != "rows")
 
 
@@ -130,7 +133,8 @@ def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
 
 
 def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
-    kind, found = _open(file, options, notes, options.text_field or "text", "documents", advance)
+    column = options.text_field or "text"
+    kind, found = _open(file, options, notes, column, "documents", advance, only=column)
     return found if kind == "text" else field_texts(file, found, options.text_field, notes)
 
 
