@@ -49,7 +49,7 @@ def stream_vectors(
 ) -> Generator[tuple[list[str], np.ndarray], None, None]:
     """As :func:`embed`, but yields batches of texts with their vectors. No texts give one empty batch."""
     settings, loaded = settings_and_model(EmbedSettings, options)
-    given = given_texts(texts, settings)
+    given = given_texts(texts, settings, pairs=False)
     if given and any(len(each) > 1 for each in given):
         raise MlxMlmError("embed takes single texts, and these are pairs. Give a flat list of texts.")
     path = checked_file(settings.output, reads=settings.data, is_ours=_is_vector_file) if settings.output else None

@@ -13,6 +13,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.inference.beam_search import Beam, Row, log_softmax, search_words, shifted
 from mlx_mlm.inference.forward import Forward, features, in_numpy, packed
+from mlx_mlm.inference.given import listed_texts
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch
@@ -82,7 +83,7 @@ def fill_mask(
     settings = FillMaskSettings(
         top_k=top_k, target=target, joint=joint, max_pieces=max_pieces, beams=beams, dtype=dtype
     )
-    texts = [texts] if isinstance(texts, str | bytes) else list(texts)
+    texts = listed_texts(texts)
     for text in (*texts, *settings.target):
         check_text(text)
     pretrained = as_masked_lm(located(model, revision, subfolder), mapped=True)

@@ -1,7 +1,6 @@
 """The texts that a model is run over, given directly or streamed from files, and the rows that they are packed into."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +12,7 @@ from mlx_mlm.data.labelled.examples import Piece, Row
 from mlx_mlm.data.labelled.reading import read_files
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.forward import SHORTEST_ROW
+from mlx_mlm.inference.given import listed_texts
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.ops import device
@@ -31,17 +31,15 @@ class Input(NamedTuple):
     texts: Any
 
 
-def given_texts(texts: Any, settings: InputSettings) -> list[Texts] | None:
-    """The checked texts, or None if they are to be read from ``settings.data``."""
-    if isinstance(texts, os.PathLike):
-        raise MlxMlmError(f"{texts} is a path, not a text. Pass it as data=...")
+def given_texts(texts: Any, settings: InputSettings, *, pairs: bool = True) -> list[Texts] | None:
+    """The checked texts, or None if they are to be read from ``settings.data``. A table may give ``pairs``."""
     if (texts is None) == (not settings.data):
         raise MlxMlmError("Give either texts or --data PATH.")
     if texts is None:
         check_sources(settings.data)
         return None
-    given = [texts] if isinstance(texts, str | bytes) else texts
-    found = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in given]
+    given = listed_texts(texts, settings.text_field, getattr(settings, "pair_field", None), pairs=pairs)
+    found = [each if isinstance(each, tuple) else (each,) for each in given]
     for each in found:
         if len(each) not in (1, 2):
             raise MlxMlmError(f"An input is a text or a pair of texts, and one has {len(each)}.")
@@ -67,10 +65,11 @@ def table_inputs(
 
 
 def file_inputs(settings: InputSettings, read: Callable[[File, Notes], Iterable[T]]) -> Iterator[T]:
-    """The results of ``read`` for each file of ``settings.data``. If a source has splits, its test split is read."""
+    """The results of ``read`` for each file of ``settings.data``. Of a folder with splits, the test split is read."""
     for name in settings.data:
         with open_source(name) as source:
-            yield from read_files(*held_out_files(source, ("test", "valid")), read, "is no text")
+            preferred = () if source.is_pattern else ("test", "valid")
+            yield from read_files(*held_out_files(source, preferred), read, "is no text")
 
 
 def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:

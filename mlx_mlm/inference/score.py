@@ -18,6 +18,7 @@ from mlx_mlm.data.files import Notes
 from mlx_mlm.data.minimal_pairs import MinimalPair, read_pairs
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import Source, check_sources, open_source
+from mlx_mlm.inference.given import listed_pairs, listed_texts
 from mlx_mlm.inference.masked_text import check_text, excerpt
 from mlx_mlm.inference.scorer import ScoredText, Scorer, Text, common_tokens, encode, pseudo_perplexity
 from mlx_mlm.inference.settings import ScoreSettings
@@ -73,8 +74,6 @@ def stream_scores(texts: str | Iterable[str] | None = None, **options: Unpack[ke
     settings, loaded = settings_and_model(ScoreSettings, options)
     if settings.pairs:
         raise MlxMlmError("score takes single texts. For pairs, call score_pairs.")
-    if isinstance(texts, os.PathLike):
-        raise MlxMlmError(f"{texts} is a path, not a text. Pass it as data=...")
     settings.check_input(texts=texts is not None, pairs=False)
     if texts is None:
         check_sources(settings.data)
@@ -85,7 +84,7 @@ def stream_scores(texts: str | Iterable[str] | None = None, **options: Unpack[ke
             cost = scorer.inspect(text for source in sources for text in _checked(source, scorer))
             yield from scorer((text for source in sources for text in _documents(source, scorer, Notes())), cost)
         return
-    given = [texts] if isinstance(texts, str | bytes) else list(texts)
+    given = listed_texts(texts, settings.text_field)
     for text in given:
         check_text(text)
     scorer = Scorer(settings, loaded)
@@ -159,7 +158,7 @@ def score_pairs(
     The options are the flags of ``mlx-mlm score``, with underscores: ``model``, ``method``, ``per_token``, and so on.
     ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
-    items: list[Any] = [pairs] if isinstance(pairs, str | os.PathLike) else list(pairs)
+    items: list[Any] = [pairs] if isinstance(pairs, str | os.PathLike) else listed_pairs(pairs)
     if not items:
         raise MlxMlmError("There are no pairs to score. Give a file of them, or tuples of two texts.")
     in_files = all(isinstance(item, str | os.PathLike) for item in items)
