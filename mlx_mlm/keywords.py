@@ -25,7 +25,7 @@ class _Reading(TypedDict, total=False):
     split_by: Literal["auto", "line", "paragraph", "file"]
     text_field: str | None
     encoding: str | None
-    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx"] | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index"] | None
     delimiter: str | None
     header: bool | None
     sheet: str | None

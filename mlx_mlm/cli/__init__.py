@@ -8,7 +8,7 @@ import click
 
 from mlx_mlm import __version__
 from mlx_mlm.cli.spelling import respelled
-from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.macos import kept_awake
 
@@ -16,6 +16,7 @@ COMMANDS = (
     *("demo", "train", "eval", "compare", "fill-mask", "score", "finetune"),
     *("predict", "embed", "mask", "convert", "tokenizer", "doctor"),
 )
+_INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
 
 
 def _command(name: str) -> click.Command | None:
@@ -73,7 +74,8 @@ class _Commands(click.Group):
             with kept_awake(), failures_explained():
                 return super().invoke(ctx)
         except MlxMlmError as error:
-            raise click.ClickException(str(error)) from None
+            hint = _INSPECT_HINT if isinstance(error, ReadError) and ctx.invoked_subcommand != "inspect" else ""
+            raise click.ClickException(f"{error}{hint}") from None
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -13,11 +13,12 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.macos import download
 
 log = logging.getLogger(__name__)
@@ -137,6 +138,19 @@ class Notes:
                 shown = [f"{n} line {line}".strip() if line else n for n, (_, line) in zip(names, places, strict=True)]
                 unit = " files" if places[0][1] is None else ""
                 log.log(level, "%s: %s: %s%s (%s).", name, what, f"{count:,}", unit, listing(shown, count))
+
+
+@contextmanager
+def reading_errors(file: File, notes: Notes) -> Iterator[None]:
+    """Skip a file that holds no text if the user did not name it. Any other problem becomes a ``ReadError``."""
+    try:
+        yield
+    except NotText:
+        if not file.optional:
+            raise
+        notes.add("skipped, not being text")
+    except MlxMlmError as error:
+        raise ReadError(str(error)) from None
 
 
 # Each limit is far above real use, and keeps a wrong file from using up memory or disk.

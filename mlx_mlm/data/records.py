@@ -6,9 +6,10 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import formats, sheets, tables
 from mlx_mlm.data.fields import field_texts
-from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, NotText, Record, lines, text_blocks, too_long
+from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, reading_errors, text_blocks, too_long
 from mlx_mlm.data.headers import Column
 from mlx_mlm.data.options import ReadOptions
 
@@ -98,20 +99,23 @@ def read_texts(
 
     ``advance`` is called with each number of bytes read from disk.
     """
+    has_other_files = any(file.suffix not in sheets.SUFFIXES for file in files)
     for number, file in enumerate(files):
         notes.file = number
         found = False
-        try:
-            for text in cleaned(_texts(file, options, notes, advance), notes):
-                found = True
-                yield text
-        except NotText:
-            if not file.optional:
-                raise
-            notes.add("skipped, not being text")
-            continue
-        if not found and len(files) > 1:
-            notes.add("skipped, having no text")
+        with reading_errors(file, notes):
+            try:
+                for text in cleaned(_texts(file, options, notes, advance), notes):
+                    found = True
+                    yield text
+            except MlxMlmError:
+                # Among documents, a workbook is more often a budget than a table of texts.
+                if found or not (file.optional and file.suffix in sheets.SUFFIXES and has_other_files):
+                    raise
+                notes.add("skipped workbooks with no obvious sheet or column of text (name one with --data to see why)")
+                continue
+            if not found and len(files) > 1:
+                notes.add("skipped, having no text")
 
 
 def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK
 from mlx_mlm.data.files import File, listing, printable, require
-from mlx_mlm.data.splits import looks_held_out, names_held_out, parts_of_card, size_of, splits_of_files, splits_of_parts
+from mlx_mlm.data.splits import looks_held_out, parts_of_card, size_of, split_named, splits_of_files, splits_of_parts
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,9 @@ def _refuse_to_mix(source: Source) -> None:
 
 def _warn_if_held_out(source: Source) -> None:
     if source.parts:
-        names = [f"{source.name} ({printable(name)})" for name in source.parts if names_held_out(name)]
+        names = [
+            f"{source.name} ({printable(name)})" for name in source.parts if split_named(name) in ("valid", "test")
+        ]
     else:
         names = [file.name for file in source.files if looks_held_out(file, source.folder)]
     if names:

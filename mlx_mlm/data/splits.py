@@ -126,14 +126,15 @@ def splits_of_parts(parts: Mapping[str, list[File]]) -> Splits:
 def looks_held_out(file: File, folder: Path | None) -> bool:
     """Whether the name of a file, or that of a folder from ``folder`` down, is that of test or validation data."""
     folders = file.path.parent.relative_to(folder.parent).parts if folder else ()
-    if file.suffix not in _DOCUMENTS and _split_in(file.path.name):
-        return names_held_out(file.path.name)
+    if file.suffix not in _DOCUMENTS and (split := split_named(file.path.name)):
+        return split != "train"
     return any(_split_of_word(name.lower()) in _HELD_OUT for name in folders)
 
 
-def names_held_out(name: str) -> bool:
+def split_named(name: str) -> str | None:
+    """The one split that a name mentions: "train", "valid" or "test"."""
     found = _split_in(name)
-    return found is not None and found[0] in _HELD_OUT
+    return None if found is None else "valid" if found[0] == "eval" else found[0]
 
 
 def parts_of_card(folder: Path, files: Sequence[File]) -> dict[str, list[File]]:

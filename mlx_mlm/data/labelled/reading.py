@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.files import File, Notes, NotText, printable
+from mlx_mlm.common.errors import MlxMlmError, ReadError
+from mlx_mlm.data.files import File, Notes, printable, reading_errors
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, training_files
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Item(NamedTuple):
         return f"{self.file.name}, line {self.line}"
 
     def error(self, cause: str) -> MlxMlmError:
-        return self.file.error(self.line, cause)
+        return ReadError(f"{self.place}: {cause}")
 
 
 Reader = Callable[[File, Notes], Iterable[Item]]
@@ -94,18 +94,14 @@ def read_files(
     notes = notes or Notes()
     found = False
     for notes.file, file in enumerate(files):
-        try:
+        with reading_errors(file, notes):
             for each in read(file, notes):
                 found = True
                 yield each
-        except NotText:
-            if not file.optional:
-                raise
-            notes.add("skipped, not being text")
     notes.show(files, name)
     if not found:
         where = "on standard input" if name == "-" else f"in {printable(name)}"
-        raise MlxMlmError(f"There {what} {where}. {advice}")
+        raise ReadError(f"There {what} {where}. {advice}")
 
 
 def read_training(
