@@ -153,16 +153,14 @@ def _random_below(limits: np.ndarray | int, noise: np.ndarray) -> np.ndarray:
 
 def _pair_template(tokenizer: Tokenizer) -> tuple[list[int], int]:
     """The special tokens between the segments, and the token type of the second segment."""
-    mask = tokenizer.special_tokens["mask_token"]
-    pair = tokenizer.backend.encode(mask, mask)
-    first, *_, second = (place for place, token in enumerate(pair.ids) if token == tokenizer.mask_id)
-    middle = pair.ids[first + 1 : second]
+    first, *_, second = (place for place, token in enumerate(tokenizer.pair_ids) if token == tokenizer.mask_id)
+    middle = tokenizer.pair_ids[first + 1 : second]
     if not (tokenizer.prefix and middle):
         raise MlxMlmError(
             "--sentence-task needs a tokenizer that puts special tokens before and between the texts of a pair, as in "
             "[CLS] A [SEP] B [SEP], and this one does not. Choose another model, or leave the flag out."
         )
-    return middle, min(1, pair.type_ids[second])
+    return middle, min(1, tokenizer.pair_types[second])
 
 
 SHORTEST = 4  # tokens in a sentence; fewer are an abbreviation or the number of an item

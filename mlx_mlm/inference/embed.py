@@ -72,6 +72,7 @@ def stream_vectors(
     if not count:
         yield [], np.zeros((0, width), np.float32)
     encode.warn()
+    encode.unknown.warn()
     if path:
         log.info("Wrote %s of %s numbers to %s.", counted(count, "vector"), f"{width:,}", settings.output)
 
@@ -87,7 +88,7 @@ def hidden_states(
     given = given_texts(texts, settings)
     pretrained = loaded or load_for(settings.locate(settings.model or DEFAULT_MODEL), None, mapped=True)
     forward = Forward(pretrained, settings.dtype)
-    encode = PieceEncoder(pretrained.tokenizer, settings.length(pretrained.config.max_length))
+    encode = PieceEncoder(pretrained.tokenizer, settings.length(pretrained))
     inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
     results: list[np.ndarray] = []
     with device.working_memory():
@@ -96,6 +97,7 @@ def hidden_states(
                 states = forward.values(encoder_states, row_inputs(forward.model, row))
                 results += np.split(states[: row.tokens], row.starts[1:])
     encode.warn()
+    encode.unknown.warn()
     return results
 
 
@@ -112,12 +114,12 @@ def _column(table: Table, settings: InputSettings) -> Key:
 
 
 def _recipe(pretrained: Pretrained, settings: EmbedSettings) -> Recipe:
-    limit = pretrained.config.max_length
     own = pretrained.recipe
     if own is None and not settings.pooling:
         log.info("%s does not say how to pool, so each vector is the mean of a text's states.", pretrained.name)
     recipe = settings.applied_to(own or Recipe())
-    length = settings.length(limit) if settings.max_seq_length else recipe.max_seq_length or limit
+    own_length = None if settings.max_seq_length else recipe.max_seq_length
+    length = own_length or settings.length(pretrained)
     return dataclasses.replace(recipe, max_seq_length=length)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike
+from mlx_mlm.data.unknown import UnknownTokens
 from mlx_mlm.inference.beam_search import Beam, Row, log_softmax, search_words, shifted
 from mlx_mlm.inference.forward import Forward, features, in_numpy, packed
 from mlx_mlm.inference.given import listed_texts
@@ -72,7 +73,7 @@ def fill_mask(
 ) -> list[FilledText]:
     """One result for each text, in which ``[MASK]`` or ``<mask>`` marks each token to predict.
 
-    Each mask gets its ``top_k`` likeliest tokens, or else all of ``targets``, while the other masks stay masked.
+    Each mask gets its ``top_k`` likeliest ordinary tokens, or else all ``targets``, while the others stay masked.
     ``max_pieces`` lets a mask become a whole word of several tokens. With ``joint``, a search that keeps ``beams``
     candidates fills the masks from left to right, and the k-th fill of every mask belongs to the k-th best sentence.
     A text that is too long for the model is cut to a window around each mask. ``dtype`` is for matrix products.
@@ -93,6 +94,9 @@ def fill_mask(
     masked = [MaskedText(text, pretrained.tokenizer, SENTINEL_PATTERN if fills_spans else None) for text in texts]
     _check_sizes(masked, settings, pretrained, _window(pretrained))
     wanted = [[item.targets(mask, settings.target) for mask in range(len(item.positions))] for item in masked]
+    unknown = UnknownTokens(pretrained.tokenizer)
+    unknown.add([item.ids for item in masked])
+    unknown.warn()
     forward = Forward(pretrained, settings.dtype)
     if fills_spans:
         return _results(masked, _gaps(GapSearch(forward, settings, _window(pretrained)), masked, wanted))
@@ -164,11 +168,14 @@ def _single_tokens(
 
 
 def _likeliest(scores: np.ndarray, count: int, pretrained: Pretrained) -> list[int]:
-    """The ids of the likeliest tokens. An embedding table is often padded with rows that are not tokens."""
-    asked = min(len(scores), count + len(scores) - pretrained.tokenizer.size)
+    """The ids of the likeliest tokens that are not special. A table is often padded with rows that are not tokens."""
+    tokenizer = pretrained.tokenizer
+    asked = min(len(scores), count + len(scores) - tokenizer.size + len(tokenizer.special_ids))
     best = np.argpartition(-scores, asked - 1)[:asked]
-    ordered = best[np.lexsort((best, -scores[best]))].tolist()
-    return [token_id for token_id in ordered if pretrained.tokenizer.backend.id_to_token(token_id) is not None][:count]
+    ordered = [
+        index for index in best[np.lexsort((best, -scores[best]))].tolist() if index not in tokenizer.special_ids
+    ]
+    return [index for index in ordered if tokenizer.backend.id_to_token(index) is not None][:count]
 
 
 def _logits(forward: Forward, rows: Sequence[Row]) -> Iterator[tuple[int, int, np.ndarray]]:

@@ -3,13 +3,16 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.pretrained.settings import POOLINGS, Recipe
+
+if TYPE_CHECKING:
+    from mlx_mlm.pretrained.loading import Pretrained
 
 DEFAULT_LENGTH = 512
 MAX_BEAMS = 1024
@@ -181,10 +184,12 @@ class InputSettings(LocationSettings, DtypeSettings, ReadOptions):
 
     model: str | None = model_setting(None)
     data: tuple[str, ...] = redeclared(CorpusSettings, "data", aliases=())
-    max_seq_length: int | None = setting(None, "The most tokens read at once. Default: the model's limit.", minimum=4)
+    max_seq_length: int | None = setting(
+        None, "The most tokens read at once. Default: the model's own length.", minimum=4
+    )
 
-    def length(self, limit: int) -> int:
-        return length_within(self.max_seq_length, limit)
+    def length(self, model: "Pretrained") -> int:
+        return length_within(self.max_seq_length or model.default_length, model.config.max_length)
 
 
 def _table_file(name: str) -> str:

@@ -25,7 +25,7 @@ _UNSUPPORTED = (
 # Keys that describe the run that wrote the file, and would be wrong in a file that we write.
 _NOT_SAVED = (
     *("_name_or_path", "transformers_version", "_attn_implementation_autoset"),
-    *("sliding_window", "auto_map", "quantization", "tokenizer_class"),
+    *("sliding_window", "auto_map", "quantization", "tokenizer_class", "transformers_weights"),
 )
 
 
@@ -55,6 +55,12 @@ def _parse(model_type: str, source: Mapping[str, Any]) -> EncoderConfig:
     for key in _UNSUPPORTED:
         if source.get(key):
             raise BadValue(key, source[key], "absent, since that option is not supported")
+    if source.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
+        raise BadValue(
+            "transformers_weights",
+            source["transformers_weights"],
+            "absent, with that file renamed to model.safetensors",
+        )
     if source.get("auto_map"):
         log.warning("config.json names custom code (auto_map). It is not run: the model is read as %s.", model_type)
     values: dict[str, Any] = {"model_type": model_type, **family.fixed, **family.read(source)}

@@ -13,7 +13,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.hub_retries import HubBusy, with_retries
 from mlx_mlm.pretrained.model_names import HubName
-from mlx_mlm.pretrained.tokenizer_files import SIDE_FILES, VOCABULARY_FILES, vocabulary_files
+from mlx_mlm.pretrained.tokenizer_files import SIDE_FILES, vocabulary_files, vocabulary_groups
 from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, PEFT_WEIGHT_FILES, WEIGHT_FILES, first_weight_file, shards
 
 log = logging.getLogger(__name__)
@@ -198,7 +198,7 @@ def _fetch_model(model: HubName, weights: bool) -> Path:
     for file in (*SIDE_FILES, MODULES):
         _fetch_optional(model, file)
     is_adapter = _fetch_optional(model, PEFT_CONFIG) is not None
-    has_vocabulary = any(all(_fetch(model, file) for file in group) for group in VOCABULARY_FILES)
+    has_vocabulary = any(all(_fetch(model, file) for file in group) for group in vocabulary_groups(folder))
     if is_adapter:  # Its base is another model, which is found when the adapter is read.
         any(_fetch(model, file) for file in PEFT_WEIGHT_FILES)
         return folder

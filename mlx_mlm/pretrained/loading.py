@@ -22,8 +22,9 @@ from mlx_mlm.ops.compiling import Traces
 from mlx_mlm.ops.dispatch import check_process
 from mlx_mlm.pretrained.carried import Carried, pooler_of, rest_of
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
+from mlx_mlm.pretrained.cross_encoder import follow_cross_encoder
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import MASKED_LM, SENTENCES
+from mlx_mlm.pretrained.families.base import MASKED_LM, SENTENCES, SEQUENCE
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.matching import Matching
 from mlx_mlm.pretrained.matrices import expect_adapters, expect_quantized
@@ -56,6 +57,7 @@ class Pretrained:
     task: str = MASKED_LM
     new_head: bool = False  # the masked-LM head was newly initialised
     carried: Carried = field(default_factory=Carried)
+    prompts: Recipe = field(default_factory=Recipe)  # only its prompts are set: those of a cross-encoder
     # Whether transformers loads exactly these weights from ``name``. It is False in a modified copy.
     portable: bool = field(default=False, init=False)
     traces: Traces = field(default_factory=Traces, init=False)
@@ -64,6 +66,11 @@ class Pretrained:
     def labels(self) -> tuple[str, ...]:
         """A classifier's labels, in the order of its outputs."""
         return labels_in(self.config_keys)
+
+    @property
+    def default_length(self) -> int:
+        """How many tokens of a text are read by default: the tokenizer's model_max_length, within the model's limit."""
+        return min(self.config.max_length, self.tokenizer.conventions.max_length or self.config.max_length)
 
     @functools.cached_property
     def recipe(self) -> Recipe | None:
@@ -214,13 +221,15 @@ def load_for(
         new_head="head" in missing,
         carried=rest_of(matching, used) if whole else pooler_of(matching, used, mapped=mapped),
     )
+    if task == SEQUENCE and same_classes:
+        follow_cross_encoder(pretrained)
     pretrained.portable = matching.portable and not missing and "model_type" in config_keys
     return pretrained
 
 
 def _checked_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, list[Path]]:
     """MLX does not check indices, so an id beyond the table would read memory that is not the model's."""
-    tokenizer, files = read_tokenizer(folder, config.model_type)
+    tokenizer, files = read_tokenizer(folder, config.model_type, config)
     largest = max(*tokenizer.backend.get_vocab().values(), *tokenizer.prefix, *tokenizer.suffix)
     if largest >= config.vocab_size:
         raise MlxMlmError(

@@ -15,6 +15,7 @@ from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.matrices import dense
 from mlx_mlm.pretrained.arrays import DTYPES, read_bits
 from mlx_mlm.pretrained.config_files import CONFIG, config_json
+from mlx_mlm.pretrained.cross_encoder import cross_encoder_files
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SEQUENCE, TOKEN
 from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
@@ -74,6 +75,8 @@ def save(
         write_tensors(temporary, tensors, metadata, getattr(mx, dtype) if dtype else None)
     write_text(folder / TOKENIZER, pretrained.tokenizer.backend.to_str())
     write_text(folder / TOKENIZER_CONFIG, to_json(tokenizer_config_json(pretrained.tokenizer, config)))
+    for name, text in cross_encoder_files(pretrained).items():
+        write_text(folder / name, text)
     write_text(folder / CONFIG, to_json(keys))
 
 

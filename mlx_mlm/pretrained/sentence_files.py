@@ -1,10 +1,11 @@
 """The files that sentence-transformers keeps beside a model. The classes that they name are never imported."""
 
+import contextlib
 import functools
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,30 @@ log = logging.getLogger(__name__)
 
 ENCODER_FILE, MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
 _OLD_ENCODER_FILES = tuple(
-    f"sentence_{family}_config.json" for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta")
+    f"sentence_{family}_config.json"
+    for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ORDER = ("Transformer", "Pooling", "Normalize")
 _MAX_MODULES = 32
-# Keys of which only one value is supported, with that value.
-_FIXED: dict[str, Mapping[str, Any]] = {
-    "Transformer": {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
-    | dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion"))
-    | dict.fromkeys(("tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")),
-    "Normalize": dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding"),
-}
+CROSS_ENCODER = "CrossEncoder"  # a model_type in MODEL_FILE
+
+
+def _encoder_values(task: str, output: str, feature: str) -> dict[str, Any]:
+    """The keys of the encoder module of which only one value is supported, with that value."""
+    unset = ("processing_kwargs", "query_length", "document_length", "query_expansion", "tokenizer_name_or_path")
+    modalities = {"text": {"method": "forward", "method_output_name": output}}
+    return {"transformer_task": task, "modality_config": modalities, "module_output_name": feature} | dict.fromkeys(
+        unset
+    )
+
+
+_EMBEDDER = _encoder_values("feature-extraction", "last_hidden_state", "token_embeddings")
+_SCORER = _encoder_values("sequence-classification", "logits", "scores")
+_NORMALIZE = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+# Keys of the encoder module that hold arguments for transformers, and the arguments that change no result here.
+_ARGUMENTS = ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")
+_HARMLESS = ("trust_remote_code", "attn_implementation", "add_pooling_layer", "torch_dtype", "dtype", "use_fast")
 
 
 class SentenceFiles:
@@ -72,15 +85,16 @@ class SentenceFiles:
         return [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", kind), place) for kind, place in found]
 
     def _keys(self, *files: str) -> dict[str, Any]:
-        """The keys of the first of these files that exists."""
-        return next((read_object(path) for file in files if (path := self.find(file))), {})
+        """The keys of the first of these files that has any."""
+        return next(filter(None, (read_object(path) for file in files if (path := self.find(file)))), {})
 
     def _encoder_keys(self, limit: int) -> dict[str, Any]:
         """The encoder module's config. Newer releases keep the maximum length in the tokenizer's config."""
         keys = self._keys(ENCODER_FILE, *_OLD_ENCODER_FILES)
         if keys.get("max_seq_length") is None:
-            own = self._keys(TOKENIZER_CONFIG).get("model_max_length")
-            keys["max_seq_length"] = own if isinstance(own, int) and 0 < own < limit else limit
+            tokenizer = self._keys(TOKENIZER_CONFIG)
+            own = tokenizer.get("model_max_length", tokenizer.get("max_len"))
+            keys["max_seq_length"] = int(own) if isinstance(own, int | float) and 1 <= own < limit else limit
         return keys
 
     def recipe(self, limit: int) -> Recipe | None:
@@ -98,21 +112,36 @@ class SentenceFiles:
             raise MlxMlmError(f"{self.name} lacks {places[1]}/{CONFIG}, which says how it pools. {GET_AGAIN}")
         encoder, model = self._encoder_keys(limit), self._keys(MODEL_FILE)
         normalize = self._keys(f"{places[2]}/{CONFIG}") if places[2:] and places[2] else {}
-        try:
-            for kind, keys in (("Transformer", encoder), ("Normalize", normalize)):
-                for key, only in _FIXED[kind].items():
-                    if keys.get(key) and keys[key] != only:
-                        raise BadValue(key, keys[key], json.dumps(only))
+        with self._explaining():
+            _check_values(normalize, _NORMALIZE)
+            _check_values(model, {"model_type": "SentenceTransformer"})
             return Recipe(
                 pooling=_modes(pooling),
                 include_prompt=checked("include_prompt", pooling.get("include_prompt", True), bool),
                 normalize="Normalize" in kinds,
                 truncate_dim=model.get("truncate_dim") and checked("truncate_dim", model["truncate_dim"], int),
-                max_seq_length=max(4, min(limit, checked("max_seq_length", encoder["max_seq_length"], int))),
-                lower_case=checked("do_lower_case", encoder.get("do_lower_case") or False, bool),
                 similarity_fn_name=str(model.get("similarity_fn_name") or "cosine"),
+                **_text_settings(encoder, _EMBEDDER, limit),
                 **_prompts(model),
             )
+
+    def cross_encoder(self, limit: int) -> tuple[Recipe, Any] | None:
+        """How a ``CrossEncoder`` prepares its texts, and the name of its activation. None for any other model."""
+        model = self._keys(MODEL_FILE) if self.modules else {}
+        if model.get("model_type") != CROSS_ENCODER:
+            return None
+        with self._explaining():
+            if self.modules != [("Transformer", "")]:
+                raise BadValue(
+                    MODULES, [kind for kind, _ in self.modules], "one Transformer, in the model's own folder"
+                )
+            recipe = Recipe(**_text_settings(self._encoder_keys(limit), _SCORER, limit), **_prompts(model))
+        return recipe, model.get("activation_fn")
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except BadValue as error:
             raise MlxMlmError(
                 f"In the sentence-transformers files of {self.name}, {error}. Correct it, or choose another --model."
@@ -128,6 +157,25 @@ class SentenceFiles:
             names += [f"{place}/{name}" for name in wanted if place]
         found = {name: read_bytes(path) for name in names if (path := self.find(name))}
         return found | {ENCODER_FILE: to_json(self._encoder_keys(limit)).encode()}
+
+
+def _check_values(keys: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
+    for key, only in supported.items():
+        if keys.get(key) and keys[key] != only:
+            raise BadValue(key, keys[key], json.dumps(only))
+
+
+def _text_settings(encoder: Mapping[str, Any], supported: Mapping[str, Any], limit: int) -> dict[str, Any]:
+    """The fields of a recipe that come from the encoder module's config."""
+    _check_values(encoder, supported)
+    for key in _ARGUMENTS:
+        arguments = encoder.get(key) or {}
+        if not isinstance(arguments, dict) or arguments.keys() - set(_HARMLESS):
+            raise BadValue(key, arguments, "null")
+    return {
+        "max_seq_length": max(4, min(limit, checked("max_seq_length", encoder["max_seq_length"], int))),
+        "lower_case": checked("do_lower_case", encoder.get("do_lower_case") or False, bool),
+    }
 
 
 def _modes(keys: dict[str, Any]) -> list[str]:

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import models, normalizers
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.text_files import read_bytes
+from mlx_mlm.pretrained.tokenizer_classes import set_unigram_steps
 from mlx_mlm.pretrained.weight_files import damaged
 
 # These models renumber SentencePiece's ids: (their first tokens, how many of the first pieces those replace).
@@ -53,23 +54,6 @@ def _read(path: Path) -> _Model:
         raise damaged(path, "it is not a complete SentencePiece model") from None
 
 
-def _albert_steps(model: _Model, options: Mapping[str, Any]) -> list[normalizers.Normalizer]:
-    steps: list[normalizers.Normalizer] = [normalizers.Replace(quotes, '"') for quotes in ("``", "''")]
-    if not options.get("keep_accents"):
-        steps += [normalizers.NFKD(), normalizers.StripAccents()]
-    if options.get("do_lower_case", True):
-        steps.append(normalizers.Lowercase())
-    return steps + model.normalizer
-
-
-def _deberta_steps(model: _Model, options: Mapping[str, Any]) -> list[normalizers.Normalizer]:
-    steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if options.get("do_lower_case") else []
-    strip = normalizers.Strip(left=False, right=True)
-    if model.normalizer:
-        return [*steps, *model.normalizer, strip, normalizers.Replace(Regex(" {2,}"), " ")]
-    return [*steps, normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
-
-
 def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) -> tokenizers.Tokenizer:
     """``options`` are the keys of tokenizer_config.json. ALBERT and DeBERTa add ``mask`` if it is missing."""
     model = _read(path)
@@ -85,22 +69,14 @@ def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) 
         first, replaced = _FIRST_TOKENS[model_type]
         vocabulary = [*((token, 0.0) for token in first), *model.pieces[replaced:], ("<mask>", 0.0)]
         backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=first.index("<unk>")))
-        backend.normalizer = next(iter(model.normalizer), None)
         backend.add_special_tokens([token for token in first if token.endswith("NOTUSED")])
     elif extra_pieces:
         extra = extra_pieces(options, path.parent)
         vocabulary = [*model.pieces, *((token, 0.0) for token in extra)]
         backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unk_id=model.unknown_id))
-        backend.normalizer = next(iter(model.normalizer), None)
         backend.add_special_tokens([*model.controls, *extra])
     else:
         backend = tokenizers.Tokenizer(models.Unigram(model.pieces, unk_id=model.unknown_id))
-        backend.normalizer = normalizers.Sequence((_deberta_steps if deberta else _albert_steps)(model, options))
         backend.add_special_tokens([*model.controls, mask])
-    scheme = "always" if options.get("add_prefix_space", True) else "first" if deberta else "never"
-    splitters: list[pre_tokenizers.PreTokenizer] = [] if deberta else [pre_tokenizers.WhitespaceSplit()]
-    if deberta and options.get("split_by_punct"):
-        splitters.append(pre_tokenizers.Punctuation())
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splitters, pre_tokenizers.Metaspace(prepend_scheme=scheme)])
-    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    set_unigram_steps(backend, model_type, model.normalizer, options)
     return backend

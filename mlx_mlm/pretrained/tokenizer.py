@@ -1,5 +1,7 @@
 """A tokenizer with its special tokens, and T5's sentinel tokens. ``tokenizer_files`` reads and writes the files."""
 
+import copy
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -8,12 +10,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, models, processors
+from tokenizers import AddedToken, models, normalizers, processors
 
 from mlx_mlm.common.errors import MlxMlmError
 
 SENTINELS = 100  # in T5's own vocabulary
 SENTINEL_PATTERN = r"<extra_id_\d+>"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """The settings of tokenizer_config.json that tokenizer.json cannot hold."""
+
+    max_length: int | None = None  # model_max_length
+    truncation_side: str = "right"
+    padding_side: str = "right"  # We never pad on a side, so this is only written back.
+    token_types: bool = True  # whether the model is told which text of a pair a token belongs to
+    split_special_tokens: bool = False  # whether a typed [SEP] is ordinary text
 
 
 class Tokenizer:
@@ -22,18 +35,20 @@ class Tokenizer:
     ``special_tokens`` maps Hugging Face's role names (``mask_token``, ``pad_token``, ``unk_token``, ...) to tokens.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], conventions: Conventions | None = None
+    ) -> None:
         # Files often carry the padding and truncation of their last caller.
         backend.no_padding()
         backend.no_truncation()
+        backend.encode_special_tokens = False
         self.backend = backend
+        self.conventions = conventions or Conventions()
         self.special_tokens = dict(special_tokens)
         roles: dict[str, Any] = {role: backend.token_to_id(token) for role, token in special_tokens.items()}
         self.mask_id: int = roles["mask_token"]
         self.pad_id: int = roles["pad_token"]
         self.unk_id: int | None = roles.get("unk_token")
-        added = backend.get_added_tokens_decoder()
-        self.special_ids: frozenset[int] = frozenset(roles.values()) | {i for i in added if added[i].special}
         self.size: int = backend.get_vocab_size()
         model = backend.model
         self.subword_prefix = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
@@ -42,6 +57,28 @@ class Tokenizer:
         middle = wrapped.ids.index(self.mask_id)
         self.prefix: tuple[int, ...] = tuple(wrapped.ids[:middle])
         self.suffix: tuple[int, ...] = tuple(wrapped.ids[middle + 1 :])
+        # The template for a pair, with a mask for each text.
+        pair = backend.encode(special_tokens["mask_token"], special_tokens["mask_token"])
+        self.pair_ids: list[int] = pair.ids
+        self.pair_types: list[int] = pair.type_ids
+        added = [index for index, token in backend.get_added_tokens_decoder().items() if token.special]
+        self.special_ids: frozenset[int] = frozenset([*roles.values(), *added, *wrapped.ids, *pair.ids])
+        backend.encode_special_tokens = self.conventions.split_special_tokens
+
+    def with_backend(self, backend: tokenizers.Tokenizer) -> "Tokenizer":
+        return Tokenizer(backend, self.special_tokens, self.conventions)
+
+    def with_max_length(self, length: int | None) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.conventions = dataclasses.replace(self.conventions, max_length=length)
+        return changed
+
+    def lower_casing(self) -> "Tokenizer":
+        """A copy that lower-cases text first."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        return self.with_backend(backend)
 
     @functools.cached_property
     def fingerprint(self) -> str:

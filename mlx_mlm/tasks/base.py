@@ -207,6 +207,21 @@ class Finetuning(Task[F]):
         reading = TASKS[settings.task_name].reading(settings)
         self.items = checked(reading, read_held_out(settings.data, reading), stop=settings.data_checks)
 
+    def row_length(self, pretrained: Pretrained) -> int:
+        """--max-seq-length, or by default no more than the tokenizer's model_max_length."""
+        settings = self.settings
+        return settings.row_length(
+            pretrained.config.max_length if settings.max_seq_length else pretrained.default_length
+        )
+
+    def resolve_settings(self, pretrained: Pretrained) -> F:
+        self.settings = self.resolved(pretrained)
+        length = self.row_length(pretrained)
+        if length > pretrained.default_length:  # So that the result reads as many tokens as it was trained on.
+            pretrained.tokenizer = pretrained.tokenizer.with_max_length(length)
+        self.settings = dataclasses.replace(self.settings, max_seq_length=length)
+        return self.settings
+
     def trained_model(self) -> Pretrained:
         """The model that ``eval`` measures. It takes the place of the starting model."""
         return load_for(self.settings.origin, self.head)

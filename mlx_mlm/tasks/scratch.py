@@ -48,7 +48,8 @@ def scratch_model(settings: TrainSettings, head_options: Callable[[EncoderConfig
         folder = Path(os.path.expanduser(settings.tokenizer))  # noqa: PTH111 (Path's raises for an unknown user)
         if os.path.isfile(folder):  # noqa: PTH113
             raise MlxMlmError(f"--tokenizer {settings.tokenizer} is a file. Give its folder, {folder.parent}.")
-        tokenizer = load_tokenizer(settings.tokenizer)[0]
+        borrowed = load_tokenizer(settings.tokenizer)[0]
+        tokenizer = Tokenizer(borrowed.backend, borrowed.special_tokens)  # without the other model's conventions
         files += vocabulary_files(folder)
         if Ability.FILLS_SPANS in config.abilities:
             tokenizer = with_sentinels(tokenizer.backend, tokenizer.special_tokens)

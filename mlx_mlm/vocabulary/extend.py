@@ -212,7 +212,7 @@ def _write_extended(folder: Path, settings: ExtendSettings) -> Extension:
     rules = whole_words(old.backend, settings.model)
     sample = read_sample(settings.data, settings, settings.sample_size)
     pieces = _most_split_words(sample, old, rules, settings)
-    new = Tokenizer(rules.extended(list(pieces)), old.special_tokens)
+    new = old.with_backend(rules.extended(list(pieces)))
     first = max(old.backend.get_vocab().values()) + 1
     _check(old, new, list(pieces), first, settings.model)
 

@@ -15,7 +15,10 @@ from tests.support.tiny import make_tiny
 
 
 def reference(folder):
-    """The tokenizer of transformers, and a function from ids to its model's probabilities at the masks."""
+    """The tokenizer of transformers, and a function from ids to its model's probabilities at the masks.
+
+    Those of special tokens are set to 0, since they are never fills.
+    """
     import torch
     import transformers
 
@@ -25,7 +28,9 @@ def reference(folder):
     def probabilities(ids):
         ids = torch.tensor([ids])
         with torch.no_grad():
-            return model(ids).logits[ids == tokenizer.mask_token_id].softmax(-1).numpy()
+            scores = model(ids).logits[ids == tokenizer.mask_token_id].softmax(-1).numpy()
+        scores[:, tokenizer.all_special_ids] = 0
+        return scores
 
     return tokenizer, probabilities
 
@@ -109,7 +114,7 @@ def test_a_long_text_is_windowed_around_each_mask(tiny, caplog):
 def test_spare_rows_of_a_padded_table_are_never_fills(tmp_path):
     pretrained = load(make_tiny("bert", tmp_path, vocab_size=400))
     (fills,) = fill_mask("[MASK]", model=pretrained, top_k=10**9)[0].masks
-    assert sorted(fill.token_id for fill in fills) == list(range(pretrained.tokenizer.size))
+    assert sorted(fill.token_id for fill in fills) == list(range(5, pretrained.tokenizer.size))  # not the special ones
     assert fill_mask("[MASK]", model=pretrained, top_k=20)[0].masks[0] == fills[:20]
 
 

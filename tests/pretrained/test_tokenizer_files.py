@@ -105,14 +105,15 @@ def test_stored_padding_and_truncation_govern_nothing_and_are_not_saved(bert, ti
     assert (written["padding"], written["truncation"]) == (None, None)
 
 
-def test_special_tokens_come_from_the_config_then_the_map_then_the_family(tmp_path):
+def test_special_tokens_come_from_the_map_then_the_config_then_the_family(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*SPECIALS, "<a>", "<b>", "<c>", "<d>"]))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"mask_token": {"content": "<a>"}}))
     old = {"mask_token": "<b>", "pad_token": "<c>", "additional_special_tokens": ["<d>"]}
     (tmp_path / "special_tokens_map.json").write_text(json.dumps(old))
     tokenizer, _ = read_tokenizer(tmp_path, "bert")
-    assert (tokenizer.mask_id, tokenizer.pad_id, tokenizer.unk_id) == (5, 7, 1)
-    assert tokenizer.special_ids == {1, 2, 3, 5, 7, 8}
+    assert (tokenizer.mask_id, tokenizer.pad_id, tokenizer.unk_id) == (6, 7, 1)
+    assert tokenizer.special_ids == {1, 2, 3, 6, 7, 8}
+    assert theirs(tmp_path, ["<a> <b>"], "BertTokenizer") == ours(tmp_path, ["<a> <b>"], "bert")
 
 
 def test_added_tokens_of_the_old_files_keep_their_ids(tmp_path):

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
-from tokenizers import normalizers
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.packing import PADDING, RowSource
+from mlx_mlm.data.unknown import UnknownTokens
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -34,27 +34,36 @@ class Piece(NamedTuple):
 
 
 class PieceEncoder:
-    """Gives the ids that transformers does with ``truncation=True``: the longer text of a pair is cut first."""
+    """Gives the ids that transformers does with ``truncation=True``: the longer text of a pair is cut first.
 
-    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
+    ``prompt`` is put before each text, or before the first of a pair.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, length: int, prompt: str = "") -> None:
         self.length, self.cut = length, 0
+        self.unknown = UnknownTokens(tokenizer)
+        self._prompt, self._conventions = prompt, tokenizer.conventions
         self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        self._backend.enable_truncation(length)
+        self._backend.enable_truncation(length, direction=self._conventions.truncation_side)
+        self._backend.encode_special_tokens = self._conventions.split_special_tokens
 
     def __call__(self, texts: Sequence[tuple[str, ...]]) -> list[Piece]:
         """One piece for each text, or pair of texts."""
         max_characters = _MAX_CHARACTERS_PER_TOKEN * self.length
+        kept = slice(-max_characters, None) if self._conventions.truncation_side == "left" else slice(max_characters)
         pieces = []
         if any(len(each) > 1 for each in texts) and self.length < (
             minimum := self._backend.num_special_tokens_to_add(True) + 2
         ):
             raise MlxMlmError(f"A pair needs at least {minimum} tokens. Raise --max-seq-length.")
         for first in range(0, len(texts), _BATCH_TEXTS):
-            batch = [tuple(text[:max_characters] for text in each) for each in texts[first : first + _BATCH_TEXTS]]
+            prompted = [(self._prompt + each[0], *each[1:]) for each in texts[first : first + _BATCH_TEXTS]]
+            batch = [tuple(text[kept] for text in each) for each in prompted]
             for encoding in self._backend.encode_batch_fast([each if len(each) > 1 else each[0] for each in batch]):
-                types = encoding.type_ids
+                types = encoding.type_ids if self._conventions.token_types else []
                 pieces.append(Piece(np.array(encoding.ids, np.int32), types.index(1) if 1 in types else 0))
                 self.cut += bool(encoding.overflowing)
+        self.unknown.add([piece.ids for piece in pieces])
         return pieces
 
     def warn(self) -> None:
@@ -97,13 +106,10 @@ class PromptedEncoder:
     def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
         assert recipe.max_seq_length
         if recipe.lower_case:
-            backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-            own = [] if backend.normalizer is None else [backend.normalizer]
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-            tokenizer = Tokenizer(backend, tokenizer.special_tokens)
+            tokenizer = tokenizer.lower_casing()
         self._tokenizer, self._recipe = tokenizer, recipe
         self._encode = PieceEncoder(tokenizer, recipe.max_seq_length)
-        self.warn = self._encode.warn
+        self.warn, self.unknown = self._encode.warn, self._encode.unknown
 
     def __call__(self, texts: Sequence[str], prompt: str) -> list[Piece]:
         return self._encode([(prompt + text,) for text in texts])

@@ -275,7 +275,7 @@ class Classify(Finetuning[ClassifySettings]):
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
         assert self.settings.max_seq_length
         first = self.items.given[0]
-        encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
+        encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length, pretrained.prompts.prompt())
         if mismatch := next((item for item in items if len(item.texts) != len(first.texts)), None):
             raise mismatch.error(
                 f"this row has {counted(len(mismatch.texts), 'text')}, and those of {first.file.name} have "
@@ -363,11 +363,12 @@ def logits_of(
 ) -> Iterator[tuple[Texts, np.ndarray]]:
     forward = Forward(pretrained, settings.dtype)
     tokenizer = pretrained.tokenizer
-    encode = PieceEncoder(tokenizer, settings.length(pretrained.config.max_length))
+    encode = PieceEncoder(tokenizer, settings.length(pretrained), pretrained.prompts.prompt())
     for chunk in chunks(inputs):
         found = (each for row in rows_of(encode(chunk), tokenizer.pad_id) for each in _row_logits(forward, row))
         yield from zip(chunk, found, strict=True)
     encode.warn()
+    encode.unknown.warn()
 
 
 def _row_logits(forward: Forward, row: Row) -> np.ndarray:

@@ -225,7 +225,7 @@ class Embed(Finetuning[EmbedderSettings]):
         prompts = own.prompts if settings.prompt is None else dict.fromkeys([*own.prompts, *given], settings.prompt)
         return dataclasses.replace(
             settings.applied_to(own),
-            max_seq_length=(None if settings.max_seq_length else own.max_seq_length) or settings.row_length(limit),
+            max_seq_length=(None if settings.max_seq_length else own.max_seq_length) or self.row_length(pretrained),
             prompts=prompts | {name: text for name, text in given.items() if text is not None},
             default_prompt_name=own.default_prompt_name if settings.prompt is None else "default",
             similarity_fn_name="cosine",

@@ -15,6 +15,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import cell_text, field
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, listed, text_columns
+from mlx_mlm.data.unknown import UnknownTokens
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Input, Texts, chunks, rows_of
 from mlx_mlm.inference.settings import InputSettings
@@ -86,17 +87,20 @@ def _as_input(texts: Texts | _Input, model: str) -> _Input:
 def find_entities(pretrained: Pretrained, given: Iterable[Texts], settings: InputSettings) -> Iterator[Tagged]:
     preprocessing = TaggerPreprocessing.from_keys(pretrained.config_keys, pretrained.name)
     labels = pretrained.labels
-    length = settings.length(pretrained.config.max_length)
+    length = settings.length(pretrained)
     if preprocessing and not settings.max_seq_length:
         length = min(length, preprocessing.window)
     inputs = (_as_input(texts, pretrained.name) for texts in given)
     forward = Forward(pretrained, settings.dtype)
+    unknown = UnknownTokens(pretrained.tokenizer)
     for chunk in chunks(inputs):
         parts = _parts(pretrained.tokenizer, chunk, preprocessing)
+        unknown.add([encoded.ids for own in parts for _, encoded in own])
         logits = word_logits(forward, [encoded for own in parts for _, encoded in own], length)
         for (text, _), own in zip(chunk, parts, strict=True):
             found = [entity for words, _ in own for entity in _entities(text, words, next(logits), labels)]
             yield Tagged(text=text, entities=found)
+    unknown.warn()
 
 
 def _entities(text: str, words: Bounds, logits: np.ndarray, labels: Sequence[str]) -> Iterator[Entity]:

@@ -43,7 +43,7 @@ def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer
     described = json.loads(tokenizer.backend.to_str())
     described |= {stage: spaced(described[stage]) for stage in ("pre_tokenizer", "post_processor")}
-    return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(described)), tokenizer.special_tokens)
+    return tokenizer.with_backend(tokenizers.Tokenizer.from_str(json.dumps(described)))
 
 
 def encode_words(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[Encoded]:

@@ -38,7 +38,9 @@ class Decoding:
     def of(cls, pretrained: Pretrained, given: QaSettings | QaPredictSettings) -> "Decoding":
         """Each setting as it is ``given``, or else as the model was trained, or else the default."""
         stored, limit = _stored(pretrained), pretrained.config.max_length
-        length = length_within(given.max_seq_length or min(stored.max_seq_length or WINDOW, limit), limit)
+        length = length_within(
+            given.max_seq_length or min(stored.max_seq_length or WINDOW, pretrained.default_length), limit
+        )
         overlap = stored.window_overlap if length == stored.max_seq_length else None
         return cls(
             length,
@@ -106,16 +108,16 @@ class Windows:
 
     def __init__(self, tokenizer: Tokenizer, decoding: Decoding) -> None:
         self._backend, self._decoding = tokenizer.backend, decoding
-        mask = tokenizer.special_tokens["mask_token"]
-        pair = tokenizer.backend.encode(mask, mask)
-        question, context = (index for index, token in enumerate(pair.ids) if token == tokenizer.mask_id)
-        self._before, self._between = pair.ids[:question], pair.ids[question + 1 : context]
-        self._after = np.array(pair.ids[context + 1 :], np.int32)
+        pair = tokenizer.pair_ids
+        types = tokenizer.pair_types if tokenizer.conventions.token_types else []
+        question, context = (index for index, token in enumerate(pair) if token == tokenizer.mask_id)
+        self._before, self._between = pair[:question], pair[question + 1 : context]
+        self._after = np.array(pair[context + 1 :], np.int32)
         # How many tokens before the context have its token type. None: the template has one type only.
-        self._typed_before = context - pair.type_ids.index(1) if 1 in pair.type_ids else None
-        self._text_tokens = decoding.max_seq_length - (len(pair.ids) - 2)
+        self._typed_before = context - types.index(1) if 1 in types else None
+        self._text_tokens = decoding.max_seq_length - (len(pair) - 2)
         if self._text_tokens < 2:
-            raise MlxMlmError(f"A question and a context need at least {len(pair.ids)} tokens. Raise --max-seq-length.")
+            raise MlxMlmError(f"A question and a context need at least {len(pair)} tokens. Raise --max-seq-length.")
         self.question_tokens = min(QUESTION_TOKENS, self._text_tokens // 2)
         self.cut_questions = 0
 

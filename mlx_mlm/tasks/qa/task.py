@@ -18,6 +18,7 @@ from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.unknown import UnknownTokens
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Input, Texts, chunks, rows_of
 from mlx_mlm.models.inputs import Inputs
@@ -261,10 +262,12 @@ class Qa(Finetuning[QaSettings]):
         pairs = (_pair(texts, settings.question, pretrained.name) for texts in inputs)
         tokenizer, decoding = pretrained.tokenizer, Decoding.of(pretrained, settings)
         windows, forward = Windows(tokenizer, decoding), Forward(pretrained, settings.dtype)
+        unknown = UnknownTokens(tokenizer)
         for some in chunks(pairs):
             questions, texts = zip(*some, strict=True)
             contexts = tokenize_contexts(tokenizer, texts)
             parts = [list(windows(question, context)) for question, context in zip(questions, contexts, strict=True)]
+            unknown.add([piece.ids for own in parts for piece, _ in own])
             logits = (
                 own
                 for row in rows_of([piece for own in parts for piece, _ in own], tokenizer.pad_id)
@@ -275,6 +278,7 @@ class Qa(Finetuning[QaSettings]):
                 start, end, score = choose_answer(found, decoding)
                 yield Answer(question=question, answer=context.text[start:end], start=start, end=end, score=score)
         _warn_of_cut_questions(windows)
+        unknown.warn()
 
 
 def _positions(window: Window, tokens: tuple[int, int] | None) -> tuple[int, int]:

@@ -14,9 +14,10 @@ from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.inference.inputs import Input, Texts, table_inputs
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.metrics import ranking
+from mlx_mlm.pretrained.cross_encoder import score_function
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
-from mlx_mlm.tasks.classify.task import ManyLabels, logits_of, sigmoid, single_text
+from mlx_mlm.tasks.classify.task import ManyLabels, logits_of, single_text
 from mlx_mlm.tasks.rerank import RerankPredictSettings, RerankSettings
 from mlx_mlm.tasks.rerank.reading import passage_columns
 
@@ -100,7 +101,7 @@ class Rerank(Finetuning[RerankSettings]):
             return []
         numbers = {query: number for number, query in enumerate(kinds)}
         max_relevance = max(1, *(item.value for item in items))
-        encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length)
+        encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length, pretrained.prompts.prompt())
         pieces = encode([item.texts for item in items])
         encode.warn()
         return [
@@ -142,19 +143,11 @@ class Rerank(Finetuning[RerankSettings]):
         pairs = list(inputs) if query is None else [(query, single_text(texts, "--query")) for texts in inputs]
         if any(len(texts) < 2 for texts in pairs):
             raise MlxMlmError(f"{pretrained.name} scores passages for a query. Give one with --query TEXT.")
+        activation = score_function(pretrained)
         groups: dict[str, list[tuple[float, int, str]]] = {}
         for index, (texts, logits) in enumerate(logits_of(pretrained, pairs, settings)):
             groups.setdefault(texts[0], []).append((-float(logits[0]), index, texts[1]))
-        raw = _gives_logits(pretrained)
         for query_text, found in groups.items():
             for place, (negated, index, text) in enumerate(sorted(found)[: settings.top_k], 1):
-                score = -negated if raw else float(sigmoid(np.array(-negated)))
+                score = float(activation(-negated))
                 yield Passage(query=query_text, text=text, rank=place, index=index, score=score, logit=-negated)
-
-
-def _gives_logits(pretrained: Pretrained) -> bool:
-    """sentence-transformers applies a sigmoid unless config.json names another function, which is only read here."""
-    keys = pretrained.config_keys
-    newer = keys.get("sentence_transformers")
-    named = newer.get("activation_fn") if isinstance(newer, dict) else keys.get("sbert_ce_default_activation_function")
-    return keys.get("problem_type") == "regression" or str(named).endswith(".Identity")

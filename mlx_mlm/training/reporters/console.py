@@ -13,14 +13,13 @@ from rich.file_proxy import FileProxy
 from rich.table import Column
 
 from mlx_mlm.common.units import counted, format_duration, format_size
+from mlx_mlm.data.unknown import UNKNOWN_SHARE_TO_WARN
 from mlx_mlm.inference.evaluate import progress_display
 from mlx_mlm.ops import device
 from mlx_mlm.training.run import Reporter, Run
 from mlx_mlm.training.run_folder import Record
 
 logger = logging.getLogger(__name__)
-
-UNKNOWN_SHARE_TO_WARN = 0.05
 
 
 def describe(run: Run) -> None:
