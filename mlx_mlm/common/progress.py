@@ -3,9 +3,11 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 SECONDS_BETWEEN_LINES = 10.0
+_shown: list[Any] = []  # The display that is on the terminal. Work inside other work adds a bar to it.
 
 
 @contextmanager
@@ -24,8 +26,16 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
         bars.TaskProgressColumn(),
         bars.TimeRemainingColumn(),
     )
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with ExitStack() as stack:
+        is_inner = bool(_shown)
+        if not is_inner:
+            display = bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            _shown.append(stack.enter_context(display))
+            stack.callback(_shown.clear)
+        bar = _shown[0]
         task = bar.add_task(description, total=total)
+        if is_inner:
+            stack.callback(bar.remove_task, task)
         yield lambda amount: bar.advance(task, amount)
 
 

@@ -14,12 +14,16 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.macos import download
+from mlx_mlm.common.units import counted
+
+if TYPE_CHECKING:
+    from mlx_mlm.data.extraction.reading import Batch
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +35,18 @@ Record = tuple[int, Any]
 
 
 class NotText(MlxMlmError):
-    """A file that holds no text. This is an error if the user named the file. A file found in a folder is skipped."""
+    """A file that holds no text. This is an error if the user named the file. A file found in a folder is skipped.
+
+    A skipped file is counted under ``note``, which ends with any ``advice`` and names up to ``named`` files.
+    """
+
+    def __init__(
+        self, message: str, note: str = "skipped, not being text", advice: str = "", named: int = _EXAMPLES
+    ) -> None:
+        super().__init__(message)
+        self.note = note
+        self.advice = advice
+        self.named = named
 
 
 def require(package: str, name: str) -> None:
@@ -58,6 +73,7 @@ class File:
 
     The texts of a ``verbatim`` file keep their spaces and invisible characters, since offsets count them.
     With ``every_row``, a table also gives its blank rows and the repeats of its header, so that it can be copied.
+    ``batch`` extracts the text of a source's documents together.
     """
 
     path: Path
@@ -65,6 +81,7 @@ class File:
     optional: bool = False
     verbatim: bool = False
     every_row: bool = False
+    batch: "Batch | None" = field(default=None, compare=False, repr=False)
 
     @property
     def suffix(self) -> str:
@@ -112,11 +129,16 @@ class Notes:
     def __init__(self, entries: dict[str, Any] | None = None) -> None:
         self.entries = entries or {}
         self.file = 0
+        self.place = ""  # the page, slide, chapter or message that is being read
 
-    def add(self, what: str, *, line: int | None = None, warning: bool = True) -> None:
+    def add(
+        self, what: str, *, line: int | None = None, warning: bool = True, advice: str = "", named: int = _EXAMPLES
+    ) -> None:
         """Add a note on the current file or a ``line`` of it. A plain account of how it was read is no ``warning``."""
         self.count(what, 1, warning=warning)
-        if len(places := self.entries[what]["places"]) < _EXAMPLES:
+        if advice:
+            self.entries[what]["advice"] = advice
+        if len(places := self.entries[what]["places"]) < named:
             places.append([self.file, line])
 
     def count(self, what: str, number: int, *, warning: bool = True) -> None:
@@ -131,6 +153,9 @@ class Notes:
             level = logging.WARNING if entry["warning"] else logging.INFO
             if not places:
                 log.log(level, "%s: %s: %s.", name, what, f"{count:,}")
+            elif advice := entry.get("advice"):
+                paths = listing([files[file].name for file, _ in places], count, len(places))
+                log.log(level, "%s: %s: %s (%s). %s", name, what, counted(count, "file"), paths, advice)
             elif count == 1 and places[0][1] is None:
                 log.log(level, "%s: %s.", files[places[0][0]].name, what)
             else:
@@ -145,10 +170,10 @@ def reading_errors(file: File, notes: Notes) -> Iterator[None]:
     """Skip a file that holds no text if the user did not name it. Any other problem becomes a ``ReadError``."""
     try:
         yield
-    except NotText:
+    except NotText as error:
         if not file.optional:
             raise
-        notes.add("skipped, not being text")
+        notes.add(error.note, advice=error.advice, named=error.named)
     except MlxMlmError as error:
         raise ReadError(str(error)) from None
 
@@ -184,8 +209,8 @@ _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
 }
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Office document. Unpack it, or export it as text or CSV",
-    rb"%PDF-": "a PDF. Extract its text first",
-    rb"\{\\rtf": "rich text. Save it as plain text",
+    rb"%PDF-": "a PDF. To read its text, leave out --format",
+    rb"\{\\rtf": "rich text. To read its text, leave out --format",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it",
     rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run git lfs pull",
@@ -199,7 +224,7 @@ _NOT_ASCII = re.compile(rb"[\x00\x80-\xff]")  # UTF-16 has zero bytes
 def text_blocks(file: File, encoding: str | None, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
     """The text of ``file`` in non-empty blocks, with every line end a line feed. ``advance`` gets the bytes read."""
     # Detection also sees the following block, because a block can end inside a character.
-    blocks = itertools.pairwise(itertools.chain(_byte_blocks(file, advance), [b"", b""]))
+    blocks = itertools.pairwise(itertools.chain(byte_blocks(file, advance), [b"", b""]))
     head, following = next(blocks)
     if encoding is None or head.startswith(_BYTE_ORDER_MARKS):
         encoding = _detect_encoding(head, following, notes)
@@ -257,7 +282,14 @@ def _join_and_clear(parts: list[str]) -> str:
     return whole
 
 
-def _byte_blocks(file: File, advance: Callable[[float], None]) -> Iterator[bytes]:
+def is_compressed(file: File) -> bool:
+    with file.open() as raw:
+        magic = raw.read(16)
+    return any(re.match(pattern, magic) for pattern in _COMPRESSIONS)
+
+
+def byte_blocks(file: File, advance: Callable[[float], None], size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """The bytes of ``file``, decompressed, in blocks of ``size``."""
     with file.open() as raw:
         magic = raw.read(16)
         raw.seek(0)
@@ -265,7 +297,7 @@ def _byte_blocks(file: File, advance: Callable[[float], None]) -> Iterator[bytes
         stored = expanded = 0
         while True:
             try:
-                block = stream.read(BLOCK_BYTES)
+                block = stream.read(size)
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise MlxMlmError(f"{file.name} is damaged or cut short ({error}). Get a complete copy.") from None
             if not block:

@@ -8,13 +8,15 @@ from typing import Any, Literal
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import formats, sheets, tables
+from mlx_mlm.data.extraction.reading import read_document
 from mlx_mlm.data.fields import field_texts
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, reading_errors, text_blocks, too_long
 from mlx_mlm.data.headers import Column
+from mlx_mlm.data.language import LanguageCheck
 from mlx_mlm.data.options import ReadOptions
 
 _MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
-_MARKUP = (".html", ".htm", ".xhtml", ".xml", ".tex")
+_MARKUP = (".html", ".htm", ".xhtml", ".xml", ".nxml", ".sgml", ".sgm", ".eml", ".emlx", ".mbox", ".tex")
 _WRAP_WIDTHS = range(30, 133)
 _ENDS_SENTENCE = re.compile(r"""[.!?…。！？]["'”’»)\]]*$""")
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -56,6 +58,8 @@ def _open(
     only: str | None = None,
 ) -> tuple[str, Iterator[Any]]:
     """The file's format, and its records; or for plain text, its documents. The caller may need ``only`` one column."""
+    if (prose := read_document(file, options, notes, advance)) is not None:
+        return "text", prose
     if options.format in ("parquet", "arrow") or (options.format is None and formats.is_columnar(file)):
         return "parquet", formats.read_columnar(file, advance, only)
     if options.format == "xlsx" or (options.format in (None, "csv", "tsv") and sheets.is_workbook(file)):
@@ -100,6 +104,7 @@ def read_texts(
     ``advance`` is called with each number of bytes read from disk.
     """
     has_other_files = any(file.suffix not in sheets.SUFFIXES for file in files)
+    language = LanguageCheck()
     for number, file in enumerate(files):
         notes.file = number
         found = False
@@ -107,6 +112,7 @@ def read_texts(
             try:
                 for text in cleaned(_texts(file, options, notes, advance), notes):
                     found = True
+                    language.add(text, number)
                     yield text
             except MlxMlmError:
                 # Among documents, a workbook is more often a budget than a table of texts.
@@ -116,6 +122,7 @@ def read_texts(
                 continue
             if not found and len(files) > 1:
                 notes.add("skipped, having no text")
+    language.report(notes)
 
 
 def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:

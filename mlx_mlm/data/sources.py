@@ -17,6 +17,7 @@ from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK
+from mlx_mlm.data.extraction.reading import batched
 from mlx_mlm.data.files import File, listing, printable, require
 from mlx_mlm.data.splits import looks_held_out, parts_of_card, size_of, split_named, splits_of_files, splits_of_parts
 
@@ -216,7 +217,7 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
             log.info("%s: skipped %s: %s (%s).", name, what, f"{len(paths):,}", names)
     if not found:
         raise MlxMlmError(f"There are no files to read in {name}. Point --data at files that hold text.")
-    return [File(path, printable(str(path)), optional=True) for path in found]
+    return batched([File(path, printable(str(path)), optional=True) for path in found])
 
 
 def _hub_name(name: str) -> tuple[str, str, str]:

@@ -18,6 +18,7 @@ from mlx_mlm.common.files import PARTIAL, cache_folder, locked, sync, write_text
 from mlx_mlm.common.macos import download
 from mlx_mlm.common.progress import progress
 from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.extraction.formats import readers_key
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.options import ReadOptions
@@ -52,7 +53,7 @@ def tokenized(files: Sequence[File], name: str, tokenizer: Tokenizer, options: R
         roles = [sorted(tokenizer.special_ids), tokenizer.unk_id]
         kinds = [(file.suffix, file.optional) for file in files]
         content = _content(files, stamps, root)
-        folder = root / _digest([VERSION, tokenizer.fingerprint, roles, reading, kinds, content])
+        folder = root / _digest([VERSION, tokenizer.fingerprint, roles, reading, kinds, readers_key(files), content])
         if (found := _open(folder)) is None:
             with locked(folder.with_suffix(".lock")):
                 if (found := _open(folder)) is None:

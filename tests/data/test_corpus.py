@@ -152,7 +152,7 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_shown(tmp_path, read, 
 
 def test_tables_of_numbers_and_run_folders_are_passed_over_and_markup_is_mentioned(tmp_path, read, caplog):
     write(tmp_path / "d/counts.csv", ["id,n", "1,2", "3,4"])
-    write(tmp_path / "d/page.html", ["<p>cat</p>"])
+    write(tmp_path / "d/page.tex", ["<p>cat</p>"])
     write(tmp_path / "d/run/metrics.txt", ["dog"])
     (tmp_path / "d/run" / LOCK).touch()
     with caplog.at_level(logging.INFO):
