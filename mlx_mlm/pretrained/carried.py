@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_mlm.pretrained.matching import Matching
+from mlx_mlm.pretrained.model_names import is_folder
 from mlx_mlm.pretrained.weight_files import FLOATS, Stored
 
 
@@ -15,6 +16,7 @@ class Carried:
     # Under transformers' names, with the family's prefix. Those that are not floats stay in their files until saved.
     tensors: Mapping[str, mx.array | Stored] = field(default_factory=dict)
     keys: Mapping[str, Any] = field(default_factory=dict)  # of config.json, in place of those that we would write
+    files: Mapping[str, bytes] = field(default_factory=dict)  # those of sentence-transformers, by their relative names
     prefixed: bool = False  # An encoder is written with the family's prefix, as it is under a head.
 
 
@@ -27,7 +29,9 @@ def pooler_of(matching: Matching, used: Collection[str], *, mapped: bool) -> Car
 def rest_of(matching: Matching, used: Collection[str]) -> Carried:
     """Every tensor but the ``used`` ones, and the keys that name the class which they belong to."""
     stored, names = matching.stored, matching.tensors.keys() - used
-    keys = {key: stored.keys[key] for key in ("architectures", "auto_map") if stored.keys.get(key)}
+    # auto_map names files of code. Those of a folder are copied, and those on the Hub are not downloaded.
+    kept = ("architectures", "auto_map") if is_folder(stored.name) else ("architectures",)
+    keys = {key: stored.keys[key] for key in kept if stored.keys.get(key)}
     if not stored.has_head and not all(map(stored.family.is_pooler, names)):
         keys.setdefault("architectures", None)  # None of our classes has these layers.
     return Carried(tensors=_read(matching, names, mapped=False), keys=keys, prefixed=stored.named.prefixed)

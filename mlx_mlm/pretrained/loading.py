@@ -192,6 +192,9 @@ def load_for(
     used = set(tensors.values())
     if not whole:
         matching.report_left_out(used, task, training=training)
+    if task == stored_task != stored.family.task_named(config_keys) and "classifier" in network and not whole:
+        kind = stored.family.head(task).architecture
+        log.info('%s is read as a %s. If it is another, name that in "architectures" of its config.json.', name, kind)
     tokenizer, tokenizer_files = _checked_tokenizer(stored.tokenizer_folder, config)
 
     arrays = matching.read(tensors, mapped=mapped)

@@ -14,6 +14,7 @@ from mlx_mlm.common.outputs import checked_folder, expanded, is_same
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.matrices import dense
 from mlx_mlm.pretrained.arrays import DTYPES, read_bits
+from mlx_mlm.pretrained.companion_files import copy_companions, with_sentence_files
 from mlx_mlm.pretrained.config_files import CONFIG, config_json
 from mlx_mlm.pretrained.cross_encoder import cross_encoder_files
 from mlx_mlm.pretrained.families import FAMILIES
@@ -22,7 +23,7 @@ from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.model_folder import rewriting_model, writing_model
 from mlx_mlm.pretrained.model_names import local_name, located
-from mlx_mlm.pretrained.sentence_files import SentenceFiles, replace_files
+from mlx_mlm.pretrained.sentence_files import replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
 from mlx_mlm.pretrained.tensor_names import BIAS
 from mlx_mlm.pretrained.text_files import to_json
@@ -53,7 +54,7 @@ _TASK_TYPES = {SEQUENCE: "SEQ_CLS", TOKEN: "TOKEN_CLS"}  # PEFT has none for mas
 def save(
     pretrained: Pretrained, folder: Path, *, layout: str = "hf", dtype: str | None = None, merge: bool = True
 ) -> None:
-    """Write the model's current parameters, in ``dtype`` or as they are, with its config and tokenizer.
+    """Write the model's current parameters, in ``dtype`` or as they are, with its other files and what it carries.
 
     The ``layout`` "mlx" holds quantised matrices and adapters as they are. "hf" holds floats. Its adapters are
     merged in if ``merge``, and left out otherwise. Each file is replaced atomically.
@@ -77,6 +78,7 @@ def save(
     write_text(folder / TOKENIZER_CONFIG, to_json(tokenizer_config_json(pretrained.tokenizer, config)))
     for name, text in cross_encoder_files(pretrained).items():
         write_text(folder / name, text)
+    replace_files(folder, pretrained.carried.files)
     write_text(folder / CONFIG, to_json(keys))
 
 
@@ -195,8 +197,8 @@ def convert(
     """Write ``source``, a Hub id or a folder in either layout, to the folder ``dest``, which is returned.
 
     ``to`` is "mlx" or "hf". By default the folder is ``weights/NAME-TO``, followed by any ``dtype`` and bits.
-    ``quantize`` is 4 or 8; "hf" dequantises. The adapters of a LoRA checkpoint are merged. The files of
-    sentence-transformers are kept.
+    ``quantize`` is 4 or 8; "hf" dequantises. LoRA adapters are merged. Heads that mlx-mlm does not run are kept,
+    and so are the other files of the model's folder.
     """
     settings = ConvertSettings(to=to, dtype=dtype, quantize=quantize, overwrite=overwrite)
     source = located(source, revision, subfolder)
@@ -205,25 +207,27 @@ def convert(
         bits = f"{settings.quantize}bit" if settings.quantize else None
         dest = Path("weights", "-".join(filter(None, [name, settings.to, settings.dtype, bits])))
     folder = checked_folder(dest)
-    if not is_same(folder, expanded(source)):
+    in_place = is_same(folder, expanded(source))
+    if not in_place:
         writing = writing_model(folder, overwrite=settings.overwrite, models=[source])
     elif settings.quantize:
         raise MlxMlmError(f"Quantising cannot be undone, so it does not replace {folder}. Give another folder.")
+    elif (folder / PEFT_CONFIG).exists():
+        raise MlxMlmError(f"{folder} has a PEFT adapter, which would be applied twice. Give another folder.")
     else:
         writing = rewriting_model(folder, overwrite=settings.overwrite)
-    if (folder / PEFT_CONFIG).exists():
-        raise MlxMlmError(f"{folder} has a PEFT adapter, which would be applied to the result. Give another folder.")
     with writing as staging:
-        _write_converted(source, staging, settings)
+        pretrained = _converted(source, settings)
+        save(pretrained, staging, layout=settings.to, dtype=settings.dtype)
+        if not in_place:
+            copy_companions(pretrained, staging)
     return folder
 
 
-def _write_converted(source: str | os.PathLike[str], folder: Path, settings: ConvertSettings) -> None:
-    pretrained = load_for(source, None, whole=True)
-    sentence_files = SentenceFiles(pretrained.name, pretrained.folder).contents(pretrained.config.max_length)
+def _converted(source: str | os.PathLike[str], settings: ConvertSettings) -> Pretrained:
+    pretrained = with_sentence_files(load_for(source, None, whole=True))
     if pretrained.model.adapters():
         make_plain(pretrained.model)
     if settings.quantize:
         quantize_model(pretrained.model, settings.quantize)
-    save(pretrained, folder, layout=settings.to, dtype=settings.dtype)
-    replace_files(folder, sentence_files)
+    return pretrained

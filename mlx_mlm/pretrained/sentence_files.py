@@ -223,6 +223,6 @@ def recipe_files(recipe: Recipe, hidden_size: int) -> dict[str, bytes]:
 def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Write ``contents``, whose names are relative to ``folder``."""
     for name, data in contents.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as temporary:
             temporary.write_bytes(data)

@@ -84,6 +84,8 @@ def _find_base(folder: Path, keys: dict[str, Any]) -> Path:
     base, advice = keys.get("base_model_name_or_path"), f"base_model_name_or_path in {folder / PEFT_CONFIG}"
     if not base or not isinstance(base, str):
         raise MlxMlmError(f"{folder} is a PEFT adapter that names no base model. Set {advice}.")
+    if not is_folder(base) and (folder / Path(base).name / CONFIG).is_file():  # It has moved with the adapter.
+        base = str(folder / Path(base).name)
     revision = None if is_folder(base) or not keys.get("revision") else str(keys["revision"])
     try:
         found = find_model(located(base, revision, None))

@@ -44,7 +44,7 @@ def stored_task(family: Family, keys: Keys, tensors: Mapping[str, Stored]) -> st
         return MASKED_LM if has_head else ENCODER
     heads = {
         task: head
-        for task, head in (family.heads | family.task_heads).items()
+        for task, head in {**family.heads, **family.task_heads}.items()
         if head.classifier and not head.predicts_tokens
     }
     fitting = [task for task, head in heads.items() if _fits(head, keys, tensors)]

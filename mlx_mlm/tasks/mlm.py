@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,12 +18,16 @@ from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling
-from mlx_mlm.pretrained.families.base import MASKED_LM
-from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
+from mlx_mlm.pretrained.companion_files import with_sentence_files
+from mlx_mlm.pretrained.families.base import MASKED_LM, SEQUENCE
+from mlx_mlm.pretrained.loading import Pretrained, config_of, head_of, load_for
+from mlx_mlm.pretrained.sentence_files import MODULES
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.tasks.base import Task, Wording, name_of
 from mlx_mlm.tasks.scratch import scratch_model
 from mlx_mlm.tasks.train_settings import ENCODERS, OBJECTIVES, TrainSettings
+
+logger = logging.getLogger(__name__)
 
 _UNITS = {"word": "whole words", "span": "spans", "ngram": "n-grams", "pmi": "collocations", "terms": "terms and words"}
 
@@ -48,7 +53,9 @@ class MaskedLMTask(Task[TrainSettings]):
         config = config_of(settings.origin)[0]
         settings.check_architecture(config.model_type)  # before the weights are fetched
         options = {"training": True, "seed": settings.seed, "dropout": settings.dropout, **self.head_options(config)}
-        return load_for(settings.origin, **options)
+        pretrained = load_for(settings.origin, **options)
+        _keep_embedder(pretrained)
+        return pretrained
 
     def resolved(self, pretrained: Pretrained) -> TrainSettings:
         rate = self.settings.mask_rate or default_rate(pretrained.config.model_type)
@@ -114,6 +121,20 @@ class MaskedLMTask(Task[TrainSettings]):
 
     def describe_rates(self) -> str:
         return " to ".join(f"{100 * rate:.3g}%" for rate in dict.fromkeys(rate_ends(self.settings.mask_rate)))
+
+
+def _keep_embedder(pretrained: Pretrained) -> None:
+    """Make a sentence-transformers model carry its files. Those of a cross-encoder are for a head that is left out."""
+    # Embedders on the Hub have no masked-LM head, so it is not asked about other models.
+    may_have_files = pretrained.new_head or (pretrained.folder / MODULES).is_file()
+    if not may_have_files or head_of(pretrained.name) == SEQUENCE or not with_sentence_files(pretrained).carried.files:
+        return
+    logger.warning(
+        "%s is a sentence-transformers model. Its pooling and other modules are kept, but masked language modelling "
+        "will spoil its vectors. To adapt the vectors, use `mlx-mlm finetune embed` instead, which also learns from "
+        "plain text; or fine-tune this run's result on pairs of texts afterwards.",
+        pretrained.name,
+    )
 
 
 def read_corpus(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:

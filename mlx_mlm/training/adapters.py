@@ -8,6 +8,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
 from mlx_mlm.common.outputs import expanded, is_within
 from mlx_mlm.ops import device
+from mlx_mlm.pretrained.companion_files import with_sentence_files
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.loading import Pretrained, load_for
@@ -79,7 +80,7 @@ def _frozen(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
 
 
 def save_snapshot(pretrained: Pretrained, folder: Path) -> None:
-    """Write a checkpoint's model, as files directly in ``folder``. Adapters stay unmerged, in the MLX layout."""
+    """Write a checkpoint's model to ``folder``. Adapters stay unmerged, in the MLX layout."""
     if not pretrained.model.adapters():
         save(pretrained, folder)
         return
@@ -92,7 +93,7 @@ def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
     device.release_memory()
     named = read_config(folder / CONFIG)
     task = FAMILIES[named[0].model_type].task_named(named[1])
-    pretrained = load_for(folder, task, training=True, dropout=settings.dropout)
+    pretrained = with_sentence_files(load_for(folder, task, training=True, dropout=settings.dropout))
     if settings.lora_rank:
         origin = read_object(folder / ORIGIN)
         pretrained.new_head = origin["new_head"]

@@ -156,10 +156,10 @@ class Checkpoints:
                 )
             write_tensors(partial / OPTIMIZER, optimizer, {"format": "mlx"}, None)
             device.check_work()
-            files = sorted(path for path in partial.iterdir() if not is_finder_file(path.name))
+            files = sorted(path for path in partial.rglob("*") if path.is_file() and not is_finder_file(path.name))
             for path in files:
                 sync(path)
-            _write_manifest(partial, state, {path.name: checksum(path) for path in files})
+            _write_manifest(partial, state, {path.relative_to(partial).as_posix(): checksum(path) for path in files})
             partial.rename(final)
             sync(self.folder)
             sync(self.folder.parent)
@@ -185,11 +185,11 @@ class Checkpoints:
     def verified(self, step: int) -> Checkpoint | None:
         """The checkpoint of ``step``. If it is damaged, warn and return None."""
         folder = self.path(step)
-        download(folder.glob("*"), str(folder))
+        download(folder.rglob("*"), str(folder))
         try:
             state, checksums = self._read_manifest(step)
             for name, known in checksums.items():
-                if checksum(folder / Path(name).name) != known:
+                if Path(name).is_absolute() or ".." in Path(name).parts or checksum(folder / name) != known:
                     raise ValueError(f"{name} has changed")
         except FileNotFoundError as error:
             cause = f"{Path(error.filename).name} is missing"

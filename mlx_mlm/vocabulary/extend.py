@@ -28,10 +28,12 @@ from mlx_mlm.common.outputs import checked_folder, expanded, is_same
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.keywords import Unpack
-from mlx_mlm.pretrained.loading import Pretrained, load, named_parameters
+from mlx_mlm.pretrained.companion_files import with_sentence_files
+from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm, load_for, named_parameters
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of
 from mlx_mlm.pretrained.model_folder import writing_model
 from mlx_mlm.pretrained.saving import save
+from mlx_mlm.pretrained.sentence_files import MODULES
 from mlx_mlm.pretrained.tensor_names import BIAS, DECODER, EMBEDDING
 from mlx_mlm.pretrained.tokenizer import Tokenizer, is_word_character
 from mlx_mlm.vocabulary.settings import ExtendSettings
@@ -207,7 +209,11 @@ def extend_tokenizer(data: PathLike | Sequence[PathLike], **options: Unpack[keyw
 
 
 def _write_extended(folder: Path, settings: ExtendSettings) -> Extension:
-    pretrained = load(settings.locate(settings.model))
+    pretrained = load_for(settings.locate(settings.model), None, prefer_masked_lm=True, whole=True)
+    if "head" not in pretrained.model or (pretrained.folder / MODULES).is_file():
+        with_sentence_files(pretrained)
+    if not pretrained.carried.files:  # An embedder needs no masked-LM head.
+        as_masked_lm(pretrained)
     old = pretrained.tokenizer
     rules = whole_words(old.backend, settings.model)
     sample = read_sample(settings.data, settings, settings.sample_size)

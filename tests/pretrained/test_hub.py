@@ -108,6 +108,18 @@ def test_a_cached_model_s_pooling_is_fetched_when_needed_and_an_absent_file_is_a
     assert hub.requests == []
 
 
+def test_an_adapter_is_fetched_without_the_merged_weights_beside_it(hub, bert, tmp_path):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (bert / name).write_text("{}")
+    alone = copy(bert, tmp_path / "alone")
+    (alone / "config.json").unlink()
+    hub.models = {"acme/both": bert, "acme/alone": alone}
+    *folders, _ = hub.find(*hub.models)
+    assert all((tmp_path / folder / "adapter_model.safetensors").is_file() for folder in folders)
+    assert "model.safetensors" not in hub.fetched()
+    assert hub.find(*hub.models) == [*folders, "False"]
+
+
 def test_an_interrupted_download_of_shards_is_completed(hub, bert, tiny_bert, tmp_path):
     import transformers
 
