@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.embed import embed, hidden_states, stream_vectors
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
+    from mlx_mlm.inference.merge import Merged, merge
     from mlx_mlm.inference.score import PairScores, score, score_pairs, stream_scores
     from mlx_mlm.inference.scorer import ScoredText
     from mlx_mlm.model import Model, load, load_finetuned
@@ -41,6 +42,7 @@ __all__ = [
     "Fill",
     "FilledText",
     "LossSums",
+    "Merged",
     "MlxMlmError",
     "Model",
     "PairScores",
@@ -64,6 +66,7 @@ __all__ = [
     "load",
     "load_finetuned",
     "masked_loss",
+    "merge",
     "predict",
     "score",
     "score_pairs",
@@ -95,6 +98,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.inference import fill_mask as module
         case "score" | "stream_scores" | "score_pairs" | "ScoredText" | "PairScores":
             from mlx_mlm.inference import score as module
+        case "merge" | "Merged":
+            from mlx_mlm.inference import merge as module
         case "masked_loss" | "Targets" | "LossSums":
             from mlx_mlm.ops import masked_loss as module
         case "convert":

@@ -150,6 +150,17 @@ class Compare(_Reading, total=False):
     min_count: int
 
 
+class Merge(_Reading, total=False):
+    data: PathLike | Sequence[PathLike]
+    max_seq_length: int | None
+    batch_size: int | None
+    revision: str | None
+    subfolder: str | None
+    weight: float | None
+    output: PathLike
+    overwrite: bool
+
+
 class TrainTokenizer(_Reading, total=False):
     sample_size: int
     overwrite: bool

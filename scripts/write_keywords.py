@@ -85,6 +85,7 @@ def tables():
         "Evaluate": keywords(inference.EvalSettings, without=["data"]) | LOADED,
         "EvaluateTask": keywords(inference.EvalSettings, TaskOptions, inference.MistakeOptions, without=["data"]),
         "Compare": keywords(inference.CompareSettings, without=["data"]),
+        "Merge": keywords(inference.MergeSettings),
         "TrainTokenizer": keywords(TokenizerSettings, without=["data"]),
         "ExtendTokenizer": keywords(ExtendSettings, without=["data"]),
         "_Run": {name: kind for name, kind in train.items() if finetune.get(name) == kind},

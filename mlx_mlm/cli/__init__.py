@@ -14,7 +14,7 @@ from mlx_mlm.common.macos import kept_awake
 
 COMMANDS = (
     *("demo", "train", "eval", "compare", "fill-mask", "score", "finetune"),
-    *("predict", "embed", "mask", "convert", "tokenizer", "doctor"),
+    *("predict", "embed", "mask", "merge", "convert", "tokenizer", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
 
@@ -34,6 +34,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.tools import convert, doctor, tokenizer
 
             return {"convert": convert, "tokenizer": tokenizer, "doctor": doctor}[name]
+        case "merge":
+            from mlx_mlm.cli.merge import merge
+
+            return merge
         case "mask":
             from mlx_mlm.cli.mask import mask
 

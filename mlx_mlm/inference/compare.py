@@ -226,17 +226,22 @@ def compare(
     return dataclasses.replace(own, general=general[0]) if general else own
 
 
-def _check_tokenizers(before: Pretrained, after: Pretrained) -> None:
-    first, second = before.tokenizer, after.tokenizer
+def tokenizer_difference(first: Tokenizer, second: Tokenizer) -> str | None:
+    """How two tokenizers differ, in words that follow "they have". None if they give the same ids."""
     ours, theirs = first.backend.get_vocab(), second.backend.get_vocab()
     if ours != theirs:
         shared = sum(theirs.get(token) == number for token, number in ours.items())
-        reason = f"different vocabularies: {len(ours):,} and {len(theirs):,} tokens, of which {shared:,} share an id"
-    elif (first.mask_id, first.special_ids) != (second.mask_id, second.special_ids):
-        reason = "different special tokens"
-    elif first.backend.encode(_PROBE).ids != second.backend.encode(_PROBE).ids:
-        reason = "tokenizers that split the same text differently"
-    else:
+        return f"different vocabularies: {len(ours):,} and {len(theirs):,} tokens, of which {shared:,} share an id"
+    if (first.mask_id, first.special_ids) != (second.mask_id, second.special_ids):
+        return "different special tokens"
+    if first.backend.encode(_PROBE).ids != second.backend.encode(_PROBE).ids:
+        return "tokenizers that split the same text differently"
+    return None
+
+
+def _check_tokenizers(before: Pretrained, after: Pretrained) -> None:
+    reason = tokenizer_difference(before.tokenizer, after.tokenizer)
+    if reason is None:
         return
     raise MlxMlmError(
         f"{before.name} and {after.name} have {reason}. They cannot be given the same masks, and losses over "

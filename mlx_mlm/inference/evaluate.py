@@ -65,12 +65,19 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
     pretrained = as_masked_lm(settings.locate(loaded or settings.model))
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
+    return evaluate_documents(pretrained, documents, length, settings.batch_size, settings.dtype)
+
+
+def evaluate_documents(
+    pretrained: Pretrained, documents: Documents, length: int, batch_size: int | None, dtype: str = "float32"
+) -> Evaluation:
+    """:func:`evaluate` for text that is read already, in rows of ``length`` tokens."""
     rows = pack(documents, pretrained.tokenizer, length, "documents")
     fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
         check_rows(rows, "this text")
-    forward = Forward(pretrained, settings.dtype)
+    forward = Forward(pretrained, dtype)
 
     def measure() -> Evaluation:
         if fills_spans:
@@ -78,7 +85,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
         else:
             objective = objective_for(forward, rows)
         objective.traces = pretrained.traces  # Reuse the compiled graphs of earlier calls.
-        sums, counts = total_over(objective, rows, settings.batch_size)
+        sums, counts = total_over(objective, rows, batch_size)
         (name,) = objective.weights
         return summarize(pretrained, documents, sums[name], sums["correct"], counts[name])
 

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
@@ -47,6 +47,8 @@ def length_within(wanted: int | None, limit: int) -> int:
 class CorpusSettings(ReadOptions):
     """The settings of commands that run a model over a corpus."""
 
+    needs_data: ClassVar[bool] = True
+
     data: tuple[str, ...] = setting(
         (),
         "A file, folder or glob of text, or - for standard input. Repeat it for more.",
@@ -62,7 +64,7 @@ class CorpusSettings(ReadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.data:
+        if self.needs_data and not self.data:
             raise MlxMlmError("Say which text to use, with --data PATH.")
 
     def row_length(self, limit: int) -> int:
@@ -101,6 +103,23 @@ class CompareSettings(LocationSettings, BatchSettings, CorpusSettings):
     )
     words: int = setting(10, "How many words to list as gained, and as lost.", minimum=0)
     min_count: int = setting(5, "List only words that were masked at least this often.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings(LocationSettings, BatchSettings, CorpusSettings):
+    """Every setting of ``merge``."""
+
+    needs_data: ClassVar[bool] = False
+    main: ClassVar[tuple[str, ...]] = ("weight", "output", "data", "overwrite")
+
+    data: tuple[str, ...] = redeclared(
+        CorpusSettings, "data", "Held-out text on which to choose the weight. Repeat it: each counts equally."
+    )
+    weight: float | None = setting(
+        None, "B's share. Default: the tenth with the lowest loss on --data, or else 0.5.", minimum=0, maximum=1
+    )
+    output: str = setting("weights/merged", "The folder to write.", aliases=("output_dir",), metavar="DIR", path=True)
+    overwrite: bool = setting(False, "Replace a model that mlx-mlm wrote there.")
 
 
 @dataclass(frozen=True, kw_only=True)
