@@ -1,7 +1,8 @@
 """Masked language modelling on MLX. The names in ``__all__`` are the public API; each is imported when first used."""
 
 import functools
-import inspect
+from inspect import isfunction as _isfunction
+from inspect import isgeneratorfunction as _isgeneratorfunction
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from mlx_mlm.pretrained.saving import convert
     from mlx_mlm.tasks.classify.task import Prediction
     from mlx_mlm.tasks.finetuned import TaskMetrics, evaluate_task, predict, stream_predictions, task_of
+    from mlx_mlm.tasks.inspection import Inspection, inspect
     from mlx_mlm.tasks.ner.prediction import Entity, Tagged
     from mlx_mlm.tasks.qa.task import Answer
     from mlx_mlm.tasks.rerank.task import Passage
@@ -41,6 +43,7 @@ __all__ = [
     "Extension",
     "Fill",
     "FilledText",
+    "Inspection",
     "LossSums",
     "Merged",
     "MlxMlmError",
@@ -63,6 +66,7 @@ __all__ = [
     "fill_mask",
     "finetune",
     "hidden_states",
+    "inspect",
     "load",
     "load_finetuned",
     "masked_loss",
@@ -108,6 +112,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.tasks import finetuned as module
         case "Breakdown":
             from mlx_mlm.objectives import breakdown as module
+        case "inspect" | "Inspection":
+            from mlx_mlm.tasks import inspection as module
         case "Prediction":
             from mlx_mlm.tasks.classify import task as module
         case "Entity" | "Tagged":
@@ -132,7 +138,7 @@ def _public(name: str) -> Any:
     """Functions are wrapped, so that a failure of the machine, such as a GPU error, becomes an MlxMlmError."""
     with _failures_explained():
         value = getattr(_module_of(name), name)
-    if not inspect.isfunction(value):
+    if not _isfunction(value):
         return value
 
     @functools.wraps(value)
@@ -140,7 +146,7 @@ def _public(name: str) -> Any:
         with _failures_explained():
             yield from value(*arguments, **options)
 
-    wrapped = stream if inspect.isgeneratorfunction(value) else _failures_explained()(value)
+    wrapped = stream if _isgeneratorfunction(value) else _failures_explained()(value)
     wrapped.__module__ = __name__  # pickle looks for it here.
     return wrapped
 

@@ -140,6 +140,28 @@ class EvaluateTask(_Reading, total=False):
     mistakes: int
 
 
+class Inspect(TypedDict, total=False):
+    task: Literal["classify", "ner", "embed", "rerank", "qa"] | None
+    samples: int
+    split_by: Literal["auto", "line", "paragraph", "file"] | None
+    text_field: str | None
+    encoding: str | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index"] | None
+    delimiter: str | None
+    header: bool | None
+    sheet: str | None
+    valid_data: PathLike | Sequence[PathLike]
+    valid_fraction: float | None
+    data_checks: bool | None
+    pair_field: str | None
+    label_field: str | Sequence[str] | None
+    problem: Literal["single-label", "multi-label", "regression"] | None
+    tag_names: str | None
+    negative_field: str | Sequence[str]
+    loss: Literal["contrastive", "cosine", "simcse"] | None
+    question_field: str | None
+
+
 class Compare(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None

@@ -7,7 +7,7 @@ from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference import settings as inference
 from mlx_mlm.pretrained.model_names import LocationSettings
-from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, TrainSettings
+from mlx_mlm.tasks import FINETUNING_TASKS, InspectSettings, PredictSettings, TaskOptions, TrainSettings
 from mlx_mlm.vocabulary.settings import ExtendSettings, TokenizerSettings
 
 TARGET = Path(__file__).resolve().parent.parent / "mlx_mlm" / "keywords.py"
@@ -84,6 +84,7 @@ def tables():
         "ScorePairs": keywords(inference.ScoreSettings, without=["data", "pairs"]) | LOADED,
         "Evaluate": keywords(inference.EvalSettings, without=["data"]) | LOADED,
         "EvaluateTask": keywords(inference.EvalSettings, TaskOptions, inference.MistakeOptions, without=["data"]),
+        "Inspect": keywords(InspectSettings, without=["data"]),
         "Compare": keywords(inference.CompareSettings, without=["data"]),
         "Merge": keywords(inference.MergeSettings),
         "TrainTokenizer": keywords(TokenizerSettings, without=["data"]),

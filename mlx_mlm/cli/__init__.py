@@ -13,7 +13,7 @@ from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.macos import kept_awake
 
 COMMANDS = (
-    *("demo", "train", "eval", "compare", "fill-mask", "score", "finetune"),
+    *("demo", "inspect", "train", "eval", "compare", "fill-mask", "score", "finetune"),
     *("predict", "embed", "mask", "merge", "convert", "tokenizer", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
@@ -38,6 +38,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.merge import merge
 
             return merge
+        case "inspect":
+            from mlx_mlm.cli.inspection import inspect
+
+            return inspect
         case "mask":
             from mlx_mlm.cli.mask import mask
 

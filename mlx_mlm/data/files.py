@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.macos import download
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
 _EXAMPLES = 3
+
+T = TypeVar("T")
 
 # The line on which a row, object or string starts, and its value.
 Record = tuple[int, Any]
@@ -145,6 +147,10 @@ class Notes:
         """Add to a note's count, with no file or line."""
         if number:
             self.entries.setdefault(what, {"count": 0, "places": [], "warning": warning})["count"] += number
+
+    def opened(self, kind: str, found: Iterator[T]) -> Iterator[T]:
+        """Pass on the records of the current file, whose format is ``kind``. ``inspect`` observes them here."""
+        return found
 
     def show(self, files: Sequence[File], name: str) -> None:
         for what, entry in self.entries.items():

@@ -42,7 +42,9 @@ def records(
     - "table": as a table, whose first row is the header if it looks like one.
     - "rows": as a table with no header. Its columns are called 1, 2, ...
     """
-    kind, found = _open(source, options, notes or Notes(), column, expect, lambda _: None)
+    notes = notes or Notes()
+    kind, found = _open(source, options, notes, column, expect, lambda _: None)
+    found = notes.opened(kind, found)
     if kind == "text":
         return ((number, text) for number, text in enumerate(found, 1) if text.strip())
     return found
@@ -146,6 +148,7 @@ def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
 def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
     column = options.text_field or "text"
     kind, found = _open(file, options, notes, column, "documents", advance, only=column)
+    found = notes.opened(kind, found)
     return found if kind == "text" else field_texts(file, found, options.text_field, notes)
 
 

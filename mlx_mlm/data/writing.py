@@ -1,6 +1,7 @@
 """Writes a copy of some records, with columns of predictions added, as CSV, TSV, JSON Lines or an Excel workbook."""
 
 import base64
+import codecs
 import csv
 import datetime
 import functools
@@ -10,7 +11,6 @@ import math
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any, Protocol
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -32,7 +32,7 @@ class _Format(Protocol):
 
     def check_size(self, rows: int, columns: int) -> None: ...
 
-    def write(self, path: Path, names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
+    def write(self, file: IO[bytes], names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
         """``names`` has the heading of each key of the rows, in order. A row may lack keys."""
         ...
 
@@ -68,9 +68,8 @@ class _JsonLines:
     def check_size(self, rows: int, columns: int) -> None:
         pass
 
-    def write(self, path: Path, names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+    def write(self, file: IO[bytes], names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
+        file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
 
 
 _FORMULA = re.compile(r"\s*[-=+@].|[\t\r]", re.DOTALL)
@@ -97,14 +96,13 @@ class _Delimited:
     def check_size(self, rows: int, columns: int) -> None:
         _check_columns(columns)
 
-    def write(self, path: Path, names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
+    def write(self, file: IO[bytes], names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
         header = [self.cell(name) for name in names.values()]
         # Excel reads UTF-8 only after a byte-order mark.
         encoding = "utf-8" if self.is_ascii else "utf-8-sig"
-        with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-            writer = csv.writer(file, delimiter=self.delimiter)
-            writer.writerow(header)
-            writer.writerows([row.get(key, "") for key in names] for row in rows)
+        writer = csv.writer(codecs.getwriter(encoding)(file, "backslashreplace"), delimiter=self.delimiter)
+        writer.writerow(header)
+        writer.writerows([row.get(key, "") for key in names] for row in rows)
 
 
 _MAX_CELL_CHARACTERS = 32_767
@@ -136,7 +134,7 @@ class _Workbook:
         if rows >= MAX_ROWS:
             raise _UnfitError(f"Excel holds {MAX_ROWS - 1:,} rows under a header. Write .csv or .jsonl instead.")
 
-    def write(self, path: Path, names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
+    def write(self, file: IO[bytes], names: dict[str, str], rows: Iterable[dict[str, Any]]) -> None:
         import openpyxl
         from openpyxl.cell import WriteOnlyCell
 
@@ -157,7 +155,7 @@ class _Workbook:
         sheet.append([typed(self.cell(name)) for name in names.values()])
         for row in rows:
             sheet.append([typed(row.get(key)) for key in names])
-        book.save(path)
+        book.save(file)
 
 
 _FORMATS: dict[str, Any] = {
@@ -204,14 +202,14 @@ class PredictionTable:
         except _UnfitError as error:
             raise MlxMlmError(f"{place}: {error}") from None
 
-    def write(self, path: Path) -> list[str]:
+    def write(self, file: IO[bytes]) -> list[str]:
         """Write the table, and return the names of the added columns. They are numbered if the records have one."""
         taken = {simplified(name) for name in (*self._names, *self._names.values())}
         stems = itertools.chain([PREDICTION], (f"{PREDICTION}_{number}" for number in itertools.count(2)))
         stem = next(stem for stem in stems if not any(simplified(stem + end) in taken for end in self._added))
         added = {stem + end: stem + end for end in self._added}
         try:
-            self._format.write(path, self._names | added, self._rows(stem))
+            self._format.write(file, self._names | added, self._rows(stem))
         except _UnfitError as error:
             raise MlxMlmError(f"The header: {error}") from None
         return list(added)

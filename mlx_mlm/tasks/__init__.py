@@ -4,10 +4,12 @@
 """
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import Settings, declarations, redeclared, setting
+from mlx_mlm.common.settings import Declaration, Settings, declarations, redeclared, setting
+from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference.settings import InputSettings, TableOutputSettings
 from mlx_mlm.tasks import classify, embed, ner, qa, rerank
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, TaskSpec
@@ -110,10 +112,37 @@ def _task_options() -> type[Settings]:
     fields: dict[str, Any] = {"task": ("task", str | None, setting(None, about, choices=tuple(FINETUNING_TASKS)))}
     for spec in FINETUNING_TASKS.values():
         for name in (*spec.eval_settings, "data_checks"):
-            kind = declarations(spec.settings)[name].kind
-            fields.setdefault(name, (name, kind | None, redeclared(spec.settings, name, default=None)))
+            fields.setdefault(name, _unset_field(spec.settings, declarations(spec.settings)[name]))
     return dataclasses.make_dataclass("TaskOptions", fields.values(), bases=(Settings,), frozen=True, kw_only=True)
+
+
+def _inspect_settings() -> type[Settings]:
+    """The settings of ``inspect``: those with which ``train`` and each fine-tuning task read their data."""
+    about = "Read labelled data, as `finetune` does for this task. Default: plain text, as `train` reads it."
+    fields: dict[str, Any] = {
+        "data": ("data", tuple[str, ...], redeclared(RunSettings, "data")),
+        "task": ("task", str | None, setting(None, about, choices=tuple(FINETUNING_TASKS))),
+        "samples": ("samples", int, setting(3, "How many examples to show.", minimum=0)),
+    }
+    common = (*declarations(ReadOptions), "valid_data", "valid_fraction")
+    owners: list[tuple[type, Iterable[str]]] = [(RunSettings, common), (FinetuneSettings, ["data_checks"])]
+    for spec in FINETUNING_TASKS.values():
+        left_out = {*declarations(FinetuneSettings), *spec.model_settings}
+        owners.append((spec.settings, [name for name in declarations(spec.settings) if name not in left_out]))
+    for settings, names in owners:
+        declared = declarations(settings)
+        for name in names:
+            fields.setdefault(name, _unset_field(settings, declared[name]))
+    return dataclasses.make_dataclass("InspectSettings", fields.values(), bases=(Settings,), frozen=True, kw_only=True)
+
+
+def _unset_field(settings: type, item: Declaration) -> tuple[str, Any, Any]:
+    """A field for ``make_dataclass``: a copy of a setting, with no value by default."""
+    if item.repeated:
+        return item.name, get_type_hints(settings)[item.name], redeclared(settings, item.name, default=())
+    return item.name, item.kind | None, redeclared(settings, item.name, default=None)
 
 
 PredictSettings = _predict_settings()
 TaskOptions = _task_options()
+InspectSettings = _inspect_settings()

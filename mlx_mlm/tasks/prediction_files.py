@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import replacing
-from mlx_mlm.common.outputs import checked_file
+from mlx_mlm.common.outputs import checked_file, writing_file
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.writing import PredictionTable
@@ -67,8 +66,8 @@ def predict_to_file(
             row = waiting.popleft()
             table.add(row.record, result.columns() | row.source, row.place)
             yield result
-        with replacing(path) as temporary:
-            added = table.write(temporary)
+        with writing_file(path) as file:
+            added = table.write(file)
     if without_text:
         log.warning("Rows with no text, whose predictions mean nothing: %s.", f"{without_text:,}")
     name = printable(str(settings.output))

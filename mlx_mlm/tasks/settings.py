@@ -397,3 +397,4 @@ class TaskSpec:
     recognizes: Callable[[SavedModel], bool] = lambda saved: True  # whether a checkpoint with that head is this task's
     predict_settings: type[InputSettings] | None = None  # its flags for ``predict``; None if it does not predict
     eval_settings: tuple[str, ...] = ()  # the names of its own ``settings`` that ``eval`` also takes
+    model_settings: tuple[str, ...] = ()  # those that play no part in reading. ``inspect`` takes all the others.

@@ -31,6 +31,9 @@ class Finding(NamedTuple):
     message: str
     stops: bool = False  # whether a run is refused, unless it has --no-data-checks
 
+    def error(self) -> MlxMlmError:
+        return MlxMlmError(f"{self.message} To use the data as it is, give --no-data-checks.")
+
 
 def findings(reading: Reading, found: ReadResult) -> list[Finding]:
     """What is wrong with the data. Those that stop a run come first."""
@@ -50,7 +53,7 @@ def checked(reading: Reading, found: ReadResult, *, stop: bool) -> Items:
     """The items, after a warning for each finding. With ``stop``, a serious finding is an error."""
     for finding in findings(reading, found):
         if finding.stops and stop:
-            raise MlxMlmError(f"{finding.message} To use the data as it is, give --no-data-checks.")
+            raise finding.error()
         log.warning("%s", finding.message)
     return found.items
 

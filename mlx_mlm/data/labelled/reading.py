@@ -52,11 +52,16 @@ class Reading:
     arrange: Callable[[Source], Source] = lambda source: source
     group: Callable[[Item], object] = lambda item: item.texts  # A group is held out whole or not at all.
 
-    # The rest is for the checks.
+    # For the checks.
     inputs: Callable[[Item], tuple[str, ...]] = lambda item: item.texts  # the texts that must decide the label
     # Each item's label: a string for one class, a float for an amount, or else a tuple. None if there are no labels.
     labels: Callable[[Sequence[Item]], Sequence[Hashable] | None] = lambda items: None
     conflict_advice: str = "Check --text-field and --label-field."
+
+    # For ``inspect``.
+    classes: Callable[[Sequence[Item]], dict[str, int]] = lambda items: {}  # how often each class or type occurs
+    shown: Callable[[Item], Any] = lambda item: item.value  # an item's label, as JSON values
+    notes_for: Callable[[Sequence[File], str], Notes] = lambda files, use: Notes()  # for the files of a ``Part``
 
 
 class Items(NamedTuple):
@@ -114,9 +119,11 @@ def read_training(
         with open_source(name) as opened:
             source = reading.arrange(opened)
             train_files, valid_files = training_files(source, validate=fraction is None and not valid_sources)
-            parts.append(_read_part(train_files, name, "training", reading.read))
+            parts.append(_read_part(train_files, name, "training", reading, reading.read))
             if valid_files:
-                parts.append(_read_part(valid_files, f"the validation split of {name}", "held out", reading.read))
+                parts.append(
+                    _read_part(valid_files, f"the validation split of {name}", "held out", reading, reading.read)
+                )
     given = [item for part in parts if part.use == "training" for item in part.items]
     if fraction == 0:
         return ReadResult(Items(given, given, []), parts)
@@ -133,13 +140,13 @@ def read_held_out(sources: Sequence[str], reading: Reading, preferred: Sequence[
     for name in sources:
         with open_source(name) as source:
             files, part_name = held_out_files(reading.arrange(source), preferred)
-            parts.append(_read_part(files, part_name, "held out", reading.read_held_out or reading.read))
+            parts.append(_read_part(files, part_name, "held out", reading, reading.read_held_out or reading.read))
     items = [item for part in parts for item in part.items]
     return ReadResult(Items(items, [], items), parts)
 
 
-def _read_part(files: Sequence[File], name: str, use: str, reader: Reader) -> Part:
-    notes = Notes()
+def _read_part(files: Sequence[File], name: str, use: str, reading: Reading, reader: Reader) -> Part:
+    notes = reading.notes_for(files, use)
     items = list(itertools.islice(read_files(files, name, reader, "are no examples", notes=notes), MAX_ITEMS + 1))
     if len(items) > MAX_ITEMS:
         raise MlxMlmError(f"{name} has over {MAX_ITEMS:,} examples, which is the limit. Give a sample.")

@@ -35,7 +35,22 @@ def reading(settings: ClassifySettings) -> Reading:
             "If the label is about two texts, name the second with --pair-field. "
             f"If a text has several labels, list them in one row, and give --problem {MULTIPLE}."
         ),
+        classes=lambda items: _class_counts(items, settings.problem or problem_of(items)),
+        shown=_shown_label,
     )
+
+
+def _class_counts(items: Sequence[Item], problem: str) -> dict[str, int]:
+    if problem == REGRESSION:
+        return {}
+    numbering = Numbering(labels_of(items, problem))
+    counts = Counter(number for item in items for number in {numbering(item, name) for name in names_of(item, problem)})
+    return {label: counts[number] for number, label in enumerate(numbering.labels)}
+
+
+def _shown_label(item: Item) -> Any:
+    """The label as it is written, unless it is the number of a class that the file names."""
+    return _name(item, item.value) if item.names and isinstance(item.value, int) else item.value
 
 
 def _compared_labels(items: Sequence[Item], problem: str) -> Sequence[Hashable]:

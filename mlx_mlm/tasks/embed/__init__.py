@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from mlx_mlm.common.settings import redeclared, setting
+from mlx_mlm.common.settings import declarations, redeclared, setting
 from mlx_mlm.data.options import SimilarityOptions
 from mlx_mlm.inference.settings import PoolingOptions
 from mlx_mlm.pretrained.families.base import ENCODER
@@ -69,4 +69,5 @@ TASK = TaskSpec(
     head=ENCODER,
     recognizes=_has_recipe,
     eval_settings=("pair_field", "label_field"),
+    model_settings=(*declarations(PoolingOptions), "query_prompt", "document_prompt", "hard_negatives", "temperature"),
 )

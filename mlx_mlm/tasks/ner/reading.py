@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ def reading(settings: NerSettings) -> Reading:
         lambda file, notes: tagged_sentences(file, notes, settings, settings.label_field, names),
         inputs=lambda item: (" ".join(item.texts),),
         labels=lambda items: [tuple(span[:3] for span in item.value) for item in items],
+        classes=lambda items: dict(Counter(span.type for item in items for span in item.value)),
     )
 
 

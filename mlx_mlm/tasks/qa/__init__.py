@@ -108,4 +108,5 @@ TASK = TaskSpec(
     define_head=_head,
     predict_settings=QaPredictSettings,
     eval_settings=("label_field", *declarations(AnswerOptions)),
+    model_settings=("window_overlap", "max_answer_length", "abstain", "abstain_threshold"),
 )

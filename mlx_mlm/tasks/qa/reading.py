@@ -34,6 +34,7 @@ def reading(settings: QaSettings) -> Reading:
         group=lambda item: item.texts[1],  # the context
         labels=lambda items: [tuple(sorted(set(item.value.texts))) for item in items],
         conflict_advice="Check --question-field. If a question has several right answers, list them in one record.",
+        shown=lambda item: list(item.value.texts),
     )
 
 

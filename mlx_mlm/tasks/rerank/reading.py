@@ -1,6 +1,7 @@
 """Reads queries with relevant and irrelevant passages."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 
 from mlx_mlm.data.fields import Key, field
@@ -23,6 +24,7 @@ def reading(settings: RerankSettings) -> Reading:
         functools.partial(read_passages, options=settings),
         group=lambda item: item.texts[0],
         labels=lambda items: [item.value for item in items],
+        classes=lambda items: dict(Counter("relevant" if item.value > 0 else "irrelevant" for item in items)),
     )
 
 
