@@ -148,6 +148,9 @@ class Notes:
         if number:
             self.entries.setdefault(what, {"count": 0, "places": [], "warning": warning})["count"] += number
 
+    def found_format(self, name: str) -> None:
+        """Tell ``inspect`` the current file's format, if it is more exact than the one given to :meth:`opened`."""
+
     def opened(self, kind: str, found: Iterator[T]) -> Iterator[T]:
         """Pass on the records of the current file, whose format is ``kind``. ``inspect`` observes them here."""
         return found

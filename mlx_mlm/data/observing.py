@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import leaves
@@ -59,8 +59,11 @@ class Observer(Notes):
         if number:
             self.report.notes[what] = self.report.notes.get(what, 0) + number
 
+    def found_format(self, name: str) -> None:
+        self.report.format = name
+
     def opened(self, kind: str, found: Iterator[T]) -> Iterator[T]:
-        self.report.format = kind
+        self.report.format = self.report.format or kind
         self._first_rows = {self.file: []}
         return itertools.chain(map(self._observed, itertools.islice(found, FIRST_ROWS)), found)
 
@@ -126,6 +129,28 @@ class TextCounts:
     def duplicates(self) -> int:
         """The examples that repeat an earlier one. It is an estimate if ``stride`` is over 1."""
         return min(self.stride * (self._copies.total() - len(self._copies)), self.characters.total())
+
+
+class Samples(Generic[T]):
+    """Keeps ``count`` of the things that it is given, from all through them. Files are often sorted by label."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._kept: list[T] = []
+        self._seen = 0
+        self._stride = 1
+
+    def add(self, thing: T) -> None:
+        if self.count and self._seen % self._stride == 0:
+            self._kept.append(thing)
+        self._seen += 1
+        if len(self._kept) > 4 * self.count:
+            self._kept = self._kept[::2]
+            self._stride *= 2
+
+    def chosen(self) -> list[T]:
+        count = min(self.count, len(self._kept))
+        return [self._kept[number * len(self._kept) // count] for number in range(count)]
 
 
 def _word_count(text: str) -> int:

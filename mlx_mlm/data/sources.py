@@ -39,6 +39,7 @@ class Source:
     folder: Path | None = None  # the folder that was named, or the one that holds all the matches of a pattern
     is_pattern: bool = False
     parts: dict[str, list[File]] = field(default_factory=dict)  # the splits of a data set, under its own names
+    skipped: dict[str, list[Path]] = field(default_factory=dict)  # what is left out of ``files``, by its kind
 
 
 def check_sources(sources: Sequence[str]) -> None:
@@ -68,10 +69,10 @@ def open_source(name: str) -> Iterator[Source]:
     if name != STDIN and os.path.isfile(path):  # noqa: PTH113
         yield Source(name, [File(path, printable(name))], {})
     elif name != STDIN and os.path.isdir(path):  # noqa: PTH112
-        files = _files(name, [path])
+        files, skipped = _files(name, [path])
         parts = _saved_parts(path, files) or parts_of_card(path, files)
         splits = splits_of_parts(parts) if len(parts) > 1 else splits_of_files(files, path)
-        yield Source(name, files, splits, path, parts=parts if len(parts) > 1 else {})
+        yield Source(name, files, splits, path, parts=parts if len(parts) > 1 else {}, skipped=skipped)
     elif name == STDIN or os.path.exists(path):  # noqa: PTH110
         # A pipe can be read only once, and its content has to be known before the token store is searched.
         with tempfile.NamedTemporaryFile(prefix="mlx-mlm-") as copy:
@@ -86,9 +87,9 @@ def open_source(name: str) -> Iterator[Source]:
         parts = _download_splits(name)
         yield Source(name, [file for files in parts.values() for file in files], splits_of_parts(parts), parts=parts)
     else:
-        files = _files(name, sorted(map(Path, _matches(expanded))))
+        files, skipped = _files(name, sorted(map(Path, _matches(expanded))))
         folder = Path(os.path.commonpath([file.path.parent for file in files]))
-        yield Source(name, files, splits_of_files(files, folder), folder, is_pattern=True)
+        yield Source(name, files, splits_of_files(files, folder), folder, is_pattern=True, skipped=skipped)
 
 
 def training_files(source: Source, *, validate: bool, notices: bool = True) -> tuple[list[File], list[File]]:
@@ -183,8 +184,8 @@ def _not_found(name: str, path: Path) -> str:
     return f"There is no file or folder {printable(name)}. {hint}"
 
 
-def _files(name: str, roots: Sequence[Path]) -> list[File]:
-    """The files at and under ``roots``, sorted by name. A file with several links to it is listed once."""
+def _files(name: str, roots: Sequence[Path]) -> tuple[list[File], dict[str, list[Path]]]:
+    """The files at and under ``roots``, sorted by name, and those skipped. A file with several links is listed once."""
     found: list[Path] = []
     skipped: dict[str, list[Path]] = {}
     seen = set()
@@ -217,7 +218,7 @@ def _files(name: str, roots: Sequence[Path]) -> list[File]:
             log.info("%s: skipped %s: %s (%s).", name, what, f"{len(paths):,}", names)
     if not found:
         raise MlxMlmError(f"There are no files to read in {name}. Point --data at files that hold text.")
-    return batched([File(path, printable(str(path)), optional=True) for path in found])
+    return batched([File(path, printable(str(path)), optional=True) for path in found]), skipped
 
 
 def _hub_name(name: str) -> tuple[str, str, str]:

@@ -63,6 +63,7 @@ def read_table(
     elif _SPACED_HEADER.match("\n".join(sample[:2])):
         delimiter = delimiter or " "
     layout = _layout(file, sample, delimiter, options.header, column, guess_header)
+    notes.found_format("tsv" if layout.dialect.delimiter == "\t" else "csv")
     if layout.doubt:
         notes.add(layout.doubt)
     # R quotes names and texts, and writes a bare NA for a missing value.

@@ -16,7 +16,7 @@ from mlx_mlm.common.settings import PathLike, declarations
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.checks import Finding, findings
 from mlx_mlm.data.labelled.reading import Item, Reader, read_training
-from mlx_mlm.data.observing import FileReport, Observer, TextCounts, shortened, spread
+from mlx_mlm.data.observing import FileReport, Observer, Samples, TextCounts, shortened, spread
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, training_files
 from mlx_mlm.keywords import Unpack
@@ -103,7 +103,8 @@ class _Inspector:
     """Fills in ``result`` as the reading goes, so that it is of use after an error too."""
 
     def __init__(self, result: Inspection, settings: RunSettings, samples: int) -> None:
-        self.result, self.settings, self.samples = result, settings, samples
+        self.result, self.settings = result, settings
+        self.samples = Samples[dict[str, Any]](samples)
         self.counts = TextCounts()
         self.reports: dict[File, FileReport] = {}  # of the source that is being read
         self.observer: Observer | None = None  # of the files that are being read
@@ -114,6 +115,7 @@ class _Inspector:
             for what, count in report.notes.items():
                 if what.startswith("skipped"):
                     result.skipped[what] = result.skipped.get(what, 0) + count
+        result.samples = self.samples.chosen()
         result.examples = counts.characters.total()
         result.lengths = {"characters": spread(counts.characters), "words": spread(counts.words)}
         result.duplicates = counts.duplicates
@@ -126,6 +128,10 @@ class _Inspector:
         splits = {file: split for split, files in source.splits.items() for file in files}
         self.reports = {file: FileReport(file.name, UNREAD, splits.get(file)) for file in (*source.files, *splits)}
         self.result.files += self.reports.values()
+        for kind, paths in source.skipped.items():
+            self.result.files += [
+                FileReport(printable(str(path)), UNREAD, notes={f"skipped {kind}": 1}) for path in paths
+            ]
         return source
 
     def _observe(self, files: Sequence[File], use: str) -> Observer:
@@ -157,8 +163,7 @@ class _Inspector:
                 observer.report.examples += 1
                 if use == TRAINING:
                     self.counts.add([text])
-                    if len(self.result.samples) < self.samples:
-                        self.result.samples.append({"file": observer.report.name, "texts": [shortened(text)]})
+                    self.samples.add({"file": observer.report.name, "texts": [shortened(text)]})
         observer.show(files, name)
         if not any(report.examples for report in observer.reports):
             raise MlxMlmError(f"There is no text in {printable(name)}. Point --data at files that hold some.")
@@ -179,10 +184,8 @@ class _Inspector:
         finally:
             for item in given:
                 self.counts.add(item.texts)
-            # Files are often sorted by label, so the samples come from all through the data.
-            for item in given[:: max(1, len(given) // max(1, self.samples))][: self.samples]:
                 sample = {"file": item.file.name, "line": item.line, "texts": list(map(shortened, item.texts))}
-                result.samples.append(sample | {"label": reading.shown(item)})
+                self.samples.add(sample | {"label": reading.shown(item)})
         result.held_out = len(found.items.valid)
         result.findings = findings(reading, found)
         if (labels := reading.labels(given)) and isinstance(labels[0], float):

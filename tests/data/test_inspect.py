@@ -28,7 +28,8 @@ def inspected(*flags, **options):
 def test_plain_text_is_counted_as_a_run_reads_it(tiny_bert, tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train" / "a.txt").write_text("\n".join([*TEXTS[:10], TEXTS[0], TEXTS[0]]))
-    (tmp_path / "train" / "b.csv").write_text(f"id,text\n1,{TEXTS[10]}\n2,\n3,{TEXTS[1]}\n")
+    (tmp_path / "train" / "b.tsv").write_text(f"id\ttext\n1\t{TEXTS[10]}\n2\t\n3\t{TEXTS[1]}\n")
+    (tmp_path / "README.md").write_text("About this data.")
     (tmp_path / "train" / "c.png").write_bytes(bytes(range(256)))
     (tmp_path / "valid.txt").write_text("\n".join(TEXTS[20:24]))
     (tmp_path / "test.txt").write_text(TEXTS[25])
@@ -36,13 +37,18 @@ def test_plain_text_is_counted_as_a_run_reads_it(tiny_bert, tmp_path):
     corpus = load_corpus([str(tmp_path)], as_tokenizer(tiny_bert), ReadOptions())
     assert (found["examples"], found["held_out"]) == (len(corpus.train), len(corpus.valid)) == (14, 4)
     assert (found["labels"], found["duplicates"], found["error"]) == ({}, 3, None)
-    assert found["skipped"] == {"skipped rows with no text": 1, "skipped, not being text": 1}
+    assert found["skipped"] == {
+        "skipped rows with no text": 1,
+        "skipped, not being text": 1,
+        "skipped read-me and licence files": 1,
+    }
     assert [(file["name"][-5:], file["format"], file["use"], file["examples"]) for file in found["files"]] == [
         ("t.txt", None, "unread", 0),
         ("a.txt", "text", "training", 12),
-        ("b.csv", "csv", "training", 2),
+        ("b.tsv", "tsv", "training", 2),
         ("c.png", None, "training", 0),
         ("d.txt", "text", "held out", 4),
+        ("ME.md", None, "unread", 0),
     ]
     words = [len(text.split()) for text in [*TEXTS[:11], TEXTS[0], TEXTS[0], TEXTS[1]]]
     median, p95 = np.quantile(words, [0.5, 0.95], method="inverted_cdf")
@@ -50,6 +56,7 @@ def test_plain_text_is_counted_as_a_run_reads_it(tiny_bert, tmp_path):
         {"min": min(words), "median": median, "mean": np.mean(words), "p95": p95, "max": max(words)}
     )
     assert mlx_mlm.inspect(tmp_path).as_dict() == found
+    assert [sample["texts"] for sample in found["samples"]] == [[TEXTS[0]], [TEXTS[4]], [TEXTS[8]]]
 
 
 def test_duplicates_are_estimated_past_a_limit_on_memory(tmp_path, monkeypatch):

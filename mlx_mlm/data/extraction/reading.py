@@ -64,6 +64,7 @@ def read_document(
     advance(file.stat().st_size)
     if isinstance(kind, str):
         raise _skipped(file, kind)
+    notes.found_format(kind.name)
     if not is_installed(kind.library):
         raise _skipped(file, NOT_INSTALLED)
     entry, outcome = (file.batch or Batch([])).result(file, kind, options.encoding)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import listing, printable
 from mlx_mlm.data.labelled.columns import IDS_ADVICE, are_ids
@@ -32,7 +32,7 @@ class Finding(NamedTuple):
     stops: bool = False  # whether a run is refused, unless it has --no-data-checks
 
     def error(self) -> MlxMlmError:
-        return MlxMlmError(f"{self.message} To use the data as it is, give --no-data-checks.")
+        return ReadError(f"{self.message} To use the data as it is, give --no-data-checks.")
 
 
 def findings(reading: Reading, found: ReadResult) -> list[Finding]:
