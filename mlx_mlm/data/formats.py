@@ -98,6 +98,8 @@ def read_json_lines(file: File, blocks: Iterable[str], notes: Notes) -> Iterator
                 if cut_short and refill():
                     continue
                 cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+                if later := buffer.count("\n", position, error.pos):
+                    cause += f", on line {line + later}"
                 raise file.error(line, f"this record is not valid JSON ({cause}). Correct or remove it.") from None
             except ValueError:
                 raise file.error(line, "this record holds a number too long to read. Correct or remove it.") from None

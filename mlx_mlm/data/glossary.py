@@ -52,6 +52,8 @@ def _records(file: File, notes: Notes) -> Iterator[Record]:
     for number, record in records(file, ReadOptions(split_by="line"), notes, column=_COLUMN, expect="lines"):
         if isinstance(record, str) and file.suffix not in formats.JSON_SUFFIXES:
             record = _term_of_line(file, number, record)
+        elif isinstance(record, dict) and list(record) == ["1"]:  # a sheet with one column and no header
+            record = record["1"]
         yield number, record
 
 

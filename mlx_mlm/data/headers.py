@@ -13,6 +13,7 @@ SAMPLE_ROWS, TITLE_ROWS = 300, 30
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z\d]*(_[A-Za-z\d]+)+|[a-z]{2,}([A-Z][a-z]+)+")
 _RULE = re.compile(r"[ :]*-{3}[-+: ]*")  # under the header of a Markdown table, or of a database's output
+_FENCE = re.compile(r"```\w*")  # around a table that was copied from a chat or a Markdown file
 _USUAL_NAME = re.compile(
     r"(abstract|anchor|answer|author|body|caption|category|class|col|column|comment|content|context|data|date"
     r"|description|doc|document|entry|feedback|headline|hypothesis|id|idx|index|input|intent|item|key|keyword|label"
@@ -58,11 +59,14 @@ def table_records(
         row.header = names + [""] * (len(keys) - len(names)) if header_line else None
         return row
 
+    written = [name for name in names if name]
     for line, cells in rows:
         text = "".join(cells).strip()
         if line == header_line or (header_line and line == header_line + 1 and _is_rule(cells, text)):
             continue
-        if line < header_line:
+        if _FENCE.fullmatch(text):
+            notes.add("skipped code fences", line=line, warning=False)
+        elif line < header_line:
             if text:
                 notes.add("skipped rows above the header", line=line)
         elif file.every_row and not text and len(cells) <= 1:
@@ -71,7 +75,7 @@ def table_records(
             yield from ((blank, record([])) for blank in blank_lines)
             blank_lines.clear()
             yield line, record(cells)
-        elif header_line and _repeats(cells, names):
+        elif written and text.startswith(written[0]) and [*filter(None, map(str.strip, cells))] == written:
             notes.add("skipped repeats of the header", line=line)
         elif text:
             yield line, record(cells)
@@ -79,10 +83,6 @@ def table_records(
 
 def _is_rule(cells: list[str], text: str) -> bool:
     return bool(text) and all(_RULE.fullmatch(cell) for cell in cells if cell.strip())
-
-
-def _repeats(cells: list[str], names: list[str]) -> bool:
-    return [text for cell in cells if (text := cell.strip())] == [name for name in names if name]
 
 
 def column_keys(names: list[str]) -> list[str]:

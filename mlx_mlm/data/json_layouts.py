@@ -116,6 +116,8 @@ def _nested(file: File, value: dict[str, Any], column: Column) -> list[Any]:
     outer_score = _column_score(list(value), column)
     inner_score = _column_score(inner[0], column)
     if any(set(keys) != set(inner[0]) for keys in inner):
+        if inner_score < 0 < outer_score:
+            return _by_column(value)
         return _by_row(value) if outer_score < 0 <= inner_score else [value]
     by_column = _is_uniform(item.values() for item in value.values())
     by_row = _is_uniform([item[key] for item in value.values()] for key in inner[0])

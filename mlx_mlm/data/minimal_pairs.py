@@ -35,7 +35,6 @@ GROUPS = ("uid", "bias type", "paradigm", "group")
 
 _LABEL = re.compile(r"(?ai)[a-z][\w-]*|(sentence|text|column) \w+|\w+ (sentence|text)")
 _NOUN = re.compile(r"^(sentence|sent|sen|text) | (sentence|sent|sen|text)$")
-_FENCE = re.compile(r"\s*```\w*\s*")
 _ZIPPED = (*formats.JSON_SUFFIXES, *tables.SUFFIXES)
 
 
@@ -87,7 +86,7 @@ def _unzipped(file: File, stack: ExitStack) -> list[File]:
 
 def _records(file: File, options: ReadOptions, notes: Notes) -> Iterator[Record]:
     """A short pair looks like a header. So a first row with unknown names is compared with the second row."""
-    found = (each for each in records(file, options, notes, column=known_columns, expect="rows") if not _is_fence(each))
+    found = records(file, options, notes, column=known_columns, expect="rows")
     top = list(itertools.islice(found, 2))
     if not (top and isinstance(top[0][1], dict) and "1" in top[0][1]) or known_columns(top[0][1]):
         return itertools.chain(top, found)
@@ -100,12 +99,6 @@ def _records(file: File, options: ReadOptions, notes: Notes) -> Iterator[Record]
 
 def _cells(row: dict[str, Any]) -> list[str]:
     return [text for cell in row.values() if (text := str(cell).strip())]
-
-
-def _is_fence(record: Record) -> bool:
-    """Whether the record is a Markdown code fence, as around a copied table."""
-    _, row = record
-    return isinstance(row, dict) and len(cells := _cells(row)) == 1 and bool(_FENCE.fullmatch(cells[0]))
 
 
 def _two_columns(file: File, line: int, row: dict[str, Any]) -> dict[str, Any]:

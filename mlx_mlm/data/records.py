@@ -65,7 +65,8 @@ def _open(
     if options.format in ("parquet", "arrow") or (options.format is None and formats.is_columnar(file)):
         return "parquet", formats.read_columnar(file, advance, only)
     if options.format == "xlsx" or (options.format in (None, "csv", "tsv") and sheets.is_workbook(file)):
-        return "xlsx", sheets.read_sheet(file, options, notes, column, advance, guess_header=expect != "rows")
+        guess_header = expect in ("documents", "table")
+        return "xlsx", sheets.read_sheet(file, options, notes, column, advance, guess_header=guess_header)
     blocks = text_blocks(file, options.encoding, notes, advance)
     head = next(blocks, "")
     if not head:

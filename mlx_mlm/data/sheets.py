@@ -19,7 +19,7 @@ from mlx_mlm.data.options import ReadOptions
 SUFFIXES = (".xlsx", ".xlsm")
 MAX_ROWS = 1_048_576  # Excel's own limit
 # Cells that a file leaves out are read as empty, so a small file can describe a very large sheet.
-MAX_CELLS = 100_000_000
+MAX_CELLS = 50_000_000
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _NAMESPACE = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
 _PADDED = re.compile(r"(0+)(?:\.(0+))?")  # number formats such as 00000 and 0.00
@@ -197,6 +197,7 @@ def _stored_rows(file: File, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs declare a size that is too small.
     rows = sheet.iter_rows()
     width = 0
+    cells = 0
     for line in itertools.count(1):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -204,8 +205,9 @@ def _stored_rows(file: File, sheet: Any) -> Iterator[Row]:
         if row is None:
             return
         end = next((at for at in range(len(row), 0, -1) if row[at - 1].value is not None), 0)
-        width = max(width, len(row))
-        if line > MAX_ROWS or (row and line * width > MAX_CELLS):
+        width = max(width, end)
+        cells += len(row)
+        if line > MAX_ROWS or cells > MAX_CELLS or (end and line * width > MAX_CELLS):
             raise MlxMlmError(
                 f"{file.name} has a sheet of over {MAX_ROWS:,} rows or {MAX_CELLS:,} cells, which are the limits. "
                 "Delete its unused rows and columns, or save it as CSV."

@@ -11,10 +11,10 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike
+from mlx_mlm.data.given import listed_texts
 from mlx_mlm.data.unknown import UnknownTokens
 from mlx_mlm.inference.beam_search import Beam, Row, log_softmax, search_words, shifted
 from mlx_mlm.inference.forward import Forward, features, in_numpy, packed
-from mlx_mlm.inference.given import listed_texts
 from mlx_mlm.inference.masked_text import MaskedText, Word, check_text, excerpt, windows
 from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes
+from mlx_mlm.data.given import listed_texts
 from mlx_mlm.data.labelled.columns import Table
 from mlx_mlm.data.labelled.examples import Piece, Row
 from mlx_mlm.data.labelled.reading import read_files
 from mlx_mlm.data.sources import check_sources, held_out_files, open_source
 from mlx_mlm.inference.forward import SHORTEST_ROW
-from mlx_mlm.inference.given import listed_texts
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.ops import device

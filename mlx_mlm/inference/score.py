@@ -15,10 +15,10 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.progress import progress
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.files import Notes
+from mlx_mlm.data.given import listed_pairs, listed_texts
 from mlx_mlm.data.minimal_pairs import MinimalPair, read_pairs
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import Source, check_sources, open_source
-from mlx_mlm.inference.given import listed_pairs, listed_texts
 from mlx_mlm.inference.masked_text import check_text, excerpt
 from mlx_mlm.inference.scorer import ScoredText, Scorer, Text, common_tokens, encode, pseudo_perplexity
 from mlx_mlm.inference.settings import ScoreSettings

@@ -110,9 +110,10 @@ def test_other_dialects_give_what_was_written(file, dialect):
         ("text,label\n" + "plain,a\n" * 400 + '"say \\"hi\\"",b\n', ['say "hi"', "b"]),
         ('text\tlabel\n"a\tb"\tx\n"two\n\nlines"\ty\n', ["two\n\nlines", "y"]),
         ("| text | label |\n|---|:---:|\n|cat|a|\n", ["", "cat", "a", ""]),
+        ("```csv\ntext,label\ncat,a\n```\n", ["cat", "a"]),
         ("text\tlabel\n1\tthe cat\ta\n2\tthe dog\tb\n", ["2", "the dog", "b"]),
     ],
-    ids=["late escape", "quoted tab", "Markdown", "unquoted row names"],
+    ids=["late escape", "quoted tab", "Markdown", "code fence", "unquoted row names"],
 )
 def test_rarer_tables_give_their_last_row(file, content, expected):
     found = rows(file("a.csv", content))

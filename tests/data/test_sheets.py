@@ -3,12 +3,16 @@ import zipfile
 
 import openpyxl
 import pytest
+from click.testing import CliRunner
 
+from mlx_mlm.cli import main
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import files, sheets
 from mlx_mlm.data.files import File, Notes
+from mlx_mlm.data.glossary import read_glossary
 from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.data.records import records
+from mlx_mlm.data.records import read_texts, records
+from mlx_mlm.data.sources import open_source
 
 DATA = [["text", "label"], ["the cat sat", 1], ["a dog ran", 0], ["a bird sang", 1]]
 ROWS = [{"text": text, "label": str(label)} for text, label in DATA[1:]]
@@ -130,3 +134,27 @@ def test_bad_and_oversized_workbooks_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "EXPANSION_EXEMPT_BYTES", 1000)
     with pytest.raises(MlxMlmError, match="more than 200 times"):
         read(edited(workbook(path, data=DATA), b"<sheetData>", b"<sheetData>" + b" " * 5_000_000))
+
+
+def test_a_folder_skips_lock_files_and_a_workbook_with_no_obvious_text(tmp_path):
+    workbook(tmp_path / "a.xlsx", data=DATA)
+    workbook(tmp_path / "budget.xlsx", May=[["rent", 500]], June=[["rent", 510]])
+    (tmp_path / "~$a.xlsx").write_bytes(b"\x02me")
+    (tmp_path / "notes.txt").write_text("a note")
+    notes = Notes()
+    with open_source(str(tmp_path)) as source:
+        assert list(read_texts(source.files, ReadOptions(), notes)) == [*(row["text"] for row in ROWS), "a note"]
+    assert [entry["places"] for what, entry in notes.entries.items() if "workbooks" in what] == [[[1, None]]]
+
+
+@pytest.mark.parametrize("header", [[], [["Term"]]])
+def test_a_glossary_may_be_a_sheet(tmp_path, header):
+    assert read_glossary(workbook(tmp_path / "a.xlsx", terms=[*header, ["name"], ["tort"]])) == ("name", "tort")
+
+
+def test_a_command_takes_the_sheet_and_a_reading_error_points_to_inspect(tmp_path, tiny_bert):
+    path = workbook(tmp_path / "a.xlsx", May=DATA[:2], June=DATA)
+    command = ["score", "--json", "--model", str(tiny_bert), "--data", str(path)]
+    refusal = CliRunner().invoke(main, command)
+    assert (refusal.exit_code, refusal.stderr.count("mlx-mlm inspect")) == (1, 1)
+    assert "a bird sang" in CliRunner().invoke(main, [*command, "--sheet", "June"]).stdout

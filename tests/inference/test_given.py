@@ -8,6 +8,7 @@ import pytest
 
 import mlx_mlm
 from mlx_mlm import MlxMlmError
+from mlx_mlm.masking import find_collocations
 from tests.support.inference import with_head
 
 TEXTS = ["The [MASK] sat on it.", "The old [MASK] ran in the park."]
@@ -84,3 +85,9 @@ def test_a_missing_cell_keeps_its_place(model, caplog, dtype):
 def test_what_holds_no_clear_texts_is_refused(classifier, texts, message):
     with pytest.raises(MlxMlmError, match=message):
         classifier.predict(texts())
+
+
+def test_collocations_are_found_in_a_table(model):
+    texts = [f"the old dog ran for {number} hours" for number in range(20)]
+    frame = pd.DataFrame({"id": range(21), "text": [None, *texts]})
+    assert find_collocations(model, frame) == find_collocations(model, texts) != []

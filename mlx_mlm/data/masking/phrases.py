@@ -9,6 +9,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.documents import Documents, resize
+from mlx_mlm.data.given import streamed_texts
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.data.masking.lexicon import Lexicon, Words, lexicon_of
 from mlx_mlm.data.masking.sampling import changes, choose_evenly, lengths
@@ -117,7 +118,7 @@ def find_collocations(
     if isinstance(texts, str) or min_count < 1 or (size is not None and size < 1):
         raise MlxMlmError("find_collocations needs a list of texts, and a size and a min_count of at least 1.")
     tokenizer = as_tokenizer(tokenizer)
-    documents = texts if isinstance(texts, Documents) else _tokenized(texts, tokenizer)
+    documents = texts if isinstance(texts, Documents) else _tokenized(streamed_texts(texts), tokenizer)
     if not len(documents):
         return []
     ids, bounds, identities, words_left = _words(documents, tokenizer)

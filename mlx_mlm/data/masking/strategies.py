@@ -12,6 +12,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.files import listing, printable
+from mlx_mlm.data.given import streamed_texts
 from mlx_mlm.data.glossary import read_glossary
 from mlx_mlm.data.hashing import mix, uniform
 from mlx_mlm.data.masking.lexicon import Lexicon, Words, lexicon_of
@@ -170,7 +171,7 @@ class TermMasker(WordMasker):
         if not 1 <= boost < math.inf:
             raise MlxMlmError(f"The boost of terms must be a number from 1, not {boost}.")
         self.boost = boost
-        listed = read_glossary(terms) if isinstance(terms, str | os.PathLike) else terms
+        listed = read_glossary(terms) if isinstance(terms, str | os.PathLike) else streamed_texts(terms)
         spellings = sorted({form for term in listed if term.strip() for form in _spellings(term.strip())})
         self._phrases = Phrases(self.lexicon, encoded(self.tokenizer, spellings))
 

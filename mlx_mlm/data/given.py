@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,15 @@ def listed_texts(
         places = listing([f"number {number}" for number in missing[:10]], len(missing))
         log.warning("Missing values that were taken as empty texts: %s (%s).", f"{len(missing):,}", places)
     return [tuple(map(_text, item)) if isinstance(item, list | tuple) else _text(item) for item in items]
+
+
+def streamed_texts(texts: Any) -> Iterator[str]:
+    """The texts of a column or a table, without the missing ones. An iterator is read only as far as it is needed."""
+    for item in texts if isinstance(texts, Iterator) else listed_texts(texts):
+        if not isinstance(text := _text(item), str):
+            raise MlxMlmError(f"A text must be a string, not {type(text).__name__}.")
+        if text:
+            yield text
 
 
 def listed_pairs(pairs: Any) -> list[Any]:
