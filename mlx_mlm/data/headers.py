@@ -28,9 +28,9 @@ Row = tuple[int, list[str]]
 
 
 class Header(NamedTuple):
-    """``index`` is that of the header among the rows, or None if there is none. ``doubt`` is a warning for the user."""
+    """``row`` is the index of the header, or None if there is none. ``doubt`` is a warning for the user."""
 
-    index: int | None
+    row: int | None
     doubt: str = ""
 
 

@@ -152,12 +152,12 @@ def _is_regular(sample: list[str], delimiter: str) -> bool:
 def _layout_from(sample: list[str], rows: list[Row], dialect: Dialect, header: Header) -> _Layout:
     if not rows:
         return _Layout(dialect, [""], 0, 0.0)
-    widths = Counter(len(cells) for _, cells in rows[header.index :])
-    if header.index is None:
+    widths = Counter(len(cells) for _, cells in rows[header.row :])
+    if header.row is None:
         line, names = 0, [""] * max(widths, key=lambda width: (width > 1 and widths[width] >= widths[1], widths[width]))
     else:
-        line, names = rows[header.index]
-        if _has_row_names(sample, rows, dialect, header.index):
+        line, names = rows[header.row]
+        if _has_row_names(sample, rows, dialect, header.row):
             names = ["", *names]
     return _Layout(dialect, names, line, widths[len(names)] / widths.total(), header.doubt)
 
