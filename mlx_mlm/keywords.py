@@ -25,7 +25,7 @@ class _Reading(TypedDict, total=False):
     split_by: Literal["auto", "line", "paragraph", "file"]
     text_field: str | None
     encoding: str | None
-    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index"] | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext"] | None
     delimiter: str | None
     header: bool | None
     sheet: str | None
@@ -132,6 +132,7 @@ class EvaluateTask(_Reading, total=False):
     label_field: str | Sequence[str] | None
     data_checks: bool | None
     tag_names: str | None
+    negative_field: str | Sequence[str]
     question_field: str | None
     window_overlap: int | None
     max_answer_length: int | None
@@ -146,7 +147,7 @@ class Inspect(TypedDict, total=False):
     split_by: Literal["auto", "line", "paragraph", "file"] | None
     text_field: str | None
     encoding: str | None
-    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index"] | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext"] | None
     delimiter: str | None
     header: bool | None
     sheet: str | None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
 
-FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index")
+FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext")
 PACKINGS = ("documents", "concat", "none")
 
 
@@ -103,7 +103,16 @@ class LabelledOptions(PairOptions, ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimilarityOptions(LabelledOptions):
+class PassageOptions(LabelledOptions):
+    """How files become queries with passages."""
+
+    negative_field: tuple[str, ...] = setting(
+        (), "A column of hard negatives. Repeat it for more. Default: negative, or the like.", metavar="NAME"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimilarityOptions(PassageOptions):
     """How files become training examples for an embedding model."""
 
     text_field: str | None = redeclared(
@@ -114,9 +123,6 @@ class SimilarityOptions(LabelledOptions):
     )
     label_field: str | None = redeclared(
         LabelledOptions, "label_field", "The column of a pair's score. Default: score, or the obvious one."
-    )
-    negative_field: tuple[str, ...] = setting(
-        (), "A column of hard negatives. Repeat it for more. Default: negative, or the like.", metavar="NAME"
     )
     loss: str | None = setting(
         None,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data import formats, sheets, tables
+from mlx_mlm.data import fasttext, formats, sheets, tables
 from mlx_mlm.data.extraction.reading import read_document
 from mlx_mlm.data.fields import field_texts
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, reading_errors, text_blocks, too_long
@@ -75,6 +75,8 @@ def _open(
     kind = options.format or _text_format(file, head, options, column, expect)
     if kind == "text":
         return kind, _plain_documents(file, head, blocks, options.split_by, notes)
+    if kind == "fasttext":
+        return kind, fasttext.read_fasttext(file, blocks, notes)
     if kind == "jsonl":
         return kind, formats.read_json_lines(file, blocks, notes)
     if kind in ("json", "json-columns", "json-index"):
@@ -88,6 +90,8 @@ def _text_format(file: File, head: str, options: ReadOptions, column: Column, ex
         return "jsonl"
     if file.suffix == ".json" or formats.looks_like_json(head):
         return "json"
+    if not options.delimiter and options.header is None and fasttext.looks_like_fasttext(head):
+        return "fasttext"
     if options.delimiter or options.header is not None or expect in ("table", "rows"):
         return "csv"
     if expect == "lines":

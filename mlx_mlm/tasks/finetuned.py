@@ -137,7 +137,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
         )
     kind = settings_of(task)
     eval_only = ("task", "batch_size", "dtype", "mistakes")
-    chosen = {name: value for name, value in values.items() if value is not None and name not in eval_only}
+    chosen = {name: value for name, value in values.items() if value not in (None, ()) and name not in eval_only}
     if unknown := chosen.keys() - declarations(kind).keys():
         raise MlxMlmError(f"--{unknown.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
     job = task_for(kind.build(chosen))

@@ -9,9 +9,10 @@ import pytest
 from pyarrow import parquet
 
 from mlx_mlm import MlxMlmError
+from mlx_mlm.data.labelled.cells import number_of
 from mlx_mlm.data.labelled.columns import listed
 from mlx_mlm.data.labelled.reading import Reading, read_held_out, read_training
-from mlx_mlm.data.options import LabelledOptions, SimilarityOptions
+from mlx_mlm.data.options import PassageOptions, SimilarityOptions
 from mlx_mlm.tasks.classify import reading
 from mlx_mlm.tasks.embed.reading import read_examples
 from mlx_mlm.tasks.rerank.reading import read_passages
@@ -21,7 +22,10 @@ CLEAN = [((A,), "bad"), ((B,), "good"), ((C,), "bad")]
 
 
 def reader(read=reading.labelled_texts, **options):
-    return Reading(functools.partial(read, options=LabelledOptions(**options)))
+    return Reading(functools.partial(read, options=PassageOptions(**options)))
+
+
+several = functools.partial(reading.labelled_texts, problem=reading.MULTIPLE)
 
 
 def items(folder, name, content, encoding="utf-8", **options):
@@ -51,12 +55,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
 def test_two_columns_of_prose_without_a_header_are_a_pair(tmp_path):
     found = items(tmp_path, "a.csv", f"{A};{C};4,5\n{C};{A};1,0\n{A};{A};2,0\n")
     assert found[0].texts == (A, C) and reading.problem_of(found) == reading.REGRESSION
-    assert [reading.number_of(item) for item in found] == [4.5, 1, 2]
+    assert [number_of(item) for item in found] == [4.5, 1, 2]
 
 
 @pytest.mark.parametrize("cell", ["a; b", "a|b", '"a, b"', "\"['a', 'b']\"", '"[""a"",""b"",""a""]"'])
 def test_a_cell_may_list_its_labels_in_many_ways(tmp_path, cell):
-    found = items(tmp_path, "a.csv", f"text,labels\n{A},{cell}\n{C},\n")
+    found = items(tmp_path, "a.csv", f"text,labels\n{A},{cell}\n{C},\n", read=several)
     assert [reading.names_of(item, reading.MULTIPLE) for item in found] == [["a", "b"], []]
 
 
@@ -83,9 +87,8 @@ def test_whole_numbers_are_classes_in_their_own_order(tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (f"text,label\n{A},x\n{C},\n", {}, "a.csv, line 3: this row has no label"),
         (f"text,label\n{A},x\n{C},x\n", {}, "only the label x"),
-        (f"text,a,b\n{A},x,y\n", {}, "no obvious column for the label. Its columns are text, a, b. .* --label-field"),
+        (f"text,a,b\n{A},p,q\n", {}, "no obvious column for the label. Its columns are text, a, b. .* --label-field"),
         (f"text,label\n{A},x\n", {"pair_field": "other"}, 'no column "other"'),
         (f"text,label\n{A},x\n", {"text_field": "label"}, "cannot be both the label and the text"),
         ("text,label\n", {}, "There are no examples in"),

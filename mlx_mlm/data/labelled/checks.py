@@ -9,6 +9,7 @@ from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import listing, printable
 from mlx_mlm.data.labelled.columns import IDS_ADVICE, are_ids
+from mlx_mlm.data.labelled.folders import ClassFile
 from mlx_mlm.data.labelled.reading import NO_LABEL, NO_TEXT, Item, Items, Part, Reading, ReadResult
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ def findings(reading: Reading, found: ReadResult) -> list[Finding]:
     problems: list[Finding] = []
     for part in found.parts:
         problems += _skipped_rows(part)
+        problems += _skipped_files(part)
         problems += _ids(reading, part)
     given, train, valid = found.items
     if (labels := reading.labels(given)) is not None:
@@ -65,6 +67,18 @@ def _skipped_rows(part: Part) -> Iterator[Finding]:
         if counts[note] > share * total:
             message = f"{printable(part.name)}: {counts[note]:,} of {total:,} rows {cause}. {advice}."
             yield Finding("rows skipped in bulk", counts[note], message, stops=True)
+
+
+def _skipped_files(part: Part) -> Iterator[Finding]:
+    """In a folder for each class, a file is what a row is in a table."""
+    if isinstance(part.files[0], ClassFile):
+        skipped = len(part.files) - len({item.file.path for item in part.items})
+        if skipped > len(part.files) / 2:
+            message = (
+                f"{printable(part.name)}: {skipped:,} of {len(part.files):,} files gave no text. "
+                "Correct what the warnings name, or move those files away."
+            )
+            yield Finding("files skipped in bulk", skipped, message, stops=True)
 
 
 def _ids(reading: Reading, part: Part) -> Iterator[Finding]:

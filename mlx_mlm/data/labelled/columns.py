@@ -4,6 +4,7 @@ import ast
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,14 @@ LABEL = (
     *("label", "labels", "gold label", "class", "category", "target"),
     *("score", "sentiment", "relevance", "is duplicate"),
 )
+# The second text of a pair, where the name of the first shows which it is.
+_PASSAGES = ("passage", "document", "doc", "paragraph", "context")
+_SECOND_TEXTS = {
+    "question": ("sentence", "answer", *_PASSAGES),
+    "query": (*_PASSAGES, "answer"),
+    "sentence": ("question",),
+}
+_LABELLED_SAMPLE = 10_000  # The first rows of a file may all be unlabelled.
 _IDENTIFIER = re.compile(r"(.*[ .])?(u?id|idx|index|guid)|unnamed: \d+")
 # One word with a digit in it, such as DOC-12 or a hash; or only numbers, such as token ids.
 _ID = re.compile(r"(?=\D*\d)[\w:#./-]{1,80}|[\d ,\[\]]+", re.ASCII)
@@ -43,14 +52,23 @@ class Table:
         self.file, self.notes = file, notes
         self._has_columns = False  # Plain text has none.
         found = records(file, options, notes, column=header, expect="documents" if plain else "table")
+        if not plain and (options.format == "jsonl" or file.suffix in (".jsonl", ".ndjson")):
+            found = _arrays_as_rows(found)
         objects = map(self._as_object, found)
-        self._sample = list(itertools.islice(objects, SAMPLE))
+        self._sample = list(itertools.islice(objects, SAMPLE if plain else _LABELLED_SAMPLE))
         self._rest = objects
-        self.columns: dict[Key, list[Any]] = {}  # the sample's values that are not empty
+        self.columns: dict[Key, list[Any]] = {}  # each column's first values that are not empty
+        self._filled: Counter[Key] = Counter()
         for _, record in self._sample:
             for key, value in leaves(record):
-                self.columns.setdefault(key, []).extend([] if is_empty(value) else [value])
+                values = self.columns.setdefault(key, [])
+                if not is_empty(value):
+                    self._filled[key] += 1
+                    if len(values) < SAMPLE:
+                        values.append(value)
+        self.is_headerless = all(key[-1].isdecimal() for key in self.columns)
         self._chosen: dict[Key, str] = {}
+        self._warns_of_unread = not plain and options.text_field is None
 
     def _as_object(self, record: Record) -> tuple[int, dict[str, Any]]:
         line, value = record
@@ -63,9 +81,22 @@ class Table:
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each record with its line, once."""
         if self._chosen and self._has_columns:
-            roles = (f'the {role} from "{printable(".".join(key), 60)}"' for key, role in self._chosen.items())
-            self.notes.add(f"read {', '.join(roles)}", warning=False)
+            roles = {role: [key for key in self._chosen if self._chosen[key] == role] for role in self._chosen.values()}
+            described = (f"the {role} from {_quoted(keys)}" for role, keys in roles.items())
+            self.notes.add(f"read {', '.join(described)}", warning=False)
+            if unread := self._unread_prose():
+                self.notes.add(f"did not read the prose in {_quoted(unread)}", warning=self._warns_of_unread)
         return itertools.chain(self._sample, self._rest)
+
+    def _unread_prose(self) -> list[Key]:
+        """The unused columns of prose, except those that repeat a used one, as a sentence repeats its words."""
+
+        def letters(key: Key) -> str:
+            first = listed(next(iter(self.columns.get(key, ())), ""))
+            return "".join(("".join(map(str, first)) if isinstance(first, list) else str(first)).split())
+
+        used = set(map(letters, self._chosen))
+        return [key for key, values in self.columns.items() if is_prose(values) and letters(key) not in used]
 
     def exact_text(self, line: int, record: dict[str, Any], key: Key) -> str:
         """A cell's text with no characters removed, because offsets into it count them."""
@@ -88,14 +119,27 @@ class Table:
         self._chosen[key] = role
         return key
 
+    def role_of(self, key: Key) -> str:
+        return self._chosen[key]
+
     def free(self, accepts: Callable[[list[Any]], bool] = bool) -> list[Key]:
-        """The unused columns whose values pass ``accepts``. Empty columns and identifiers are left out."""
+        """The unused columns whose values pass ``accepts``.
+
+        Empty columns and identifiers are left out. So are the nameless columns into which a few rows run over.
+        """
         return [
             key
             for key, values in self.columns.items()
             if values and key not in self._chosen and not _IDENTIFIER.fullmatch(simplified(".".join(key)))
-            if accepts(values)
+            if (self.is_headerless or not key[-1].isdecimal() or self._is_mostly_filled(key)) and accepts(values)
         ]
+
+    def _is_mostly_filled(self, key: Key) -> bool:
+        return 2 * self._filled[key] >= len(self._sample)
+
+    def mostly_filled(self, keys: Sequence[Key]) -> list[Key]:
+        """Those of the columns that most rows fill; or all of them, if there are no such."""
+        return [key for key in keys if self._is_mostly_filled(key)] or list(keys)
 
     def only(self, role: str, flag: str, candidates: Sequence[Key]) -> Key:
         if len(candidates) != 1:
@@ -104,21 +148,30 @@ class Table:
 
     def missing(self, what: str, flag: str) -> MlxMlmError:
         names = listing([printable(".".join(key), 40) for key in self.columns], limit=30)
+        if len(self.columns) > 1 and all(are_ids(values) for values in self.columns.values()):
+            return MlxMlmError(f"{self.file.name} has only ids and numbers, in the columns {names}. {IDS_ADVICE}")
         return MlxMlmError(f"{self.file.name} has no {what}. Its columns are {names}. Choose one with {flag} NAME.")
 
     def text(self, line: int, record: dict[str, Any], key: Key) -> str:
         """A cell, cleaned as a document of a corpus is. It may be empty."""
         return self.clean(line, field(record, key))
 
-    def texts(self, line: int, record: dict[str, Any], key: Key) -> list[str]:
-        """The non-empty texts of a cell that holds one text or a list of them."""
-        value = field(record, key)
-        if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
-            value = listed(value)
-        return [text for each in (value if isinstance(value, list) else [value]) if (text := self.clean(line, each))]
-
     def clean(self, line: int, value: Any) -> str:
         return next(cleaned(iter([cell_text(self.file, line, value, self.notes)]), self.notes), "")
+
+
+def _quoted(keys: Sequence[Key]) -> str:
+    return listing([f'"{printable(".".join(key), 60)}"' for key in keys], limit=30)
+
+
+def _arrays_as_rows(found: Iterable[Record]) -> Iterator[Record]:
+    """The JSON reader yields the items of an array one by one. Those of one line are the cells of a row."""
+    for (line, are_cells), group in itertools.groupby(found, lambda each: (each[0], not isinstance(each[1], dict))):
+        values = [value for _, value in group]
+        if are_cells and len(values) > 1:
+            yield line, {str(number): value for number, value in enumerate(values, 1)}
+        else:
+            yield from ((line, value) for value in values)
 
 
 def listed(value: Any) -> Any:
@@ -163,13 +216,14 @@ def text_columns(table: Table, text: str | None, pair: str | None) -> list[Key]:
     if first is None:
         # Short texts have more distinct values than labels do.
         with_words = sorted(table.free(has_words), key=lambda key: -len(set(map(str, table.columns[key]))))
-        prose = table.free(is_prose) or with_words[:1]
+        prose = table.mostly_filled(table.free(is_prose)) or with_words[:1]
         if len(prose) == 2 and second is None and all(re.search(r"\d", key[-1]) for key in prose):
             return [table.choose("text", prose[0]), table.choose("second text", prose[1])]
         first = table.only("text", "--text-field", prose)
     if second is None and text is None:
-        second_names = {"question": ("sentence", "answer", "passage"), "sentence": ("question",), "query": ("passage",)}
-        second = table.named("second text", "--pair-field", None, (*PAIR, *second_names.get(simplified(first[-1]), ())))
+        second = table.named(
+            "second text", "--pair-field", None, (*PAIR, *_SECOND_TEXTS.get(simplified(first[-1]), ()))
+        )
         if second and simplified(second[-1]) == "question":  # It comes first.
             first, second = table.choose("text", second), table.choose("second text", first)
     return [first] if second is None else [first, second]

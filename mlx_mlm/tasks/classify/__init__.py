@@ -20,7 +20,15 @@ class ClassifySettings(LabelledOptions, FinetuneSettings):
     command: ClassVar[str] = "finetune classify"
 
     output: str = redeclared(FinetuneSettings, "output", default="weights/classifier")
-    split_by: str = redeclared(FinetuneSettings, "split_by", hidden=True)
+    split_by: str = redeclared(
+        FinetuneSettings, "split_by", "What an example is in the folder of a class. auto: a whole file."
+    )
+    label_field: str | None = redeclared(
+        LabelledOptions,
+        "label_field",
+        "The column of the label. For a column for each label, repeat it or use commas. "
+        "Default: label, or the obvious one.",
+    )
     problem: str | None = setting(
         None,
         "What a label is. Default: lists are multi-label, fractions regression, and all else single-label.",

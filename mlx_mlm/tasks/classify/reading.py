@@ -1,35 +1,55 @@
 """Texts and pairs with a class, several classes or a number."""
 
+import dataclasses
 import functools
+import itertools
 import logging
-import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.data import fasttext
 from mlx_mlm.data.fields import field
 from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.formats import class_names
-from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, listed, text_columns
-from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
+from mlx_mlm.data.labelled import folders, plain_text
+from mlx_mlm.data.labelled.cells import as_number, bracketed, label_parts, lacks_number, number_of
+from mlx_mlm.data.labelled.columns import Table, is_empty, is_prose, text_columns
+from mlx_mlm.data.labelled.reading import MAX_ITEMS, NO_LABEL, NO_TEXT, Item, Reading
 from mlx_mlm.data.options import LabelledOptions
-from mlx_mlm.tasks.classify import ClassifySettings
+from mlx_mlm.data.sources import Source
+from mlx_mlm.tasks.classify import ClassifySettings, columns
+from mlx_mlm.tasks.classify.columns import MULTIPLE as MULTIPLE
+from mlx_mlm.tasks.classify.columns import REGRESSION as REGRESSION
+from mlx_mlm.tasks.classify.columns import SINGLE as SINGLE
 from mlx_mlm.tasks.label_names import LabelNames
 
 logger = logging.getLogger(__name__)
 
 
-SINGLE, MULTIPLE, REGRESSION = "single-label", "multi-label", "regression"
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
-_MAX_LABEL_LENGTH, _MAX_NUMBER = 200, 1e15
+_MAX_LABEL_LENGTH = 200
+_MAX_CODES = 50  # More distinct numbers than this are questioned only if they are large.
 
 
 def reading(settings: ClassifySettings) -> Reading:
+    documents = dataclasses.replace(settings, split_by="file") if settings.split_by == "auto" else settings
+
+    def read(file: File, notes: Notes) -> Iterator[Item]:
+        if isinstance(file, folders.ClassFile):
+            return folders.class_examples(file, notes, documents)
+        return labelled_texts(file, notes, settings, settings.problem)
+
+    def arrange(source: Source) -> Source:
+        if settings.label_field:
+            return source
+        return folders.by_class(source, functools.partial(_holds_labels, options=settings))
+
     return Reading(
-        functools.partial(labelled_texts, options=settings),
+        read,
+        arrange=arrange,
         labels=lambda items: _compared_labels(items, settings.problem or problem_of(items)),
         conflict_advice=(
             "If the label is about two texts, name the second with --pair-field. "
@@ -38,6 +58,25 @@ def reading(settings: ClassifySettings) -> Reading:
         classes=lambda items: _class_counts(items, settings.problem or problem_of(items)),
         shown=_shown_label,
     )
+
+
+def _holds_labels(file: File, options: LabelledOptions) -> bool:
+    """Whether a file has a column that may be its labels."""
+    try:
+        lines = None if folders.has_rows(file) else plain_text.first_lines(file, options, "label")
+        if lines is not None and (len(lines) < 2 or plain_text.are_clauses(lines)):
+            return False
+        table = Table(file, options, Notes(), "label")
+        if columns.named_labels(table, None):
+            return True
+        text_columns(table, options.text_field, options.pair_field)
+    except MlxMlmError:
+        return folders.has_rows(file)  # Reading it as a table then reports the error.
+    others = [table.columns[key] for key in table.free(lambda values: not is_prose(values))]
+    if lines is None:
+        return any(len(values) > 1 for values in others)
+    # Lines of prose may happen to have one comma each, but what follows it does not repeat.
+    return any(len(set(values)) < len(values) for values in others)
 
 
 def _class_counts(items: Sequence[Item], problem: str) -> dict[str, int]:
@@ -61,109 +100,149 @@ def _compared_labels(items: Sequence[Item], problem: str) -> Sequence[Hashable]:
     return [tuple(sorted(map(folded, names_of(item, problem)))) for item in items]
 
 
-def labelled_texts(file: File, notes: Notes, options: LabelledOptions) -> Iterator[Item]:
-    """The items' values are their labels as written. An empty one is None, or an empty list."""
-    table = Table(file, options, notes, options.label_field or options.text_field or "label")
+def labelled_texts(file: File, notes: Notes, options: LabelledOptions, problem: str | None = None) -> Iterator[Item]:
+    """The items' values are their labels as written, or lists of them."""
+    header = (options.label_field or "").partition(",")[0] or options.text_field or "label"
+    table = Table(file, options, notes, header)
     if not table:
         return
-    label = table.named("label", "--label-field", options.label_field, LABEL)
-    texts = text_columns(table, options.text_field, options.pair_field)
-    label = label or table.only("label", "--label-field", table.free(lambda values: not is_prose(values)))
-    names = class_names(file, label)
-    # [0, 1] could also list two classes, so it is a multi-hot vector only if every value looks like one.
-    multi_hot = not names and all(_is_multi_hot_pair(listed(value)) for value in table.columns[label])
-    # pandas writes 1.0 for 1. But if the column has other fractions, 250.0 is kept as written.
-    whole = not any(re.search(r"\d\.\d*[1-9]", str(value)) for value in table.columns[label])
-    for line, record in table:
-        found = tuple(table.text(line, record, key) for key in texts)
-        if not all(found):
+    keys = columns.named_labels(table, options.label_field)
+    text_keys = text_columns(table, options.text_field, options.pair_field)
+    if not keys:
+        keys = columns.remaining_labels(table, problem)
+        _check_not_prose(table, options, header)
+    names = columns.label_names(keys) if len(keys) > 1 else class_names(file, keys[0])
+    items = []
+    for line, record in itertools.islice(table, MAX_ITEMS + 1):
+        texts = tuple(table.text(line, record, key) for key in text_keys)
+        cells = [field(record, key) for key in keys]
+        if not all(texts):
             notes.add(NO_TEXT, line=line)
-            continue
-        value = field(record, label)
-        if isinstance(value, str):
-            value = table.clean(line, value)
-            value = listed(re.sub(r"^(-?\d+)\.0$", r"\1", value) if whole else value)
-        if (names and value == -1) or (value == "-" and label == ("gold_label",)):  # as on the Hub, and in SNLI
+        elif (names and cells == [-1]) or (cells == ["-"] and keys == [("gold_label",)]):  # as on the Hub, and in SNLI
             notes.add("skipped rows that are marked as unlabelled", line=line)
-            continue
-        if multi_hot and _is_multi_hot_pair(value):
-            value = _hot_indices(value)
-        yield Item(file, line, found, None if value != [] and is_empty(value) else value, names)
+        else:
+            items.append(Item(file, line, texts, cells if len(keys) > 1 else cells[0], names))
+    rows = [(item.line, item.value) for item in items]
+    if len(keys) > 1:
+        values = columns.labels_in_columns(table, keys, rows)
+    else:
+        values = _completed(columns.labels_in_cells(table, rows, problem), problem, named=bool(names))
+    for item, value in zip(items, values, strict=True):
+        if value is None:
+            notes.add(NO_LABEL, line=item.line)
+        else:
+            yield item._replace(value=value)
+
+
+def _check_not_prose(table: Table, options: LabelledOptions, header: str) -> None:
+    """In a text file, what follows a comma may be the end of a sentence and not a label."""
+    lines = plain_text.first_lines(table.file, options, header)
+    if not lines or not plain_text.are_clauses(lines):
+        return
+    if sum(line.endswith((".", "!", "?")) for line in lines) > len(lines) / 2:
+        raise MlxMlmError(
+            f"{table.file.name} looks like sentences with commas, and no labels. Give each line a label and a tab; "
+            "or if its commas or semicolons do separate columns, give --format csv."
+        )
+    table.notes.add("cut each line at a comma or semicolon to get its label, though it may be prose with no labels")
+
+
+def _completed(values: list[Any], problem: str | None, *, named: bool) -> list[Any]:
+    """A column's values, with None for the rows that are unlabelled. ``named`` says that the file names its classes."""
+    filled = [value for value in values if value is not None]
+    # [0, 1] could also list two classes, so it is a multi-hot vector only if every value looks like one.
+    if not named and all(_is_multi_hot_pair(value) for value in filled if value != []):
+        values = [value and _hot_indices(value) for value in values]
+    if problem == MULTIPLE or (problem is None and any(isinstance(value, list) for value in filled)):
+        return [[] if value is None else value for value in values]
+    if problem == REGRESSION or (problem is None and _are_amounts([x for x in filled if not lacks_number(x)])):
+        return [None if lacks_number(value) else value for value in values]
+    return [None if value == [] else value for value in values]
 
 
 def _is_multi_hot_pair(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(each in (0, 1) for each in value)
 
 
-def as_number(value: Any) -> float | None:
-    """The value as a finite number, or None. A decimal comma is accepted."""
-    if isinstance(value, str) and _NUMBER.fullmatch(written := unicodedata.normalize("NFKC", value).strip()):
-        value = float(written.replace(",", "."))
-    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
-        return float(value) if abs(value) < 1e300 else None
-    return None
-
-
-def number_of(item: Item) -> float:
-    if (number := as_number(item.value)) is None or abs(number) > _MAX_NUMBER:
-        found = "nothing" if item.value is None else f'"{printable(str(item.value), 60)}"'
-        raise item.error(f"found {found} where a number below {_MAX_NUMBER:g} should be. Correct or remove the row.")
-    return number
-
-
 def problem_of(items: Sequence[Item]) -> str:
-    """Lists mean several labels; numbers that are not all whole, regression."""
-    values = [item.value for item in items if item.value is not None]
+    """Lists mean several labels; numbers that are not all whole, regression, unless they are written as codes."""
+    values = [item.value for item in items]
     if any(isinstance(value, list) for value in values):
         return MULTIPLE
+    return REGRESSION if _are_amounts(values) and not _code_among(values) else SINGLE
+
+
+def _are_amounts(values: Sequence[Any]) -> bool:
     numbers = [number for value in values if (number := as_number(value)) is not None]
     # Allow a few cells that are not numbers. They are reported as errors later.
-    return REGRESSION if len(numbers) > 0.9 * len(values) and any(number % 1 for number in numbers) else SINGLE
+    return len(numbers) > 0.9 * len(values) and any(number % 1 for number in numbers)
+
+
+def _code_among(values: Sequence[Any]) -> str | None:
+    """Among a few values that recur, one that is not written as an amount is: 01.5, or 2.10 beside 2.1."""
+    written = Counter(value for value in values if isinstance(value, str))
+    if len(written) > len(values) / 2:
+        return None
+    for text in written:
+        padded = re.fullmatch(r"(\d+\.\d*[1-9])0+", text)
+        if re.match(r"0\d", text) or (padded and min(written[text], written[padded[1]]) > 1):
+            return text
+    return None
 
 
 def label_warning(items: Sequence[Item], problem: str) -> str | None:
     """A warning if :func:`problem_of` may have misread the labels."""
-    written = dict.fromkeys(str(item.value).strip() for item in items)
+    values = [item.value for item in items]
+    written = dict.fromkeys(str(value).strip() for value in values)
     for label in written if problem != MULTIPLE else ():
-        if len(parts := _parts(label)) > 1 and all(part.strip() in written for part in parts):
+        if len(bracketed(label) or ()) > 1 or _joins_others(label, written):
             read = "a number" if problem == REGRESSION else "one label"
             return f'"{printable(label, 60)}" is read as {read}. If it lists several, give --problem {MULTIPLE}.'
     if problem == SINGLE and written.keys() >= {"-1", "0", "1", "2"} and "-2" not in written:
         return "-1 is read as a class. If it marks rows that have no label, remove them."
-    if problem == REGRESSION and len(written) < len(items) / 4 and max(as_number(x) or 0 for x in written) > 10:
+    if problem == SINGLE and _are_amounts(values):
+        return (
+            f"The labels are read as codes, because of how {_code_among(values)} is written. "
+            f"If they are amounts, give --problem {REGRESSION}."
+        )
+    few = len(written) <= min(_MAX_CODES, len(items) / 2)
+    if problem == REGRESSION and (
+        few or (len(written) < len(items) / 4 and max(as_number(x) or 0 for x in written) > 10)
+    ):
         return f"The labels are read as amounts. If they are codes, give --problem {SINGLE}."
     return None
 
 
-def _parts(cell: str) -> list[str]:
-    return [part for part in re.split("[;|]" if re.search("[;|]", cell) else ",", cell) if part.strip()]
+def _joins_others(label: str, others: Container[str]) -> bool:
+    """Whether a label is made of several others."""
+    divisions = (label_parts(label), re.split(r"\s*[/+&]\s*", label), label.split())
+    return any(len(parts) > 1 and all(part in others for part in parts) for parts in divisions)
 
 
 def names_of(item: Item, problem: str) -> list[str]:
     """The classes of an item."""
     values = item.value
+    if isinstance(values, list) and _is_multi_hot(values):
+        values = _hot_indices(values)
     if problem == SINGLE:
-        if values is None:
-            raise item.error("this row has no label. Give it one, or remove it.")
         if isinstance(values, list) and len(values) != 1:
             raise item.error(f"this row has {len(values)} labels. Keep one, or give --problem {MULTIPLE}.")
     elif isinstance(values, str):
-        values = _parts(values)
-    elif isinstance(values, list) and _is_multi_hot(values):
-        values = _hot_indices(values)
+        if values.count("(") != values.count(")") or values.count("[") != values.count("]"):
+            raise item.error(f'the brackets of "{printable(values, 60)}" do not match. Correct them.')
+        values = label_parts(values)
     elif isinstance(values, list) and any(isinstance(value, float) and 0 < value < 1 for value in values):
         raise item.error("these labels are shares, not classes. List the classes, or give each one 0 or 1.")
-    values = [] if values is None else values if isinstance(values, list) else [values]
-    return list(dict.fromkeys(_name(item, value) for value in values))
+    return list(dict.fromkeys(_name(item, value) for value in (values if isinstance(values, list) else [values])))
 
 
 def _is_multi_hot(values: list[Any]) -> bool:
     """Whether this is a 0 or 1 for each class, such as [0, 1, 1]. A list of classes would not repeat one."""
-    return len(values) > 2 and all(value in (0, 1) for value in values)
+    return len(values) > 2 and all(value in (0, 1, "0", "1") for value in values)
 
 
 def _hot_indices(multi_hot: list[Any]) -> list[int]:
-    return [index for index, value in enumerate(multi_hot) if value]
+    return [index for index, value in enumerate(multi_hot) if value in (1, "1")]
 
 
 def _name(item: Item, value: Any) -> str:
@@ -178,11 +257,14 @@ def _name(item: Item, value: Any) -> str:
         raise item.error(
             f"this label is longer than {_MAX_LABEL_LENGTH} characters. Correct it, or check --label-field."
         )
+    if isinstance(value, str) and name in item.names:
+        return name
     return item.names[int(name)] if name.isdecimal() and int(name) < len(item.names) else name
 
 
 def folded(name: str) -> str:
-    """A label without case or a final full stop. Labels of one or two letters keep both."""
+    """A label without fastText's prefix, case or a final full stop. Labels of one or two letters keep the last two."""
+    name = name.removeprefix(fasttext.PREFIX)
     return name if len(name) < 3 else unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
@@ -201,7 +283,24 @@ def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
     if len(found) < 2:
         what = f"only the label {shown}" if found else "no labels"
         raise MlxMlmError(f"The training data has {what}, and a classifier needs two. Check --label-field.")
+    if problem == MULTIPLE and (doubt := _doubt_about_several(items, found)):
+        logger.warning("%s", doubt)
     return tuple(found)
+
+
+def _doubt_about_several(items: Sequence[Item], labels: Sequence[str]) -> str | None:
+    known = set(labels)
+    if unused := [
+        printable(name, 40) for name in items[0].names if name not in known and _name(items[0], name) not in known
+    ]:
+        return f"No training example has the label {listing(unused)}, so the model will not have it."
+    if any(isinstance(item.value, list) and item.value for item in items):
+        return None
+    if joined := next((label for label in labels if _joins_others(label, known)), None):
+        return f'"{printable(joined, 60)}" is read as one label. If it lists several, put semicolons between them.'
+    if known == {"0", "1"}:
+        return "The labels are 0 and 1. If each label has a column of its own, name them all: --label-field A,B,C."
+    return None
 
 
 class Numbering:

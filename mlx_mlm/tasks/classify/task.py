@@ -15,6 +15,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.data.labelled.cells import number_of
 from mlx_mlm.data.labelled.columns import text_columns
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder, Row, Taken
 from mlx_mlm.data.labelled.reading import Item, Items
@@ -26,7 +27,8 @@ from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.breakdown import Breakdown, Mistake, label_pairs
 from mlx_mlm.objectives.metrics import correlations, f1
 from mlx_mlm.objectives.pooling import Pooled, noise_of, slots_for
-from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.loading import Pretrained, config_of
+from mlx_mlm.pretrained.tasks import labels_in
 from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
 from mlx_mlm.tasks.classify import ClassifyPredictSettings, ClassifySettings, reading
 
@@ -255,11 +257,16 @@ class Classify(Finetuning[ClassifySettings]):
         pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
         return pretrained
 
+    def read_test_data(self) -> None:
+        """The model's problem decides how the labels are read."""
+        keys = config_of(self.settings.origin)[1]
+        named = {name: problem for problem, (_, name) in _PROBLEMS.items()}
+        default = reading.REGRESSION if len(labels_in(keys)) == 1 else reading.SINGLE
+        self.settings = dataclasses.replace(self.settings, problem=named.get(str(keys.get("problem_type")), default))
+        super().read_test_data()
+
     def trained_model(self) -> Pretrained:
         pretrained = super().trained_model()
-        named = {name: problem for problem, (_, name) in _PROBLEMS.items()}
-        default = reading.REGRESSION if len(pretrained.labels) == 1 else reading.SINGLE
-        self.problem = named.get(str(pretrained.config_keys.get("problem_type")), default)
         if self.problem != reading.REGRESSION:
             items = list(reading.Numbering(pretrained.labels).named(self.items.valid, self.problem))
             self.items = Items(items, [], items)
@@ -288,7 +295,7 @@ class Classify(Finetuning[ClassifySettings]):
 
     def _target(self, item: Item) -> Any:
         if self.problem == reading.REGRESSION:
-            return reading.number_of(item)
+            return number_of(item)
         found = sorted({self.numbering(item, name) for name in reading.names_of(item, self.problem)})
         return found[0] if self.problem == reading.SINGLE else found
 

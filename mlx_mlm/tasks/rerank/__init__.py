@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlx_mlm.common.settings import redeclared, setting
-from mlx_mlm.data.options import LabelledOptions
+from mlx_mlm.data.options import LabelledOptions, PassageOptions
 from mlx_mlm.pretrained.families.base import SEQUENCE, gives_one_score
 from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings, TaskSpec
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RerankSettings(LabelledOptions, FinetuneSettings):
+class RerankSettings(PassageOptions, FinetuneSettings):
     """Learn how well a passage answers a query, reading the two together."""
 
     command: ClassVar[str] = "finetune rerank"
@@ -57,5 +57,5 @@ TASK = TaskSpec(
     head=SEQUENCE,
     recognizes=lambda saved: gives_one_score(saved.config_keys),
     predict_settings=RerankPredictSettings,
-    eval_settings=("pair_field", "label_field"),
+    eval_settings=("pair_field", "label_field", "negative_field"),
 )

@@ -4,37 +4,68 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 
-from mlx_mlm.data.fields import Key, field
+from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import File, Notes
-from mlx_mlm.data.labelled.columns import LABEL, PAIR, TEXT, Table, has_words, is_prose
-from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
-from mlx_mlm.data.options import LabelledOptions
-from mlx_mlm.tasks.classify.reading import number_of
-from mlx_mlm.tasks.rerank import RerankSettings
-
-QUERY = ("query", "question", "qtext", "anchor", "sentence1", "text1", "text a")
-PASSAGE = ("passage", "answer", "atext", "document", "doc", "response", *PAIR, *TEXT[:2])
-POSITIVE = ("positive", "positives", "pos")
-NEGATIVE = ("negative", "negatives", "neg", "hard negative", "hard negatives")
-RELEVANCE_WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no": 0.0, "irrelevant": 0.0}
+from mlx_mlm.data.labelled import beir, pairs
+from mlx_mlm.data.labelled.columns import LABEL, Table, has_words, is_prose
+from mlx_mlm.data.labelled.pairs import PASSAGE, QUERY, Columns
+from mlx_mlm.data.labelled.reading import Item, Reading
+from mlx_mlm.data.options import PassageOptions
 
 
-def reading(settings: RerankSettings) -> Reading:
+def reading(options: PassageOptions) -> Reading:
     return Reading(
-        functools.partial(read_passages, options=settings),
+        functools.partial(read_passages, options=options),
+        arrange=beir.judgements_only,
         group=lambda item: item.texts[0],
         labels=lambda items: [item.value for item in items],
+        conflict_advice="Check --text-field, --pair-field and --label-field.",
         classes=lambda items: dict(Counter("relevant" if item.value > 0 else "irrelevant" for item in items)),
     )
 
 
+def read_passages(file: File, notes: Notes, options: PassageOptions) -> Iterator[Item]:
+    """Pairs of a query and a passage, whose values are their relevance."""
+    if collection := beir.collection_of(file):
+        queries = beir.read_queries(file, collection, notes, options, mine_negatives=True)
+    elif table := Table(file, options, notes, options.label_field or options.text_field or "label"):
+        queries = pairs.table_queries(table, _columns(table, options))
+    else:
+        return
+    for query in queries:
+        for passage, relevance in query.passages:
+            yield Item(file, query.line, (query.text, passage), max(0.0, relevance))
+
+
+def _columns(table: Table, options: PassageOptions) -> Columns:
+    query, passages, negatives, score = pairs.named_columns(table, options, ("query", "passage"))
+    if not (score or negatives):
+        score = pairs.named_score(table, LABEL)
+    prose = table.free(is_prose)
+    if table.is_headerless and not (query or passages or score) and 2 < len(prose) == len(table.free()):
+        # A query, a positive and negatives, in that order.
+        query, passages = table.choose("query", prose[0]), [table.choose("positives", prose[1])]
+        return Columns(query, passages, [table.choose("negatives", key) for key in prose[2:]])
+    keys = _completed(table, query, passages[0] if passages else None)
+    if len(keys) < 2:
+        raise table.missing("second column of text", "--pair-field")
+    is_positive = keys[1] in passages and table.role_of(keys[1]) == "positives"
+    if not (score or negatives or is_positive) and (others := table.free(lambda values: not is_prose(values))):
+        score = table.only("score", "--label-field", others)
+    return Columns(keys[0], passages or keys[1:], negatives, score)
+
+
 def passage_columns(table: Table, text: str | None, pair: str | None, *, with_query: bool) -> list[Key]:
-    """The columns of the query and of the passage. By default, they are the two columns of prose, in that order."""
+    """For ``predict``: the columns of the query and of the passage."""
     if not with_query:
         flag, given = ("--pair-field", pair) if pair else ("--text-field", text)
         return [table.named("passage", flag, given, PASSAGE) or _prose(table, "passage", flag, 1)]
     passage = table.named("passage", "--pair-field", pair)
-    query = table.named("query", "--text-field", text, QUERY)
+    return _completed(table, table.named("query", "--text-field", text, QUERY), passage)
+
+
+def _completed(table: Table, query: Key | None, passage: Key | None) -> list[Key]:
+    """The columns of the query and of the passage. By default, they are the two columns of prose, in that order."""
     if query is None and passage is None and len(table.free(has_words)) == 1:
         return table.free(has_words)  # The caller asks for a query.
     if query is None and len(prose := table.free(is_prose)) == 2 and passage is None:
@@ -48,41 +79,3 @@ def _prose(table: Table, part: str, flag: str, expected: int) -> Key:
     """The first column of text, if there are exactly as many as ``expected``."""
     found = table.free(is_prose) if len(table.free(is_prose)) == expected else table.free(has_words)
     return table.only(part, flag, found[:1] if len(found) == expected else ())
-
-
-def read_passages(file: File, notes: Notes, options: LabelledOptions) -> Iterator[Item]:
-    """Pairs whose values are their relevance. A record is a judged pair, or a query with positives and negatives."""
-    table = Table(file, options, notes, options.label_field or options.text_field or "label")
-    if not table:
-        return
-    label = table.named("relevance", "--label-field", options.label_field, LABEL)
-    positive = None if label or options.pair_field else table.named("positives", "", None, POSITIVE)
-    pairs = _listed(table, options, positive) if positive else _judged(table, options, label)
-    for item in pairs:
-        if all(item.texts):
-            yield item
-        else:
-            notes.add(NO_TEXT, line=item.line)
-
-
-def _judged(table: Table, options: LabelledOptions, label: Key | None) -> Iterator[Item]:
-    keys = passage_columns(table, options.text_field, options.pair_field, with_query=True)
-    if len(keys) < 2:
-        raise table.missing("second column of text", "--pair-field")
-    label = label or table.only("relevance", "--label-field", table.free(lambda values: not is_prose(values)))
-    for line, record in table:
-        value = field(record, label)
-        texts = tuple(table.text(line, record, key) for key in keys)
-        item = Item(table.file, line, texts, RELEVANCE_WORDS.get(str(value).strip().lower(), value))
-        yield item._replace(value=max(0.0, number_of(item))) if all(texts) else item
-
-
-def _listed(table: Table, options: LabelledOptions, positive: Key) -> Iterator[Item]:
-    negative = table.named("negatives", "", None, NEGATIVE)
-    query = table.named("query", "--text-field", options.text_field, (*QUERY, "text"))
-    query = query or _prose(table, "query", "--text-field", 1)
-    for line, record in table:
-        query_text = table.text(line, record, query)
-        for key, relevance in ((positive, 1.0), (negative, 0.0)):
-            for passage in table.texts(line, record, key) if key else ():
-                yield Item(table.file, line, (query_text, passage), relevance)
