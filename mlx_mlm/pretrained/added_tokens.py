@@ -106,7 +106,7 @@ def add_specials(backend: tokenizers.Tokenizer, tokens: list[Any], folder: Path,
     """Give the next ids to the ``tokens`` that the vocabulary lacks, while the model's ``rows`` have room."""
     size, skipped = backend.get_vocab_size(), []
     new = {content(token, folder): token for token in tokens}
-    fitting = []
+    fitting: list[AddedToken] = []
     for text, token in new.items():
         if not text or backend.token_to_id(text) is not None:
             continue

@@ -48,13 +48,17 @@ def _seconds_asked(headers: Mapping[str, str]) -> float | None:
 
 @contextlib.contextmanager
 def _raising_when_busy() -> Iterator[None]:
-    """Make this thread's requests raise HubBusy, before huggingface_hub can retry them or take them for a miss."""
+    """Make requests raise HubBusy, before huggingface_hub can retry them or take them for a miss.
+
+    That covers this thread and new ones, in which ``datasets`` downloads. The program's other threads are left alone.
+    """
     from huggingface_hub.utils import get_session
 
-    thread = threading.get_ident()
+    others = set(threading.enumerate()) - {threading.current_thread()}
 
     def check(response: Any, **_: Any) -> None:
-        if threading.get_ident() == thread and (response.status_code == 429 or response.status_code >= 500):
+        is_busy = response.status_code == 429 or response.status_code >= 500
+        if is_busy and threading.current_thread() not in others:
             raise HubBusy(response)
 
     session: Any = get_session()

@@ -61,7 +61,7 @@ def located(model: M, revision: str | None, subfolder: str | None) -> M | str:
         return model
     if not isinstance(model, str | os.PathLike):
         raise MlxMlmError("revision and subfolder find a model, and this one is loaded already. Give them to load.")
-    name = os.fspath(model)
+    name = os.fsdecode(model)
     on_hub = None if is_folder(name) else HubName.parse(name)
     if on_hub is None:
         if revision:

@@ -140,7 +140,7 @@ def _deberta_steps(table: list[normalizers.Normalizer], options: Mapping[str, An
 
 def _tables(normalizer: Any) -> Iterator[normalizers.Normalizer]:
     """SentencePiece's normalisation tables among the steps of ``normalizer``."""
-    steps = normalizer if isinstance(normalizer, normalizers.Sequence) else [normalizer]
+    steps: Any = normalizer if isinstance(normalizer, normalizers.Sequence) else [normalizer]
     return (step for step in steps if isinstance(step, normalizers.Precompiled))
 
 

@@ -174,7 +174,8 @@ def fill_examples(examples: list[Example], pretrained: Pretrained) -> list[Fills
         return []
     scores = np.exp(logits - logits.max(axis=1, keepdims=True))
     scores /= scores.sum(axis=1, keepdims=True)
-    best = np.argsort(-scores[:, : tokenizer.size], axis=1)[:, :GUESSES]
+    ordinary = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
+    best = ordinary[np.argsort(-scores[:, ordinary], axis=1)[:, :GUESSES]]
     return [
         Fills(ids=top.tolist(), scores=row[top].tolist(), right=float(row[right]))
         for row, top, right in zip(scores, best, ids[selected], strict=True)
