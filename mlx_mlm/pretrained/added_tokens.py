@@ -61,15 +61,15 @@ def listed_tokens(options: Mapping[str, Any], old_list: Mapping[str, Any], folde
 def without_unlisted(backend: tokenizers.Tokenizer, keep: set[str], folder: Path) -> tokenizers.Tokenizer:
     """A named class that finds added_tokens_decoder takes no added token from tokenizer.json."""
     added = backend.get_added_tokens_decoder().values()
-    dropped = [token.content for token in added if token.content not in keep and not token.special]
+    dropped = {token.content for token in added if token.content not in keep and not token.special}
     if not dropped:
         return backend
     log.warning(
         "The tokenizer.json in %s adds tokens that %s lacks, such as %r. As in transformers 5, they are not used.",
-        *(folder, DECODER, dropped[0]),
+        *(folder, DECODER, min(dropped)),
     )
     described = json.loads(backend.to_str())
-    described["added_tokens"] = [each for each in described["added_tokens"] if each["special"]]
+    described["added_tokens"] = [each for each in described["added_tokens"] if each["content"] not in dropped]
     return tokenizers.Tokenizer.from_str(json.dumps(described))
 
 

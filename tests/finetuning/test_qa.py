@@ -48,8 +48,7 @@ def their_windows(folder, question, context, length, overlap):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model, loading = transformers.AutoModelForQuestionAnswering.from_pretrained(folder, output_loading_info=True)
     assert not loading["missing_keys"]
-    has_types = getattr(model.config, "type_vocab_size", 0) > 1  # ALBERT's tokenizer gives them only when asked.
-    whole = tokenizer(question, context, return_offsets_mapping=True, return_token_type_ids=has_types)
+    whole = tokenizer(question, context, return_offsets_mapping=True)
     offsets = whole.pop("offset_mapping")
     inside = [place for place, sequence in enumerate(whole.sequence_ids()) if sequence == 1]
     before, after = list(range(inside[0])), list(range(inside[-1] + 1, len(offsets)))
