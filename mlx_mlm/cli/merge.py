@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import GroupedCommand, json_option, print_json, settings_options
+from mlx_mlm.cli.options import json_option, print_json, settings_options
 from mlx_mlm.data.files import printable
 from mlx_mlm.inference.settings import MergeSettings
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.merge import Merged
 
 
-@click.command("merge", cls=GroupedCommand, settings=MergeSettings)
+@click.command("merge")
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
 @settings_options(MergeSettings)

@@ -110,7 +110,6 @@ class MergeSettings(LocationSettings, BatchSettings, CorpusSettings):
     """Every setting of ``merge``."""
 
     needs_data: ClassVar[bool] = False
-    main: ClassVar[tuple[str, ...]] = ("weight", "output", "data", "overwrite")
 
     data: tuple[str, ...] = redeclared(
         CorpusSettings, "data", "Held-out text on which to choose the weight. Repeat it: each counts equally."

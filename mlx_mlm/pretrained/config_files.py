@@ -25,7 +25,7 @@ _UNSUPPORTED = (
 # Keys that describe the run that wrote the file, and would be wrong in a file that we write.
 _NOT_SAVED = (
     *("_name_or_path", "transformers_version", "_attn_implementation_autoset"),
-    *("sliding_window", "auto_map", "quantization", "tokenizer_class", "transformers_weights"),
+    *("auto_map", "quantization", "tokenizer_class", "transformers_weights"),
 )
 
 

@@ -77,7 +77,7 @@ class Interpolation:
             files[f"{place}/{WEIGHTS}"] = _safetensors(_means(*pair, weight))
         tensors = _means(*self.carried, weight)
         carried = dataclasses.replace(main.carried, tensors=tensors, files=files)
-        if tensors.keys() != main.carried.tensors.keys():  # Its class had other layers.
+        if main.carried.tensors.keys() - tensors.keys():  # Its class had other layers.
             carried = Carried(tensors=tensors, files=files, prefixed=carried.prefixed)
         return dataclasses.replace(main, model=model, carried=carried)
 

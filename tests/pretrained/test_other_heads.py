@@ -117,3 +117,17 @@ def test_a_head_is_kept_for_labels_that_differ_in_case_order_or_spacing(tiny_ber
     inputs = transformers.AutoTokenizer.from_pretrained(base)(list(texts.values()), padding=True, return_tensors="pt")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
     assert result.after["loss"] == pytest.approx(model(**inputs, labels=torch.tensor([2, 1, 0])).loss.item(), abs=1e-4)
+
+
+def test_a_taggers_head_is_kept_for_types_that_differ_in_case_or_spacing(tiny_bert, tmp_path):
+    labels = ["B-PET_NAME", "I-PET_NAME", "O", "B-FOOD", "I-FOOD"]
+    base = saved_as("ForTokenClassification", tiny_bert, tmp_path / "base", id2label=dict(enumerate(labels)))
+    data = tmp_path / "tags.jsonl"
+    data.write_text(json.dumps({"tokens": ["cat", "eat", "pizza"], "ner_tags": ["B-PetName", "O", "B-food"]}))
+    options = {"steps": 1, "learning_rate": 1e-9, "valid_data": data}
+    result = mlx_mlm.finetune("ner", data, model=base, output=tmp_path / "out", **options)
+    assert list(read_json(result.output / "config.json")["id2label"].values()) == labels
+    inputs = transformers.AutoTokenizer.from_pretrained(base)("cat eat pizza", return_tensors="pt")
+    model = transformers.AutoModelForTokenClassification.from_pretrained(base)
+    expected = model(**inputs, labels=torch.tensor([[-100, 0, 2, 3, -100]])).loss.item()
+    assert result.after["loss"] == pytest.approx(expected, abs=1e-4)

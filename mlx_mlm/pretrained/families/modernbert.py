@@ -89,6 +89,7 @@ def _write(config: ModernBertConfig, keys: dict[str, Any]) -> None:
     keys["rope_parameters"] = {
         kind: {"rope_type": "default", "rope_theta": getattr(config, key)} for kind, key in _THETAS.items()
     }
+    keys.pop("sliding_window", None)  # transformers derives it from local_attention.
     keys["classifier_dropout"] = keys.get("classifier_dropout") or 0.0  # transformers 5 refuses null
     layers = config.num_hidden_layers
     every = next((n for n in range(1, layers + 1) if _pattern(n, layers) == config.layer_types), None)

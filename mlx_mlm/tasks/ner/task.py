@@ -1,5 +1,6 @@
 """Training a tagger: a tag for each word, learned at its first token. Long texts are read in windows."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from mlx_mlm.objectives.pooling import noise_of, row_inputs
 from mlx_mlm.ops.layout import Selection
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import Finetuning, Wording
+from mlx_mlm.tasks.label_names import LabelNames
 from mlx_mlm.tasks.ner import NerSettings
 from mlx_mlm.tasks.ner.conll import OUTSIDE, spans_of, tags_of
 from mlx_mlm.tasks.ner.prediction import Tagged, find_entities, tag_scores, texts_to_tag
@@ -172,6 +174,7 @@ class Ner(Finetuning[NerSettings]):
         return data
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
+        items = self._with_own_types(items)
         length, examples, long = self.settings.max_seq_length, [], 0
         assert length
         for number, text in enumerate(encode_words(pretrained.tokenizer, [item.texts for item in items])):
@@ -188,6 +191,11 @@ class Ner(Finetuning[NerSettings]):
         if not training and not any(item.value for item in items):
             logger.warning("The held-out examples have no entities, so their F1 is 0. Give other --valid-data.")
         return examples
+
+    def _with_own_types(self, items: Sequence[Item]) -> list[Item]:
+        """The items, with each type spelled as the model spells it."""
+        own = functools.cache(LabelNames(self.types).own_spelling)
+        return [item._replace(value=[span._replace(type=own(span.type)) for span in item.value]) for item in items]
 
     def _tags(self, item: Item) -> list[int]:
         if unseen := next((span for span in item.value if span.type not in self.types), None):
