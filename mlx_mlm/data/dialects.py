@@ -24,6 +24,7 @@ class Dialect:
     delimiter: str
     quote: str | None = '"'
     backslashes: bool = False
+    skips_spaces: bool = True  # those at the start of a cell
 
     def reader(self, lines: Iterable[str], *, strict: bool = False) -> Iterator[list[str]]:
         """``lines`` have no line ends."""
@@ -37,7 +38,7 @@ class Dialect:
             quotechar=self.quote,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
             escapechar="\\" if self.backslashes else None,
-            skipinitialspace=True,
+            skipinitialspace=self.skips_spaces,
             strict=strict,
         )
 
@@ -135,12 +136,16 @@ def split_rows(
 ) -> Iterator[Row]:
     """Rows with their first lines. A cell that is ``missing``, and has no quotes around it, is empty."""
     lines = _Lines(source)
+    delimiter = re.escape(dialect.delimiter)
+    exact = dataclasses.replace(dialect, skips_spaces=False)
     number = 1
     for first in lines:
         if dialect.is_plain(first) or number < header_line:
             cells = first.split(dialect.delimiter)
         else:
-            cells = _quoted_row(file, number, lines, dialect, width)
+            # A copy keeps the spaces that begin a cell, unless they could come before its opening quote.
+            keeps_spaces = file.every_row and not re.search(rf"(^|{delimiter}) +{dialect.quote}", first)
+            cells = _quoted_row(file, number, lines, exact if keeps_spaces else dialect, width)
         if missing in cells and not any(f'"{missing}"' in line for line in lines.used):
             cells = ["" if cell == missing else cell for cell in cells]
         yield number, cells

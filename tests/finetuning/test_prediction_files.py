@@ -22,7 +22,7 @@ from tests.support.finetuned import untrained, write_jsonl
 TEXTS = lines(4)
 HEADER = ["", "id", "text", "note", "note"]
 ROWS = [
-    ["0", "00123", TEXTS[0], "Zoë", 'a "quoted", cell'],
+    ["0", "00123", TEXTS[0], " Zoë", 'a "quoted", cell'],
     ["1", "12345678901234567890", "", "two\nlines", "-3.5"],
     ["", "", "", "", ""],
     ["3", "1e5", f"  {TEXTS[1]} ", "NA", "1.10"],
