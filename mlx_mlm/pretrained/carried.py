@@ -32,8 +32,8 @@ def rest_of(matching: Matching, used: Collection[str]) -> Carried:
     # auto_map names files of code. Those of a folder are copied, and those on the Hub are not downloaded.
     kept = ("architectures", "auto_map") if is_folder(stored.name) else ("architectures",)
     keys = {key: stored.keys[key] for key in kept if stored.keys.get(key)}
-    if not stored.has_head and not all(map(stored.family.is_pooler, names)):
-        keys.setdefault("architectures", None)  # None of our classes has these layers.
+    if not stored.has_head and not all(map(stored.family.is_in_encoder, matching.tensors)):
+        keys.setdefault("architectures", None)  # The class of this head is not known for sure.
     return Carried(tensors=_read(matching, names, mapped=False), keys=keys, prefixed=stored.named.prefixed)
 
 

@@ -85,6 +85,7 @@ def test_a_head_is_recognised_whatever_its_class_is_called(family, kind, labels,
         edit_json(folder / "config.json", architectures=name and [name])
         assert (mlx_mlm.predict(TEXT, model=folder), mlx_mlm.task_of(str(folder))) == expected
     assert mlx_mlm.predict(TEXT, model=mlx_mlm.convert(folder, tmp_path / "mlx")) == expected[0]
+    assert read_json(tmp_path / "mlx" / "config.json")["architectures"] is None
 
 
 def test_a_multiple_choice_model_is_not_taken_for_a_reranker(tiny_bert, tmp_path):
