@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.failures import failures_explained as _failures_explained
+from mlx_mlm.common.terminal import escape_logs as _escape_logs
 from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
+    from mlx_mlm.common.cache import CacheUsage, cache_usage, clear_cache
     from mlx_mlm.inference.compare import Comparison, compare
     from mlx_mlm.inference.embed import embed, hidden_states, stream_vectors
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
@@ -37,6 +39,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "Breakdown",
+    "CacheUsage",
     "Comparison",
     "Entity",
     "Evaluation",
@@ -57,6 +60,8 @@ __all__ = [
     "TaskMetrics",
     "TrainResult",
     "TrainedTokenizer",
+    "cache_usage",
+    "clear_cache",
     "compare",
     "convert",
     "embed",
@@ -82,6 +87,7 @@ __all__ = [
     "train_tokenizer",
 ]
 
+_escape_logs()
 # This must happen before anything imports MLX.
 _blas.install()
 
@@ -92,6 +98,8 @@ def _module_of(name: str) -> ModuleType:
     match name:
         case "load" | "load_finetuned" | "Model":
             from mlx_mlm import model as module
+        case "cache_usage" | "clear_cache" | "CacheUsage":
+            from mlx_mlm.common import cache as module
         case "compare" | "Comparison":
             from mlx_mlm.inference import compare as module
         case "embed" | "stream_vectors" | "hidden_states":

@@ -11,10 +11,11 @@ from mlx_mlm.cli.spelling import respelled
 from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.macos import kept_awake
+from mlx_mlm.common.terminal import escaped
 
 COMMANDS = (
     *("demo", "inspect", "train", "eval", "compare", "fill-mask", "score", "finetune"),
-    *("predict", "embed", "mask", "merge", "convert", "tokenizer", "doctor"),
+    *("predict", "embed", "mask", "merge", "convert", "tokenizer", "cache", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
 
@@ -30,10 +31,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.evaluation import compare, evaluate
 
             return {"eval": evaluate, "compare": compare}[name]
-        case "convert" | "tokenizer" | "doctor":
-            from mlx_mlm.cli.tools import convert, doctor, tokenizer
+        case "convert" | "tokenizer" | "cache" | "doctor":
+            from mlx_mlm.cli.tools import cache, convert, doctor, tokenizer
 
-            return {"convert": convert, "tokenizer": tokenizer, "doctor": doctor}[name]
+            return {"convert": convert, "tokenizer": tokenizer, "cache": cache, "doctor": doctor}[name]
         case "merge":
             from mlx_mlm.cli.merge import merge
 
@@ -84,11 +85,16 @@ class _Commands(click.Group):
         except MlxMlmError as error:
             hint = _INSPECT_HINT if isinstance(error, ReadError) and ctx.invoked_subcommand != "inspect" else ""
             raise click.ClickException(f"{error}{hint}") from None
+        except click.ClickException as error:  # click quotes some arguments as they were typed.
+            error.message = escaped(error.message)  # type: ignore[misc]
+            raise
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
         except BrokenPipeError:
             raise
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(f"{place}{error.strerror or error}.") from None
+            raise click.ClickException(escaped(f"{place}{error.strerror or error}.")) from None
         finally:
             logger.removeHandler(handler)
             logger.setLevel(level)

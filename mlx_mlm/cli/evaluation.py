@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import aligned, json_option, print_json, settings_options
+from mlx_mlm.cli.options import aligned, echo, json_option, print_json, settings_options
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.common.units import counted, format_metric
 from mlx_mlm.data.files import printable
@@ -45,24 +45,24 @@ def evaluate(as_json: bool, mistakes: int, **options: Any) -> None:
     if as_json:
         print_json(result)
         return
-    click.echo(f"Loss        {result.loss:.4f}")
-    click.echo(f"Perplexity  {result.perplexity:.2f}")
-    click.echo(f"Accuracy    {result.accuracy:.2%}")
-    click.echo(f"{result.targets:,} targets among {result.tokens:,} tokens in {result.documents:,} documents")
+    echo(f"Loss        {result.loss:.4f}")
+    echo(f"Perplexity  {result.perplexity:.2f}")
+    echo(f"Accuracy    {result.accuracy:.2%}")
+    echo(f"{result.targets:,} targets among {result.tokens:,} tokens in {result.documents:,} documents")
 
 
 def _print_task(metrics: "TaskMetrics", *, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(metrics.as_dict()))
+        echo(json.dumps(metrics.as_dict()))
         return
     examples = int(metrics.pop("examples"))
     for name, value in metrics.items():
-        click.echo(f"{name.replace('_', ' '):<12}{format_metric(name, value)}")
-    click.echo(counted(examples, "example"))
+        echo(f"{name.replace('_', ' '):<12}{format_metric(name, value)}")
+    echo(counted(examples, "example"))
     if metrics.breakdown and metrics.breakdown.per_class:
         for section in (_class_lines, _matrix_lines, _mistake_lines):
             if lines := section(metrics.breakdown):
-                click.echo("\n".join(["", *lines]))
+                echo("\n".join(["", *lines]))
 
 
 def _class_lines(breakdown: Breakdown) -> list[str]:
@@ -109,9 +109,9 @@ def compare(before: str, after: str, as_json: bool, **options: Any) -> None:
     if as_json:
         print_json(result)
         return
-    click.echo(_section("Your text", result))
+    echo(_section("Your text", result), styled=True)
     if result.general:
-        click.echo("\n" + _section("General text", result.general))
+        echo("\n" + _section("General text", result.general), styled=True)
 
 
 def _change(change: "Change", scale: float, digits: int) -> str:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import given_or_piped, json_option, present_fields, print_json, settings_options
+from mlx_mlm.cli.options import echo, given_or_piped, json_option, present_fields, print_json, settings_options
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.terminal import escaped
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import printable
 from mlx_mlm.inference.settings import EmbedSettings, FillMaskSettings, ScoreSettings
@@ -44,7 +45,7 @@ def fill_mask(texts: tuple[str, ...], target: tuple[str, ...], as_json: bool, **
             print_json(result)
         else:
             separator = "\n" if number else ""
-            click.echo(separator + _fills_table(result, bars=sys.stdout.isatty()))
+            echo(separator + _fills_table(result, bars=sys.stdout.isatty()), styled=True)
 
 
 def _as_utf8(argument: str) -> str:
@@ -68,8 +69,8 @@ def _standard_input(asked_for: bool) -> list[str]:
 
 
 def _escaped(text: str) -> str:
-    """Escape control characters, so that a text or a vocabulary cannot send commands to the terminal."""
-    return "".join(repr(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
+    """For a cell of a table, in which line breaks and tabs are spelled out too."""
+    return escaped(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _width(text: str) -> int:
@@ -143,14 +144,14 @@ def _print_texts(results: Iterable["ScoredText"], *, summary: bool, as_json: boo
     for result in results:
         totals.add(result)
         if not summary:
-            click.echo(erase + (json.dumps(present_fields(result)) if as_json else _score_lines(result)))
+            echo(erase + (json.dumps(present_fields(result)) if as_json else _score_lines(result)), styled=True)
     perplexity, mean = totals.pseudo_perplexity, totals.score / totals.texts
     if not as_json:
         figure = f"Mean score {mean:.3f}" if perplexity is None else f"Pseudo-perplexity {perplexity:.2f}"
-        click.echo(f"{figure} over {counted(totals.tokens, 'token')} in {counted(totals.texts, 'text')}")
+        echo(f"{figure} over {counted(totals.tokens, 'token')} in {counted(totals.texts, 'text')}")
     elif summary:
         fields = {"texts": totals.texts, "tokens": totals.tokens, "mean_score": mean}
-        click.echo(json.dumps(fields | ({} if perplexity is None else {"pseudo_perplexity": perplexity})))
+        echo(json.dumps(fields | ({} if perplexity is None else {"pseudo_perplexity": perplexity})))
 
 
 def _print_pairs(scores: "PairScores", *, each: bool, as_json: bool) -> None:
@@ -163,16 +164,16 @@ def _print_pairs(scores: "PairScores", *, each: bool, as_json: bool) -> None:
             fields["groups"] = {name: counts(group) for name, group in scores.groups.items()}
         if each:
             fields["results"] = [present_fields(pair) for pair in scores.results]
-        click.echo(json.dumps(fields))
+        echo(json.dumps(fields))
         return
     for pair in scores.results if each else ():
-        click.echo(f"{_score_lines(pair.first)}\n{_score_lines(pair.second)}\n")
-    click.echo("Accuracy    Pairs   Ties")
+        echo(f"{_score_lines(pair.first)}\n{_score_lines(pair.second)}\n")
+    echo("Accuracy    Pairs   Ties")
     named = list(scores.groups.items())
     if len(named) != 1 or named[0][1].pairs != scores.pairs:
         named.append(("all", scores))
     for name, part in named:
-        click.echo(f"{part.accuracy:8.2%} {part.pairs:8,} {part.ties:6,}  {printable(name)}")
+        echo(f"{part.accuracy:8.2%} {part.pairs:8,} {part.ties:6,}  {printable(name)}")
 
 
 @click.command("embed")
@@ -193,8 +194,8 @@ def embed(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
         for batch, vectors in stream:
             if as_json:
                 for line in json_lines(batch, vectors):
-                    click.echo(line)
+                    echo(line)
             elif not settings.output:
                 for text, vector in zip(batch, vectors, strict=True):
                     start = " ".join(f"{number:7.4f}" for number in vector[:NUMBERS_SHOWN])
-                    click.echo(f"[{start} ... {len(vector):,} in all]\t{printable(text)}")
+                    echo(f"[{start} ... {len(vector):,} in all]\t{printable(text)}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import aligned, json_option, settings_options
+from mlx_mlm.cli.options import aligned, echo, json_option, settings_options
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import listing, printable
@@ -31,10 +31,10 @@ def inspect(as_json: bool, **options: Any) -> None:
     """
     result = mlx_mlm.inspect(**options)
     if as_json:
-        click.echo(json.dumps(result.as_dict(), default=str))
+        echo(json.dumps(result.as_dict(), default=str))
     else:
         sections = [_files, _totals, _labels, _spreads, _skipped, _samples, _findings]
-        click.echo("\n\n".join("\n".join(lines) for section in sections if (lines := section(result))))
+        echo("\n\n".join("\n".join(lines) for section in sections if (lines := section(result))))
     if result.error:
         raise MlxMlmError(result.error)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlx_mlm.cli.options import json_option, settings_options
+from mlx_mlm.cli.options import echo, json_option, settings_options
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
 from mlx_mlm.data.files import Notes, printable
@@ -53,7 +53,7 @@ def mask(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     masker = _masker(settings, lines)
     for number, result in enumerate(result for line in lines for result in _masked(line, masker, settings)):
         separator = "\n" if number else ""
-        click.echo(json.dumps(result) if as_json else separator + _rendered(result, masker.copies))
+        echo(json.dumps(result) if as_json else separator + _rendered(result, masker.copies), styled=True)
 
 
 def _decoded(argument: str) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import json_option, print_json, settings_options
+from mlx_mlm.cli.options import echo, json_option, print_json, settings_options
 from mlx_mlm.data.files import printable
 from mlx_mlm.inference.settings import MergeSettings
 
@@ -29,9 +29,9 @@ def merge(first: str, second: str, as_json: bool, **options: Any) -> None:
         print_json(result)
         return
     for line in _table(result):
-        click.echo(line)
+        echo(line)
     shares = f"{1 - result.weight:.4g} of {printable(first)} and {result.weight:.4g} of {printable(second)}"
-    click.echo(f"The model in {printable(str(result.output))} is {shares}.")
+    echo(f"The model in {printable(str(result.output))} is {shares}.")
 
 
 def _table(result: "Merged") -> Iterator[str]:

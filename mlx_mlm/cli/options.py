@@ -13,6 +13,7 @@ from click.core import ParameterSource
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import MAIN_GROUP, OTHER_GROUP, Declaration, Settings, declarations
+from mlx_mlm.common.terminal import escaped
 from mlx_mlm.data.files import printable
 
 MAX_PADDING = 40  # A longer name in a table moves only its own row.
@@ -97,6 +98,11 @@ def given_or_piped(texts: tuple[str, ...], options: dict[str, Any], files: str =
     return [os.fsencode(text).decode("utf-8", "surrogateescape") for text in texts]
 
 
+def echo(text: object = "", *, styled: bool = False) -> None:
+    """Print a line, with its control characters escaped. A caller that adds styles escapes users' text itself."""
+    click.echo(text if styled else escaped(str(text)))
+
+
 def present_fields(result: Any) -> dict[str, Any]:
     """A dataclass as a dictionary, without the fields that are None."""
     return dataclasses.asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
@@ -118,4 +124,4 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def print_json(result: Any, *, omit_none: bool = False) -> None:
     """A dataclass, on one line."""
-    click.echo(json.dumps(present_fields(result) if omit_none else dataclasses.asdict(result), default=str))
+    echo(json.dumps(present_fields(result) if omit_none else dataclasses.asdict(result), default=str))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import GroupedCommand, given_or_piped, json_option, settings_options, typed
+from mlx_mlm.cli.options import GroupedCommand, echo, given_or_piped, json_option, settings_options, typed
 from mlx_mlm.common.units import counted, format_duration, format_metric, format_size
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, settings_of
 from mlx_mlm.tasks.train_settings import TrainSettings
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 
 
 def print_estimate(estimate: "Estimate") -> None:
-    click.echo(f"Steps:       {estimate.steps:,}")
-    click.echo(f"One step:    {estimate.step_seconds:.3g} s")
-    click.echo(f"Whole run:   {format_duration(estimate.seconds)}, without evaluating and saving")
-    click.echo(f"Peak memory: {format_size(estimate.peak_memory)} so far")
-    click.echo(str(estimate.plan))
+    echo(f"Steps:       {estimate.steps:,}")
+    echo(f"One step:    {estimate.step_seconds:.3g} s")
+    echo(f"Whole run:   {format_duration(estimate.seconds)}, without evaluating and saving")
+    echo(f"Peak memory: {format_size(estimate.peak_memory)} so far")
+    echo(str(estimate.plan))
 
 
 def print_result(result: "TrainResult") -> None:
     early = ", and stopped early" if result.stopped_early else ""
-    click.echo(
+    echo(
         f"Trained {counted(result.steps, 'step')} on {result.tokens:,} tokens "
         f"in {format_duration(result.seconds)}{early}."
     )
@@ -37,10 +37,10 @@ def print_result(result: "TrainResult") -> None:
         for name, value in result.after.items():
             before, after = format_metric(name, result.before[name]), format_metric(name, value)
             label = f"{name.replace('_', ' ')}:"
-            click.echo(f"Held-out {label:<{width}} {before} before, {after} after")
+            echo(f"Held-out {label:<{width}} {before} before, {after} after")
     which = f"The best model, from step {result.result_step:,}," if result.result_step != result.steps else "The model"
-    click.echo(f"{which} is in {result.output}. Try it:")
-    click.echo(f"  {result.try_it}")
+    echo(f"{which} is in {result.output}. Try it:")
+    echo(f"  {result.try_it}")
 
 
 def run_and_print(run: Callable[[], "TrainResult"], *, as_json: bool, metrics_first: bool = False) -> None:
@@ -48,8 +48,6 @@ def run_and_print(run: Callable[[], "TrainResult"], *, as_json: bool, metrics_fi
     token = command_start.set(time.monotonic())  # Importing MLX counts towards --time too.
     try:
         result = run()
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
     finally:
         command_start.reset(token)
     from mlx_mlm.training.cluster import Cluster
@@ -57,7 +55,7 @@ def run_and_print(run: Callable[[], "TrainResult"], *, as_json: bool, metrics_fi
     if not Cluster().is_rank_zero:
         return
     if as_json:
-        click.echo(json.dumps((result.after if metrics_first and result.after else {}) | result.as_dict()))
+        echo(json.dumps((result.after if metrics_first and result.after else {}) | result.as_dict()))
     elif result.estimate:
         print_estimate(result.estimate)
     else:
@@ -109,9 +107,9 @@ def predict(texts: tuple[str, ...], as_json: bool, **options: Any) -> None:
     settings = PredictSettings(**options)
     for result in mlx_mlm.stream_predictions(given, **options):
         if as_json:
-            click.echo(json.dumps(result.as_dict()))
+            echo(json.dumps(result.as_dict()))
         elif not settings.output:
-            click.echo("\n".join(result.lines()))
+            echo("\n".join(result.lines()))
 
 
 @click.command("demo")
@@ -126,8 +124,8 @@ def demo(output: str, steps: int | None) -> None:
 
     result, before, after = run_demo(output, steps)
     for old, new in zip(before, after, strict=True):
-        click.secho(f"\n{old.text}", bold=True)
+        echo(click.style(f"\n{old.text}", bold=True), styled=True)
         for label, filled in (("before", old), ("after", new)):
-            click.echo(f"  {label:<8}" + ", ".join(f"{fill.token} {fill.score:.0%}" for fill in filled.masks[0]))
-    click.echo()
+            echo(f"  {label:<8}" + ", ".join(f"{fill.token} {fill.score:.0%}" for fill in filled.masks[0]))
+    echo()
     print_result(result)

@@ -1,4 +1,4 @@
-"""``mlx-mlm convert``, ``tokenizer`` and ``doctor``."""
+"""``mlx-mlm convert``, ``tokenizer``, ``cache`` and ``doctor``."""
 
 import json
 import shlex
@@ -8,7 +8,9 @@ from typing import Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import json_option, print_json, settings_options
+from mlx_mlm.cli.options import echo, json_option, print_json, settings_options
+from mlx_mlm.common.cache import CacheUsage
+from mlx_mlm.common.units import format_size
 from mlx_mlm.pretrained.settings import ConvertSettings
 from mlx_mlm.vocabulary.settings import ExtendSettings, TokenizerSettings
 
@@ -24,7 +26,7 @@ def convert(source: str, dest: str | None, **settings: Any) -> None:
 
     SOURCE is a Hub id or a folder. DEST is a folder, by default under ./weights, and is printed when it is written.
     """
-    click.echo(mlx_mlm.convert(source, dest, **settings))
+    echo(mlx_mlm.convert(source, dest, **settings))
 
 
 @click.group("tokenizer")
@@ -41,9 +43,9 @@ def tokenizer_train(as_json: bool, **options: Any) -> None:
     if as_json:
         print_json(result)
         return
-    click.echo(f"Learned {result.vocab_size:,} tokens ({result.kind}): {result.tokens_per_word:.3f} tokens per word.")
-    click.echo(f"The tokenizer is in {result.output}. Train a model with it:")
-    click.echo(f"  mlx-mlm train --from-scratch tiny --tokenizer {shlex.quote(str(result.output))} --data PATH")
+    echo(f"Learned {result.vocab_size:,} tokens ({result.kind}): {result.tokens_per_word:.3f} tokens per word.")
+    echo(f"The tokenizer is in {result.output}. Train a model with it:")
+    echo(f"  mlx-mlm train --from-scratch tiny --tokenizer {shlex.quote(str(result.output))} --data PATH")
 
 
 @tokenizer.command("extend")
@@ -56,10 +58,44 @@ def tokenizer_extend(as_json: bool, **options: Any) -> None:
         print_json(result)
         return
     more = ", ..." if len(result.words) > WORDS_SHOWN else ""
-    click.echo(f"Words added: {len(result.words):,} ({', '.join(result.words[:WORDS_SHOWN])}{more})")
-    click.echo(f"Tokens per word: {result.tokens_per_word_before:.3f} before, {result.tokens_per_word_after:.3f} after")
-    click.echo(f"The model is in {result.output}. To learn the new words, it needs full training, not LoRA:")
-    click.echo(f"  mlx-mlm train --model {shlex.quote(str(result.output))} --data PATH")
+    echo(f"Words added: {len(result.words):,} ({', '.join(result.words[:WORDS_SHOWN])}{more})")
+    echo(f"Tokens per word: {result.tokens_per_word_before:.3f} before, {result.tokens_per_word_after:.3f} after")
+    echo(f"The model is in {result.output}. To learn the new words, it needs full training, not LoRA:")
+    echo(f"  mlx-mlm train --model {shlex.quote(str(result.output))} --data PATH")
+
+
+@click.group("cache", invoke_without_command=True)
+@json_option
+@click.pass_context
+def cache(context: click.Context, as_json: bool) -> None:
+    """Show the size of the caches, or clear them.
+
+    MLX_MLM_CACHE sets their folder, and MLX_MLM_CACHE_SIZE their cap.
+    """
+    context.obj = as_json
+    if context.invoked_subcommand is None:
+        _print_usage(mlx_mlm.cache_usage(), as_json=as_json)
+
+
+@cache.command("clear")
+@json_option
+@click.pass_context
+def cache_clear(context: click.Context, as_json: bool) -> None:
+    """Empty the caches, except for what a running command uses."""
+    usage = mlx_mlm.clear_cache()
+    as_json = as_json or context.obj
+    if not as_json:
+        echo(f"Removed {format_size(usage.removed_bytes)}.")
+    _print_usage(usage, as_json=as_json)
+
+
+def _print_usage(usage: CacheUsage, *, as_json: bool) -> None:
+    if as_json:
+        print_json(usage)
+        return
+    echo(f"{usage.path} holds {format_size(usage.bytes)}, of {format_size(usage.cap)} allowed.")
+    for name, size in usage.caches.items():
+        echo(f"  {name:<11}{format_size(size):>8}")
 
 
 @click.command("doctor")
@@ -76,7 +112,7 @@ def doctor(benchmark: bool, as_json: bool) -> None:
         from mlx_mlm.training.machine_speed import measure
 
         found["benchmark"] = measure()
-    click.echo(json.dumps(found) if as_json else "\n".join(_doctor_lines(found)))
+    echo(json.dumps(found) if as_json else "\n".join(_doctor_lines(found)))
 
 
 def _doctor_lines(found: dict[str, Any]) -> Iterator[str]:

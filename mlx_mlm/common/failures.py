@@ -16,13 +16,21 @@ LESS_WORK = "use a smaller batch, shorter texts or a smaller model"
 
 
 class _Kind(NamedTuple):
-    """One kind of GPU failure. In ``remedy``, {less} is replaced by advice on how to compute less at once."""
+    """One kind of GPU failure. In ``remedy``, {less} is replaced by advice on how to compute less at once.
+
+    A ``temporary`` one comes from the GPU's load or its memory, so the same work may succeed later.
+    """
 
     pattern: str
     cause: str
     remedy: str
+    temporary: bool = False
 
 
+_TRY_AGAIN = (
+    "Close other programs that use the GPU, and try again. If it still fails, restart the Mac, or set "
+    "MLX_MLM_REFERENCE=all in the environment to use only MLX's own kernels."
+)
 # The first that matches applies.
 _KINDS = (
     _Kind(
@@ -30,16 +38,19 @@ _KINDS = (
         "macOS stopped the GPU's work to keep the display responsive",
         "Set AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1 in the environment, or turn the display off while the command runs "
         "(pmset displaysleepnow). If it still happens, {less}.",
+        temporary=True,
     ),
     _Kind(
         r"Resource limit",
         "Metal ran out of buffers",
         "A new process starts with all of them. If it happens again, please report it.",
+        temporary=True,
     ),
     _Kind(
         r"Insufficient Memory|OutOfMemory|Unable to allocate",
         "There was not enough memory",
         "Close other programs, or {less}.",
+        temporary=True,
     ),
     _Kind(r"maximum allowed buffer size", "An array was too large for the GPU", "To make it fit, {less}."),
     _Kind(
@@ -58,19 +69,21 @@ _KINDS = (
         "Set MLX_MLM_REFERENCE=all in the environment to use only MLX's own kernels, and please report it with the "
         "output of `mlx-mlm doctor`.",
     ),
-    _Kind(
-        r"",
-        "The GPU failed",
-        "Close other programs that use the GPU, and try again. If it still fails, restart the Mac, or set "
-        "MLX_MLM_REFERENCE=all in the environment to use only MLX's own kernels.",
-    ),
+    _Kind(r"InnocentVictim", "The GPU failed", _TRY_AGAIN, temporary=True),
+    _Kind(r"", "The GPU failed", _TRY_AGAIN),
 )
 
 
+def _reported(error: BaseException) -> str:
+    return str(error).splitlines()[0].rstrip(". ")  # A compiler's whole log may follow.
+
+
+def _kind_of(error: BaseException) -> _Kind:
+    return next(kind for kind in _KINDS if re.search(kind.pattern, _reported(error)))
+
+
 def is_temporary(error: BaseException) -> bool:
-    """Whether the GPU failed because of its load or its memory, so that the same work may succeed later."""
-    pattern = r"Interactivity|Resource limit|Insufficient Memory|OutOfMemory|Unable to allocate|InnocentVictim"
-    return is_gpu_failure(error) and re.search(pattern, str(error)) is not None
+    return is_gpu_failure(error) and _kind_of(error).temporary
 
 
 def is_gpu_failure(error: BaseException) -> bool:
@@ -81,9 +94,8 @@ def is_gpu_failure(error: BaseException) -> bool:
 
 def explain(error: BaseException, less: str = LESS_WORK) -> str:
     """A message for the user: the cause with MLX's error text, then the remedies on a second line."""
-    reported = str(error).splitlines()[0].rstrip(". ")  # A compiler's whole log may follow.
-    kind = next(kind for kind in _KINDS if re.search(kind.pattern, reported))
-    return f"{kind.cause}: {reported}.\n{kind.remedy.format(less=less)}"
+    kind = _kind_of(error)
+    return f"{kind.cause}: {_reported(error)}.\n{kind.remedy.format(less=less)}"
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from mlx_mlm.common.terminal import escaped
+
 SECONDS_BETWEEN_LINES = 10.0
 _shown: list[Any] = []  # The display that is on the terminal. Work inside other work adds a bar to it.
 
@@ -13,6 +15,7 @@ _shown: list[Any] = []  # The display that is on the terminal. Work inside other
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes the amount just done. Work that ends quickly leaves nothing on the screen."""
+    description = escaped(description)
     if not sys.stderr.isatty():
         yield _plain(description, total)
         return

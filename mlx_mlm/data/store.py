@@ -1,20 +1,25 @@
 """The token store: files are tokenized once, into a folder named after their content and the tokenizer.
 
-A store is built under a temporary name and renamed at the end, so a store that exists is complete.
+A store is built under a temporary name and renamed at the end, so a store that exists is complete. Its checksums are
+verified each time it is opened, and a damaged store is built again.
 """
 
+import errno
 import hashlib
 import json
+import logging
 import shutil
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mlx_mlm.common import cache
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import PARTIAL, cache_folder, locked, sync, write_text
+from mlx_mlm.common.files import PARTIAL, cache_folder, checksum, locked, sync, write_text
 from mlx_mlm.common.macos import download
 from mlx_mlm.common.progress import progress
 from mlx_mlm.data.documents import Documents
@@ -26,8 +31,11 @@ from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.tokenizing import tokenize
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 # Part of every store's name. Raise it when the layout changes, or the documents that a file is read as.
 VERSION = 3
+_TOKENS, _DOCUMENTS, _ABOUT = "tokens.bin", "documents.bin", "store.json"
 # One entry for each document.
 _INDEX = np.dtype([("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("unknown", "<i4")])
 # Some file systems store times this coarsely, so a newer file could change again without a change in its times.
@@ -57,6 +65,8 @@ def tokenized(files: Sequence[File], name: str, tokenizer: Tokenizer, options: R
         if (found := _open(folder)) is None:
             with locked(folder.with_suffix(".lock")):
                 if (found := _open(folder)) is None:
+                    if (folder / _ABOUT).exists():
+                        log.info("The stored tokens of %s fail their check, so they are made again.", name)
                     _build(folder, files, stamps, content, name, tokenizer, options)
                     found = _open(folder)
     except OSError as error:
@@ -66,6 +76,7 @@ def tokenized(files: Sequence[File], name: str, tokenizer: Tokenizer, options: R
         ) from error
     if found is None:
         raise MlxMlmError(f"The token store {folder} was removed as it was made. Run the command again.")
+    cache.trim()
     documents, notes = found
     notes.show(files, name)
     return documents
@@ -84,13 +95,14 @@ def _stamps(files: Sequence[File]) -> list[tuple[int, ...]]:
 def _content(files: Sequence[File], stamps: list[tuple[int, ...]], root: Path) -> str:
     """A digest of the files' bytes, cached until the attributes of one of them change."""
     digest_file = root / f"{_digest([[str(file.path.absolute()) for file in files], stamps])}.seen"
-    if digest_file.exists() and len(known := digest_file.read_text("ascii", "replace")) == 32:
-        return known
+    with suppress(FileNotFoundError):
+        if len(known := digest_file.read_text("ascii", "replace")) == 32:
+            cache.touch(digest_file)
+            return known
     old_enough = time.time() - max(stamp[0] for stamp in stamps) / 1e9 > _SETTLED_SECONDS
     content = _digest([file.digest() for file in files])
     if old_enough:
-        with locked(root / "seen.lock"):
-            write_text(digest_file, content)
+        write_text(digest_file, content)
     return content
 
 
@@ -104,22 +116,42 @@ def _changed(files: Sequence[File], stamps: list[tuple[int, ...]], content: str)
 
 
 def _open(folder: Path) -> tuple[Documents, Notes] | None:
-    """The store in ``folder``, unless it is missing or damaged."""
+    """The store in ``folder``, unless it is missing or damaged. It is not evicted while its tokens are in use."""
+    about = cache.read_checked(folder / _ABOUT)
+    _refuse_newer(folder, about)
+    if about is None:
+        return None
     try:
-        about = json.loads((folder / "store.json").read_text("utf-8"))
+        with (folder / _TOKENS).open("rb") as file:
+            cache.hold(file)
+            if about["files_crc32"] != _checksums(folder):
+                return None
+            ids = np.asarray(np.memmap(file, about["dtype"], "r"))
+        index = np.asarray(np.memmap(folder / _DOCUMENTS, _INDEX, "r"))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EIO):
+            return None
+        raise
+    cache.touch(folder / _ABOUT)
+    documents = Documents((ids,), index["start"], index["length"], index["hash"], index["unknown"])
+    return documents, Notes(about["notes"])
+
+
+def _refuse_newer(folder: Path, about: dict[str, Any] | None) -> None:
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        if about is None:
+            about = json.loads((folder / _ABOUT).read_bytes())
+            if "crc32" in about:  # It is damaged. Without one, it may be of a version that is checked in another way.
+                return
         if about["version"] > VERSION:
             raise MlxMlmError(
                 f"{folder} is a token store of version {about['version']}, and this mlx-mlm reads version {VERSION}. "
-                "Upgrade mlx-mlm, or delete that folder."
+                "Upgrade mlx-mlm, or run `mlx-mlm cache clear`."
             )
-        ids = np.asarray(np.memmap(folder / "tokens.bin", about["dtype"], "r"))
-        index = np.asarray(np.memmap(folder / "documents.bin", _INDEX, "r"))
-        if (len(ids), len(index)) != (about["tokens"], about["documents"]):
-            return None
-        documents = Documents((ids,), index["start"], index["length"], index["hash"], index["unknown"])
-        return documents, Notes(about["notes"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    return {name: checksum(folder / name) for name in (_TOKENS, _DOCUMENTS)}
 
 
 def _build(
@@ -146,7 +178,8 @@ def _build(
             raise MlxMlmError(f"There is no text in {name}. Point --data at files that hold some.")
         if _changed(files, stamps, content):
             raise MlxMlmError(f"{name} changed while it was being read. Run the command again once it is complete.")
-        write_text(partial / "store.json", json.dumps({"version": VERSION, **about, "notes": notes.entries}))
+        about |= {"notes": notes.entries, "files_crc32": _checksums(partial)}
+        cache.write_checked(partial / _ABOUT, {"version": VERSION, **about})
         partial.rename(folder)
         sync(folder.parent)
     finally:
@@ -160,7 +193,7 @@ def _write(
     written = documents = 0
     # The document that the last batch left open: its tokens, the sum of their hashes, its unknown tokens.
     carried = np.zeros(3, np.uint64)
-    with (folder / "tokens.bin").open("wb") as token_file, (folder / "documents.bin").open("wb") as index_file:
+    with (folder / _TOKENS).open("wb") as token_file, (folder / _DOCUMENTS).open("wb") as index_file:
         for ids, ends in batches:
             bounds = np.concatenate([[0], ends, [len(ids)]])
             sizes = np.diff(bounds)
@@ -185,8 +218,8 @@ def _write(
             index_file.write(index.tobytes())
             written += len(ids)
             documents += len(index)
-    sync(folder / "tokens.bin")
-    sync(folder / "documents.bin")
+    sync(folder / _TOKENS)
+    sync(folder / _DOCUMENTS)
     return {"dtype": dtype, "tokens": written, "documents": documents}
 
 

@@ -5,7 +5,6 @@ A kernel's speed depends on the chip and on Apple's compiler, so only the user's
 
 import functools
 import hashlib
-import json
 import os
 import platform
 import statistics
@@ -18,7 +17,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mlm import __version__
-from mlx_mlm.common.files import cache_folder, locked, write_text
+from mlx_mlm.common import cache
+from mlx_mlm.common.files import cache_folder, locked
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 9
 SECONDS = 0.25  # After this time, a race stops as soon as it has MIN_ROUNDS rounds.
@@ -78,10 +78,8 @@ def _file() -> Path:
 
 def recorded() -> dict[str, Result]:
     """This machine's results, by the op's name and shape class. A damaged file holds none."""
-    try:
-        return {name: Result(*map(float, values)) for name, values in json.loads(_file().read_bytes()).items()}
-    except (OSError, ValueError, TypeError, AttributeError):
-        return {}
+    cache.touch(_file())
+    return {name: Result(*values) for name, values in (cache.read_checked(_file()) or {}).items()}
 
 
 def record(name: str, result: Result) -> None:
@@ -89,7 +87,7 @@ def record(name: str, result: Result) -> None:
     with suppress(OSError):  # With no cache, the next process races again.
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked(path.with_suffix(".lock")):
-            write_text(path, json.dumps(recorded() | {name: result}, indent=1))
+            cache.write_checked(path, recorded() | {name: result})
 
 
 def forget() -> None:

@@ -19,6 +19,7 @@ from mlx_mlm.pretrained.loading import MAX_SPARE_ROWS, Pretrained
 from mlx_mlm.pretrained.new_models import fresh
 from mlx_mlm.pretrained.tokenizer import Tokenizer, with_sentinels
 from mlx_mlm.pretrained.tokenizer_files import vocabulary_files
+from mlx_mlm.tasks.memory import check_new_model_fits
 from mlx_mlm.tasks.train_settings import ARCHITECTURES, HEAD_WIDTH, TrainSettings, preset
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY, SAMPLE_CHARACTERS
 from mlx_mlm.vocabulary.train import learn, learn_with_sentinels, read_sample
@@ -41,6 +42,7 @@ def scratch_model(settings: TrainSettings, head_options: Callable[[EncoderConfig
     # Refused before a tokenizer is trained.
     settings.check_architecture(config.model_type)
     settings.row_length(config.max_length)
+    check_new_model_fits(config.with_vocabulary(MIN_VOCABULARY, 0), settings)
 
     if settings.tokenizer is None:
         tokenizer = _trained_tokenizer(settings, config)
@@ -54,6 +56,7 @@ def scratch_model(settings: TrainSettings, head_options: Callable[[EncoderConfig
         if Ability.FILLS_SPANS in config.abilities:
             tokenizer = with_sentinels(tokenizer.backend, tokenizer.special_tokens)
     config = _fitted(config, tokenizer, keep_padding="vocab_size" in keys)
+    check_new_model_fits(config, settings)
     return fresh(
         config,
         tokenizer,

@@ -115,9 +115,7 @@ class ReportSettings(Settings):
         "Send the metrics to this tracker too. Repeat it for both; none turns a resumed run's off.",
         choices=("tensorboard", "wandb", "none"),
     )
-    report_examples: int = setting(
-        6, "Held-out sentences to quote in report.html and run.json; 0: none.", minimum=0, maximum=50
-    )
+    report_examples: int = setting(6, "Held-out sentences to quote in report.html; 0: none.", minimum=0, maximum=50)
 
 
 DEFAULT_EPOCHS = 3

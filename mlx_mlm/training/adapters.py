@@ -46,7 +46,8 @@ def adapted(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
 def _add_lora(pretrained: Pretrained, settings: RunSettings, rank: int) -> None:
     model = pretrained.model
     if rank > model.config.hidden_size:
-        raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {model.config.hidden_size}. Try 8.")
+        width = model.config.hidden_size
+        raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {width}. Try {min(8, width)}.")
     layers = targeted(model, settings.lora_targets or DEFAULT_TARGETS, settings.freeze_layers or 0)
     if pretrained.new_head:  # A new head is fully trained, so it needs no adapter.
         layers = [layer for layer in layers if layer is not model.head.dense]

@@ -13,11 +13,12 @@ import traceback
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.failures import explain, is_gpu_failure
 from mlx_mlm.common.prefetch import prefetched
+from mlx_mlm.data.packing import RowSource
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.ops import device, dispatch
 from mlx_mlm.training.cluster import OtherMachineError
@@ -139,9 +140,23 @@ class Loop:
     def begin(self) -> None:
         """Evaluate before a run's first step, and check that there is time to train."""
         if self.state.step == 0:
+            run = self.run
             self.evaluate()
-            if self.run.cluster.is_rank_zero:
-                self.run.timeline.check_time()
+            if run.valid_rows is not None and run.cluster.share(run.timeline.seconds_to_train() <= 0)[0]:
+                began = now()  # The evaluation may have stalled.
+                self._tally(run.valid_rows)
+                run.timeline.evaluated_again(now() - began)
+            if run.cluster.is_rank_zero:
+                run.timeline.check_time()
+
+    def _tally(self, rows: RowSource) -> Any:
+        """This machine's share of an evaluation."""
+        run = self.run
+        tally = total_over(
+            run.objective, rows, run.plan.micro_batch_size, slice(run.cluster.rank, None, run.cluster.size)
+        )
+        device.check_work()
+        return tally
 
     def train(self, request: StopRequest) -> None:
         """Train to the end, which leaves the last step evaluated and saved."""
@@ -225,9 +240,7 @@ class Loop:
             return
         began = now()
         seconds_choosing = dispatch.seconds_choosing
-        share = slice(cluster.rank, None, cluster.size)
-        tally = total_over(run.objective, run.valid_rows, run.plan.micro_batch_size, share)
-        device.check_work()
+        tally = self._tally(run.valid_rows)
         run.tallies = cluster.share(tally)
         metrics = run.objective.evaluation(run.tallies)
         if metrics is None:
@@ -242,7 +255,8 @@ class Loop:
             self.evaluate()
             return
         # Later evaluations have no kernels to choose.
-        state.evaluation_seconds = now() - began - (dispatch.seconds_choosing - seconds_choosing)
+        assert run.corpus.valid is not None
+        run.timeline.evaluated(now() - began - (dispatch.seconds_choosing - seconds_choosing), run.corpus.valid.tokens)
         state.latest, state.latest_step = metrics, state.step
         state.latest_tokens, state.latest_progress = state.tokens, state.progress
         if state.step == 0:
@@ -264,9 +278,7 @@ class Loop:
         moments, keep = run.stepper.optimizer.state, run.settings.keep_checkpoints
         run.folder.checkpoints.write(run.pretrained, run.objective, moments, state, keep)
         self.saved = (state.step, state.latest_step)
-        if is_new:
-            state.save_seconds = now() - began
-        run.timeline.saved()
+        run.timeline.saved(now() - began if is_new else None)
 
     @property
     def can_save(self) -> bool:

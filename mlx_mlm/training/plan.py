@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,13 +14,14 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.units import counted, format_size, parse_size
+from mlx_mlm.common.units import counted, format_size
 from mlx_mlm.data.packing import RowSource
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Draw, Joint, Objective, Pass
 from mlx_mlm.ops import device
 from mlx_mlm.ops.layout import BLOCK
 from mlx_mlm.ops.masked_loss import logit_bytes
+from mlx_mlm.tasks.memory import allowance, memory_limit
 from mlx_mlm.tasks.settings import RunSettings
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,7 @@ class Footprint:
     mean_to_peak_tokens: float = 1.0  # see RowSource
     held: dict[str, int] = field(default_factory=dict)
     on_gpu: bool = False
+    most_rows: int = 0  # of a step on this machine, if the text had enough rows to fill a batch
 
     @classmethod
     def of(cls, objective: Objective, rows: RowSource, machines: int) -> "Footprint":
@@ -144,7 +147,8 @@ class Footprint:
 MARGIN = 1.1  # for the error of a prediction
 BASE_WIDTH = 768
 CACHE_SHARE = 1 / 16  # of the limit, at most
-SPARE = 32 * 2**20  # added to a suggested limit, because the program's size varies a little between runs
+SPARE = 32 * 2**20  # left by every suggestion, because the program's size varies a little between runs
+LORA_RANK = 8  # to suggest
 
 
 class Plan(NamedTuple):
@@ -195,10 +199,10 @@ def choose(settings: RunSettings, footprint: Footprint, rows: int, limit: int, e
     if fitting := [plan for plan in plans if plan.fits]:
         return next((plan for plan in fitting if [plan.micro_batch_size, plan.checkpointing] == earlier), fitting[0])
     need = min(map(_minimum_limit, plans))
-    allowed = f"--max-memory is {settings.max_memory}" if settings.max_memory else f"{format_size(limit)} can be spared"
     ways = [*_ways_to_fit(settings, footprint, rows, limit), "a smaller model"]
-    if need < device.total_memory():
+    if need + SPARE < device.total_memory():
         ways.append(f"--max-memory {(need + SPARE) // 2**20:.0f}MB")
+    allowed = allowance(settings, limit)
     raise MlxMlmError(
         f"This run needs about {format_size(need)} of memory, and {allowed}. What would fit: {'; or '.join(ways)}."
     )
@@ -211,20 +215,43 @@ def _minimum_limit(plan: Plan) -> float:
 
 
 def _ways_to_fit(settings: RunSettings, footprint: Footprint, rows: int, limit: int) -> Iterator[str]:
+    """Each way is a complete set of flags to add to the same command."""
     free = dataclasses.replace(settings, micro_batch_size=None, grad_checkpoint=None)
+    footprint = dataclasses.replace(footprint, program=footprint.program + SPARE)
 
-    def first_fit(**changes: int) -> Plan | None:
-        changed = dataclasses.replace(footprint, **changes)  # type: ignore[arg-type]
+    def first_fit(changed: Footprint, rows: int) -> Plan | None:
         return next((plan for plan in _candidates(free, changed, rows, limit) if plan.fits), None)
 
-    if plan := first_fit():
-        yield f"--micro-batch-size {plan.micro_batch_size}" + (" --grad-checkpoint" if plan.checkpointing else "")
+    def flags(plan: Plan) -> str:
+        """Those that replace what the user chose."""
+        size = f" --micro-batch-size {plan.micro_batch_size}" if settings.micro_batch_size else ""
+        if settings.grad_checkpoint in (None, plan.checkpointing):
+            return size
+        return f"{size} --{'' if plan.checkpointing else 'no-'}grad-checkpoint"
+
+    def is_allowed(**changes: int) -> bool:
+        with suppress(MlxMlmError):
+            dataclasses.replace(settings, **changes)  # type: ignore[arg-type]
+            return not settings.resume  # A resumed run keeps the settings that change what is learned.
+        return False
+
+    if plan := first_fit(footprint, rows):
+        yield flags(plan).strip()
         return
-    lengths = (2**power for power in range(15, 5, -1) if 2**power < footprint.length)
-    if length := next((length for length in lengths if first_fit(length=length)), None):
-        yield f"--max-seq-length {length}"
-    if 2 * footprint.trained > footprint.weights and first_fit(trained=footprint.weights // 50, trained_vocabulary=0):
-        yield "--lora-rank 8"
+    for length in (2**power for power in range(15, 5, -1) if 2**power < footprint.length):
+        # Short rows have more spare slots for targets. A short text, which did not fill a batch, now has more rows.
+        shorter = dataclasses.replace(footprint, length=length + length // 4)
+        plan = first_fit(shorter, max(rows, footprint.most_rows))
+        if plan and is_allowed(max_seq_length=length):
+            yield f"--max-seq-length {length}{flags(plan)}"
+            break
+    config = footprint.passes[0].config
+    if not settings.lora_rank and config.hidden_size >= LORA_RANK and is_allowed(lora_rank=LORA_RANK):
+        width = config.hidden_size
+        adapters = 4 * LORA_RANK * config.num_hidden_layers * (8 * width + 3 * config.intermediate_size)
+        trained = max(footprint.weights // 50, adapters + 4 * width * width)  # with a new head
+        if plan := first_fit(dataclasses.replace(footprint, trained=trained, trained_vocabulary=0), rows):
+            yield f"--lora-rank {LORA_RANK}{flags(plan)}"
 
 
 def make_plan(
@@ -238,13 +265,14 @@ def make_plan(
 ) -> Plan:
     """Choose a plan, or refuse the run; and limit MLX's cache to suit it."""
     device.release_memory()
-    limit = parse_size(settings.max_memory) if settings.max_memory else device.usable_memory()
+    limit = memory_limit(settings)
     if settings.max_memory and device.peak_memory() > limit:
         logger.warning(
             f"Before training, this process has held {format_size(device.peak_memory())}. --max-memory limits the "
             "steps, but not loading, training a tokenizer or finding collocations."
         )
-    footprint = Footprint.of(objective, rows, machines)
+    most_rows = -(-settings.batch_size // machines)
+    footprint = dataclasses.replace(Footprint.of(objective, rows, machines), most_rows=most_rows)
     plan = choose(settings, footprint, -(-batch_size // machines), limit, earlier)
     if isinstance(objective, Joint) and machines == 1 and not settings.micro_batch_size:
         # Gradient caching runs the forward pass twice, so use a single micro-batch if it fits.

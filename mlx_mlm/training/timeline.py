@@ -2,8 +2,11 @@
 
 import bisect
 import itertools
+import logging
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from mlx_mlm.common.errors import MlxMlmError
@@ -11,6 +14,8 @@ from mlx_mlm.common.units import format_duration, parse_duration
 from mlx_mlm.tasks.settings import DEFAULT_EPOCHS, RunSettings
 from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.step import Pace
+
+logger = logging.getLogger(__name__)
 
 SQRT_FLOOR = 0.001  # where ModernBERT's decay ends, as a share of the peak
 
@@ -62,6 +67,10 @@ START_AND_EXIT = 2.0  # seconds for starting and exiting the process, which are 
 RESERVED_SHARE = 0.005  # of a budget, for what cannot be timed beforehand, such as the last report
 EVALUATIONS = 10
 TRAINED_PER_EVALUATED_TOKEN = 3  # a token costs a third as much to evaluate, so this keeps evaluation near a tenth
+# A stall is a step, an evaluation or a save that takes far longer than usual, as when the process is suspended.
+STALL_FACTOR, SHORTEST_STALL = 2, 1.0
+PLAUSIBLE_STEPS = 4  # An evaluation or a save may always take as long as this many steps.
+SHARE_AFTER_STALL, STEPS_AFTER_STALL = 0.25, 20  # the least that a stall leaves, of the time that was left
 
 clock = time.monotonic  # It does not advance while a laptop sleeps.
 
@@ -90,7 +99,12 @@ class Timeline:
         self._checkpoint_bytes = model_bytes + 2 * trained_bytes
         self._origin = began - state.elapsed
         self._saved_at = now()
+        self._lap_start = began if state.step else now()  # A slow restart must not cut a schedule short either.
         self._step_seconds, self._steps_timed = 0.0, 0
+        self._recent_steps: deque[float] = deque(maxlen=5)  # seconds
+        self._slow_once: set[str] = set()
+        self._evaluated_tokens = 0
+        self._early_stall = 0.0
         self._forecasts: dict[int, Pace] = {}
         self.total_rows: int | None = None
         self.total_steps: int | None = None
@@ -182,20 +196,93 @@ class Timeline:
     def advance(self, seconds: float) -> None:
         """Update the progress after a step that took ``seconds``."""
         state = self.state
-        # A process's first step also compiles, so it says little about the others.
+        seconds = max(seconds, self._lap())
         self._steps_timed += 1
-        self._step_seconds += (seconds - self._step_seconds) * (0.3 if self._steps_timed > 2 else 1)
+        if self._steps_timed == 2:  # A process's first step also compiles, so it says little about the others.
+            first = self._recent_steps.pop()
+            self._step_seconds = min(first, seconds)
+            self._recent_steps.append(self._step_seconds)
+            self._allow_for(first - self._step_seconds + self._early_stall + self._excess_of_first_evaluation())
+        else:
+            self._recent_steps.append(seconds)
+            self._step_seconds = statistics.median_low(self._recent_steps)
         if self.total_steps is not None:
             self._count_progress(self.total_steps)
             return
+        if self._steps_timed == 1:  # There is no pace yet.
+            state.stride = min(state.stride, (1 - state.progress) / 2)
+            state.progress += state.stride
+            return
+        if seconds > STALL_FACTOR * self._step_seconds:
+            self._allow_for(seconds - self._step_seconds)
+            seconds = self._step_seconds
         # Spread the rest of the schedule over the steps that still fit, so that the decay always finishes in time.
         steps_left = math.floor(self.seconds_to_train() / max(self._step_seconds, seconds, 1e-6) - (MARGIN - 1))
         if steps_left <= 0:
             state.progress = 1.0
             return
-        even = (1 - state.progress) / (steps_left + 1)
-        state.stride = min(state.stride, even) if self._steps_timed == 1 else even
+        state.stride = (1 - state.progress) / (steps_left + 1)
         state.progress += state.stride
+
+    def _lap(self) -> float:
+        """The seconds since the last step, evaluation or save ended."""
+        began, self._lap_start = self._lap_start, now()
+        return self._lap_start - began
+
+    def _allow_for(self, stall: float) -> None:
+        """A stall counts towards the budget, unless that leaves too little time to finish the schedule."""
+        if self.budget is None or stall < SHORTEST_STALL:
+            return
+        left = self.seconds_to_train()
+        before = left + stall
+        needed = min(before, max(SHARE_AFTER_STALL * before, STEPS_AFTER_STALL * self._step_seconds))
+        if before > 0 and needed > left and self.state.progress < 1:
+            self._origin += needed - left
+            logger.info(
+                "The run stood still for %s. To finish its schedule, it may go %s past --time.",
+                *(format_duration(stall), format_duration(needed - left)),
+            )
+
+    def _typical(self, work: str, seconds: float, expected: float) -> float:
+        """The time to plan for ``work`` that has just taken ``seconds``. A far longer one must recur to be believed."""
+        limit = max(STALL_FACTOR * expected, PLAUSIBLE_STEPS * self._step_seconds, SHORTEST_STALL)
+        if seconds <= limit or work in self._slow_once:
+            self._slow_once.discard(work)
+            return seconds
+        self._slow_once.add(work)
+        return max(expected, self._step_seconds)
+
+    def evaluated(self, seconds: float, tokens: int) -> None:
+        """Record an evaluation of ``tokens`` that took ``seconds``."""
+        state, lap = self.state, self._lap()
+        self._evaluated_tokens = tokens
+        if state.step == 0:
+            state.evaluation_seconds = seconds
+        else:
+            state.evaluation_seconds = self._typical("evaluation", seconds, state.evaluation_seconds)
+            self._allow_for(lap - state.evaluation_seconds)
+
+    def evaluated_again(self, seconds: float) -> None:
+        """Record a second timing of the first evaluation, which shows whether the first one stalled."""
+        first = self.state.evaluation_seconds
+        self._lap()
+        if first > STALL_FACTOR * seconds:
+            self.state.evaluation_seconds = seconds
+            origin = self._origin
+            self._allow_for(first)
+            self._early_stall = first - (self._origin - origin)  # It is judged again once the pace is known.
+
+    def _excess_of_first_evaluation(self) -> float:
+        """Cap the first evaluation's time at that of training on as many tokens, and return the excess."""
+        state = self.state
+        if state.latest_step or not self._evaluated_tokens:
+            return 0.0
+        steps = max(PLAUSIBLE_STEPS, self._evaluated_tokens * state.step / max(1, state.tokens))
+        excess = state.evaluation_seconds - steps * self._step_seconds
+        if excess < SHORTEST_STALL:
+            return 0.0
+        state.evaluation_seconds -= excess
+        return excess
 
     def seconds_left(self) -> float:
         if self.total_steps is None:
@@ -225,5 +312,10 @@ class Timeline:
             return int(every) > 0 and self.state.step % int(every) == 0
         return now() - self._saved_at >= parse_duration(every)
 
-    def saved(self) -> None:
+    def saved(self, seconds: float | None) -> None:
+        """Record a save. ``seconds`` is None if it wrote no weights."""
         self._saved_at = now()
+        lap = self._lap()
+        if seconds is not None:
+            self.state.save_seconds = self._typical("save", seconds, self._save_seconds())
+        self._allow_for(lap - self._save_seconds())

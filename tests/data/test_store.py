@@ -111,6 +111,20 @@ def test_a_damaged_store_is_made_again(tmp_path, tokenizer, stores, name, size):
     assert texts_of(load(path, tokenizer), tokenizer) == sentences(20)
 
 
+@pytest.mark.parametrize("name", ["tokens.bin", "documents.bin", "store.json"])
+def test_so_is_one_in_which_any_byte_has_changed(tmp_path, tokenizer, stores, builds, monkeypatch, name):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    path = write(tmp_path / "a.txt", sentences(20))
+    load(path, tokenizer)
+    (victim,) = stores.glob(f"*/{name}")
+    sound = victim.read_bytes()
+    places = [0, 12, 25, len(sound) // 2, len(sound) - 2]
+    for place in places:
+        victim.write_bytes(sound[:place] + bytes([sound[place] ^ 4]) + sound[place + 1 :])
+        assert texts_of(load(path, tokenizer), tokenizer) == sentences(20)
+    assert len(builds) == 1 + len(places)
+
+
 def test_a_newer_store_is_refused_by_name(tmp_path, tokenizer, stores):
     path = write(tmp_path / "a.txt", ["cat"])
     load(path, tokenizer)

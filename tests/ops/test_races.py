@@ -136,7 +136,9 @@ def test_a_run_whose_kernel_now_fails_goes_on_without_it(machine):
     assert paths == {"doubling: width 4": "reference"}
 
 
-@pytest.mark.parametrize("content", [b"", b"[1]", b'{"doubling: width 4": [1]}', b"\xff{"])
+@pytest.mark.parametrize(
+    "content", [b"", b"[1]", b'{"doubling: width 4": [1]}', b"\xff{", b'{"doubling: width 4": [0, 1, 1], "crc32": 1}']
+)
 def test_a_damaged_record_is_replaced(content, machine):
     path_of(machine.start(), 4)
     races._file().write_bytes(content)

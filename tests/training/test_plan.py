@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 from unittest.mock import patch
 
@@ -14,7 +15,11 @@ from mlx_mlm.models.config import ModernBertConfig
 from mlx_mlm.models.modernbert import ModernBert
 from mlx_mlm.objectives.base import Pass
 from mlx_mlm.ops import device, dispatch
-from mlx_mlm.tasks.train_settings import TrainSettings
+from mlx_mlm.pretrained.families import FAMILIES
+from mlx_mlm.pretrained.loading import named_parameters
+from mlx_mlm.tasks import scratch
+from mlx_mlm.tasks.memory import parameter_count
+from mlx_mlm.tasks.train_settings import ARCHITECTURES, TrainSettings
 from mlx_mlm.training import plan as planning
 from mlx_mlm.training.plan import Footprint, choose
 
@@ -113,6 +118,53 @@ def test_a_suggested_limit_is_accepted_and_is_not_much_too_high(gpu, limit, size
         suggested = parse_size(re.search(r"--max-memory (\w+)", refusal)[1]) / GB
         assert refusal_of(suggested, **options) is None
         assert refusal_of(suggested - 40 / 1024, **options)
+
+
+def with_flags(way):
+    """The options that a suggestion stands for."""
+    options = {name.replace("-", "_"): int(value) for name, value in re.findall(r"--([a-z-]+) (\d+)\b", way)}
+    if "grad-checkpoint" in way:
+        options["grad_checkpoint"] = "--no-grad" not in way
+    return options
+
+
+@pytest.mark.parametrize("chosen", [{}, {"micro_batch_size": 8}, {"grad_checkpoint": False, "micro_batch_size": 2}])
+@pytest.mark.parametrize("limit", [1.6, 2.4, 3.2, 3.6, 5])
+def test_every_suggestion_is_accepted_with_the_flags_that_the_user_gave(limit, chosen):
+    refusal = refusal_of(limit, length=8192, **chosen) or ""
+    larger = dataclasses.replace(BASE, program=BASE.program + 20 * 2**20)  # as the next process may be
+    for way in re.findall(r"--(?!max-memory)[^;]*", refusal.partition("What would fit")[2]):
+        options = chosen | with_flags(way)
+        lora = dataclasses.replace(larger, trained=4 * 1_689_600, trained_vocabulary=0)
+        model = lora if "lora_rank" in options else larger
+        assert plan(limit, options.pop("max_seq_length", 8192), model=model, **options).fits
+
+
+@pytest.mark.parametrize("options", [{"from_scratch": "base"}, {"resume": True}])
+def test_nothing_is_suggested_that_such_a_run_would_refuse(options):
+    assert "--lora-rank" not in refusal_of(2, **options)
+    assert ("--max-seq-length" in refusal_of(3.6, length=8192, **options)) == ("resume" not in options)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_parameters_are_counted_from_the_config(architecture):
+    config = scratch.preset_config("small", architecture, 128)
+    arrays = named_parameters(FAMILIES[architecture].model(config))
+    assert parameter_count(config) == sum(array.size for array in arrays.values())
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"hidden_size": 2**16, "intermediate_size": 2**18}, {"num_hidden_layers": 1000, "hidden_size": 4096}, {}]
+)
+def test_a_new_model_that_is_too_large_is_refused_before_it_is_built(corpus, tmp_path, monkeypatch, sizes):
+    monkeypatch.delattr(scratch, "fresh")
+    monkeypatch.delattr(scratch, "read_sample")
+    config = {"model_type": "bert", "hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16}
+    (tmp_path / "large.json").write_text(json.dumps(config | sizes))
+    with pytest.raises(mlx_mlm.MlxMlmError, match=r"needs over .* GB.*smaller --from-scratch"):
+        mlx_mlm.train(
+            corpus, from_scratch=tmp_path / "large.json", output=tmp_path / "run", max_memory=None if sizes else "2GB"
+        )
 
 
 @pytest.mark.parametrize(("rows", "modelled"), [(1, 1.12), (2, 1.49), (4, 1.98), (8, 2.95), (16, 4.68)])

@@ -2,6 +2,7 @@
 
 import itertools
 import types
+from collections.abc import Iterator
 
 import pytest
 
@@ -21,13 +22,14 @@ def clock(monkeypatch):
         real = getattr(owner, name)
 
         def charged(*args):
-            clock.now += cost()
+            seconds = cost()
+            clock.now += next(seconds) if isinstance(seconds, Iterator) else seconds
             return real(*args)
 
         monkeypatch.setattr(owner, name, charged)
 
     monkeypatch.setattr(timeline, "clock", lambda: clock.now)
-    charge(Stepper, "__call__", lambda: next(clock.steps))
+    charge(Stepper, "__call__", lambda: clock.steps)
     charge(loop, "total_over", lambda: clock.evaluation)
     charge(Checkpoints, "write", lambda: clock.save)
     return clock
@@ -71,6 +73,33 @@ def test_slow_evaluations_and_saves_do_not_overrun_it(job, clock, budget):
     result = job(time=f"{budget}s", eval_every=2, save_every=1)
     assert clock.now <= budget
     assert history(result.output)[-1] == (result.steps, True)
+
+
+@pytest.mark.parametrize("stall", [150, 36_000])
+@pytest.mark.parametrize(
+    ("where", "which"),
+    [
+        *(("steps", which) for which in ([1], [2], [9], [9, 10], [26])),
+        *(("evaluation", which) for which in ([1], [2])),
+        ("save", [1]),
+    ],
+)
+def test_a_stall_neither_sets_the_pace_nor_cuts_the_schedule_short(job, clock, where, which, stall):
+    costs = {"steps": 8.0, "evaluation": 5.0, "save": 2.0}
+    for name, cost in costs.items():
+        stalled = which if name == where else []
+        setattr(clock, name, iter([cost + stall * (number in stalled) for number in range(1, 100)]))
+    result = job(eval_every=12, save_every=10, schedule="linear", report_examples=0)
+    assert_warmed_and_annealed(result.output)
+    assert result.steps >= 19
+    assert clock.now <= 300 + stall * len(which)
+
+
+def test_a_stall_that_leaves_enough_time_does_not_move_the_end(job, clock):
+    clock.steps = itertools.chain([4.0] * 5, [150.0], itertools.repeat(4.0))
+    result = job()
+    assert 285 < clock.now <= 300
+    assert 0 < column(result.output, "learning_rate")[-1] < 0.2 * 3e-3
 
 
 def test_a_resumed_run_gets_what_was_left_however_long_the_pause(job, clock):

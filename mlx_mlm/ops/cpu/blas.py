@@ -51,6 +51,11 @@ def install() -> None:
     try:
         ctypes.CDLL(str(_forwarder()), mode=ctypes.RTLD_GLOBAL)
         provider = "OpenBLAS, from scipy-openblas32"
+    except KeyboardInterrupt:
+        # This runs while the package is imported, before the command line can catch anything.
+        if sys.argv and Path(sys.argv[0]).name in ("mlx-mlm", "-m"):
+            raise SystemExit(130) from None
+        raise
     except (BuildError, OSError) as error:
         try:
             ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)

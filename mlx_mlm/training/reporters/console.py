@@ -12,6 +12,7 @@ from rich.console import Console as RichConsole
 from rich.file_proxy import FileProxy
 from rich.table import Column
 
+from mlx_mlm.common.terminal import escaped
 from mlx_mlm.common.units import counted, format_duration, format_size
 from mlx_mlm.data.unknown import UNKNOWN_SHARE_TO_WARN
 from mlx_mlm.inference.evaluate import progress_display
@@ -105,7 +106,7 @@ class Console(Reporter):
     @contextmanager
     def _second_bar(self, description: str, total: float) -> Iterator[Callable[[float], None]]:
         assert self.bar
-        task = self.bar.add_task(description, total=total)
+        task = self.bar.add_task(escaped(description), total=total)
         try:
             yield functools.partial(self.bar.advance, task)
         finally:

@@ -1,11 +1,16 @@
 """report.html: one page with no scripts and no links. It is shared with the model, so it names no folders."""
 
 import functools
+import html
+import json
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import jinja2
@@ -235,7 +240,8 @@ def page(view: View) -> str:
         notes=_notes(view),
         tiles=_tiles(view),
         figures=_figures(view),
-        example_headings=["Before", f"After step {view.after_step:,}"] if view.after else ["Before"],
+        example_headings=[*_example_columns(view)],
+        kept_examples=json.dumps({"sentences": view.examples, "before": view.before}) if view.before else None,
         examples=_examples(view),
         breakdown=view.breakdown,
         breakdown_step=view.breakdown_step,
@@ -347,12 +353,25 @@ def _figures(view: View) -> list[_Figure]:
     return figures
 
 
+def _example_columns(view: View) -> dict[str, list[Fills]]:
+    columns = {"Before": view.before, f"After step {view.after_step:,}": view.after}
+    return {heading: fills for heading, fills in columns.items() if fills}
+
+
+def quoted_examples(path: Path) -> Record | None:
+    """The sentences of an earlier page, with their first fills. No other file of a run holds the user's text."""
+    with suppress(OSError, ValueError):
+        if found := re.search(r'<meta name="mlx-mlm-examples" content="([^"]*)">', path.read_text("utf-8")):
+            return json.loads(html.unescape(found[1]))
+    return None
+
+
 def _examples(view: View) -> list[tuple[tuple[str, str, str], list[list[_Guess]]]]:
     """Each sentence, with the guesses before training and, if there are any, after it."""
-    if not view.before:
+    columns = _example_columns(view).values()
+    if not columns:
         return []
     tokenizer = view.run.pretrained.tokenizer
-    columns = [view.before, view.after] if view.after else [view.before]
     rows = []
     for index, example in enumerate(view.examples):
         right = example["ids"][example["place"]]

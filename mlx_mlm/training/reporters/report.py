@@ -19,7 +19,7 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import Tokenizer
-from mlx_mlm.training.reporters.page import Example, Fills, History, View, page
+from mlx_mlm.training.reporters.page import Example, Fills, History, View, page, quoted_examples
 from mlx_mlm.training.run import Reporter, Run, TrainResult
 from mlx_mlm.training.run_folder import REPORT, Record
 
@@ -39,19 +39,26 @@ class Report(Reporter):
         self.view = view = View(run, History())
         for entry in run.folder.read_metrics():
             view.history.add(entry)
-        self._take_examples(view)
-        self._fill(view, run.state.step)
-        self._write(view, time.monotonic())  # One-time setup must not delay the next write.
+        recorded = run.record.pop("examples", None)  # The first release kept the sentences in run.json.
+        try:
+            self._take_examples(view, recorded)
+            self._fill(view, run.state.step)
+            self._write(view, time.monotonic())  # One-time setup must not delay the next write.
+        finally:
+            if recorded:
+                run.folder.write_record(run.record)
 
-    def _take_examples(self, view: View) -> None:
+    def _take_examples(self, view: View, recorded: Record | None = None) -> None:
         run, wanted = view.run, view.run.settings.report_examples
-        # The starting model is available only at step 0, so its fills are saved for a resumed run.
-        if run.state.step == 0 and run.task.fills_masks and isinstance(run.corpus.valid, Documents) and wanted:
-            examples = choose_examples(run.corpus.valid, run.pretrained.tokenizer, wanted, run.train_rows.length)
-            run.record["examples"] = {"sentences": examples, "before": fill_examples(examples, run.pretrained)}
-            run.folder.write_record(run.record)
-        if kept := run.record.get("examples"):
+        if not (run.task.fills_masks and isinstance(run.corpus.valid, Documents) and wanted):
+            return
+        # The starting model is available only at step 0, so a resumed run takes its fills from the earlier page.
+        if run.state.step and (kept := recorded or quoted_examples(run.folder.path / REPORT)):
             view.examples, view.before = kept["sentences"][:wanted], kept["before"][:wanted]
+            return
+        view.examples = choose_examples(run.corpus.valid, run.pretrained.tokenizer, wanted, run.train_rows.length)
+        if run.state.step == 0:
+            view.before = fill_examples(view.examples, run.pretrained)
 
     def report(self, run: Run, entry: Record) -> None:
         assert self.view

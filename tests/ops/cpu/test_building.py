@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +11,7 @@ import pytest
 
 import mlx_mlm
 from mlx_mlm.ops import device
-from mlx_mlm.ops.cpu import blas, native
+from mlx_mlm.ops.cpu import blas, native, toolchain
 from mlx_mlm.ops.linear import linear
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this path")
@@ -83,13 +81,51 @@ def test_a_build_that_fails_leaves_nothing_and_names_the_error_until_doctor_trie
     assert "no C++ compiler" in err
 
 
-def test_a_damaged_library_is_named_and_not_used(tmp_path):
-    linear(mx.ones((1, 1)), mx.ones((1, 1)))
-    shutil.copytree(Path(os.environ["MLX_MLM_CACHE"]) / "native", tmp_path / "native")
-    for library in tmp_path.glob("native/kernels-*.so"):
-        library.write_bytes(b"damaged")
-    out, err = finish(start(*DOCTOR, MLX_MLM_CACHE=tmp_path))
-    assert paths(out) == {"reference"} and f"delete {tmp_path}" in err
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """A function that gives the path of a small cached library. Its ``builds`` has an entry for each build."""
+    monkeypatch.setenv("MLX_MLM_CACHE", str(tmp_path))
+    (tmp_path / "one.c").write_text("int one(void) { return 1; }")
+
+    def get(*compiler):
+        def build(output):
+            get.builds.append(output)
+            toolchain.compile_with([*(compiler or ["cc"]), "-shared", "-fPIC", tmp_path / "one.c", "-o", output])
+
+        return toolchain.cached_library("one", [], build)
+
+    get.builds = []
+    return get
+
+
+def test_a_damaged_library_is_built_again(library):
+    path = library()
+    sound = path.read_bytes()
+    for content in (b"", sound[:5000], sound[:5000] + b"\1" * 99 + sound[5099:]):
+        path.write_bytes(content)
+        assert library().read_bytes() == sound
+    path.with_suffix(".crc32").unlink()  # as the first release left it
+    assert library() == path and len(library.builds) == 4
+    path.write_bytes(sound[:5000])
+    assert library().read_bytes() == sound
+
+
+@pytest.mark.parametrize("script", ["kill -KILL $$", "echo 'fatal error: No space left on device' >&2; exit 1"])
+def test_a_compiler_that_was_stopped_is_tried_again(library, script):
+    with pytest.raises(toolchain.BuildError):
+        library("sh", "-c", script)
+    assert library().exists()
+
+
+@pytest.mark.parametrize("variable", ["CC", "CXX"])
+def test_ctrl_c_during_a_build_is_a_quiet_exit(tmp_path, variable):
+    compiler = tmp_path / "compiler"
+    compiler.write_text("#!/bin/sh\nkill -INT $PPID $$\n")
+    compiler.chmod(0o755)
+    process = start(*DOCTOR, MLX_MLM_CACHE=tmp_path, **{variable: compiler})
+    _, err = process.communicate(timeout=100)
+    assert process.returncode == 130 and "Traceback" not in err
+    assert not [*tmp_path.glob("native/*.failed"), *tmp_path.glob("native/.*")]
 
 
 def test_mlx_calls_openblas_for_its_own_products():

@@ -6,10 +6,12 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+import mlx_mlm
 from mlx_mlm import load
 from mlx_mlm.training.reporters import Report, report
-from mlx_mlm.training.reporters.page import MAX_POINTS, History, Line, chart
+from mlx_mlm.training.reporters.page import MAX_POINTS, History, Line, chart, quoted_examples
 from mlx_mlm.training.step import Outcome, Stepper
+from tests.released.test_stored_formats import stored
 
 
 class Page(HTMLParser):
@@ -57,7 +59,7 @@ def test_the_fills_are_those_of_transformers_before_and_for_the_saved_model(run,
     assert result.result_step < result.steps
     tokenizer, page = transformers.AutoTokenizer.from_pretrained(output), Page(output)
     assert f"After step {result.result_step}" in page.table
-    examples = json.loads((output / "run.json").read_text())["examples"]["sentences"]
+    examples = quoted_examples(output / "report.html")["sentences"]
     rows = re.findall("(?s)<tr><td.*?</tr>", page.table)
     assert len(rows) == 6
     for column, folder in enumerate((tiny_bert, output), 1):
@@ -177,10 +179,31 @@ def test_corpus_text_and_file_names_stay_text(run, tiny_modernbert, tmp_path):
         assert text in page.text
 
 
-def test_quoting_can_be_turned_off(run, output):
-    run(steps=1, report_examples=0)
-    assert not Page(output).table
-    assert "examples" not in json.loads((output / "run.json").read_text())
+def test_only_the_page_quotes_the_text_and_it_says_so_and_can_be_remade_without(run, output, corpus):
+    def files_with_text():
+        """Those with the start of a sentence of the corpus, or with a list of four or more numbers."""
+        starts = {" ".join(line.lower().split()[:4]) for line in corpus.read_text().splitlines()}
+        texts = {path: path.read_text() for path in output.rglob("*.*") if path.suffix not in (".safetensors", ".lock")}
+        texts = {path.name: re.sub("<mark>|</mark>", "", text.lower()) for path, text in texts.items()}
+        return {
+            name for name, text in texts.items() if re.search(r"\[(\s*\d+,){3}", text) or any(map(text.count, starts))
+        }
+
+    run(steps=1)
+    assert files_with_text() == {"report.html"}
+    assert 0 < Page(output).source.index("This page quotes your text") < Page(output).source.index("<section")
+    run(steps=1, resume=True, report_examples=0)
+    assert not files_with_text() and "quotes your text" not in Page(output).text
+    run(steps=2, resume=True, report_examples=2)
+    assert "After step 2" in Page(output).table and "Before" not in Page(output).table
+
+
+def test_an_older_run_moves_its_sentences_from_its_record_to_its_page(tmp_path):
+    folder = stored("8cb962a", tmp_path)[0] / "modernbert"
+    recorded = json.loads((folder / "run.json").read_text())["examples"]
+    mlx_mlm.train(output=folder, resume=True)
+    assert "examples" not in json.loads((folder / "run.json").read_text())
+    assert quoted_examples(folder / "report.html") == recorded and "Before" in Page(folder).table
 
 
 def test_a_page_that_cannot_be_written_costs_no_run(run, output, caplog):
