@@ -91,6 +91,7 @@ def hold(file: IO[bytes]) -> None:
 @contextmanager
 def using(name: str) -> Iterator[None]:
     """Keep every entry of the cache ``name``, whose folder must exist, for work on too many of them to hold each."""
+    _cap()  # A wrong one is refused before the work.
     with ExitStack() as stack:
         with suppress(OSError):
             hold(stack.enter_context((cache_folder(name) / _IN_USE).open("a+b")))

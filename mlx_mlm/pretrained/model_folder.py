@@ -1,5 +1,6 @@
 """Writing a model's folder without losing the model that is there. ``common/outputs.py`` has the general rules."""
 
+import filecmp
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -42,14 +43,21 @@ def writing_model(
     with writing_folder(folder, MODEL, overwrite=overwrite, reads=[*models, *data]) as staging:
         refuse_side_files(OwnFiles(folder))
         yield staging
-        # A folder may get poorer weights if a better copy stays elsewhere, as a model of the Hub does.
         sources = [expanded(model) for model in models]
-        if not all(source.is_dir() for source in sources):
-            return
-        if (old := _Weights.of(folder)) and (new := _Weights.of(staging)) and old.shape == new.shape:
-            others = [weights for source in sources if (weights := _Weights.of(source))]
-            if all(map(old.lost_in, others)):
-                _refuse_loss(folder, old, new)
+        if all(source.is_dir() for source in sources):  # A model of the Hub is never the only copy.
+            _refuse_poorer_sources(folder, staging, sources)
+
+
+def _refuse_poorer_sources(folder: Path, staging: Path, sources: Sequence[Path]) -> None:
+    """The sources decide, and not the result: widening a poorer copy restores nothing, and a better source stays."""
+    old, new = _Weights.of(folder), _Weights.of(staging)
+    if old is None or new is None or old.shape != new.shape:
+        return
+    others = [weights for source in sources if (weights := _Weights.of(source))]
+    if others and all(map(old.lost_in, others)):
+        is_repeat = (folder / WEIGHTS).is_file() and filecmp.cmp(folder / WEIGHTS, staging / WEIGHTS, shallow=False)
+        if not is_repeat:
+            _refuse_loss(folder, old, others[0])
 
 
 @contextmanager

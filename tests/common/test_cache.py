@@ -9,7 +9,10 @@ from mlx_mlm.cli import main
 from mlx_mlm.common import cache
 from mlx_mlm.common.files import locked
 from mlx_mlm.data.corpus import load_documents
+from mlx_mlm.data.files import Notes
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.records import read_texts
+from mlx_mlm.data.sources import open_source
 from tests.data.helpers import make_tokenizer, sentences, write
 
 KEY = "0123456789abcdef" * 2
@@ -70,6 +73,22 @@ def test_what_is_in_use_stays_even_above_the_cap(root, load, monkeypatch):
         assert len(stores(root)) == 2 and building.exists() and extracted.exists()
     del documents
     assert mlx_mlm.clear_cache().bytes == 0 and not list((root / "tokens").iterdir())
+
+
+def test_extracted_text_is_kept_while_it_is_read_and_then_falls_under_the_cap(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_MLM_CACHE_SIZE", "0")
+    (tmp_path / "pages").mkdir()
+    for name in "ab":
+        (tmp_path / f"pages/{name}.html").write_text(
+            f"<html><body><p>This is the text of page {name}.</p></body></html>"
+        )
+    with open_source(str(tmp_path / "pages")) as source:
+        texts = read_texts(source.files, ReadOptions(), Notes())
+        assert "page a" in next(texts)
+        assert mlx_mlm.clear_cache().caches["documents"] > 0
+        assert "page b" in list(texts)[-1]
+    del source, texts
+    assert mlx_mlm.cache_usage().bytes == 0
 
 
 def test_clearing_leaves_every_file_that_is_not_ours(root, load, tmp_path):

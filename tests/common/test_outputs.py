@@ -148,11 +148,14 @@ def test_the_only_copy_of_weights_is_never_replaced_by_a_poorer_one(tiny_bert, f
         (users, tmp_path / "link", "bfloat16", "only copy of its float32"),
         (half, half, "bfloat16", "only copy of its float16"),
         (half, full, None, "only copy of its float32"),
+        (half, full, "float32", "only copy of its float32"),
         (small, full, None, "only copy of its unquantised"),
         (lora, lora, None, "only copy of its separate LoRA"),
         (links, full, "float16", "would replace it"),
     ]:
         assert_refused(dest, lambda: convert(source, dest, dtype=dtype, overwrite=True), message)  # noqa: B023
+    for _ in range(2):
+        convert(small, tmp_path / "widened", to="hf", overwrite=True)
     convert(half, half, dtype="float32", overwrite=True)
     convert(tiny_bert, full, dtype="bfloat16", overwrite=True)  # The source stays.
     assert [read_json(folder / "config.json")["dtype"] for folder in (half, full)] == ["float32", "bfloat16"]

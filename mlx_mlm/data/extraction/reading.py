@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from mlx_mlm.common import cache
 from mlx_mlm.common.macos import download
 from mlx_mlm.common.progress import progress
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.extraction.base import ATTACHMENTS, Paragraph
-from mlx_mlm.data.extraction.cache import Result, paragraphs_of
+from mlx_mlm.data.extraction.cache import Result, paragraphs_of, private_folder
 from mlx_mlm.data.extraction.formats import MAILBOX, Format, is_installed, recognise
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, NotText, printable, too_long
 from mlx_mlm.data.options import ReadOptions
@@ -24,10 +27,21 @@ class Batch:
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
         self.results: dict[tuple[Path, str | None], Result] = {}
+        self._keeping: weakref.finalize | None = None
+
+    def _keep_entries(self) -> None:
+        """Nothing evicts the extracted text for as long as this batch exists."""
+        if self._keeping is None:
+            with suppress(OSError):  # The extraction reports a cache that cannot be written.
+                private_folder()
+            stack = ExitStack()
+            stack.enter_context(cache.using("documents"))
+            self._keeping = weakref.finalize(self, stack.close)
 
     def result(self, file: File, kind: Format, encoding: str | None) -> Result:
         from mlx_mlm.data.extraction.pool import extract
 
+        self._keep_entries()
         key = (file.path, encoding)
         if key in self.results:
             entry, _ = self.results[key]
@@ -43,6 +57,10 @@ class Batch:
             for (each, _), result in zip(documents, extract(documents, encoding, advance), strict=True):
                 self.results[each.path, encoding] = result
         return self.results[key]
+
+    def paragraphs(self, entry: Path) -> Iterator[Paragraph]:
+        """This keeps the batch, and so the entry, until they have been read."""
+        yield from paragraphs_of(entry)
 
 
 def batched(files: Sequence[File]) -> list[File]:
@@ -67,7 +85,8 @@ def read_document(
     notes.found_format(kind.name)
     if not is_installed(kind.library):
         raise _skipped(file, NOT_INSTALLED)
-    entry, outcome = (file.batch or Batch([])).result(file, kind, options.encoding)
+    batch = file.batch or Batch([])
+    entry, outcome = batch.result(file, kind, options.encoding)
     if entry is None or outcome.cause:
         raise _skipped(file, outcome.cause, outcome.detail)
     split_by = "paragraph" if options.split_by == "auto" else options.split_by
@@ -79,7 +98,7 @@ def read_document(
             notes.count(what, count, warning=False)
         else:
             notes.add(what)
-    return _texts(file, paragraphs_of(entry), split_by, notes)
+    return _texts(file, batch.paragraphs(entry), split_by, notes)
 
 
 def _skipped(file: File, cause: str, detail: str = "") -> NotText:
