@@ -6,6 +6,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from mlx_mlm.data.files import File, too_long
 from mlx_mlm.data.headers import Row
@@ -26,8 +27,8 @@ class Dialect:
     backslashes: bool = False
     skips_spaces: bool = True  # those at the start of a cell
 
-    def reader(self, lines: Iterable[str], *, strict: bool = False) -> Iterator[list[str]]:
-        """``lines`` have no line ends."""
+    def reader(self, lines: Iterable[str], *, strict: bool = False) -> Any:
+        """A ``csv.reader`` of ``lines``, which have no line ends."""
         if self.backslashes:
             # A backslash before any other character is text, as in C:\Users.
             escape = re.compile(rf"(\\(?:[\\\"'{re.escape(self.delimiter)}]|$))|\\")
@@ -136,17 +137,24 @@ def split_rows(
 ) -> Iterator[Row]:
     """Rows with their first lines. A cell that is ``missing``, and has no quotes around it, is empty."""
     lines = _Lines(source)
-    delimiter = re.escape(dialect.delimiter)
+    padded_quote = re.compile(rf"(^|{re.escape(dialect.delimiter)}) +{dialect.quote}")
     exact = dataclasses.replace(dialect, skips_spaces=False)
+    parameters = dialect.reader([], strict=True).dialect
     number = 1
     for first in lines:
         if dialect.is_plain(first) or number < header_line:
             cells = first.split(dialect.delimiter)
-        else:
+        elif file.every_row and not padded_quote.search(first):
             # A copy keeps the spaces that begin a cell, unless they could come before its opening quote.
-            keeps_spaces = file.every_row and not re.search(rf"(^|{delimiter}) +{dialect.quote}", first)
-            cells = _quoted_row(file, number, lines, exact if keeps_spaces else dialect, width)
-        if missing in cells and not any(f'"{missing}"' in line for line in lines.used):
+            cells = _quoted_row(file, number, lines, exact, width)
+        else:
+            try:  # Most rows are one valid line, and this is the quick way to read those.
+                cells = next(csv.reader([first], parameters))
+            except csv.Error:
+                cells = []
+            if len(cells) != width or dialect.backslashes:
+                cells = _quoted_row(file, number, lines, dialect, width)
+        if missing and missing in cells and not any(f'"{missing}"' in line for line in lines.used):
             cells = ["" if cell == missing else cell for cell in cells]
         yield number, cells
         number += len(lines.used)

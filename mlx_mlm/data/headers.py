@@ -128,10 +128,12 @@ def unnamed_header(rows: list[Row], declared: bool | None, *, guess: bool) -> He
     columns = [
         (name, [other[at] for other in below if at < len(other) and other[at]]) for at, name in enumerate(cells) if name
     ]
-    if any(_is_name(name, values) for name, values in columns):
+    stands_out = index > 0 or not cells[0] or any(_stands_out(name, values) for name, values in columns)
+    # In a single column of words, a usual name may be just the first of them.
+    if (stands_out or len(columns) > 1) and any(_is_name(name, values) for name, values in columns):
         return Header(index)
     shown = listing([f'"{printable(name, 40)}"' for name, _ in columns])
-    if index > 0 or not cells[0] or any(_stands_out(name, values) for name, values in columns):
+    if stands_out or any(is_usual_name(name) or _is_name(name, values) for name, values in columns):
         return Header(index, f"took the row {shown} as the header (if it is data, give --no-header)")
     return Header(None, f"took the first row, {shown}, as data (if it is the header, give --header)")
 
@@ -169,8 +171,7 @@ def _stands_out(cell: str, values: list[str]) -> bool:
         return False
     words = [len(value.split()) for value in values]
     return (
-        is_usual_name(cell)
-        or len(set(values)) <= len(values) / 2  # labels, among which the cell does not occur
+        len(set(values)) <= len(values) / 2  # labels, among which the cell does not occur
         or len(cell.split()) < min(words)
         or len(cell.split()) + 2 <= statistics.median(words)
         or 3 * len(cell) <= statistics.median(map(len, values))

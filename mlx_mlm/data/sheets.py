@@ -168,8 +168,10 @@ def _scan(sheet: Any, notes: Notes) -> dict[int, list[tuple[int, int]]]:
 
     Returns the column index and the last row of each merged cell, under its first row.
     """
+    # Quicker than defusedxml, which has read the start of this sheet and would have refused any entities.
+    from xml.etree.ElementTree import iterparse
+
     from openpyxl.utils.cell import range_boundaries
-    from openpyxl.xml.functions import iterparse
 
     merged: dict[int, list[tuple[int, int]]] = {}
     line = 0

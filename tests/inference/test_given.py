@@ -87,7 +87,7 @@ def test_what_holds_no_clear_texts_is_refused(classifier, texts, message):
         classifier.predict(texts())
 
 
-def test_collocations_are_found_in_a_table(model):
-    texts = [f"the old dog ran for {number} hours" for number in range(20)]
-    frame = pd.DataFrame({"id": range(21), "text": [None, *texts]})
-    assert find_collocations(model, frame) == find_collocations(model, texts) != []
+def test_collocations_are_found_in_a_table(tiny_bert):
+    texts = [f"the old dog ran for {number} hours" for number in range(40)]
+    frame = pd.DataFrame({"id": range(41), "text": [None, *texts]})
+    assert find_collocations(tiny_bert, frame) == find_collocations(tiny_bert, texts) != []
