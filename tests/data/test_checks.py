@@ -71,6 +71,8 @@ def test_a_second_text_that_is_left_unread_is_named(tmp_path, caplog):
         ("classify", table(["text", "label"], *TICKETS[:2], *([x] for x in TEXTS)), "24 of 26 rows have no label"),
         ("rerank", table(*((f"Q-{n // 3}", f"DOC-{n}", n % 3) for n in range(9))), "ids in place of text .* BEIR"),
         ("rerank", table(["query-id", "corpus-id", "score"], ["q1", "d1", 1], ["q1", "d2", 0]), "only ids .* BEIR"),
+        ("qa", table(["question", "context", "answer"], *(["Why?", *x] for x in TICKETS)), "22 of 22 .* not a part of"),
+        ("embed", table(["query", "pos", "neg"], QUERIES[0][:3], *([x, "", x] for x in TEXTS)), "24 of 25 rows"),
         ("embed", table(*((n // 3, 7 * n, n % 2) for n in range(9))), "only ids"),
     ],
 )

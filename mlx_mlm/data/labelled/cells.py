@@ -12,10 +12,7 @@ from mlx_mlm.data.labelled.reading import Item
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _MAX_NUMBER = 1e15
 _NO_NUMBER = ("na", "n/a", "#n/a", "<na>", "nan", "none", "null", "-")  # how R, pandas, Excel and people write a gap
-_SWITCHES = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x", "✓", "✔"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), False),
-}
+_SWITCHES = dict.fromkeys(("true", "yes", "y", "x", "✓", "✔"), True) | dict.fromkeys(("false", "no", "n"), False)
 # How Python, NumPy, PyTorch and R print a collection, and how NumPy prints an entry of one.
 _CALL = re.compile(r"(?s)(?:array|tensor|list|set|frozenset|c)\((.*?)(?:, dtype=\S+)?\)")
 _NUMPY_SCALAR = re.compile(r"np\.\w{1,12}\(([^()]*)\)")
@@ -46,6 +43,8 @@ def lacks_number(value: Any) -> bool:
 
 def as_switch(value: Any) -> bool | None:
     """Whether a cell says yes or no, or None if it says neither."""
+    if (number := as_number(value)) in (0, 1):
+        return number == 1
     return _SWITCHES.get(str(value).strip().lower())
 
 

@@ -47,6 +47,7 @@ def findings(reading: Reading, found: ReadResult) -> list[Finding]:
     if (labels := reading.labels(given)) is not None:
         problems += _conflicts(reading, given, labels, training=bool(train))
         problems += _own_labels(labels) if train else ()
+    problems += _flaws(reading, train)
     problems += _overlap(reading, train, valid)
     return sorted(problems, key=lambda finding: not finding.stops)
 
@@ -61,7 +62,8 @@ def checked(reading: Reading, found: ReadResult, *, stop: bool) -> Items:
 
 
 def _skipped_rows(part: Part) -> Iterator[Finding]:
-    counts = {note: part.notes.entries.get(note, {}).get("count", 0) for note in _MAX_SKIPPED}
+    entries = part.notes.entries.items()
+    counts = {note: sum(entry["count"] for what, entry in entries if what.startswith(note)) for note in _MAX_SKIPPED}
     total = len(part.items) + sum(counts.values())
     for note, (share, cause, advice) in _MAX_SKIPPED.items():
         if counts[note] > share * total:
@@ -79,6 +81,13 @@ def _skipped_files(part: Part) -> Iterator[Finding]:
                 "Correct what the warnings name, or move those files away."
             )
             yield Finding("files skipped in bulk", skipped, message, stops=True)
+
+
+def _flaws(reading: Reading, train: Sequence[Item]) -> Iterator[Finding]:
+    for flaw, count in Counter(map(reading.flaw, train)).items():
+        if flaw and count > len(train) / 2:
+            message = f"{count:,} of {len(train):,} training examples {flaw}"
+            yield Finding("examples left out in bulk", count, message, stops=True)
 
 
 def _ids(reading: Reading, part: Part) -> Iterator[Finding]:

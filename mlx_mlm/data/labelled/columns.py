@@ -147,7 +147,8 @@ class Table:
         return self.choose(role, candidates[0])
 
     def missing(self, what: str, flag: str) -> MlxMlmError:
-        names = listing([printable(".".join(key), 40) for key in self.columns], limit=30)
+        shown = [printable(".".join(key), 40) + ("" if values else " (empty)") for key, values in self.columns.items()]
+        names = listing(shown, limit=30)
         if len(self.columns) > 1 and all(are_ids(values) for values in self.columns.values()):
             return MlxMlmError(f"{self.file.name} has only ids and numbers, in the columns {names}. {IDS_ADVICE}")
         return MlxMlmError(f"{self.file.name} has no {what}. Its columns are {names}. Choose one with {flag} NAME.")

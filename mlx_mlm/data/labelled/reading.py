@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 VALID_SHARE, MAX_VALID_ITEMS = 0.1, 5000
 MAX_ITEMS = 20_000_000
-# The notes of a reader that the checks count.
+# The checks count the notes of a reader that begin with these.
 NO_TEXT, NO_LABEL = "skipped rows with no text", "skipped rows with no label"
 
 
@@ -57,6 +57,7 @@ class Reading:
     # Each item's label: a string for one class, a float for an amount, or else a tuple. None if there are no labels.
     labels: Callable[[Sequence[Item]], Sequence[Hashable] | None] = lambda items: None
     conflict_advice: str = "Check --text-field and --label-field."
+    flaw: Callable[[Item], str | None] = lambda item: None  # why training leaves an item out, and what to do
 
     # For ``inspect``.
     classes: Callable[[Sequence[Item]], dict[str, int]] = lambda items: {}  # how often each class or type occurs

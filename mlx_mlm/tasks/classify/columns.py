@@ -58,7 +58,7 @@ def _chosen(table: Table, keys: list[Key]) -> list[Key]:
 def remaining_labels(table: Table, problem: str | None) -> list[Key]:
     """The only unused column that is not prose; or several, if each says yes or no to the label that it is named."""
     others = table.free(lambda values: not is_prose(values))
-    switches = table.free(lambda values: are_switches([value for value in values if as_number(value) != _UNLABELLED]))
+    switches = table.free(_are_mostly_switches)
     is_clear = switches == others and any(len(table.columns[key]) > 1 for key in switches)
     if len(switches) > 1 and (is_clear or problem == MULTIPLE):
         return _chosen(table, switches)
@@ -72,6 +72,11 @@ def remaining_labels(table: Table, problem: str | None) -> list[Key]:
             "lines in fastText's format (__label__NAME TEXT), or a folder for each class."
         )
     return [table.only("label", "--label-field", others)]
+
+
+def _are_mostly_switches(values: list[Any]) -> bool:
+    """Allow a few other cells. They are reported as errors later."""
+    return sum(as_switch(value) is not None or as_number(value) == _UNLABELLED for value in values) > 0.9 * len(values)
 
 
 def labels_in_columns(table: Table, keys: Sequence[Key], rows: Sequence[tuple[int, list[Any]]]) -> list[Any]:
@@ -135,7 +140,8 @@ def _parsed(cells: list[str], problem: str | None) -> dict[str, Any]:
         with_commas = {part for cell in cells if re.search("[;|]", cell) for part in label_parts(cell) if "," in part}
         return values | {cell: [cell] for cell in cells if cell in with_commas} | lists
     if problem == SINGLE:  # "(0, 10)" may be the name of a class.
-        return values | {cell: each for cell, each in lists.items() if len(each) > 1 and are_switches(list(each))}
+        one_hot = {cell: each for cell, each in lists.items() if len(each) > 1 and are_switches(list(each))}
+        return values | one_hot | {cell: each for cell, each in lists.items() if re.search("['\"]", cell)}
     # Brackets around one bare word, as in "(none)", do not make a list.
     are_lists = any(len(entries) != 1 or re.search("['\",]", cell) for cell, entries in lists.items())
     return values | lists if are_lists and len(lists) > len(cells) / 2 else values

@@ -155,7 +155,7 @@ def _completed(values: list[Any], problem: str | None, *, named: bool) -> list[A
         values = [value and _hot_indices(value) for value in values]
     if problem == MULTIPLE or (problem is None and any(isinstance(value, list) for value in filled)):
         return [[] if value is None else value for value in values]
-    if problem == REGRESSION or (problem is None and _are_amounts([x for x in filled if not lacks_number(x)])):
+    if problem == REGRESSION or _are_amounts([value for value in filled if not lacks_number(value)]):
         return [None if lacks_number(value) else value for value in values]
     return [None if value == [] else value for value in values]
 

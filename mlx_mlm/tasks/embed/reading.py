@@ -79,7 +79,7 @@ def _items(file: File, notes: Notes, query: Query) -> list[Item]:
     positives = [passage for passage, relevance in query.passages if relevance > 0]
     negatives = [passage for passage, relevance in query.passages if relevance <= 0]
     if not positives:
-        notes.add("skipped queries with no positive", line=query.line)
+        notes.add(f"{NO_TEXT} that is a positive", line=query.line)
     return [Item(file, query.line, (query.text, positive, *negatives)) for positive in positives]
 
 

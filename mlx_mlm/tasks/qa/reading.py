@@ -10,7 +10,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key, cell_text, field, named_column
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, is_empty, listed, text_columns
-from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
+from mlx_mlm.data.labelled.reading import NO_LABEL, NO_TEXT, Item, Reading
 from mlx_mlm.tasks.qa import QaPredictSettings, QaSettings
 
 LEVELS = ("data", "paragraphs", "qas")  # the lists of the nested layout, from the outside in
@@ -33,9 +33,16 @@ def reading(settings: QaSettings) -> Reading:
         functools.partial(answered_questions, settings=settings),
         group=lambda item: item.texts[1],  # the context
         labels=lambda items: [tuple(sorted(set(item.value.texts))) for item in items],
+        flaw=_flaw,
         conflict_advice="Check --question-field. If a question has several right answers, list them in one record.",
         shown=lambda item: list(item.value.texts),
     )
+
+
+def _flaw(item: Item) -> str | None:
+    if item.value.texts and not item.value.span:
+        return "have an answer that is not a part of their context. Check --label-field and --text-field."
+    return None
 
 
 def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterator[Item]:
@@ -56,7 +63,7 @@ def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterat
         if not question or not context.strip():
             notes.add(NO_TEXT, line=line)
         elif cell is None:
-            notes.add("skipped questions whose answers are missing (an empty list means unanswerable)", line=line)
+            notes.add(f"{NO_LABEL}: their answers are missing (an empty list means unanswerable)", line=line)
         else:
             offsets = field(record, ("answer_start",))
             if offsets is None:
