@@ -93,6 +93,7 @@ def test_a_few_numbers_with_points_are_not_taken_for_amounts_in_silence(tmp_path
         (NAMES, float, {}),
         (NAMES, bool, {"problem": "multi-label"}),
         (NAMES, lambda on: "x" * on, {}),
+        (["billing", "2024", "repair"], lambda on: "x" * on, {"header": True}),
         (NAMES, int, {"label_field": "billing, delivery,repair"}),
         (NAMES, int, {"label_field": ["3", "4,5"]}),
         (["bills, fees", "2024", "1"], int, {"label_field": "bills, fees,2024,1", "header": True}),
@@ -234,6 +235,12 @@ def test_unlabelled_rows_are_skipped_and_counted_wherever_they_are(tmp_path, cap
     items = training_items("classify", write(tmp_path / "a.csv", table(["text", "label"], *rows))).given
     assert [(*item.texts, item.value) for item in items] == rows[250:]
     assert "skipped rows with no label: 250 (line 2," in caplog.text
+
+
+def test_a_document_in_the_folder_of_a_class_is_one_example(tmp_path):
+    for number, (text, label) in enumerate(TICKETS[:3]):
+        write(tmp_path / label / f"{number}.html", f"<html><body><p>Dear shop, hello</p><p>{text}</p></body></html>")
+    assert labelled(tmp_path) == [(f"Dear shop, hello\n\n{text}", label) for text, label in TICKETS[:3]]
 
 
 def test_tables_in_folders_are_classes_only_if_they_have_no_other_label(tmp_path):

@@ -34,7 +34,9 @@ def read(tmp_path, name, text, held_out=False, **options):
         ("a.txt", f"{A}\t{B}\n{C}\t{D}", PAIRS),
         ("a.txt", f"question,answer\n{A},{B}\n{C},{D}", PAIRS),
         ("a.csv", f"id,left,right\n7,{A},{B}\n3,{C},{D}", PAIRS),
+        ("a.csv", f"question,answer,checked\n{A},{B},yes\n{C},{D},no", PAIRS),
         ("a.jsonl", jsonl([A, B], [C, D]), PAIRS),
+        ("a.jsonl", jsonl([A, B, 5], [C, D, 3.8]), SCORED),
         ("a.tsv", f"{A}\t{B}\t{D}\n{C}\t{D}\t{B}", TRIPLETS),
         ("a.csv", f"hard_neg,sent1,sent0\n{D},{B},{A}\n{B},{D},{C}", TRIPLETS),
         (

@@ -129,9 +129,9 @@ class Table:
         """
         return [
             key
-            for key, values in self.columns.items()
+            for number, (key, values) in enumerate(self.columns.items(), 1)
             if values and key not in self._chosen and not _IDENTIFIER.fullmatch(simplified(".".join(key)))
-            if (self.is_headerless or not key[-1].isdecimal() or self._is_mostly_filled(key)) and accepts(values)
+            if (self.is_headerless or key != (str(number),) or self._is_mostly_filled(key)) and accepts(values)
         ]
 
     def _is_mostly_filled(self, key: Key) -> bool:

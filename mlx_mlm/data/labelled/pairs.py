@@ -81,10 +81,10 @@ def are_numbers(values: Sequence[Any]) -> bool:
 
 
 def are_scores(values: Sequence[Any]) -> bool:
-    """Whether the values are numbers, and are not row numbers."""
+    """Whether the values are mostly numbers, and are not row numbers."""
     numbers = [number for value in values if (number := as_number(value)) is not None]
     counting = len(numbers) > 2 and all(b - a == 1 for a, b in itertools.pairwise(numbers))
-    return are_numbers(values) and not counting
+    return bool(numbers) and are_numbers(values) and not counting
 
 
 def _relevance(value: Any) -> Any:

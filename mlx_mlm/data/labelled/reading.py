@@ -150,8 +150,12 @@ def _read_part(files: Sequence[File], name: str, use: str, reading: Reading, rea
     notes = reading.notes_for(files, use)
     items = list(itertools.islice(read_files(files, name, reader, "are no examples", notes=notes), MAX_ITEMS + 1))
     if len(items) > MAX_ITEMS:
-        raise MlxMlmError(f"{name} has over {MAX_ITEMS:,} examples, which is the limit. Give a sample.")
+        raise too_many(name)
     return Part(name, use, files, notes, items)
+
+
+def too_many(name: str) -> MlxMlmError:
+    return MlxMlmError(f"{name} has over {MAX_ITEMS:,} examples, which is the limit. Give a sample.")
 
 
 def _held_out(items: list[Item], budget: float, group: Callable[[Item], object]) -> tuple[list[Item], list[Item]]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import re
 import unicodedata
@@ -18,7 +17,7 @@ from mlx_mlm.data.formats import class_names
 from mlx_mlm.data.labelled import folders, plain_text
 from mlx_mlm.data.labelled.cells import as_number, bracketed, label_parts, lacks_number, number_of
 from mlx_mlm.data.labelled.columns import Table, is_empty, is_prose, text_columns
-from mlx_mlm.data.labelled.reading import MAX_ITEMS, NO_LABEL, NO_TEXT, Item, Reading
+from mlx_mlm.data.labelled.reading import MAX_ITEMS, NO_LABEL, NO_TEXT, Item, Reading, too_many
 from mlx_mlm.data.options import LabelledOptions
 from mlx_mlm.data.sources import Source
 from mlx_mlm.tasks.classify import ClassifySettings, columns
@@ -113,7 +112,9 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions, problem: 
         _check_not_prose(table, options, header)
     names = columns.label_names(keys) if len(keys) > 1 else class_names(file, keys[0])
     items = []
-    for line, record in itertools.islice(table, MAX_ITEMS + 1):
+    for line, record in table:
+        if len(items) == MAX_ITEMS:
+            raise too_many(file.name)
         texts = tuple(table.text(line, record, key) for key in text_keys)
         cells = [field(record, key) for key in keys]
         if not all(texts):
