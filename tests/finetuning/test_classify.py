@@ -217,7 +217,7 @@ def test_a_run_compiles_a_handful_of_graphs(tiny_bert):
 
 
 def test_the_commands_go_from_a_table_of_pairs_to_a_line_for_each_row(job, tmp_path):
-    rows = [[first, second, "entailé" if index % 2 else "no"] for index, (first, second) in enumerate(PAIRS * 4)]
+    rows = [[first, second, "entailé" if index % 5 % 2 else "no"] for index, (first, second) in enumerate(PAIRS * 4)]
     with (tmp_path / "pairs.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["premise", "hypothesis", "verdict"], *rows])
     done = CliRunner().invoke(main, [*job.flags(data=tmp_path / "pairs.csv", valid_fraction=0.3), "--json"])
