@@ -199,7 +199,9 @@ class Finetuning(Task[F]):
         settings = self.settings
         reading = TASKS[settings.task_name].reading(settings)
         found = read_training(reading, settings.data, settings.valid_data, settings.valid_fraction)
-        return checked(reading, found, stop=settings.data_checks)
+        items = checked(reading, found, stop=settings.data_checks)
+        reading.check(items)
+        return items
 
     def read_test_data(self) -> None:
         """For ``eval``: read all of ``--data`` as held-out ``items``."""

@@ -13,7 +13,7 @@ from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.progress import progress
 from mlx_mlm.common.settings import PathLike, declarations
-from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.labelled.checks import Finding, findings
 from mlx_mlm.data.labelled.reading import Item, Reader, read_training
 from mlx_mlm.data.observing import FileReport, Observer, Samples, TextCounts, shortened, spread
@@ -191,8 +191,21 @@ class _Inspector:
         if (labels := reading.labels(given)) and isinstance(labels[0], float):
             result.amounts = spread(Counter(labels))
         result.labels = reading.classes(given)
+        if held_out := [item for part in found.parts if part.use == HELD_OUT for item in part.items]:
+            result.findings += _unseen_labels(result.labels, reading.classes(given + held_out))
         if settings.data_checks and result.findings and result.findings[0].stops:
             raise result.findings[0].error()
+        reading.check(found.items)
+
+
+def _unseen_labels(training: dict[str, int], everywhere: dict[str, int]) -> Iterator[Finding]:
+    """This is no error here, because a run's starting model may have these labels already."""
+    known = {name.casefold() for name in training}
+    unseen = {name: count for name, count in everywhere.items() if name.casefold() not in known}
+    if unseen:
+        names = listing([printable(name, 40) for name in unseen], limit=10)
+        message = f"The held-out data has labels that the training data lacks: {names}. Add training examples of them."
+        yield Finding("held-out labels that are not trained on", sum(unseen.values()), message)
 
 
 def _counted_items(read: Reader, given: list[Item], file: File, notes: Notes) -> Iterator[Item]:

@@ -26,15 +26,16 @@ def inspected(*flags, **options):
 
 
 def test_plain_text_is_counted_as_a_run_reads_it(tiny_bert, tmp_path):
-    (tmp_path / "train").mkdir()
-    (tmp_path / "train" / "a.txt").write_text("\n".join([*TEXTS[:10], TEXTS[0], TEXTS[0]]))
-    (tmp_path / "train" / "b.tsv").write_text(f"id\ttext\n1\t{TEXTS[10]}\n2\t\n3\t{TEXTS[1]}\n")
-    (tmp_path / "README.md").write_text("About this data.")
-    (tmp_path / "train" / "c.png").write_bytes(bytes(range(256)))
-    (tmp_path / "valid.txt").write_text("\n".join(TEXTS[20:24]))
-    (tmp_path / "test.txt").write_text(TEXTS[25])
-    found = json.loads(inspected("--data", tmp_path, "--json").stdout)
-    corpus = load_corpus([str(tmp_path)], as_tokenizer(tiny_bert), ReadOptions())
+    folder = tmp_path / "data"
+    (folder / "train").mkdir(parents=True)
+    (folder / "train" / "a.txt").write_text("\n".join([*TEXTS[:10], TEXTS[0], TEXTS[0]]))
+    (folder / "train" / "b.tsv").write_text(f"id\ttext\n1\t{TEXTS[10]}\n2\t\n3\t{TEXTS[1]}\n")
+    (folder / "README.md").write_text("About this data.")
+    (folder / "train" / "c.png").write_bytes(bytes(range(256)))
+    (folder / "valid.txt").write_text("\n".join(TEXTS[20:24]))
+    (folder / "test.txt").write_text(TEXTS[25])
+    found = json.loads(inspected("--data", folder, "--json").stdout)
+    corpus = load_corpus([str(folder)], as_tokenizer(tiny_bert), ReadOptions())
     assert (found["examples"], found["held_out"]) == (len(corpus.train), len(corpus.valid)) == (14, 4)
     assert (found["labels"], found["duplicates"], found["error"]) == ({}, 3, None)
     assert found["skipped"] == {
@@ -55,7 +56,7 @@ def test_plain_text_is_counted_as_a_run_reads_it(tiny_bert, tmp_path):
     assert found["lengths"]["words"] == pytest.approx(
         {"min": min(words), "median": median, "mean": np.mean(words), "p95": p95, "max": max(words)}
     )
-    assert mlx_mlm.inspect(tmp_path).as_dict() == found
+    assert mlx_mlm.inspect(folder).as_dict() == found
     assert [sample["texts"] for sample in found["samples"]] == [[TEXTS[0]], [TEXTS[4]], [TEXTS[8]]]
 
 
@@ -119,6 +120,17 @@ def test_a_refused_file_is_shown_before_the_error_of_a_run(tiny_bert, tmp_path, 
     assert all(part in shown.stdout for part in seen) and "\x1b" not in shown.stdout
     as_json = inspected("--data", tmp_path / name, "--task", "classify", "--json")
     assert (as_json.exit_code, json.loads(as_json.stdout)["error"]) == (1, str(refusal.value))
+
+
+def test_what_only_one_task_refuses_or_warns_of_is_shown_too(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"query": "who", "passage": text, "label": 1} for text in TEXTS])
+    assert "equally relevant" in mlx_mlm.inspect(data, task="rerank").error
+    assert "the same score" in mlx_mlm.inspect(data, task="embed").error
+    write_jsonl(data, [{"text": text, "label": n % 4 - 1} for n, text in enumerate(TEXTS)])
+    valid = write_jsonl(tmp_path / "b.jsonl", [{"text": "A new text here.", "label": 7}])
+    found = mlx_mlm.inspect(data, task="classify", valid_data=valid)
+    assert found.warnings == ["-1 is read as a class. If it marks rows that have no label, remove them."]
+    assert [finding.examples for finding in found.findings if "lacks: 7." in finding.message] == [1]
 
 
 def test_reading_flags_apply_and_those_of_another_task_are_refused():

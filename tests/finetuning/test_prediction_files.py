@@ -84,6 +84,12 @@ def test_json_keeps_its_values_and_a_late_column_is_neither_lost_nor_replaced(mo
     ]
 
 
+def test_a_text_column_may_begin_with_many_empty_rows(model, tmp_path):
+    rows = [["id", "text"], *([str(n), ""] for n in range(300)), ["300", TEXTS[0]]]
+    model.predict(data=write_csv(tmp_path / "in.csv", rows), output=tmp_path / "out.csv")
+    assert [row[:2] for row in read_back(tmp_path / "out.csv")] == rows
+
+
 def test_formulas_stay_text(model, tmp_path):
     harmless = ["-3", "-1.5e-3", "-0,5", "a=b", "#N/A", "-", "bell\x07 _x0041_"]
     data = write_jsonl(tmp_path / "in.jsonl", [{"text": "cat", "=name": cell} for cell in FORMULAS + harmless])

@@ -218,6 +218,8 @@ def text_columns(table: Table, text: str | None, pair: str | None) -> list[Key]:
         # Short texts have more distinct values than labels do.
         with_words = sorted(table.free(has_words), key=lambda key: -len(set(map(str, table.columns[key]))))
         prose = table.mostly_filled(table.free(is_prose)) or with_words[:1]
+        if not prose and ("text",) in table.columns:  # Its first rows are empty.
+            prose = [("text",)]
         if len(prose) == 2 and second is None and all(re.search(r"\d", key[-1]) for key in prose):
             return [table.choose("text", prose[0]), table.choose("second text", prose[1])]
         first = table.only("text", "--text-field", prose)

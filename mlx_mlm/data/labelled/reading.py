@@ -58,6 +58,8 @@ class Reading:
     labels: Callable[[Sequence[Item]], Sequence[Hashable] | None] = lambda items: None
     conflict_advice: str = "Check --text-field and --label-field."
     flaw: Callable[[Item], str | None] = lambda item: None  # why training leaves an item out, and what to do
+    # Refuses training data that the task cannot use at all, even with --no-data-checks. It may also warn.
+    check: Callable[["Items"], object] = lambda items: None
 
     # For ``inspect``.
     classes: Callable[[Sequence[Item]], dict[str, int]] = lambda items: {}  # how often each class or type occurs

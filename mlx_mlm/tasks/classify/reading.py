@@ -10,6 +10,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.units import counted
 from mlx_mlm.data import fasttext
 from mlx_mlm.data.fields import field
 from mlx_mlm.data.files import File, Notes, listing, printable
@@ -17,7 +18,7 @@ from mlx_mlm.data.formats import class_names
 from mlx_mlm.data.labelled import folders, plain_text
 from mlx_mlm.data.labelled.cells import as_number, bracketed, label_parts, lacks_number, number_of
 from mlx_mlm.data.labelled.columns import Table, is_empty, is_prose, text_columns
-from mlx_mlm.data.labelled.reading import MAX_ITEMS, NO_LABEL, NO_TEXT, Item, Reading, too_many
+from mlx_mlm.data.labelled.reading import MAX_ITEMS, NO_LABEL, NO_TEXT, Item, Items, Reading, too_many
 from mlx_mlm.data.options import LabelledOptions
 from mlx_mlm.data.sources import Source
 from mlx_mlm.tasks.classify import ClassifySettings, columns
@@ -54,6 +55,7 @@ def reading(settings: ClassifySettings) -> Reading:
             "If the label is about two texts, name the second with --pair-field. "
             f"If a text has several labels, list them in one row, and give --problem {MULTIPLE}."
         ),
+        check=lambda items: _check(items, settings.problem),
         classes=lambda items: _class_counts(items, settings.problem or problem_of(items)),
         shown=_shown_label,
     )
@@ -76,6 +78,21 @@ def _holds_labels(file: File, options: LabelledOptions) -> bool:
         return any(len(values) > 1 for values in others)
     # Lines of prose may happen to have one comma each, but what follows it does not repeat.
     return any(len(set(values)) < len(values) for values in others)
+
+
+def _check(items: Items, problem: str | None) -> None:
+    check_text_counts([*items.given, *items.valid], items.given[0])
+    if not problem and (warning := label_warning(items.given, problem_of(items.given))):
+        logger.warning(warning)
+
+
+def check_text_counts(items: Sequence[Item], first: Item) -> None:
+    """Refuse a mixture of single texts and pairs."""
+    if mismatch := next((item for item in items if len(item.texts) != len(first.texts)), None):
+        raise mismatch.error(
+            f"this row has {counted(len(mismatch.texts), 'text')}, and those of {first.file.name} have "
+            f"{len(first.texts)}. Give the files the same columns."
+        )
 
 
 def _class_counts(items: Sequence[Item], problem: str) -> dict[str, int]:

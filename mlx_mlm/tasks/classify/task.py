@@ -13,7 +13,6 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.cells import number_of
 from mlx_mlm.data.labelled.columns import text_columns
@@ -250,8 +249,6 @@ class Classify(Finetuning[ClassifySettings]):
     def starting_model(self) -> Pretrained:
         if self.problem == reading.REGRESSION and self.settings.label_smoothing:
             raise MlxMlmError("--label-smoothing is for classes, and these labels are numbers. Leave it out.")
-        if not self.settings.problem and (warning := reading.label_warning(self.items.given, self.problem)):
-            logger.warning(warning)
         numbers = self.problem == reading.REGRESSION
         pretrained = self.load(("score",) if numbers else reading.labels_of(self.items.given, self.problem))
         pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
@@ -281,13 +278,8 @@ class Classify(Finetuning[ClassifySettings]):
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
         assert self.settings.max_seq_length
-        first = self.items.given[0]
+        reading.check_text_counts(items, self.items.given[0])
         encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length, pretrained.prompts.prompt())
-        if mismatch := next((item for item in items if len(item.texts) != len(first.texts)), None):
-            raise mismatch.error(
-                f"this row has {counted(len(mismatch.texts), 'text')}, and those of {first.file.name} have "
-                f"{len(first.texts)}. Give the files the same columns."
-            )
         targets = [self._target(item) for item in items]
         pieces = encode([item.texts for item in items])
         encode.warn()

@@ -15,6 +15,7 @@ from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
 from mlx_mlm.data.options import SimilarityOptions
 
 SINGLE, PAIR, SCORED = "a single text", "a pair with no score", "a scored pair"
+LOSSES = {SINGLE: "simcse", PAIR: "contrastive", SCORED: "cosine"}
 _SCORE = ("score", "similarity", "similarity score", "relatedness score", "relevance", "is duplicate", *LABEL[:3])
 
 
@@ -39,8 +40,31 @@ def reading(settings: SimilarityOptions) -> Reading:
         group=lambda item: item.texts if shape_of(item) == SCORED else item.texts[0],
         inputs=lambda item: item.texts[:2],
         labels=_scores,
+        check=lambda items: loss_for(items.given, settings.loss),
         conflict_advice="Check --text-field, --pair-field and --label-field.",
     )
+
+
+def common_shape(items: Sequence[Item]) -> str:
+    shape = shape_of(first := items[0])
+    if mismatch := next((item for item in items if shape_of(item) != shape), None):
+        raise mismatch.error(
+            f"this is {shape_of(mismatch)}, and {first.file.name}, line {first.line}, is {shape}. Give them one shape."
+        )
+    return shape
+
+
+def loss_for(items: Sequence[Item], wanted: str | None) -> str:
+    """The ``wanted`` loss, or else the one for the items' shape. It is refused if the items do not suit it."""
+    loss = wanted or LOSSES[common_shape(items)]
+    if loss == "cosine":
+        if common_shape(items) != SCORED:
+            raise items[0].error("--loss cosine needs scores, and this row has none. Name them with --label-field.")
+        if len({item.value for item in items}) < 2:
+            raise MlxMlmError("Every pair has the same score. If all belong together, give --loss contrastive.")
+    if loss == "contrastive" and common_shape(items) == SINGLE:
+        raise items[0].error("--loss contrastive needs pairs, and this is a single text. Leave it out.")
+    return loss
 
 
 def _scores(items: Sequence[Item]) -> list[float] | None:

@@ -26,7 +26,7 @@ from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, repla
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.embed import EmbedderSettings
-from mlx_mlm.tasks.embed.reading import PAIR, SCORED, SINGLE, Target, shape_of
+from mlx_mlm.tasks.embed.reading import LOSSES, SCORED, Target, common_shape, loss_for, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +151,6 @@ def contrastive_loss(vectors: mx.array, texts: mx.array, temperature: float, smo
 
 
 SIMCSE_DROPOUT = 0.1  # the paper's
-_LOSSES = {SINGLE: "simcse", PAIR: "contrastive", SCORED: "cosine"}
 _DESCRIPTIONS = {
     "simcse": "telling texts apart under dropout (SimCSE)",
     "contrastive": "finding each anchor's positive",
@@ -181,18 +180,9 @@ class Embed(Finetuning[EmbedderSettings]):
 
     @functools.cached_property
     def loss(self) -> str:
-        settings = self.settings
-        first = self.items.given[0]
-        loss = settings.loss or _LOSSES[_shape(self.items.given)]
-        if loss == "cosine":
-            if _shape(self.items.given) != SCORED:
-                raise first.error("--loss cosine needs scores, and this row has none. Name them with --label-field.")
-            if len({item.value for item in self.items.given}) < 2:
-                raise MlxMlmError("Every pair has the same score. If all belong together, give --loss contrastive.")
-            if settings.label_smoothing:
-                raise MlxMlmError("--label-smoothing is for the contrastive losses, not for scores. Leave it out.")
-        if loss == "contrastive" and _shape(self.items.given) == SINGLE:
-            raise first.error("--loss contrastive needs pairs, and this is a single text. Leave it out.")
+        loss = loss_for(self.items.given, self.settings.loss)
+        if loss == "cosine" and self.settings.label_smoothing:
+            raise MlxMlmError("--label-smoothing is for the contrastive losses, not for scores. Leave it out.")
         return loss
 
     def starting_model(self) -> Pretrained:
@@ -232,7 +222,7 @@ class Embed(Finetuning[EmbedderSettings]):
         )
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
-        loss = self.loss if training else _LOSSES[_shape(items)]
+        loss = self.loss if training else LOSSES[common_shape(items)]
         groups = self._texts(items, loss)
         recipe = self.recipe
         prompts = [recipe.prompt()] * 2
@@ -303,12 +293,3 @@ class Embed(Finetuning[EmbedderSettings]):
 
     def save_beside(self, pretrained: Pretrained, objective: Objective, folder: Path) -> None:
         replace_files(folder, recipe_files(self.recipe, pretrained.config.hidden_size))
-
-
-def _shape(items: Sequence[Item]) -> str:
-    shape = shape_of(first := items[0])
-    if mismatch := next((item for item in items if shape_of(item) != shape), None):
-        raise mismatch.error(
-            f"this is {shape_of(mismatch)}, and {first.file.name}, line {first.line}, is {shape}. Give them one shape."
-        )
-    return shape

@@ -10,7 +10,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key, cell_text, field, named_column
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import Table, is_empty, listed, text_columns
-from mlx_mlm.data.labelled.reading import NO_LABEL, NO_TEXT, Item, Reading
+from mlx_mlm.data.labelled.reading import NO_LABEL, NO_TEXT, Item, Items, Reading
 from mlx_mlm.tasks.qa import QaPredictSettings, QaSettings
 
 LEVELS = ("data", "paragraphs", "qas")  # the lists of the nested layout, from the outside in
@@ -35,6 +35,7 @@ def reading(settings: QaSettings) -> Reading:
         labels=lambda items: [tuple(sorted(set(item.value.texts))) for item in items],
         flaw=_flaw,
         conflict_advice="Check --question-field. If a question has several right answers, list them in one record.",
+        check=_check_answers,
         shown=lambda item: list(item.value.texts),
     )
 
@@ -43,6 +44,11 @@ def _flaw(item: Item) -> str | None:
     if item.value.texts and not item.value.span:
         return "have an answer that is not a part of their context. Check --label-field and --text-field."
     return None
+
+
+def _check_answers(items: Items) -> None:
+    if not any(item.value.span for item in items.train):
+        raise MlxMlmError("No training question has an answer that is in its context. Check --label-field.")
 
 
 def answered_questions(file: File, notes: Notes, settings: QaSettings) -> Iterator[Item]:

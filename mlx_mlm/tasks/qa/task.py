@@ -191,8 +191,6 @@ class Qa(Finetuning[QaSettings]):
     )
 
     def starting_model(self) -> Pretrained:
-        if not any(item.value.span for item in self.items.train):
-            raise MlxMlmError("No training question has an answer that is in its context. Check --label-field.")
         return self.load()
 
     def resolved(self, pretrained: Pretrained) -> QaSettings:

@@ -4,12 +4,13 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled import beir, pairs
 from mlx_mlm.data.labelled.columns import LABEL, Table, has_words, is_prose
 from mlx_mlm.data.labelled.pairs import PASSAGE, QUERY, Columns
-from mlx_mlm.data.labelled.reading import Item, Reading
+from mlx_mlm.data.labelled.reading import Item, Items, Reading
 from mlx_mlm.data.options import PassageOptions
 
 
@@ -20,8 +21,17 @@ def reading(options: PassageOptions) -> Reading:
         group=lambda item: item.texts[0],
         labels=lambda items: [item.value for item in items],
         conflict_advice="Check --text-field, --pair-field and --label-field.",
+        check=_check_relevance,
         classes=lambda items: dict(Counter("relevant" if item.value > 0 else "irrelevant" for item in items)),
     )
+
+
+def _check_relevance(items: Items) -> None:
+    if len({item.value for item in items.given}) < 2:
+        raise MlxMlmError(
+            "Every training pair is equally relevant, and a reranker needs bad passages too. "
+            "Add some, or use `mlx-mlm finetune embed`, which finds its own."
+        )
 
 
 def read_passages(file: File, notes: Notes, options: PassageOptions) -> Iterator[Item]:

@@ -76,11 +76,6 @@ class Rerank(Finetuning[RerankSettings]):
     )
 
     def starting_model(self) -> Pretrained:
-        if len({item.value for item in self.items.given}) < 2:
-            raise MlxMlmError(
-                "Every training pair is equally relevant, and a reranker needs bad passages too. "
-                "Add some, or use `mlx-mlm finetune embed`, which finds its own."
-            )
         pretrained = self.load(("relevance",))
         pretrained.config_keys.pop("problem_type", None)
         return pretrained
