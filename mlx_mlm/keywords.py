@@ -25,7 +25,7 @@ class _Reading(TypedDict, total=False):
     split_by: Literal["auto", "line", "paragraph", "file"]
     text_field: str | None
     encoding: str | None
-    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext"] | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext", "conll", "conllu", "brat", "pubtator", "label-studio", "prodigy", "doccano", "spacy"] | None
     delimiter: str | None
     header: bool | None
     sheet: str | None
@@ -130,8 +130,10 @@ class EvaluateTask(_Reading, total=False):
     task: Literal["classify", "ner", "embed", "rerank", "qa"] | None
     pair_field: str | None
     label_field: str | Sequence[str] | None
+    annotator: str | None
     data_checks: bool | None
     tag_names: str | None
+    offsets: str | None
     negative_field: str | Sequence[str]
     question_field: str | None
     window_overlap: int | None
@@ -147,7 +149,7 @@ class Inspect(TypedDict, total=False):
     split_by: Literal["auto", "line", "paragraph", "file"] | None
     text_field: str | None
     encoding: str | None
-    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext"] | None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext", "conll", "conllu", "brat", "pubtator", "label-studio", "prodigy", "doccano", "spacy"] | None
     delimiter: str | None
     header: bool | None
     sheet: str | None
@@ -158,6 +160,7 @@ class Inspect(TypedDict, total=False):
     label_field: str | Sequence[str] | None
     problem: Literal["single-label", "multi-label", "regression"] | None
     tag_names: str | None
+    offsets: str | None
     negative_field: str | Sequence[str]
     loss: Literal["contrastive", "cosine", "simcse"] | None
     question_field: str | None
@@ -287,11 +290,13 @@ class Train(_Run, total=False):
 
 class Finetune(_Run, total=False):
     model: PathLike
+    annotator: str | None
     data_checks: bool
     pair_field: str | None
     label_field: str | Sequence[str] | None
     problem: Literal["single-label", "multi-label", "regression"] | None
     tag_names: str | None
+    offsets: str | None
     negative_field: str | Sequence[str]
     loss: Literal["contrastive", "cosine", "simcse"] | None
     pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None

@@ -59,8 +59,16 @@ def _is_record(value: dict[str, Any], column: Column) -> bool:
     return (
         any(key.lower() == "text" and isinstance(item, str) for key, item in value.items())
         or any(item and isinstance(item[0], str) for item in words)
+        or _is_annotated(value)
         or (len(path) > 1 and field(value, path) is not None)
     )
+
+
+def _is_annotated(value: dict[str, Any]) -> bool:
+    """Whether it is one task or annotation of Label Studio, or spaCy's pairs with the list of their classes."""
+    layouts = (("data", "annotations"), ("data", "completions"), ("task", "result"))
+    is_task = any(isinstance(value.get(own), dict) and isinstance(value.get(added), list) for own, added in layouts)
+    return is_task or value.keys() == {"classes", "annotations"}
 
 
 def _is_container(value: dict[str, Any], key: str, notes: Notes) -> bool:

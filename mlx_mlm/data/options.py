@@ -8,6 +8,18 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
 
 FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "json-columns", "json-index", "fasttext")
+TAGGED_FORMATS = ("conll", "conllu", "brat", "pubtator")
+TOOL_FORMATS = ("label-studio", "prodigy", "doccano", "spacy")  # Each is JSON or a table, with records of its own.
+# The words of --offsets, and what each says of them.
+OFFSETS = {
+    "characters": "count characters from 0",
+    "utf-16": "count UTF-16 units",
+    "bytes": "count UTF-8 bytes",
+    "crlf": "count a line end as two (CRLF)",
+    "lf": "count CRLF as one",
+    "inclusive": "include the end",
+    "from-1": "start at 1",
+}
 PACKINGS = ("documents", "concat", "none")
 
 
@@ -26,6 +38,15 @@ def _delimiter(text: str) -> str:
     if delimiter != "none" and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
         raise ValueError("it must be one character other than a quote, or tab, or none")
     return delimiter
+
+
+def parse_offsets(text: str) -> str:
+    words = dict.fromkeys(word.strip().replace("utf16", "utf-16") for word in str(text).lower().split(","))
+    if not words.keys() <= OFFSETS.keys():
+        raise ValueError(f"it must be one or more of {', '.join(OFFSETS)}, joined by commas")
+    if len(words.keys() & {"characters", "utf-16", "bytes"}) > 1 or words.keys() >= {"crlf", "lf"}:
+        raise ValueError("it must name at most one unit, and at most one of crlf and lf")
+    return ",".join(words)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +73,9 @@ class ReadOptions(Settings):
         metavar="NAME",
     )
     format: str | None = setting(
-        None, "The format of the files. Default: from each file's suffix and first lines.", choices=FORMATS
+        None,
+        "The format of the files. Default: from each file's suffix and first lines.",
+        choices=(*FORMATS, *TAGGED_FORMATS, *TOOL_FORMATS),
     )
     delimiter: str | None = setting(
         None,

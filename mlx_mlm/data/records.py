@@ -1,5 +1,6 @@
 """Files to records, and records to texts. Every reader streams, so a file need not fit in memory."""
 
+import dataclasses
 import itertools
 import re
 import unicodedata
@@ -13,7 +14,8 @@ from mlx_mlm.data.fields import field_texts
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, reading_errors, text_blocks, too_long
 from mlx_mlm.data.headers import Column
 from mlx_mlm.data.language import LanguageCheck
-from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.options import TAGGED_FORMATS, TOOL_FORMATS, ReadOptions
+from mlx_mlm.data.tagged.detection import open_brat, open_tagged
 
 _MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
 _MARKUP = (".html", ".htm", ".xhtml", ".xml", ".nxml", ".sgml", ".sgm", ".eml", ".emlx", ".mbox", ".tex")
@@ -31,6 +33,7 @@ def records(
     *,
     column: Column = "text",
     expect: Expect = "documents",
+    tagged: bool = False,
 ) -> Iterator[Record]:
     """The rows, JSON values or documents of a file, each with its line. Documents are numbered from 1 instead.
 
@@ -41,9 +44,11 @@ def records(
     - "lines": as plain text, whatever its suffix.
     - "table": as a table, whose first row is the header if it looks like one.
     - "rows": as a table with no header. Its columns are called 1, 2, ...
+
+    With ``tagged``, the formats of text with entities are recognised first: CoNLL, CoNLL-U, brat and PubTator.
     """
     notes = notes or Notes()
-    kind, found = _open(source, options, notes, column, expect, lambda _: None)
+    kind, found = _open(source, options, notes, column, expect, lambda _: None, tagged=tagged)
     found = notes.opened(kind, found)
     if kind == "text":
         return ((number, text) for number, text in enumerate(found, 1) if text.strip())
@@ -58,8 +63,16 @@ def _open(
     expect: Expect,
     advance: Callable[[float], None],
     only: str | None = None,
+    *,
+    tagged: bool = False,
 ) -> tuple[str, Iterator[Any]]:
     """The file's format, and its records; or for plain text, its documents. The caller may need ``only`` one column."""
+    if options.format in TOOL_FORMATS:
+        options = dataclasses.replace(options, format=None)
+    labelled = tagged and expect == "table"
+    tagged = options.format in TAGGED_FORMATS or (tagged and not options.delimiter and options.header is None)
+    if tagged and (opened := open_brat(file, options, notes, labelled=labelled)):
+        return opened
     if (prose := read_document(file, options, notes, advance)) is not None:
         return "text", prose
     if options.format in ("parquet", "arrow") or (options.format is None and formats.is_columnar(file)):
@@ -73,6 +86,9 @@ def _open(
         return "text", iter(())
     blocks = itertools.chain([head], blocks)
     kind = options.format or _text_format(file, head, options, column, expect)
+    may_have_tags = tagged and options.format in (None, "text", *TAGGED_FORMATS) and not kind.startswith("json")
+    if may_have_tags and (opened := open_tagged(file, head, blocks, options, notes, labelled=labelled)):
+        return opened
     if kind == "text":
         return kind, _plain_documents(file, head, blocks, options.split_by, notes)
     if kind == "fasttext":

@@ -16,7 +16,7 @@ from mlx_mlm.pretrained.families.base import BadValue, Keys, checked
 MAX_LABELS = 100_000
 _LABEL_KEYS = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
-    TAGGER_KEY,  # It contains words from the training data.
+    TAGGER_KEY,  # It is about the data of that classifier.
 )
 
 

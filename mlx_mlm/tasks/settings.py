@@ -346,6 +346,14 @@ class FinetuneSettings(RunSettings):
         "Default: attention,mlp. The task's head is trained whole.",
     )
     freeze_embeddings: bool = redeclared(RunSettings, "freeze_embeddings", "Do not train the embeddings.")
+    annotator: str | None = setting(
+        None,
+        "Whose annotations to read from a tool's export: an annotator's id, majority or latest. "
+        "Default: stop if they differ.",
+        parse=str,
+        metavar="ID",
+        group="Data",
+    )
     data_checks: bool = setting(
         True,
         "Stop if most rows are skipped, the texts are ids, or the texts cannot decide the labels. Otherwise only warn.",

@@ -1,21 +1,21 @@
 import csv
 import gzip
 import io
-import json
 import random
+import re
 
 import numpy as np
 import pytest
-from seqeval.metrics import f1_score, precision_score, recall_score
+from seqeval.metrics.sequence_labeling import get_entities
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.data.labelled.reading import Reading, read_held_out
-from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.tagged.tags import spans_of
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
-from mlx_mlm.tasks.ner.reading import tagged_sentences
-from mlx_mlm.tasks.ner.task import entity_metrics
+from mlx_mlm.tasks.ner.examples import training_bounds, training_words
+from mlx_mlm.tasks.ner.preprocessing import TaggerPreprocessing
 from mlx_mlm.tasks.ner.windows import Encoded, windows
-from mlx_mlm.tasks.ner.words import Splitter, TaggerPreprocessing
+from mlx_mlm.tasks.ner.words import Splitter
+from tests.support.annotated import items_of, jsonl
 
 WORDS = [["Zoë", "van", "Dam", "Paris", ",", '"', "#", "5"], ["#", "Rome", "Oslo", "O", "I"]]
 SPANS = [[(0, 3, "PER"), (3, 4, "LOC")], [(1, 2, "LOC"), (2, 3, "LOC")]]
@@ -31,13 +31,14 @@ NUMBERS = [[NAMES.index(tag) for tag in tags] for tags in TAGS]
 EXPECTED = list(zip(WORDS, SPANS, strict=True))
 
 
-def read(path, content=None, label_field=None, names=(), **options):
-    if content is not None:
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    given = ReadOptions(**options)
-    reading = Reading(lambda file, notes: tagged_sentences(file, notes, given, label_field, names))
-    items = read_held_out([str(path)], reading).items.valid
-    return [(list(item.texts), [span[:3] for span in item.value]) for item in items]
+def read(path, content=None, names=(), **options):
+    """Each example's words, and its entities as spans of those."""
+    found = []
+    for item in items_of("ner", path, content, tag_names=",".join(names) or None, **options):
+        starts = training_bounds(item)[:, 0]
+        spans = [(*starts.searchsorted(span[:2]).tolist(), span.type) for span in item.value.entities]
+        found.append((list(training_words(item)), spans))
+    return found
 
 
 def conll(row="{word}\t{tag}", tags=TAGS, between="\n\n"):
@@ -50,10 +51,6 @@ def conll(row="{word}\t{tag}", tags=TAGS, between="\n\n"):
 def table(rows, **options):
     csv.writer(text := io.StringIO(), **options).writerows(rows)
     return text.getvalue()
-
-
-def jsonl(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 ROWS = [row for each in zip(WORDS, TAGS, strict=True) for row in [*zip(*each, strict=True), ("", "")]]
@@ -78,6 +75,18 @@ FORMS = {
     "lists.csv": table([("id", "tokens", "tags"), *zip((1, 2), WORDS, TAGS, strict=True)]),
     "records.jsonl": jsonl({"tokens": w, "pos_tags": w, "ner_tags": t} for w, t in zip(WORDS, TAGS, strict=True)),
     "strings.txt": jsonl({"text": " ".join(w), "labels": " ".join(t)} for w, t in zip(WORDS, TAGS, strict=True)),
+    "underscores.txt": conll().replace("-", "_"),
+    "lower-case.txt": conll().replace("\tB-", "\tb-").replace("\tI-", "\ti-").replace("\tO", "\to"),
+    "type-first.txt": re.sub(r"([BI])-(\w+)", r"\2-\1", conll()),
+    "zero.txt": conll().replace("\tO", "\t0"),
+    "chunks-last.txt": conll("{word} {tag} I-NP"),
+    "empty-layer.tsv": conll("{n}\t{word}\t{tag}\tO"),
+    "spaced-tags.csv": table(
+        [("text", "labels"), *((" ".join(w), " ".join(t)) for w, t in zip(WORDS, TAGS, strict=True))]
+    ),
+    "misc.conllu": conll("{n}\t{word}" + "\t_" * 7 + "\tSpaceAfter=No|NE={tag}").replace("|NE=O", ""),
+    "eleven-columns.txt": conll("{n}\t{word}" + "\t_" * 8 + "\t{tag}"),
+    "plus.conllup": "# global.columns = ID MY:NE FORM\n" + conll("{n}\t{tag}\t{word}").replace("\tO\t", "\t*\t"),
     **{f"{name}.txt": conll(tags=[each.split() for each in tags]) for name, tags in SCHEMES.items()},
 }
 
@@ -89,6 +98,48 @@ def test_every_form_of_a_file_gives_the_same_sentences(tmp_path, name):
 
 def test_columns_can_be_chosen(tmp_path):
     assert read(tmp_path / "a.txt", conll("x {tag} {word} O"), label_field="2", text_field="3") == EXPECTED
+
+
+def test_a_table_with_a_word_in_each_row_keeps_its_sentences(tmp_path):
+    assert read(tmp_path / "a.csv", table([("word", "tag"), *ROWS]), delimiter=",") == EXPECTED
+    assert read(tmp_path / "b.csv", FORMS["sentence-numbers.csv"], format="csv") == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.jsonl"])
+def test_bare_types_are_the_io_scheme(tmp_path, name):
+    tags = [["PER", "PER", "PER", "E-MAIL", "O", "O", "O", "O"], ["LOC", "LOC", "ORG", "O", "O"]]
+    records = ({"tokens": w, "tags": t} for w, t in zip(WORDS, tags, strict=True))
+    found = read(tmp_path / name, conll(tags=tags) if name == "a.tsv" else jsonl(records))
+    assert [spans for _, spans in found] == [[(0, 3, "PER"), (3, 4, "E-MAIL")], [(0, 2, "LOC"), (2, 3, "ORG")]]
+
+
+@pytest.mark.parametrize("row", ["{word} -X- _ {tag}", "{word} {tag}", "{word} {tag} {n}"])
+def test_a_type_may_have_spaces_in_a_file_without_tabs(tmp_path, row):
+    found = read(tmp_path / "a.conll", conll(row).replace("PER", "Name of person"))
+    assert found == [(WORDS[0], [(0, 3, "Name of person"), (3, 4, "LOC")]), EXPECTED[1]]
+
+
+def test_two_layers_of_tags_are_told_apart_or_refused(tmp_path, caplog):
+    nested = conll("{n}\t{word}\t{tag}\tO").replace("Dam\tI-PER\tO", "Dam\tI-PER\tB-LOC")
+    assert read(tmp_path / "a.tsv", nested) == EXPECTED
+    assert "left out the nested entities of column 4" in caplog.text
+    unrelated = conll("{word}\t{tag}\tO").replace("5\tO\tO", "5\tO\tB-NUM")
+    with pytest.raises(MlxMlmError, match=r"columns 2 \(LOC, PER\) and 3 \(NUM\).*--label-field 2"):
+        read(tmp_path / "a.tsv", unrelated)
+    assert read(tmp_path / "a.tsv", label_field="2") == EXPECTED
+
+
+def test_conllu_gives_the_words_that_the_text_has(tmp_path):
+    rows = ["1-2 Ann's _", "1 Ann B-PER", "2 's O", "2.1 went O", "3-4 del _", "3 de O", "4 el B-LOC", "5 Paso I-LOC"]
+    rows += ["6-7 du B-ORG", "6 de _", "7 le _"]
+    cells = [row.split() for row in rows]
+    content = "".join(f"{n}\t{word}" + "\t_" * 7 + f"\tname={tag}|Other=B-X\n" for n, word, tag in cells)
+    with pytest.raises(MlxMlmError, match=r"columns name .* and Other"):
+        read(tmp_path / "a.conllu", "# text = Ann's del Paso du\n" + content)
+    expected = (["Ann", "'s", "del", "Paso", "du"], [(0, 1, "PER"), (2, 4, "LOC"), (4, 5, "ORG")])
+    assert read(tmp_path / "a.conllu", label_field="name") == [expected]
+    with pytest.raises(MlxMlmError, match="is CoNLL-U with no tags of entities"):
+        read(tmp_path / "a.conllu", re.sub("name=.*", "_", content))
 
 
 def test_numbers_are_tags_where_they_have_names(tmp_path):
@@ -142,7 +193,6 @@ def test_words_of_spaces_are_left_out_of_their_entities(tmp_path):
         (jsonl([{"tokens": ["a"], "tags": ["O"]}, {"tokens": ["a", "b"], "tags": ["O"]}]), "line 2: .* 2 words and 1"),
         (jsonl([{"tokens": ["a"], "tags": [None]}]), "line 1: a tag is missing"),
         (jsonl([{"tokens": ["a"], "kinds": ["O"]}]), "no column of tags or entities.*tokens, kinds"),
-        (jsonl([{"text": "a b", "spans": [[0, 3, "X"], [2, 3, "Y"]]}]), 'line 1: the entities "a b" and "b" overlap'),
         (jsonl([{"text": "a b", "spans": [[2, 4, "X"]]}]), "line 1: the entity from 2 to 4 is not a part"),
         (jsonl([{"text": "a b", "spans": [[1, 2, "X"]]}]), "line 1: .* no visible text"),
         (jsonl([{"text": "a b", "spans": [[0, 1]]}]), r"line 1: found \[0, 1\] where an entity should be"),
@@ -154,16 +204,12 @@ def test_a_mistake_is_named_with_its_line(tmp_path, content, message):
         read(tmp_path / "a.txt", content)
 
 
-@pytest.mark.filterwarnings("ignore:.*ill-defined")
-def test_entities_are_scored_as_seqeval_scores_any_run_of_tags():
+def test_any_run_of_tags_has_the_entities_that_seqeval_finds():
     rng = random.Random(0)
     for _ in range(200):
-        tags = ["O"] * rng.randint(1, 9) + [f"{p}-{t}" for p in rng.choice(["BI", "BIES"]) for t in ("A", "B-C")]
-        expected = rng.choices(tags, k=rng.randint(1, 25))
-        predicted = [tag if rng.random() < 0.7 else rng.choice(tags) for tag in expected]
-        scores = {"f1": f1_score, "precision": precision_score, "recall": recall_score}
-        theirs = {name: score([expected], [predicted]) for name, score in scores.items()}
-        assert entity_metrics(predicted, expected) == pytest.approx(theirs)
+        kinds = ["O"] * rng.randint(1, 9) + [f"{p}-{t}" for p in rng.choice(["BI", "BIES"]) for t in ("A", "B-C")]
+        tags = rng.choices(kinds, k=rng.randint(1, 25))
+        assert [(span.type, span.start, span.end - 1) for span in spans_of(tags)] == get_entities(tags)
 
 
 def test_windows_answer_for_every_word_once_with_context_on_both_sides(tiny_bert):

@@ -19,13 +19,16 @@ from mlx_mlm.inference.forward import Forward
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import TOKEN
+from mlx_mlm.pretrained.loading import load_for
 from mlx_mlm.pretrained.saving import save
-from mlx_mlm.tasks.ner import NerSettings
-from mlx_mlm.tasks.ner.prediction import _by_tokenizer, word_logits
-from mlx_mlm.tasks.ner.windows import encode_words
+from mlx_mlm.tasks.ner import NerSettings, encoding
+from mlx_mlm.tasks.ner.encoding import Text, TextEncoder, by_tokenizer
+from mlx_mlm.tasks.ner.prediction import window_logits
+from mlx_mlm.tasks.ner.preprocessing import TaggerPreprocessing
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.run_folder import RunFolder
+from tests.support.annotated import jsonl
 from tests.support.corpus import QUALITIES, SCENES
 from tests.support.objectives import (
     assert_machines_change_nothing,
@@ -124,8 +127,9 @@ def test_a_step_and_its_export_give_the_loss_gradients_and_logits_of_transformer
         wanted = reference.get_parameter(FAMILIES[pretrained.config.model_type].hf_name(name, TOKEN)).grad
         np.testing.assert_allclose(slope, wanted, atol=1e-6 + 1e-3 * wanted.abs().max().item(), err_msg=name)
     loaded = mlx_mlm.load_finetuned(tmp_path / "saved")
-    ours = word_logits(Forward(loaded), encode_words(loaded.tokenizer, words_of(made)), 64)
-    np.testing.assert_allclose(np.concatenate([*ours]), logits.detach(), atol=2e-4)
+    parts = TextEncoder(loaded.tokenizer, None).parts([Text.of(words) for words in words_of(made)])
+    ours = window_logits(Forward(loaded), [part.encoded for (part,) in parts], 64)
+    np.testing.assert_allclose(np.concatenate([scores for _, scores in ours]), logits.detach(), atol=2e-4)
 
 
 HELD = sentences(40, seed=1)
@@ -265,11 +269,96 @@ def test_what_the_command_predicts_can_be_trained_on(trained, job, tmp_path):
 
 def test_a_tagger_from_elsewhere_has_the_words_of_its_tokenizer_without_their_punctuation(tiny):
     text, tokenizer = "The  unhappily (Zoë) ran in Paris, ok.", mlx_mlm.load(tiny).tokenizer
-    bounds, encoded = _by_tokenizer(tokenizer, text)
+    bounds, encoded = by_tokenizer(tokenizer, text)
     assert [text[start:end] for start, end in bounds] == re.findall(r"\w+|\S", text)
     theirs = transformers.AutoTokenizer.from_pretrained(tiny)(text, add_special_tokens=False)
     assert encoded.ids.tolist() == theirs.input_ids
     assert encoded.firsts[1] <= theirs.char_to_token(5) < encoded.firsts[2]
+
+
+def test_a_long_text_is_tokenized_in_blocks_as_it_would_be_whole(tiny, monkeypatch):
+    text = " ".join(map(running, words_of(HELD))).replace(" in ", "  in\n")
+    tokenizer = mlx_mlm.load(tiny).tokenizer
+    whole = by_tokenizer(tokenizer, text)
+    monkeypatch.setattr(encoding, "_BLOCK", re.compile(encoding._BLOCK.pattern.replace("50000", "60")))
+    assert len(encoding._BLOCK.findall(text)) > 10
+    np.testing.assert_equal(by_tokenizer(tokenizer, text), whole)
+
+
+def annotated(count, seed):
+    """Texts with entities inside words, and with some that no tagger can return."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        subject, verb, place = rng.choice(SCENES)
+        amount = str(rng.choice([5, 12, 50]))
+        text = f"The {subject} {verb} {amount}kg in the {place}s." + " It was Paris." * rng.randint(0, 9) * (seed > 0)
+        marked = [(subject, "WHO"), (amount, "AMOUNT"), ("kg", "UNIT"), (place, "AT")]
+        marked += rng.choice([[], [(subject, "OTHER")], [(subject[:2], "WHO")]]) if seed else []
+        yield {
+            "text": text,
+            "entities": [[text.rindex(part), text.rindex(part) + len(part), kind] for part, kind in marked],
+        }
+
+
+def scores_of_predict(model, records):
+    found = predict([record["text"] for record in records], model=model)
+    ours = {(n, *span) for n, each in enumerate(found) for span in spans(each)}
+    theirs = {(n, kind, start, end) for n, each in enumerate(records) for start, end, kind in each["entities"]}
+    return {"precision": len(ours & theirs) / len(ours), "recall": len(ours & theirs) / len(theirs)}, ours, theirs
+
+
+def test_every_reported_score_is_that_of_predict_on_the_raw_text(job, tmp_path):
+    held = list(annotated(30, seed=1))
+    data, valid = tmp_path / "a.jsonl", tmp_path / "b.jsonl"
+    data.write_text(jsonl(annotated(60, seed=0)))
+    valid.write_text(jsonl(held))
+    with pytest.raises(MlxMlmError, match=r"inside a word.*--offsets characters"):
+        job(data=data, valid_data=valid)
+    result = job(data=data, valid_data=valid, offsets="characters", steps=30, learning_rate=1e-2, max_seq_length=32)
+    scores, ours, theirs = scores_of_predict(result.output, held)
+    assert {"AMOUNT", "UNIT", "AT"} <= {kind for _, kind, _, _ in ours & theirs}
+    evaluated = mlx_mlm.evaluate_task(valid, model=result.output, offsets="characters")
+    for name, score in scores.items():
+        assert result.after[name] == evaluated[name] == pytest.approx(score)
+    for kind, own in evaluated.breakdown.per_class.items():
+        counts = [sum(each[1] == kind for each in found) for found in (ours & theirs, ours - theirs, theirs - ours)]
+        assert [own.true_positives, own.false_positives, own.false_negatives] == counts
+    assert evaluated.breakdown.per_class["OTHER"].false_negatives > 0
+    assert all(each.expected != each.predicted for each in evaluated.breakdown.mistakes)
+
+
+@pytest.mark.parametrize("labels", [["I-WHO", "O", "B-AT", "I-AT"], ["O", "S-WHO", "E-AT", "AT"], ["WHO", "AT", "O"]])
+def test_a_tagger_from_elsewhere_is_scored_as_it_predicts_whatever_labels_it_lacks(tiny_of, labels, tmp_path):
+    pretrained = load_for(str(tiny_of("roberta")), TOKEN, labels=labels, training=True, seed=1)
+    save(pretrained, tmp_path / "model")
+    held = list(annotated(30, seed=1))
+    (tmp_path / "a.jsonl").write_text(jsonl(held))
+    evaluated = mlx_mlm.evaluate_task(tmp_path / "a.jsonl", model=tmp_path / "model", offsets="characters")
+    scores, ours, _ = scores_of_predict(tmp_path / "model", held)
+    assert {name: evaluated[name] for name in scores} == pytest.approx(scores)
+    assert sum(own.true_positives + own.false_positives for own in evaluated.breakdown.per_class.values()) == len(ours)
+
+
+def test_what_a_tagger_stores_does_not_depend_on_the_words_of_its_data(job, tmp_path):
+    def stored(names):
+        made = [
+            [(name, "O"), ("met", "O"), ("us", "B-X"), ("at", "O"), (name[:3], "O"), (".", "O"), ("A", "O")]
+            for name in names
+        ]
+        output = job(data=write(tmp_path / "a.conll", made), steps=1, valid_fraction=0, overwrite=True).output
+        return (output / "config.json").read_text()
+
+    assert stored(["Mr.", "Zab.", "Kel.", "d'Ury"]) == stored(["Dr.", "Qom.", "Wix.", "o'Hal"])
+
+
+def test_an_early_tagger_splits_text_by_the_words_that_it_stored():
+    stored = {"joins": [], "exceptions": ["Zab.", "n't"], "abbreviations": ["Kel"], "window": 64}
+    text = "We met Mr. Zab. and Kel. Then he didn't go away. So we all left."
+    parts = TaggerPreprocessing.from_keys({"mlx_mlm_tagger": stored}, "model").cut(text)
+    words = [" ".join(text[start:end] for start, end in part) for part in parts]
+    assert words == ["We met Mr . Zab. and Kel . Then he did n't go away .", "So we all left ."]
+    with pytest.raises(MlxMlmError, match=r"format version 3.*Upgrade"):
+        TaggerPreprocessing.from_keys({"mlx_mlm_tagger": stored | {"format_version": 3}}, "model")
 
 
 def test_damaged_habits_are_refused(trained, tmp_path):
@@ -294,7 +383,7 @@ def test_a_published_tagger_gives_the_logits_and_entities_of_transformers():
     for ours, theirs in zip(predict(texts, model=loaded), pipeline(texts), strict=True):
         assert spans(ours) == [(each["entity_group"], each["start"], each["end"]) for each in theirs]
         assert [each.score for each in ours.entities] == pytest.approx([each["score"] for each in theirs], abs=1e-4)
-    encoded = _by_tokenizer(loaded.tokenizer, texts[0])[1]
+    encoded = by_tokenizer(loaded.tokenizer, texts[0])[1]
     with torch.no_grad():
         logits = pipeline.model(**pipeline.tokenizer(texts[0], return_tensors="pt")).logits[0, encoded.firsts + 1]
-    np.testing.assert_allclose(next(word_logits(Forward(loaded), [encoded], 512)), logits, atol=2e-4)
+    np.testing.assert_allclose(next(window_logits(Forward(loaded), [encoded], 512))[1], logits, atol=2e-4)

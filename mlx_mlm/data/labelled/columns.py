@@ -12,6 +12,7 @@ from typing import Any
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import PROSE, SAMPLE, Key, cell_text, field, leaves, named_column, simplified
 from mlx_mlm.data.files import File, Notes, Record, listing, printable
+from mlx_mlm.data.labelled.annotations import Wanted, plain_records
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import cleaned, records
 
@@ -46,12 +47,17 @@ class Table:
 
     A file whose name shows neither JSON nor a table is still read as a table. With ``plain``, it is read as
     documents in a column called ``text``. ``header`` is a name that the header row is likely to have.
+    With ``tagged``, the file may be one of text with entities, such as CoNLL.
     """
 
-    def __init__(self, file: File, options: ReadOptions, notes: Notes, header: str, *, plain: bool = False) -> None:
+    def __init__(
+        self, file: File, options: ReadOptions, notes: Notes, header: str, *, plain: bool = False, tagged: bool = False
+    ) -> None:
         self.file, self.notes = file, notes
         self._has_columns = False  # Plain text has none.
-        found = records(file, options, notes, column=header, expect="documents" if plain else "table")
+        found = records(file, options, notes, column=header, expect="documents" if plain else "table", tagged=tagged)
+        wanted: Wanted = "texts" if plain else "entities" if tagged else "labels"
+        found = plain_records(file, found, options, notes, wanted)
         if not plain and (options.format == "jsonl" or file.suffix in (".jsonl", ".ndjson")):
             found = _arrays_as_rows(found)
         objects = map(self._as_object, found)

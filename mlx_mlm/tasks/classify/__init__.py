@@ -61,5 +61,5 @@ TASK = TaskSpec(
     head=SEQUENCE,
     recognizes=lambda saved: not gives_one_score(saved.config_keys),
     predict_settings=ClassifyPredictSettings,
-    eval_settings=("pair_field", "label_field"),
+    eval_settings=("pair_field", "label_field", "annotator"),
 )

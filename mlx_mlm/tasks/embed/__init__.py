@@ -68,6 +68,6 @@ TASK = TaskSpec(
     noun="embedder",
     head=ENCODER,
     recognizes=_has_recipe,
-    eval_settings=("pair_field", "label_field", "negative_field"),
+    eval_settings=("pair_field", "label_field", "annotator", "negative_field"),
     model_settings=(*declarations(PoolingOptions), "query_prompt", "document_prompt", "hard_negatives", "temperature"),
 )

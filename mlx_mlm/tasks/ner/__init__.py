@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlx_mlm.common.settings import redeclared, setting
-from mlx_mlm.data.options import LabelledOptions, ReadOptions
+from mlx_mlm.data.options import LabelledOptions, ReadOptions, parse_offsets
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.pretrained.families.base import TOKEN, gives_one_score
 from mlx_mlm.tasks.settings import FinetuneSettings, TaskSpec
@@ -31,10 +31,17 @@ class NerSettings(FinetuneSettings):
         ReadOptions, "text_field", "The column of the words or text: a name, or a number from 1. Default: the usual."
     )
     label_field: str | None = redeclared(
-        LabelledOptions, "label_field", "The column of the tags or spans. Default: the usual; in CoNLL, the last."
+        LabelledOptions, "label_field", "The column of the tags or spans. Default: the usual, or the obvious one."
     )
     tag_names: str | None = setting(
         None, "What tags that are numbers mean, from 0 up. Default: what the file says.", metavar="O,B-PER,..."
+    )
+    offsets: str | None = setting(
+        None,
+        "What the offsets of spans count: characters, utf-16 or bytes. Add ,inclusive or ,from-1; and ,crlf or ,lf "
+        "if a line end counts as two or one. Default: characters, unless only another way fits the text.",
+        parse=parse_offsets,
+        metavar="UNIT,...",
     )
 
 
@@ -59,5 +66,5 @@ TASK = TaskSpec(
     # A model with one score for each token is an ELECTRA discriminator.
     recognizes=lambda saved: not gives_one_score(saved.config_keys),
     predict_settings=InputSettings,
-    eval_settings=("label_field", "tag_names"),
+    eval_settings=("label_field", "tag_names", "offsets", "annotator"),
 )

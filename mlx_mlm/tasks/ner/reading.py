@@ -1,125 +1,121 @@
-"""Sentences with entities, from CoNLL or from records. An item's texts are its words, and its value their spans."""
+"""Texts with entities, from records. An item has one text, and its value is an :class:`Annotation`."""
 
 import bisect
 import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mlx_mlm.data import formats, sheets
-from mlx_mlm.data.fields import cell_text, field
-from mlx_mlm.data.files import File, Notes, lines, printable, text_blocks
-from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, listed
+from mlx_mlm.data import formats
+from mlx_mlm.data.fields import Key, cell_text, field
+from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, is_prose, listed
 from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
-from mlx_mlm.data.options import ReadOptions
-from mlx_mlm.tasks.ner import NerSettings, conll
-from mlx_mlm.tasks.ner.conll import MAX_TYPE_LENGTH, Span, checked_tag, spans_of
-from mlx_mlm.tasks.ner.words import Splitter, is_blank, normalized_word
+from mlx_mlm.data.sources import Source
+from mlx_mlm.data.tagged import conll, offsets
+from mlx_mlm.data.tagged.detection import SPANS
+from mlx_mlm.data.tagged.standoff import Document, brat_documents
+from mlx_mlm.data.tagged.tags import MAX_TYPE_LENGTH, Span, spans_of, usual_spellings
+from mlx_mlm.tasks.ner import NerSettings
+from mlx_mlm.tasks.ner.examples import Annotation, learnable, training_words
+from mlx_mlm.tasks.ner.words import is_blank, joined_bounds, normalized_word
 
-_SPANS = ("entities", "spans", "ents", "annotations")
 # What annotation tools call a span's parts.
 _PARTS = (
     ("start", "start_offset", "start_char", "begin"),
     ("end", "end_offset", "end_char"),
     ("label", "type", "entity_group", "entity", "labels", "tag"),
 )
+_NUMBER = re.compile(r"-?\d{1,9}")
+
+Sentences = Iterable[tuple[int, Sequence[conll.Word]]]  # each with its line
 
 
 def reading(settings: NerSettings) -> Reading:
-    listed_names = re.findall(r"[^\s,\[\]'\"][^,\[\]'\"]*", settings.tag_names or "")  # A pasted list is read too.
-    names = [name.strip() for name in listed_names]
     return Reading(
-        lambda file, notes: tagged_sentences(file, notes, settings, settings.label_field, names),
-        inputs=lambda item: (" ".join(item.texts),),
-        labels=lambda items: [tuple(span[:3] for span in item.value) for item in items],
-        classes=lambda items: dict(Counter(span.type for item in items for span in item.value)),
+        lambda file, notes: annotated_texts(file, notes, settings),
+        arrange=_with_brat_documents,
+        group=training_words,
+        labels=lambda items: [tuple(span._replace(line=0) for span in item.value.entities) for item in items],
+        classes=lambda items: dict(Counter(span.type for item in items for span in item.value.entities)),
     )
 
 
-def text_lines(file: File, options: ReadOptions, notes: Notes) -> tuple[list[str], Iterator[str]] | None:
-    """A file's first lines, and then all of them; or None if it holds records: Parquet, JSON, or a table of lists."""
-    if options.format not in (None, "text") or options.delimiter or options.header is not None:
-        return None
-    if options.format is None and (formats.is_columnar(file) or file.suffix in formats.JSON_SUFFIXES):
-        return None
-    if options.format is None and sheets.is_workbook(file):
-        return None
-    head = next(text_blocks(file, options.encoding, Notes(), lambda _: None), "")
-    sample = head.split("\n", conll.SAMPLE_LINES)[: conll.SAMPLE_LINES]
-    lists = sum("[" in line and "]" in line for line in sample) >= max(1, sum(map(bool, sample)) / 2)
-    if options.format is None and (formats.looks_like_json(head) or lists):
-        return None
-    return sample, lines(file, text_blocks(file, options.encoding, notes, lambda _: None))
+def _with_brat_documents(source: Source) -> Source:
+    splits = {split: brat_documents(files) for split, files in source.splits.items()}
+    return dataclasses.replace(source, files=brat_documents(source.files), splits=splits)
 
 
-def tagged_sentences(
-    file: File, notes: Notes, options: ReadOptions, label_field: str | None, names: Sequence[str]
-) -> Iterator[Item]:
-    """The sentences of a file. ``names`` are the names of tags that are given as numbers."""
-    if (found := text_lines(file, options, notes)) is None:
-        items = _records(dataclasses.replace(file, verbatim=True), notes, options, label_field, names)
-    elif columns := conll.find_columns(file, found[0], options.text_field, label_field, numbers=True):
-        items = (_from_tags(file, words, names) for words in conll.sentences(file, found[1], columns, notes))
-    elif any(line.strip() for line in found[0]):
-        raise conll.not_conll(file)
-    else:
-        return
-    for item in items:
-        if (kept := _without_blanks(item, notes)).texts:
-            yield kept
-        else:
-            notes.add(NO_TEXT, line=item.line)
-
-
-def _from_tags(file: File, words: Sequence[conll.Word], names: Sequence[str], line: int | None = None) -> Item:
-    spans = spans_of([checked_tag(file, at, tag, names) for at, _, tag in words])
-    texts = tuple(normalized_word(word) for _, word, _ in words)
-    return Item(file, line or words[0][0], texts, [span._replace(line=words[span.start][0]) for span in spans])
-
-
-def _without_blanks(item: Item, notes: Notes) -> Item:
-    """Drop words that are only spaces. Some corpora have them, and running text does not."""
-    kept = [index for index, word in enumerate(item.texts) if not is_blank(word)]
-    if len(kept) == len(item.texts):
-        return item
-    notes.add("left out words that are empty or invisible, in sentences", line=item.line)
-    spans = [
-        span._replace(start=bisect.bisect_left(kept, span.start), end=bisect.bisect_left(kept, span.end))
-        for span in item.value
-    ]
-    if empty := next((span for span in spans if span.start == span.end), None):
-        raise item.file.error(empty.line, "this entity has no visible text. Correct or remove it.")
-    return item._replace(texts=tuple(item.texts[index] for index in kept), value=spans)
-
-
-def _records(
-    file: File, notes: Notes, options: ReadOptions, label_field: str | None, names: Sequence[str]
-) -> Iterator[Item]:
-    table = Table(file, options, notes, label_field or options.text_field or "tokens")
+def annotated_texts(file: File, notes: Notes, settings: NerSettings) -> Iterator[Item]:
+    file = dataclasses.replace(file, verbatim=True)
+    table = Table(file, settings, notes, settings.label_field or settings.text_field or "tokens", tagged=True)
     if not table:
-        return
-    label = table.named("labels", "--label-field", label_field, (*conll.TAGS[:2], *_SPANS, *conll.TAGS[2:]))
+        return iter(())
+    listed_names = re.findall(r"[^\s,\[\]'\"][^,\[\]'\"]*", settings.tag_names or "")  # A pasted list is read too.
+    names = [name.strip() for name in listed_names]
+    _, first = next(iter(table))
+    if isinstance(first, conll.Sentence):
+        return _from_tags(
+            file, ((line, each.words) for line, each in table if isinstance(each, conll.Sentence)), names, notes
+        )
+    if isinstance(first, Document):
+        return _from_spans(table, ("text",), ("entities",), settings.offsets)
+    label = table.named("labels", "--label-field", settings.label_field, (*conll.TAGS[:2], *SPANS, *conll.TAGS[2:]))
     # The first records may have no entities at all.
-    label = label or next((table.choose("labels", key) for key in table.columns if key[-1] in _SPANS), None)
+    label = label or next((table.choose("labels", key) for key in table.columns if key[-1] in SPANS), None)
     if label is None:
         raise table.missing("column of tags or entities", "--label-field")
     annotations = [each for value in map(listed, table.columns[label]) if isinstance(value, list) for each in value]
-    by_spans = isinstance(annotations[0], dict | list | tuple) if annotations else not table.columns[label]
-    text = table.named("text", "--text-field", options.text_field, TEXT if by_spans else (*conll.WORDS, *TEXT))
-    text = text or table.only("text", "--text-field", table.free(has_words))
-    names = names or formats.class_names(file, label)
-    splitter = Splitter()
+    by_spans = isinstance(annotations[0], dict | list | tuple) if annotations else _has_no_tags(table.columns[label])
+    text = table.named("text", "--text-field", settings.text_field, TEXT if by_spans else (*conll.WORDS, *TEXT))
+    text = text or table.only("text", "--text-field", table.free(is_prose) or table.free(has_words))
+    if by_spans:
+        return _from_spans(table, text, label, settings.offsets)
+    has_word_rows = not annotations and all(len(str(value).split()) == 1 for value in table.columns[label])
+    sentences = _word_rows(table, text, label) if has_word_rows else _sentence_rows(table, text, label)
+    return _from_tags(file, sentences, names or formats.class_names(file, label), notes)
+
+
+def _has_no_tags(values: Sequence[Any]) -> bool:
+    return all(listed(value) == [] for value in values)
+
+
+def _sentence_rows(table: Table, text: Key, label: Key) -> Sentences:
+    file = table.file
     for line, record in table:
-        if by_spans:
-            yield _from_spans(table, line, table.exact_text(line, record, text), listed(field(record, label)), splitter)
-            continue
         words, tags = (_sequence(file, line, field(record, key)) for key in (text, label))
         if len(words) != len(tags):
             raise file.error(line, f"this row has {len(words)} words and {len(tags)} tags. Give each word one tag.")
-        rows = [(line, cell_text(file, line, word, notes), tag) for word, tag in zip(words, tags, strict=True)]
-        yield _from_tags(file, rows, names, line)
+        pairs = zip(words, tags, strict=True)
+        yield line, [(line, cell_text(file, line, word, table.notes), _written(tag)) for word, tag in pairs]
+
+
+def _word_rows(table: Table, text: Key, label: Key) -> Sentences:
+    """A table with a word in each row. A sentence ends at an empty row, or where its number changes."""
+    number = table.named("sentence numbers", "--text-field", None, conll.SENTENCES)
+    words: list[conll.Word] = []
+    current = None
+    for line, record in table:
+        word = cell_text(table.file, line, field(record, text), table.notes)
+        tag = _written(field(record, label))
+        if len(word.split()) > 1 and text[-1].lower() not in conll.WORDS:
+            raise table.file.error(line, f"this row has {len(word.split())} words and one tag. Give each word one tag.")
+        sentence = field(record, number) if number else None
+        is_new = not is_empty(sentence) and sentence != current
+        if words and (is_new or line > words[-1][0] + 1):
+            yield words[0][0], words
+            words = []
+        current = sentence if is_new else current
+        if word or tag:
+            words.append((line, word, tag))
+    if words:
+        yield words[0][0], words
+
+
+def _written(tag: Any) -> str:
+    return "" if tag is None else str(tag).strip()
 
 
 def _sequence(file: File, line: int, value: Any) -> list[Any]:
@@ -131,54 +127,113 @@ def _sequence(file: File, line: int, value: Any) -> list[Any]:
     return value.split() if isinstance(value, str) else value
 
 
-def _from_spans(table: Table, line: int, text: str, marked: Any, splitter: Splitter) -> Item:
-    file = table.file
-    marked = [] if is_empty(marked) else marked if isinstance(marked, list) else [marked]
-    spans = sorted({_span(file, line, text, each) for each in marked})
-    for first, second in itertools.pairwise(spans):
-        if second.start < first.end:
-            shown = " and ".join(f'"{printable(text[span.start : span.end], 40)}"' for span in (first, second))
-            raise file.error(line, f"the entities {shown} overlap, and a word can have only one tag. Keep one.")
-    edges = sorted({edge for span in spans for edge in span[:2]})
-    words: list[tuple[int, int]] = []
-    for start, end in splitter(text):
-        if inside := edges[bisect.bisect_right(edges, start) : bisect.bisect_left(edges, end)]:
-            table.notes.add("divided words in which an entity begins or ends (check its offsets)", line=line)
-        words += itertools.pairwise([start, *inside, end])
-    starts = [start for start, _ in words]
-    spans = [Span(bisect.bisect_left(starts, a), bisect.bisect_left(starts, b), kind, line) for a, b, kind, _ in spans]
-    if any(span.start == span.end for span in spans):
-        raise file.error(line, "an entity here has no visible text. Correct or remove it.")
-    return Item(file, line, tuple(normalized_word(text[start:end]) for start, end in words), spans)
+def _from_tags(file: File, sentences: Sentences, names: Sequence[str], notes: Notes) -> Iterator[Item]:
+    """``names`` are the names of tags that are given as numbers."""
+    sentences = list(sentences)
+    written = {tag for _, words in sentences for _, _, tag in words}
+    named = {tag: names[int(tag)] if _NUMBER.fullmatch(tag) and 0 <= int(tag) < len(names) else tag for tag in written}
+    spellings = usual_spellings([*named.values(), *names[:1]])
+    usual = {tag: spellings[name] for tag, name in named.items() if name in spellings}
+    if any(spelling == f"I-{name}" for name, spelling in spellings.items()):
+        notes.add("read bare types as tags, so neighbouring words of one type are one entity", warning=False)
+    for line, words in sentences:
+        if wrong := next((word for word in words if word[2] not in usual), None):
+            raise file.error(wrong[0], _not_a_tag(wrong[2], names))
+        kept = [index for index, (_, word, _) in enumerate(words) if not is_blank(word)]
+        if len(kept) < len(words):  # Some corpora have words that are only spaces, and running text does not.
+            notes.add("left out words that are empty or invisible, in sentences", line=line)
+        texts = tuple(normalized_word(words[index][1]) for index in kept)
+        bounds = joined_bounds(texts)
+        entities = []
+        for start, end, kind, *_ in spans_of(usual[tag] for _, _, tag in words):
+            own = bounds[bisect.bisect_left(kept, start) : bisect.bisect_left(kept, end)]
+            if not own:
+                raise file.error(words[start][0], "this entity has no visible text. Correct or remove it.")
+            entities.append(Span(own[0][0], own[-1][1], kind, words[start][0]))
+        if texts:
+            yield Item(file, line, (" ".join(texts),), Annotation(entities, texts))
+        else:
+            notes.add(NO_TEXT, line=line)
 
 
-def _span(file: File, line: int, text: str, given: Any) -> Span:
-    """One entity of a record, with its start and end in characters."""
-    parts, quoted = given, None
+def _not_a_tag(tag: str, names: Sequence[str]) -> str:
+    if not _NUMBER.fullmatch(tag):
+        found = f'"{printable(tag, 60)}" is not a tag like the others' if tag else "a tag is missing"
+        return (
+            f"{found}. A tag is O; or B, I, E, S, L or U, a hyphen and a type, as in B-PER. "
+            "Correct it, or check --label-field."
+        )
+    if not names:
+        return f"the tag {tag} is a number. Name the numbers from 0 up, as in --tag-names O,B-PER,I-PER."
+    if not 0 <= int(tag) < len(names):
+        return f"the tag {tag} has no name: only 0 to {len(names) - 1} have. Correct it, or check --tag-names."
+    return (
+        f'the tag {tag} is called "{printable(names[int(tag)], 60)}", which is neither O nor like B-PER. '
+        "Give other --tag-names, or check --label-field."
+    )
+
+
+def _from_spans(table: Table, text: Key, label: Key, counting: str | None) -> Iterator[Item]:
+    file, notes = table.file, table.notes
+    rows = []
+    for line, record in table:
+        given = listed(field(record, label))
+        given = [] if is_empty(given) else given if isinstance(given, list) else [given]
+        # Only the readers of brat and PubTator know an entity's own line.
+        lines = [each["line"] for each in given] if isinstance(record, Document) else itertools.repeat(line)
+        marked = [entity for at, each in zip(lines, given, strict=False) for entity in _marked(file, at, each)]
+        rows.append(offsets.Row(line, table.exact_text(line, record, text), marked))
+    for (line, own, _), spans in zip(rows, offsets.checked_spans(file, rows, counting, notes), strict=True):
+        trimmed = [_trimmed(file, own, span) for span in spans]
+        entities = sorted({span._replace(line=0): span for span in trimmed}.values())
+        if is_blank(own):
+            notes.add(NO_TEXT, line=line)
+            continue
+        learned = set(learnable(entities))
+        for span in entities:
+            if span.parts:
+                notes.add("discontinuous entities are learned in parts, and count as missed", line=span.line)
+            elif span not in learned:
+                notes.add("entities that overlap a longer one are not learned, and count as missed", line=span.line)
+        yield Item(file, line, (own,), Annotation(entities))
+
+
+def _marked(file: File, line: int, given: Any) -> list[offsets.Marked]:
+    """One entity of a record; or several, if it lists several types."""
+    parts = given
+    quote = None
+    fragments = []
     if isinstance(given, dict):
         parts = [next((given[name] for name in names if given.get(name) is not None), None) for names in _PARTS]
-        quoted = given.get("text")
-    start, end, kind = parts if isinstance(parts, list | tuple) and len(parts) == 3 else (None, None, None)
+        quote = given["text"] if isinstance(given.get("text"), str) else None
+        fragments = given.get("fragments") or [] if file.suffix == ".ann" else []
+    start, end, kinds = parts if isinstance(parts, list | tuple) and len(parts) == 3 else (None, None, None)
     start, end = (
         int(float(str(each))) if re.fullmatch(r"\d{1,10}(\.0)?", str(each)) else None for each in (start, end)
     )
-    kind = kind[0] if isinstance(kind, list) and len(kind) == 1 else kind
-    kind = " ".join(str(kind).split()) if isinstance(kind, str | int) else ""
-    if start is None or end is None or not 0 < len(kind) <= MAX_TYPE_LENGTH:
+    kinds = kinds if isinstance(kinds, list) and kinds else [kinds]
+    kinds = [" ".join(str(kind).split()) if isinstance(kind, str | int) else "" for kind in kinds]
+    if start is None or end is None or not all(0 < len(kind) <= MAX_TYPE_LENGTH for kind in kinds):
         raise file.error(
             line,
             f"found {printable(repr(given), 80)} where an entity should be. "
             'Write it as {"start": 0, "end": 5, "label": "PER"} or [0, 5, "PER"].',
         )
-    if not start < end <= len(text):
-        raise file.error(
-            line,
-            f"the entity from {start} to {end} is not a part of this text of {len(text):,} characters. Correct it.",
-        )
-    if isinstance(quoted, str) and quoted.strip() != text[start:end].strip():
-        raise file.error(
-            line,
-            f'the text from {start} to {end} is "{printable(text[start:end], 40)}", not "{printable(quoted, 40)}". '
-            "Offsets count characters from 0, and the end is not included.",
-        )
-    return Span(start, end, kind)
+    return [offsets.Marked(Span(start, end, kind, line, tuple(map(tuple, fragments))), quote) for kind in kinds]
+
+
+def _trimmed(file: File, text: str, span: Span) -> Span:
+    """Without the spaces at its ends. Parts with only spaces between them are one, since brat divides at line ends."""
+    parts: list[tuple[int, int]] = []
+    for start, end in span.parts or [span[:2]]:
+        while start < end and is_blank(text[start]):
+            start += 1
+        while start < end and is_blank(text[end - 1]):
+            end -= 1
+        if start < end and parts and is_blank(text[parts[-1][1] : start]):
+            parts[-1] = (parts[-1][0], max(end, parts[-1][1]))
+        elif start < end:
+            parts.append((start, end))
+    if not parts:
+        raise file.error(span.line, "an entity here has no visible text. Correct or remove it.")
+    return span._replace(start=parts[0][0], end=parts[-1][1], parts=tuple(parts) if len(parts) > 1 else ())

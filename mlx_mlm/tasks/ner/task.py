@@ -1,6 +1,6 @@
 """Training a tagger: a tag for each word, learned at its first token. Long texts are read in windows."""
 
-import functools
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,25 +10,39 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import TAGGER_KEY
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, listing, printable
-from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
+from mlx_mlm.data.labelled.examples import Example, Examples, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.tagged.tags import OUTSIDE
 from mlx_mlm.inference.inputs import Input, Texts
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective
+from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.objectives.pooling import noise_of, row_inputs
 from mlx_mlm.ops.layout import Selection
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import Finetuning, Wording
-from mlx_mlm.tasks.label_names import LabelNames
 from mlx_mlm.tasks.ner import NerSettings
-from mlx_mlm.tasks.ner.conll import OUTSIDE, spans_of, tags_of
-from mlx_mlm.tasks.ner.prediction import Tagged, find_entities, tag_scores, texts_to_tag
-from mlx_mlm.tasks.ner.windows import encode_words, windows, with_leading_space
-from mlx_mlm.tasks.ner.words import TaggerPreprocessing
+from mlx_mlm.tasks.ner.encoding import Part, Text, TextEncoder
+from mlx_mlm.tasks.ner.examples import Scheme, inner_cuts, training_bounds, training_words
+from mlx_mlm.tasks.ner.prediction import (
+    Entity,
+    Tagged,
+    best_tags,
+    entities_of,
+    find_entities,
+    tag_scores,
+    texts_to_tag,
+    window_length,
+)
+from mlx_mlm.tasks.ner.preprocessing import TaggerPreprocessing
+from mlx_mlm.tasks.ner.scoring import Compared, entity_breakdown, entity_metrics
+from mlx_mlm.tasks.ner.windows import windows, with_leading_space
+from mlx_mlm.tasks.ner.words import Bounds, Splitter, as_bounds
 
 logger = logging.getLogger(__name__)
 
@@ -50,29 +64,23 @@ class Arrays(NamedTuple):
     tags: mx.array  # for each token that is computed; -1 if it begins no word
 
 
-def entity_metrics(predicted: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
-    """An entity is right if its type and both its ends are. As in seqeval, 0 out of 0 is 0."""
-    ours = set(spans_of(predicted))
-    theirs = set(spans_of(expected))
-    right = len(ours & theirs)
-    return {
-        "f1": 2 * right / max(1, len(ours) + len(theirs)),
-        "precision": right / max(1, len(ours)),
-        "recall": right / max(1, len(theirs)),
-    }
+HeldOut = Sequence[tuple[Item, list[Bounds]]]  # each text, with the words of its parts
 
 
 class Tagging(Objective):
-    """Cross-entropy, as a mean over words. Evaluation puts each sentence together again from its windows.
+    """Cross-entropy, as a mean over words. Evaluation puts each text together again from its windows.
 
     The last layer computes only the first pieces of words, which are about ``share`` of all tokens.
     """
 
     selection_metrics = ("f1",)
 
-    def __init__(self, model: MaskedLM, labels: Sequence[str], share: float, label_smoothing: float = 0.0) -> None:
+    def __init__(
+        self, model: MaskedLM, scheme: Scheme, held_out: HeldOut, share: float, label_smoothing: float
+    ) -> None:
         super().__init__(model)
-        self.labels, self.share, self.label_smoothing = labels, share, label_smoothing
+        self.scheme, self.held_out = scheme, held_out
+        self.share, self.label_smoothing = share, label_smoothing
         self.weights = {"words": 1.0}
 
     def batch(self, rows: Taken, draw: Draw | None) -> Batch:
@@ -92,7 +100,7 @@ class Tagging(Objective):
         return Batch(arrays if draw else (arrays, targets), {"words": words}, rows.row.tokens)
 
     def _loss(self, scores: mx.array, tags: mx.array, smoothing: float) -> mx.array:
-        count = len(self.labels)
+        count = len(self.scheme.tags)
         wanted = (1 - smoothing) * (tags[:, None] == mx.arange(count)) + smoothing / count
         return ((mx.logsumexp(scores, axis=-1) - (scores * wanted).sum(axis=-1)) * (tags >= 0)).sum()
 
@@ -105,28 +113,47 @@ class Tagging(Objective):
         return scores, self._loss(scores, arrays.tags, 0.0)
 
     def tally(self, batches: Iterable[Batch]) -> tuple[float, list[Any]]:
-        """The summed loss; and for each window its sentence and start, and the tags predicted and expected."""
+        """The summed loss; and for each window its sentence and start, and the best tags and their probabilities."""
         total, found = 0.0, []
         for batch in batches:
             arrays, targets = batch.arrays
             scores, loss = self.forward(self._scores_and_loss, arrays)
             total += float(loss)
-            best = iter(np.array(scores)[np.array(arrays.tags) >= 0].argmax(axis=-1).tolist())
-            found += [(each.sentence, each.start, [next(best) for _ in each.tags], each.tags) for each in targets]
+            best, probs = best_tags(np.array(scores.astype(mx.float32))[np.array(arrays.tags) >= 0])
+            ends = itertools.accumulate(len(each.tags) for each in targets)
+            for each, (first, last) in zip(targets, itertools.pairwise([0, *ends]), strict=True):
+                found.append((each.sentence, each.start, best[first:last].tolist(), probs[first:last].tolist()))
         return total, found
 
+    def compared(self, tallies: Sequence[Any]) -> list[Compared]:
+        """Each held-out text, with the entities that ``predict`` finds in it."""
+        ordered = sorted(tuple(window) for _, found in tallies for window in found)
+        best = np.array([tag for _, _, tags, _ in ordered for tag in tags], np.int32)
+        probs = np.array([prob for _, _, _, own in ordered for prob in own], np.float32)
+        texts = []
+        end = 0
+        for item, parts in self.held_out:
+            first = end
+            found: list[Entity] = []
+            for bounds in parts:
+                start, end = end, end + len(bounds)
+                found += entities_of(item.texts[0], bounds, best[start:end], probs[start:end], self.scheme.tags)
+            expected = [self.scheme.own_spelling(span) for span in item.value.entities]
+            texts.append(Compared(item, expected, found, _joined(parts), probs[first:end]))
+        return texts
+
     def evaluation(self, tallies: Sequence[Any]) -> dict[str, float]:
-        predicted: list[str] = []
-        expected: list[str] = []
-        words = 0
-        for _, start, ours, theirs in sorted(tuple(window) for _, found in tallies for window in found):
-            between = [] if start else [OUTSIDE]  # No entity goes on into the next sentence.
-            predicted += [*between, *(self.labels[tag] for tag in ours)]
-            expected += [*between, *(self.labels[tag] for tag in theirs)]
-            words += len(theirs)
-        return {"loss": sum(total for total, _ in tallies) / words, **entity_metrics(predicted, expected)}
+        texts = self.compared(tallies)
+        words = sum(len(text.bounds) for text in texts)
+        return {"loss": sum(total for total, _ in tallies) / words, **entity_metrics(texts)}
 
 
+def _joined(parts: Sequence[Bounds]) -> Bounds:
+    return np.concatenate([as_bounds(()), *parts])
+
+
+# A run that was begun with format version 1 of the preprocessing goes on with the examples of that release.
+_EARLY_RUN = "early_tagger"
 _MIN_WINDOW = 64
 
 
@@ -147,73 +174,125 @@ class Ner(Finetuning[NerSettings]):
         best="the best held-out F1",
     )
 
+    has_classes = True
+    held_out: HeldOut = ()
+    _length: int | None = None  # of the windows of ``eval``
+
     def starting_model(self) -> Pretrained:
-        types = sorted({span.type for item in self.items.given for span in item.value})
+        types = sorted({span.type for item in self.items.given for span in item.value.entities})
         if not types:
             raise MlxMlmError("The training data has no entities. Check --label-field.")
         pretrained = self.load((OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI")))
-        return _with_word_tokenizer(pretrained)
+        pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
+        pretrained.config_keys.pop(TAGGER_KEY, None)
+        return pretrained
 
     def trained_model(self) -> Pretrained:
-        return _with_word_tokenizer(super().trained_model())
+        pretrained = super().trained_model()
+        preprocessing = TaggerPreprocessing.from_keys(pretrained.config_keys, pretrained.name)
+        self.encoder = TextEncoder(pretrained.tokenizer, preprocessing)
+        settings = InputSettings(max_seq_length=self.settings.max_seq_length)
+        self._length = window_length(pretrained, preprocessing, settings)
+        return pretrained
+
+    def row_length(self, pretrained: Pretrained) -> int:
+        return self._length or super().row_length(pretrained)
 
     def resolved(self, pretrained: Pretrained) -> NerSettings:
-        self.labels = {label: index for index, label in enumerate(pretrained.labels)}
-        self.types = [label[2:] for label in self.labels if label[:2] == "B-" and f"I{label[1:]}" in self.labels]
+        if self._length is None and "exceptions" in pretrained.config_keys.get(TAGGER_KEY, ()):
+            self.resume_state[_EARLY_RUN] = True
+        self.scheme = Scheme(pretrained.labels, "BI" if _EARLY_RUN in self.resume_state else "BIES")
         return self.settings
 
     def read(self, pretrained: Pretrained) -> Labelled:
-        assert self.settings.max_seq_length
+        length = self.settings.max_seq_length
+        assert length
+        given = self.items.given
+        is_early = _EARLY_RUN in self.resume_state
+        cuts = set() if is_early else inner_cuts(given)
+        preprocessing = TaggerPreprocessing.learned([training_words(item) for item in given], length, cuts)
+        self.encoder = TextEncoder(pretrained.tokenizer, preprocessing)
         data = super().read(pretrained)
+        if is_early and data.valid:
+            as_trained = self.examples(pretrained, self.items.valid, training=True)
+            data.valid.fingerprint = Examples(as_trained, pretrained.tokenizer).fingerprint
         # A tagger does worse on longer text than it has seen.
         longest = max(data.train.length, data.valid.length if data.valid else 0, _MIN_WINDOW)
-        preprocessing = TaggerPreprocessing.learned(
-            [item.texts for item in self.items.given], min(longest, self.settings.max_seq_length)
-        )
-        pretrained.config_keys |= preprocessing.as_keys()
+        pretrained.config_keys |= preprocessing._replace(window=min(longest, length)).as_keys()
         return data
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
-        items = self._with_own_types(items)
-        length, examples, long = self.settings.max_seq_length, [], 0
+        """Held-out texts are read as ``predict`` reads them, which does not know where the entities are."""
+        length = self.settings.max_seq_length
         assert length
-        for number, text in enumerate(encode_words(pretrained.tokenizer, [item.texts for item in items])):
-            tags = self._tags(items[number])
-            parts = list(windows(pretrained.tokenizer, text, length))
-            if len(parts) > 1:
-                long += 1
-            for piece, words, places in parts:
-                examples.append(Example((piece,), Target(number, words.start, places.tolist(), tags[words])))
+        parts = self._training_parts(items) if training else self._held_out_parts(items)
+        examples = []
+        long = 0
+        numbers = itertools.count()
+        for item, own in zip(items, parts, strict=True):
+            tags = iter(self.scheme.numbers(_joined([part.bounds for part in own]), item.value.entities))
+            for part, number in zip(own, numbers, strict=False):
+                found = list(windows(pretrained.tokenizer, part.encoded, length))
+                long += len(found) > 1
+                for piece, words, places in found:
+                    target = Target(number, words.start, places.tolist(), list(itertools.islice(tags, len(places))))
+                    examples.append(Example((piece,), target))
         if long:
             texts = counted(long, "training text" if training else "held-out text")
-            made = counted(len(examples) - len(items) + long, "example")
+            made = counted(len(examples) - sum(map(len, parts)) + long, "example")
             logger.info("Read in overlapping windows of %s tokens: %s, as %s.", f"{length:,}", texts, made)
-        if not training and not any(item.value for item in items):
-            logger.warning("The held-out examples have no entities, so their F1 is 0. Give other --valid-data.")
         return examples
 
-    def _with_own_types(self, items: Sequence[Item]) -> list[Item]:
-        """The items, with each type spelled as the model spells it."""
-        own = functools.cache(LabelNames(self.types).own_spelling)
-        return [item._replace(value=[span._replace(type=own(span.type)) for span in item.value]) for item in items]
+    def _training_parts(self, items: Sequence[Item]) -> list[list[Part]]:
+        assert self.encoder.preprocessing
+        splitter = Splitter(cuts=self.encoder.preprocessing.splitter.cuts)
+        texts = [(item.texts[0], training_bounds(item, splitter)) for item in items]
+        return [[part] for part in self.encoder.by_words(texts)]
 
-    def _tags(self, item: Item) -> list[int]:
-        if unseen := next((span for span in item.value if span.type not in self.types), None):
-            known = listing([printable(kind, 40) for kind in self.types], limit=20)
+    def _held_out_parts(self, items: Sequence[Item]) -> list[list[Part]]:
+        self._check_types(items)
+        texts = [Text.of(item.value.words) if item.value.words else Text(item.texts[0]) for item in items]
+        parts = self.encoder.parts(texts)
+        self.held_out = [(item, [part.bounds for part in own]) for item, own in zip(items, parts, strict=True)]
+        inside = 0
+        for item, own in self.held_out:
+            starts, ends = (set(edges) for edges in _joined(own).T.tolist())
+            inside += sum(span.start not in starts or span.end not in ends for span in item.value.entities)
+        if inside:
+            logger.warning("Held-out entities that begin or end inside a word, and count as missed: %s.", f"{inside:,}")
+        return parts
+
+    def _check_types(self, items: Sequence[Item]) -> None:
+        spans = [(item, self.scheme.own_spelling(span)) for item in items for span in item.value.entities]
+        if not spans:
+            logger.warning("The held-out examples have no entities, so their F1 is 0. Give other --valid-data.")
+        unseen = [(item, span) for item, span in spans if span.type not in self.scheme.types]
+        if not unseen:
+            return
+        item, span = unseen[0]
+        if len(unseen) == len(spans):
+            known = listing([printable(kind, 40) for kind in self.scheme.types], limit=20)
             raise item.file.error(
-                unseen.line,
-                f'the type "{printable(unseen.type, 60)}" is not in the training data, whose types are {known}. '
+                span.line,
+                f'the type "{printable(span.type, 60)}" is not in the training data, whose types are {known}. '
                 "Correct the tag, or add training examples of it.",
             )
-        return [self.labels[tag] for tag in tags_of(item.value, len(item.texts))]
+        types = listing([printable(kind, 40) for kind in dict.fromkeys(span.type for _, span in unseen)], limit=20)
+        logger.warning(
+            "Held-out entities of types that the model does not know (%s) count as missed: %s, such as in %s, line %s.",
+            *(types, f"{len(unseen):,}", item.file.name, span.line),
+        )
 
     def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
         words = sum(len(example.target.tags) for example in data.train.examples)
         share = words / sum(len(example.pieces[0].ids) for example in data.train.examples)
-        return Tagging(pretrained.model, data.labels, share, self.settings.label_smoothing)
+        return Tagging(pretrained.model, self.scheme, self.held_out, share, self.settings.label_smoothing)
 
     def describe(self) -> str:
-        return f"finding {counted(len(self.types), 'type')} of entity"
+        return f"finding {counted(len(self.scheme.types), 'type')} of entity"
+
+    def breakdown(self, objective: Tagging, tallies: Sequence[Any], mistakes: int) -> Breakdown:
+        return entity_breakdown(objective.compared(tallies), self.scheme.types, mistakes)
 
     @classmethod
     def read_inputs(cls, file: File, notes: Notes, settings: InputSettings) -> Iterator[Input]:
@@ -222,8 +301,3 @@ class Ner(Finetuning[NerSettings]):
     @classmethod
     def predict(cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: InputSettings) -> Iterator[Tagged]:
         return find_entities(pretrained, inputs, settings)
-
-
-def _with_word_tokenizer(pretrained: Pretrained) -> Pretrained:
-    pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
-    return pretrained

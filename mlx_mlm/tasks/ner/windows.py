@@ -1,9 +1,9 @@
-"""Words to tokens, and tokens to overlapping windows that a model can read."""
+"""Tokens to overlapping windows that a model can read."""
 
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,20 +44,6 @@ def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
     described = json.loads(tokenizer.backend.to_str())
     described |= {stage: spaced(described[stage]) for stage in ("pre_tokenizer", "post_processor")}
     return tokenizer.with_backend(tokenizers.Tokenizer.from_str(json.dumps(described)))
-
-
-def encode_words(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[Encoded]:
-    """Each word is tokenized alone. One that gives no token is the unknown token, so that it can still have a tag."""
-    distinct = list(dict.fromkeys(itertools.chain.from_iterable(texts)))
-    unknown = [tokenizer.mask_id if tokenizer.unk_id is None else tokenizer.unk_id]
-    encodings = tokenizer.backend.encode_batch_fast(distinct, add_special_tokens=False)
-    known = {word: encoding.ids or unknown for word, encoding in zip(distinct, encodings, strict=True)}
-    encoded = []
-    for words in texts:
-        pieces = [known[word] for word in words]
-        firsts = np.array([0, *itertools.accumulate(map(len, pieces))][:-1], np.int64)
-        encoded.append(Encoded(np.fromiter(itertools.chain.from_iterable(pieces), np.int32), firsts))
-    return encoded
 
 
 def windows(tokenizer: Tokenizer, text: Encoded, length: int) -> Iterator[Window]:

@@ -1,4 +1,4 @@
-"""Splits text into words and sentences in the same way as a tagger's training data.
+"""Splits text into words in the same way as a tagger's training data.
 
 A tagger is trained only on the first token of each word, and corpora disagree on what a word is: "U.S.", "X-linked" and
 "don't" are one word in some, and up to four in others. A "mark" here is a punctuation mark or a symbol.
@@ -9,11 +9,9 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import TAGGER_KEY
+import numpy as np
 
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufe0e\ufe0f\ufeff]")
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")  # Each is a word.
@@ -21,9 +19,133 @@ _ENCLITIC = re.compile(r"(?i)n['’]t|['’][a-z]{1,2}")
 _PROCLITIC = re.compile(r"[^\W\d]{1,6}['’]")
 _INITIALS = re.compile(r"(a\.){2,}(?![a0])")
 _PLAIN = ("a", "0")
-_MAX_EXCEPTION_LENGTH, _MAX_EXCEPTIONS = 12, 500
+_MAX_EXCEPTION_LENGTH = 12
 # A mark that is a word of its own usually had spaces around it. So one use inside a word counts as this many outside.
 _INSIDE_WEIGHT = 20
+
+# Where words may be divided: after a digit, before a digit, before a capital, or between any two tokens.
+EVERY_TOKEN = "tokens"
+CUTS = ("0a", "a0", "aA", EVERY_TOKEN)
+
+# A model names these lists, and never stores words of its own data. To change one would change what saved models
+# predict, so give a new list a new name.
+ABBREVIATIONS = frozenset(
+    [
+        "Mr",
+        "Mrs",
+        "Ms",
+        "Messrs",
+        "Dr",
+        "Prof",
+        "Rev",
+        "Hon",
+        "Gen",
+        "Col",
+        "Maj",
+        "Capt",
+        "Lt",
+        "Sgt",
+        "Gov",
+        "Sen",
+        "Rep",
+        "Pres",
+        "Jr",
+        "Sr",
+        "Sra",
+        "St",
+        "Mt",
+        "Ft",
+        "Ave",
+        "Blvd",
+        "Rd",
+        "Inc",
+        "Corp",
+        "Co",
+        "Ltd",
+        "Bros",
+        "Dept",
+        "Univ",
+        "No",
+        "Nos",
+        "Nr",
+        "Vol",
+        "Fig",
+        "Figs",
+        "Eq",
+        "Ref",
+        "Art",
+        "Sec",
+        "Ch",
+        "pp",
+        "vs",
+        "etc",
+        "cf",
+        "al",
+        "approx",
+        "ca",
+        "Jan",
+        "Feb",
+        "Aug",
+        "Sept",
+        "Sep",
+        "Oct",
+        "Nov",
+        "Dec",
+        "Calif",
+        "Fla",
+        "Mme",
+        "Mlle",
+        "Hr",
+        "Fr",
+        "Str",
+        "bzw",
+        "vgl",
+        "usw",
+        "Sig",
+        "Dott",
+        "dhr",
+        "mevr",
+    ]
+)
+WORD_LISTS = {
+    "abbreviations": frozenset(f"{word}." for word in ABBREVIATIONS),
+    "initials": frozenset(f"{letter}." for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ"),
+    "clitics": frozenset(
+        case(word).replace("'", apostrophe)
+        for word in ("n't", "'s", "'re", "'ve", "'ll", "'d", "'m")
+        for apostrophe in "'’"
+        for case in (str.lower, str.upper)
+    ),
+    "elisions": frozenset(
+        case(word) + apostrophe
+        for word in [
+            "c",
+            "d",
+            "j",
+            "l",
+            "m",
+            "n",
+            "s",
+            "t",
+            "qu",
+            "jusqu",
+            "lorsqu",
+            "puisqu",
+            "un",
+            "all",
+            "dall",
+            "dell",
+            "nell",
+            "sull",
+            "quest",
+            "quell",
+        ]
+        for apostrophe in "'’"
+        for case in (str.lower, str.title)
+    ),
+}
+
+Bounds = np.ndarray  # (words, 2): the characters at which each word starts and ends
 
 
 class _CharacterClasses(dict[int, str]):
@@ -53,6 +175,32 @@ def normalized_word(word: str) -> str:
     return (word if word.isascii() else unicodedata.normalize("NFC", word)).strip()
 
 
+def as_bounds(pairs: Iterable[tuple[int, int]]) -> Bounds:
+    return np.fromiter(itertools.chain.from_iterable(pairs), np.int64).reshape(-1, 2)
+
+
+def joined_bounds(words: Sequence[str]) -> list[tuple[int, int]]:
+    """Where the words are, once they are joined by spaces."""
+    ends = itertools.accumulate(len(word) + 1 for word in words)
+    return [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
+
+
+def words_at(text: str, bounds: Bounds, *, normalized: bool = True) -> list[str]:
+    """Equal words are one object, since a text may have millions."""
+    words = (text[start:end] for start, end in zip(bounds[:, 0], bounds[:, 1], strict=True))
+    distinct: dict[str, str] = {}
+    return [distinct.setdefault(word, word) for word in (map(normalized_word, words) if normalized else words)]
+
+
+def inner_junction(text: str, at: int) -> str | None:
+    """Which of ``CUTS`` would divide a word at position ``at``. None if that is not between letters or digits."""
+    pair = text[max(0, at - 1) : at + 1]
+    form = pair.translate(_CLASSES)
+    if form == "aa" and pair[0].islower() and pair[1].isupper():
+        return "aA"
+    return {"0a": "0a", "a0": "a0", "aa": EVERY_TOKEN, "00": EVERY_TOKEN}.get(form)
+
+
 def _junction(form: str, at: int) -> str | None:
     """The pattern of characters at position ``at``, or None between letters and digits.
 
@@ -71,16 +219,24 @@ def _junction(form: str, at: int) -> str | None:
 
 
 class Splitter:
-    """Words end at spaces and at every mark, except at the junctions of ``joins`` and within ``exceptions``."""
+    """Words end at spaces and at every mark, except at the junctions of ``joins`` and within exceptions.
 
-    def __init__(self, joins: Iterable[str] = (), exceptions: Iterable[str] = ()) -> None:
+    The exceptions are the words of the named ``lists``, and any ``words`` that an early release stored.
+    Words also end at the junctions of ``cuts``.
+    """
+
+    def __init__(
+        self, joins: Iterable[str] = (), lists: Iterable[str] = (), cuts: Iterable[str] = (), words: Iterable[str] = ()
+    ) -> None:
         self.joins = frozenset(joins)
-        self.exceptions = frozenset(exceptions)
+        self.lists = frozenset(lists)
+        self.cuts = frozenset(cuts)
+        self.exceptions = frozenset(words).union(*(WORD_LISTS[name] for name in self.lists))
         self._endings = tuple(filter(_ENCLITIC.fullmatch, sorted(self.exceptions, key=len, reverse=True)))
         self._cached_ends = functools.lru_cache(1 << 16)(self._ends)
 
     @classmethod
-    def learned(cls, sentences: Sequence[Sequence[str]]) -> "Splitter":
+    def learned(cls, sentences: Sequence[Sequence[str]], cuts: Iterable[str] = ()) -> "Splitter":
         """The splitter that best reproduces the words of ``sentences``."""
         counts = Counter(word for words in sentences for word in words)
         forms = {word: word.translate(_CLASSES) for word in counts}
@@ -107,17 +263,14 @@ class Splitter:
             for junction, count in together.items()
             if junction and count > apart[junction] and not _UNSPACED.search(junction)
         ]
-        # Exceptions are stored with the model, so numbers, which may be private, are never among them.
-        usual = [
-            word
-            for word, form in marked.items()
-            if len(word) <= _MAX_EXCEPTION_LENGTH and counts[word] > pairs[word]
-            if "0" not in form and not _UNSPACED.search(word)
-        ]
-        clitics = [word for word in usual if _ENCLITIC.fullmatch(word) or _PROCLITIC.fullmatch(word)]
-        by_rule = cls(joins, clitics)
-        broken = sorted((word for word in usual if len(by_rule._ends(word)) > 1), key=lambda w: (-counts[w], w))
-        return cls(joins, [*clitics, *broken][:_MAX_EXCEPTIONS])
+        # A list's words may stand alone, or be divided, or be a part of longer words.
+        against = {name: sum(pairs[word] for word in words) for name, words in WORD_LISTS.items()}
+        endings = tuple(WORD_LISTS["clitics"])
+        starts = tuple(WORD_LISTS["elisions"])
+        against["clitics"] += sum(counts[word] for word in marked if word[1:].endswith(endings))
+        against["elisions"] += sum(counts[word] for word in marked if word[:-1].startswith(starts))
+        lists = [name for name, words in WORD_LISTS.items() if sum(counts[word] for word in words) > against[name]]
+        return cls(joins, lists, cuts)
 
     def __call__(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each word starts and ends."""
@@ -147,96 +300,6 @@ class Splitter:
                 end,
             )
             ends.append(start)
+        if cuts := self.cuts - {EVERY_TOKEN}:
+            return sorted({*ends, *(at for at in range(1, len(run)) if inner_junction(run, at) in cuts)})
         return ends
-
-
-_SENTENCE_END = re.compile(r"[.!?…।؟。！？]+")
-_CLOSERS = frozenset("\"'”’»)]」』")
-_MIN_WORDS = 4  # in a sentence. Fewer are probably a name or a heading, and stay with the next sentence.
-_MAX_ABBREVIATION_LENGTH, _MAX_ABBREVIATIONS = 6, 200
-_MAX_MULTI_SENTENCE_SHARE = 0.25
-
-
-def _sentence_ends(words: Sequence[str], spaced: Sequence[bool] | None) -> Iterator[tuple[str, int]]:
-    """For each mark that may end a sentence: the word before it, and the index where the next sentence would begin."""
-    for at in (at for at in range(1, len(words)) if _SENTENCE_END.fullmatch(words[at])):
-        start = at + 1
-        while start < len(words) and words[start] in _CLOSERS and not (spaced and spaced[start]):
-            start += 1
-        if start < len(words) and (not spaced or spaced[start] or words[at] in "。！？"):
-            first = words[start][0]
-            if (first.isalpha() and not first.islower()) or first in "\"'“‘«([「『":
-                yield words[at - 1], start
-
-
-def sentence_starts(
-    words: Sequence[str], abbreviations: Collection[str], spaced: Sequence[bool] | None = None
-) -> list[int]:
-    """``spaced`` tells which words have a space before them, where that is known."""
-    starts = [0]
-    for before, start in _sentence_ends(words, spaced):
-        initial = len(before) == 1 and before.isupper()
-        if min(start - starts[-1], len(words) - start) >= _MIN_WORDS and not initial and before not in abbreviations:
-            starts.append(start)
-    return starts
-
-
-def abbreviations_in(texts: Sequence[Sequence[str]]) -> list[str] | None:
-    """The words after which a full stop usually does not end the text. None if ``texts`` are not single sentences."""
-    if sum(len(sentence_starts(words, ())) > 1 for words in texts) > _MAX_MULTI_SENTENCE_SHARE * len(texts):
-        return None
-    inside = Counter(before for words in texts for before, _ in _sentence_ends(words, None))
-    last = Counter(words[-2] for words in texts if len(words) > 1)
-    found = [word for word in inside if word.isalpha() and len(word) <= _MAX_ABBREVIATION_LENGTH]
-    found = [word for word in found if inside[word] > last[word]]
-    return sorted(found, key=lambda word: (-inside[word], word))[:_MAX_ABBREVIATIONS]
-
-
-Bounds = list[tuple[int, int]]  # of each word, in characters
-
-_MAX_TEXTS = 50_000  # to learn from
-
-
-class TaggerPreprocessing(NamedTuple):
-    """How a tagger's training text was cut into words and sentences. config.json keeps it, for new text."""
-
-    splitter: Splitter
-    abbreviations: frozenset[str] | None  # None: it was trained on texts of several sentences
-    window: int  # in tokens
-
-    @classmethod
-    def learned(cls, texts: Sequence[Sequence[str]], window: int) -> "TaggerPreprocessing":
-        """Learn it from the words of each text."""
-        texts = texts[:: len(texts) // _MAX_TEXTS + 1]
-        found = abbreviations_in(texts)
-        return cls(Splitter.learned(texts), None if found is None else frozenset(found), window)
-
-    def cut(self, text: str) -> list[Bounds]:
-        """The word bounds of each part of ``text`` that the model reads separately."""
-        words = list(self.splitter(text))
-        if self.abbreviations is None:
-            return [words]
-        gaps = ["", *(text[one[1] : other[0]] for one, other in itertools.pairwise(words))]
-        starts = sentence_starts([text[a:b] for a, b in words], self.abbreviations, list(map(bool, gaps)))
-        paragraphs = (at for at, gap in enumerate(gaps) if gap.count("\n") > 1)
-        return [words[a:b] for a, b in itertools.pairwise(sorted({*starts, *paragraphs, len(words)}))]
-
-    def as_keys(self) -> dict[str, Any]:
-        own = {"joins": sorted(self.splitter.joins), "exceptions": sorted(self.splitter.exceptions)}
-        abbreviations = None if self.abbreviations is None else sorted(self.abbreviations)
-        return {TAGGER_KEY: own | {"abbreviations": abbreviations, "window": self.window}}
-
-    @classmethod
-    def from_keys(cls, keys: Mapping[str, Any], name: str) -> "TaggerPreprocessing | None":
-        """None for a model that was fine-tuned elsewhere."""
-        match keys.get(TAGGER_KEY):
-            case None:
-                return None
-            case {
-                "joins": list(joins),
-                "exceptions": list(exceptions),
-                "abbreviations": list() | None as short,
-                "window": int(window),
-            } if window > 0 and all(isinstance(each, str) for each in (*joins, *exceptions, *(short or ()))):
-                return cls(Splitter(joins, exceptions), None if short is None else frozenset(short), window)
-        raise MlxMlmError(f'"{TAGGER_KEY}" is damaged in the config.json of {name}. Get it again, or remove that key.')

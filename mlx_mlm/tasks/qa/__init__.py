@@ -107,6 +107,6 @@ TASK = TaskSpec(
     head="question answering",
     define_head=_head,
     predict_settings=QaPredictSettings,
-    eval_settings=("label_field", *declarations(AnswerOptions)),
+    eval_settings=("label_field", "annotator", *declarations(AnswerOptions)),
     model_settings=("window_overlap", "max_answer_length", "abstain", "abstain_threshold"),
 )

@@ -57,5 +57,5 @@ TASK = TaskSpec(
     head=SEQUENCE,
     recognizes=lambda saved: gives_one_score(saved.config_keys),
     predict_settings=RerankPredictSettings,
-    eval_settings=("pair_field", "label_field", "negative_field"),
+    eval_settings=("pair_field", "label_field", "annotator", "negative_field"),
 )
