@@ -27,7 +27,7 @@ def read(task, folder, texts, **options):
     ("texts", "message"),
     [
         (TEXTS[:4] + [""] * 20, "20 of 24 rows have no text. .* --text-field"),
-        ([f"DOC-{number}" for number in range(24)], r"ids in place of text \(DOC-0, DOC-1, DOC-2, ...\)"),
+        ([f"doc{number}" for number in range(24)], r"ids in place of text \(doc0, doc1, doc2, ...\)"),
         ([hashlib.sha256(bytes(number)).hexdigest() for number in range(1, 25)], "ids in place of text"),
         ([text for text in TEXTS[1::3] for _ in range(4)][:16], "4 texts, in 16 of 16 examples, .* cannot decide"),
     ],

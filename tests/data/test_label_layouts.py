@@ -1,19 +1,14 @@
 """The ways in which a classifier's labels are written."""
 
-import json
-
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
-from mlx_mlm import MlxMlmError, evaluate_task, predict
-from mlx_mlm.cli import main
+from mlx_mlm import MlxMlmError
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.tasks.classify import reading
 from tests.support.labelled import COMPLAINTS, TICKETS, held_out_items, json_lines, table, training_items, write
-from tests.support.runs import Job
 
 NAMES = list(COMPLAINTS)
 TEXTS = [text for text, _ in TICKETS]
@@ -149,19 +144,6 @@ def test_a_table_whose_labels_have_the_prefix_of_fasttext_is_a_table(tmp_path):
     for delimiter in ",\t":
         path = write(tmp_path / "a.txt", table(["id", "text", "label"], *rows, delimiter=delimiter))
         assert labelled(path) == [row[1:] for row in rows]
-
-
-def test_one_model_is_trained_measured_and_used_on_files_of_other_layouts(tiny_bert, tmp_path):
-    rows = [[text, *row] for text, row in zip(TEXTS, SWITCHES, strict=True)]
-    wide = write(tmp_path / "wide.csv", table(["text", *NAMES], *rows))
-    flags = Job(tiny_bert, wide, tmp_path, "classify").flags(steps=1, valid_fraction=0)
-    done = CliRunner().invoke(main, [*flags, "--json", "--label-field", "billing", "--label-field", "delivery,repair"])
-    model = json.loads(done.stdout)["output"]
-    lines = [" ".join([*(f"__label__{x}" for x in topics), text]) for text, topics in zip(TEXTS, TOPICS, strict=True)]
-    fasttext = write(tmp_path / "test.txt", "\n".join(lines))
-    assert evaluate_task(fasttext, model=model) == evaluate_task(wide, model=model, label_field=NAMES)
-    found = predict(data=fasttext, model=model, top_k=5)
-    assert [each.text for each in found] == TEXTS and sorted(found[0].scores) == NAMES
 
 
 def test_sentences_are_not_cut_at_their_commas_in_silence(tmp_path, caplog):

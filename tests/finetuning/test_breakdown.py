@@ -133,7 +133,9 @@ def test_the_report_describes_the_saved_model(job, resumed, monkeypatch):
 def test_thousands_of_labels_give_output_that_grows_only_with_their_number(tiny_bert, tmp_path):
     records = [{"text": f"cat {n % 7}", "label": f"code{n // 2}"} for n in range(3000)]
     train, valid = write_jsonl(tmp_path / "train.jsonl", records), write_jsonl(tmp_path / "valid.jsonl", records[::2])
-    model = Job(tiny_bert, train, tmp_path, "classify", valid_data=valid)(steps=1, batch_size=256).output
+    model = Job(tiny_bert, train, tmp_path, "classify", valid_data=valid, data_checks=False)(
+        steps=1, batch_size=256
+    ).output
     assert (model / "report.html").stat().st_size < 100_000
     found = mlx_mlm.evaluate_task(valid, model=model).as_dict()
     assert len(found["per_class"]) == 1500 and not found["confusion_matrix"]["complete"]

@@ -23,6 +23,7 @@ from mlx_mlm.pretrained.loading import load_for, named_parameters
 from mlx_mlm.pretrained.saving import save
 from mlx_mlm.tasks.classify.task import ManyLabels, OneLabel, Regression
 from tests.support.corpus import SCENES, lines, sentence
+from tests.support.labelled import table
 from tests.support.objectives import (
     assert_machines_change_nothing,
     assert_micro_batches_change_nothing,
@@ -233,6 +234,19 @@ def test_the_commands_go_from_a_table_of_pairs_to_a_line_for_each_row(job, tmp_p
     np.testing.assert_allclose([each["score"] for each in found], logits.softmax(1).max(1).values, atol=1e-4)
     piped = CliRunner().invoke(main, [*flags, "--pair", PAIRS[0][1]], input=PAIRS[0][0] + "\n")
     assert json.loads(piped.stdout) == found[0] | {"score": pytest.approx(found[0]["score"])}
+
+
+def test_one_model_is_trained_measured_and_used_on_files_of_other_layouts(job, tmp_path):
+    names, texts = ["adult", "animal", "child", "paris"], [record["text"] for record in records(kind_of, 30)]
+    wide, fasttext = tmp_path / "wide.csv", tmp_path / "test.txt"
+    wide.write_text(table(["text", *names], *([text, *(int(x in topics_of(text)) for x in names)] for text in texts)))
+    fasttext.write_text("".join(f"__label__{' __label__'.join(topics_of(text))} {text}\n" for text in texts))
+    flags = [*job.flags(data=wide, steps=1, valid_fraction=0), "--json"]
+    done = CliRunner().invoke(main, [*flags, "--label-field", "adult", "--label-field", "animal,child,paris"])
+    model = json.loads(done.stdout)["output"]
+    assert mlx_mlm.evaluate_task(fasttext, model=model) == mlx_mlm.evaluate_task(wide, model=model, label_field=names)
+    found = predict(data=fasttext, model=model, top_k=5)
+    assert [each.text for each in found] == texts and sorted(found[0].scores) == names
 
 
 def test_a_masked_lm_cannot_predict(tiny_bert):
