@@ -128,7 +128,7 @@ def labelled_texts(file: File, notes: Notes, options: LabelledOptions, problem: 
         keys = columns.remaining_labels(table, problem)
         _check_not_prose(table, options, header)
     names = columns.label_names(keys) if len(keys) > 1 else class_names(file, keys[0])
-    items = []
+    items: list[Item] = []
     for line, record in table:
         if len(items) == MAX_ITEMS:
             raise too_many(file.name)
