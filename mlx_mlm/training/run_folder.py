@@ -67,9 +67,9 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise MlxMlmError(
-                f"{path} is damaged, or is not the record of a run. To start again, use --overwrite."
-            ) from None
+            if OwnFiles(self.path).kind != RUN:  # It is the user's own file.
+                return None
+            raise MlxMlmError(f"{path} is damaged. To start again, use --overwrite.") from None
         return record
 
     def write_record(self, record: Record) -> None:
