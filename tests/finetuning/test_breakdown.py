@@ -4,15 +4,18 @@ import html
 import json
 import random
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import mlx_mlm
 from mlx_mlm.cli import main
+from mlx_mlm.pretrained.families.base import TOKEN
 from mlx_mlm.tasks.classify.task import OneLabel, outcomes_in
 from tests.support.corpus import lines
 from tests.support.finetuned import untrained, write_jsonl
@@ -85,6 +88,37 @@ def test_several_labels_are_broken_down_as_by_scikit_learn(tiny_bert, tmp_path):
     assert [each["score"] for each in found["mistakes"]] == pytest.approx(worst[:10], abs=1e-4)
 
 
+def test_entities_are_broken_down_as_by_seqeval(tiny_bert, tmp_path):
+    tags = ["O", "B-X", "I-X", "B-Y", "I-Y"]
+    model, rng = untrained(tiny_bert, tmp_path / "model", tags, head=TOKEN), random.Random(0)
+    sentences = [re.findall("[a-z]+", text)[:12] for text in lines(30)]
+    data = write_jsonl(tmp_path / "test.jsonl", [{"tokens": words} for words in sentences])
+    results = mlx_mlm.predict(data=data, model=model)
+    predicted = [tags_of(result) for result in results]
+    expected = [[tag if rng.random() < 0.7 else rng.choice(tags) for tag in own] for own in predicted]
+    write_jsonl(data, [{"tokens": words, "tags": own} for words, own in zip(sentences, expected, strict=True)])
+
+    found = json.loads(evaluated(model, data, "--json"))
+    assert list(found["per_class"]) == ["X", "Y"]
+    assert score_table(found) == pytest.approx(np.array(precision_recall_fscore_support(expected, predicted)))
+    ours, theirs = ({(first, last): kind for kind, first, last in get_entities(each)} for each in (predicted, expected))
+    pairs = Counter((theirs.get(span), ours.get(span)) for span in ours | theirs)
+    labels = ["X", "Y", None]
+    assert found["confusion_matrix"]["counts"] == [[pairs[row, column] for column in labels] for row in labels]
+    scores = [each["score"] for each in found["mistakes"]]
+    assert len(scores) == 10 and scores == sorted(scores, reverse=True)
+    worst = found["mistakes"][0]
+    assert f"[{worst['text'][worst['start'] : worst['end']]}]" in evaluated(model, data)
+
+
+def tags_of(result):
+    tags = ["O"] * len(result.text.split())
+    for entity in result.entities:
+        first, count = result.text[: entity.start].count(" "), len(entity.text.split())
+        tags[first : first + count] = [f"B-{entity.label}", *[f"I-{entity.label}"] * (count - 1)]
+    return tags
+
+
 def test_the_examples_of_several_machines_are_put_back_in_order():
     outcomes = [[0.0, number, 0, 0.0] for number in range(8)]
     assert [each.predicted for each in outcomes_in([outcomes[rank::3] for rank in range(3)])] == list(range(8))
@@ -108,9 +142,11 @@ def test_only_the_report_quotes_mistakes_and_only_if_asked(job):
     quoting = job(report_examples=2).output
     page = (quoting / "report.html").read_text()
     assert files_that_quote(quoting) == ["report.html"] and page.count("zebra") == 2
+    assert "quotes your text" in page
     assert not re.search("<script|<b><|\x07", page) and "valid.jsonl:" not in page
     silent = job("silent", report_examples=0).output
-    assert files_that_quote(silent) == [] and "Confusion matrix" in (silent / "report.html").read_text()
+    page = (silent / "report.html").read_text()
+    assert files_that_quote(silent) == [] and "Confusion matrix" in page and "quotes your text" not in page
 
 
 @pytest.mark.parametrize("resumed", [False, True])
@@ -131,7 +167,7 @@ def test_the_report_describes_the_saved_model(job, resumed, monkeypatch):
 
 
 def test_thousands_of_labels_give_output_that_grows_only_with_their_number(tiny_bert, tmp_path):
-    records = [{"text": f"cat {n % 7}", "label": f"code{n // 2}"} for n in range(3000)]
+    records = [{"text": f"cat {n // 2}", "label": f"code{n // 2}"} for n in range(3000)]
     train, valid = write_jsonl(tmp_path / "train.jsonl", records), write_jsonl(tmp_path / "valid.jsonl", records[::2])
     model = Job(tiny_bert, train, tmp_path, "classify", valid_data=valid, data_checks=False)(
         steps=1, batch_size=256

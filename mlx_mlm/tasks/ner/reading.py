@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import formats
 from mlx_mlm.data.fields import Key, cell_text, field
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.columns import TEXT, Table, has_words, is_empty, is_prose, listed
-from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Reading
+from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Items, Reading
 from mlx_mlm.data.sources import Source
 from mlx_mlm.data.tagged import conll, offsets
 from mlx_mlm.data.tagged.detection import SPANS
@@ -39,8 +40,15 @@ def reading(settings: NerSettings) -> Reading:
         arrange=_with_brat_documents,
         group=training_words,
         labels=lambda items: [tuple(span._replace(line=0) for span in item.value.entities) for item in items],
+        check=_check_entities,
+        shown=lambda item: [{span.type: item.texts[0][span.start : span.end]} for span in item.value.entities],
         classes=lambda items: dict(Counter(span.type for item in items for span in item.value.entities)),
     )
+
+
+def _check_entities(items: Items) -> None:
+    if not any(item.value.entities for item in items.given):
+        raise MlxMlmError("The training data has no entities. Check --label-field.")
 
 
 def _with_brat_documents(source: Source) -> Source:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import TAGGER_KEY
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, listing, printable
@@ -180,8 +179,6 @@ class Ner(Finetuning[NerSettings]):
 
     def starting_model(self) -> Pretrained:
         types = sorted({span.type for item in self.items.given for span in item.value.entities})
-        if not types:
-            raise MlxMlmError("The training data has no entities. Check --label-field.")
         pretrained = self.load((OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI")))
         pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
         pretrained.config_keys.pop(TAGGER_KEY, None)
