@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mlx_mlm import keywords
@@ -115,7 +115,9 @@ def task_of(model: str, *, revision: str | None = None, subfolder: str | None = 
 class TaskMetrics(dict[str, float]):
     """Metrics by name. A classifier's or a tagger's also have a ``breakdown`` by class."""
 
-    breakdown: Breakdown | None = None
+    def __init__(self, metrics: Mapping[str, float], breakdown: Breakdown | None = None) -> None:
+        super().__init__(metrics)
+        self.breakdown = breakdown
 
     def as_dict(self) -> dict[str, Any]:
         """What ``eval --json`` prints."""
@@ -161,7 +163,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
         metrics = objective.evaluation(tallies)
         if not metrics or not math.isfinite(metrics["loss"]):
             raise NotFiniteError(f"The loss of {pretrained.name} is not finite, so its weights are damaged.")
-        result = TaskMetrics(metrics, examples=len(items))
+        result = TaskMetrics(metrics | {"examples": len(items)})
         if job.has_classes:
             result.breakdown = job.breakdown(objective, tallies, values["mistakes"])
         return result
