@@ -42,6 +42,9 @@ BENCHMARKS = {
     "masking-speed": ("text", "text.txt --terms terms.txt"),
     "masking-quality": ("quality", "text.txt --mentions ncbi-disease/train.tsv --output comparison --steps 1"),
     "finetune": ("quality", ". --seeds 0"),
+    "defaults": ("learning", "text.txt --held-out terms.txt --time 3s --seeds 1"),
+    "time-to-loss": ("learning", "text.txt --held-out terms.txt --first-tokens 512 --most-tokens 512"),
+    "adapting": ("learning", ". --epochs 1 --shares 1 --seeds 2"),
     "transformers-loss": ("quality", "google-bert/bert-base-uncased --data terms.txt"),
     "unigram-entropy": ("quality", "finished-run"),
 }
