@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from mlx_mlm.tasks.qa.task import Answer
     from mlx_mlm.tasks.rerank.task import Passage
     from mlx_mlm.training.run import TrainResult
+    from mlx_mlm.training.seeds import Spread
     from mlx_mlm.training.train import finetune, train
     from mlx_mlm.vocabulary.extend import Extension, extend_tokenizer
     from mlx_mlm.vocabulary.train import TrainedTokenizer, train_tokenizer
@@ -55,6 +56,7 @@ __all__ = [
     "Passage",
     "Prediction",
     "ScoredText",
+    "Spread",
     "Tagged",
     "Targets",
     "TaskMetrics",
@@ -132,6 +134,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.tasks.rerank import task as module
         case "train" | "finetune" | "TrainResult":
             from mlx_mlm.training import train as module
+        case "Spread":
+            from mlx_mlm.training import seeds as module
         case "extend_tokenizer" | "Extension":
             from mlx_mlm.vocabulary import extend as module
         case "train_tokenizer" | "TrainedTokenizer":

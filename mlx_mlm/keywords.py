@@ -229,10 +229,10 @@ class _Run(_Reading, total=False):
     steps: int | None
     epochs: float | None
     time: str | None
-    batch_size: int
+    batch_size: int | None
     batch_ramp: float
     label_smoothing: float
-    learning_rate: float
+    learning_rate: float | None
     schedule: Literal["linear", "cosine", "wsd", "wsd-sqrt", "constant"]
     warmup: float
     decay: float
@@ -250,6 +250,7 @@ class _Run(_Reading, total=False):
     keep_checkpoints: int
     patience: int | None
     keep_best: bool
+    recover: bool
     resume: bool
     overwrite: bool
     dry_run: bool
@@ -290,6 +291,7 @@ class Train(_Run, total=False):
 
 class Finetune(_Run, total=False):
     model: PathLike
+    seeds: int
     annotator: str | None
     data_checks: bool
     pair_field: str | None

@@ -38,6 +38,12 @@ def print_result(result: "TrainResult") -> None:
             before, after = format_metric(name, result.before[name]), format_metric(name, value)
             label = f"{name.replace('_', ' ')}:"
             echo(f"Held-out {label:<{width}} {before} before, {after} after")
+    for name, spread in (result.seeds or {}).items():
+        mean, std, low, high = (format_metric(name, x) for x in (spread.mean, spread.std, spread.low, spread.high))
+        echo(
+            f"Over {len(spread.values)} seeds, {name.replace('_', ' ')}: mean {mean}, standard deviation {std}, "
+            f"95% interval {low} to {high}"
+        )
     which = f"The best model, from step {result.result_step:,}," if result.result_step != result.steps else "The model"
     echo(f"{which} is in {result.output}. Try it:")
     echo(f"  {result.try_it}")

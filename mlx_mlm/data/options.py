@@ -217,7 +217,8 @@ class MaskingOptions(Settings):
     # A float, unless it is a schedule.
     mask_rate: str | float | None = setting(
         None,
-        "The share of tokens to mask, or a schedule such as 0.3:0.15. Default: 0.3 for ModernBERT, otherwise 0.15.",
+        "The share of tokens to mask, or a schedule such as 0.3:0.15. "
+        "Default: 0.3 for ModernBERT and when train adapts a model, otherwise 0.15.",
         aliases=("mlm_probability",),
         parse=_rate,
         metavar="RATE[:RATE]",

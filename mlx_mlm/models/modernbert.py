@@ -24,12 +24,12 @@ def _output_std(config: ModernBertConfig) -> float:
 class Embeddings(nn.Module):
     def __init__(self, config: ModernBertConfig) -> None:
         super().__init__()
-        self.rate = config.embedding_dropout
+        self.config = config
         self.tokens = Embedding(config.vocab_size, config.hidden_size, std=config.initializer_range)
         self.norm = _norm(config)
 
     def __call__(self, inputs: Inputs) -> mx.array:
-        return dropout(self.norm(self.tokens(inputs.ids)), Dropout.at(0, self.rate, inputs.noise))
+        return dropout(self.norm(self.tokens(inputs.ids)), Dropout.at(0, self.config.embedding_dropout, inputs.noise))
 
 
 class Layer(nn.Module):

@@ -34,6 +34,11 @@ def efficient_tokens() -> int:
     return 8192 if on_gpu() else 2048
 
 
+def typical_flops() -> float:
+    """A rough rate of useful FLOPs in training, to size the steps of a timed run. It is assumed, not measured."""
+    return 3e12 if on_gpu() else 5e10 * native.thread_count()
+
+
 def is_native() -> bool:
     """Whether the native kernels run, which hold everything in float32 and make no temporary arrays."""
     return not on_gpu() and all(op.choice().path == "native" for op in OPS.values() if op.self_check)

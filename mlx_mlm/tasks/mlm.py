@@ -29,6 +29,7 @@ from mlx_mlm.tasks.train_settings import ENCODERS, OBJECTIVES, TrainSettings
 
 logger = logging.getLogger(__name__)
 
+ADAPTING_MASK_RATE = 0.3
 _UNITS = {"word": "whole words", "span": "spans", "ngram": "n-grams", "pmi": "collocations", "terms": "terms and words"}
 
 
@@ -58,8 +59,11 @@ class MaskedLMTask(Task[TrainSettings]):
         return pretrained
 
     def resolved(self, pretrained: Pretrained) -> TrainSettings:
-        rate = self.settings.mask_rate or default_rate(pretrained.config.model_type)
-        return dataclasses.replace(self.settings, mask_rate=rate)
+        settings = self.settings
+        rate = default_rate(pretrained.config.model_type)
+        if settings.is_adapting and self.masker is None and settings.predict_rate is None:
+            rate = ADAPTING_MASK_RATE
+        return dataclasses.replace(settings, mask_rate=settings.mask_rate or rate)
 
     def read(self, pretrained: Pretrained) -> Corpus:
         return read_corpus(self.settings, pretrained.tokenizer)

@@ -47,8 +47,7 @@ class AdapterSettings(Settings):
 
     lora_rank: int | None = setting(
         None,
-        "Train LoRA adapters of this rank, such as 8, and freeze the rest. "
-        "The default --learning-rate is low for them: try 5e-4.",
+        "Train LoRA adapters of this rank, such as 8, and freeze the rest.",
         aliases=("lora_r",),
         minimum=1,
     )
@@ -182,7 +181,12 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         group="Steps",
     )
 
-    batch_size: int = setting(16, "Rows in each optimizer step, over all machines.", minimum=1, group="Steps")
+    batch_size: int | None = setting(
+        None,
+        "Rows in each optimizer step, over all machines. Default: by the run's length; with --steps, 16.",
+        minimum=1,
+        group="Steps",
+    )
     batch_ramp: float = setting(
         0.0,
         "The share of the run over which steps grow evenly to --batch-size rows.",
@@ -199,7 +203,9 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         group="Steps",
     )
 
-    learning_rate: float = setting(5e-5, "The peak learning rate.", minimum=0)
+    learning_rate: float | None = setting(
+        None, "The peak learning rate. Default: chosen for the model and the run, and printed.", minimum=0
+    )
     schedule: str = setting(
         "linear",
         "How the learning rate falls. wsd: warm-up, stable, then a linear decay; "
@@ -223,7 +229,11 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
     adam_epsilon: float = setting(1e-8, "Added to the update's denominator.", above=0)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0: never.", minimum=0)
     dropout: float | None = setting(
-        None, "Replace all of the model's dropout rates.", minimum=0, below=1, group="Steps"
+        None,
+        "Replace all of the model's dropout rates. Default: 0 when adapting for a few passes, otherwise the model's.",
+        minimum=0,
+        below=1,
+        group="Steps",
     )
     dtype: str | None = setting(
         None,
@@ -266,6 +276,9 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         aliases=("load_best_model_at_end",),
         group=_CHECKPOINTS,
     )
+    recover: bool = setting(
+        True, "If training diverges, go back to the best weights with a lower learning rate.", group=_CHECKPOINTS
+    )
     resume: bool = setting(False, "Continue the run in --output, or start it if there is none.", group=_CHECKPOINTS)
     overwrite: bool = setting(
         False, "Replace the run in --output.", aliases=("overwrite_output_dir",), group=_CHECKPOINTS
@@ -286,7 +299,6 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
             (self.valid_fraction and self.valid_data, "Give --valid-data or --valid-fraction, not both."),
             (unevaluated, "--patience and --keep-best need evaluation, which --valid-fraction 0 turns off."),
             (self.patience and self.eval_every == 0, "--patience needs evaluations, which --eval-every 0 turns off."),
-            (not self.output.strip(), "--output is empty. Name a folder."),
         ]
         for broken, message in problems:
             if broken:
@@ -296,6 +308,10 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
     @abc.abstractmethod
     def task_name(self) -> str:
         """The key in ``TASKS`` of the task that these settings are for."""
+
+    @property
+    def seed_count(self) -> int:
+        return 1
 
     @property
     def length(self) -> str:
@@ -328,7 +344,12 @@ class FinetuneSettings(RunSettings):
     valid_fraction: float | None = redeclared(
         RunSettings, "valid_fraction", "The share of the examples to hold out; 0: none. Default: 10%, up to 5,000."
     )
-    batch_size: int = redeclared(RunSettings, "batch_size", "Examples in each optimizer step, over all machines.")
+    batch_size: int | None = redeclared(
+        RunSettings,
+        "batch_size",
+        "Examples in each optimizer step, over all machines. Default: 16, or for little data 8 or 4.",
+    )
+    dropout: float | None = redeclared(RunSettings, "dropout", "Replace all of the model's dropout rates.")
     micro_batch_size: int | None = redeclared(
         RunSettings, "micro_batch_size", "Examples computed at once. It changes speed and memory, not the result."
     )
@@ -336,6 +357,14 @@ class FinetuneSettings(RunSettings):
         RunSettings, "label_smoothing", "The share of each target spread over all labels."
     )
     seed: int = redeclared(RunSettings, "seed", "Decides data order, dropout and the new head.")
+    seeds: int = setting(
+        1,
+        "Train with this many seeds, counted from --seed, and give the mean and spread of the held-out metrics. "
+        "The model of the first is kept.",
+        minimum=1,
+        maximum=100,
+        group="Steps",
+    )
     report_examples: int = redeclared(
         RunSettings, "report_examples", "Held-out mistakes of classify and ner to quote in report.html; 0: none."
     )
@@ -359,6 +388,15 @@ class FinetuneSettings(RunSettings):
         "Stop if most rows are skipped, the texts are ids, or the texts cannot decide the labels. Otherwise only warn.",
         group="Data",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seeds > 1 and "-" in (*self.data, *self.valid_data):
+            raise MlxMlmError("--seeds reads the data for each seed, and a pipe can be read only once. Name a file.")
+
+    @property
+    def seed_count(self) -> int:
+        return self.seeds
 
     @property
     def task_name(self) -> str:

@@ -376,6 +376,11 @@ class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
         return cls(**given | {name: value for name, value in defaults.items() if given.get(name) is None})
 
     @property
+    def is_adapting(self) -> bool:
+        """Whether a trained model goes on with plain masked LM, alone or with a teacher."""
+        return self.task_name in ("mlm", "distillation") and not self.from_scratch
+
+    @property
     def task_name(self) -> str:
         if self.sentence_task or self.teacher:
             return "sentences" if self.sentence_task else "distillation"

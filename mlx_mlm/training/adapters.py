@@ -59,8 +59,6 @@ def _add_lora(pretrained: Pretrained, settings: RunSettings, rank: int) -> None:
         pretrained.portable = False
         device.release_memory()
     add_adapters(layers, rank, settings.lora_alpha or 2 * rank, settings.seed)
-    if settings.learning_rate == type(settings).learning_rate:
-        logger.info("A learning rate of %g is low for LoRA. Try --learning-rate 5e-4.", settings.learning_rate)
 
 
 def _frozen(pretrained: Pretrained, settings: RunSettings) -> Pretrained:

@@ -61,6 +61,10 @@ class State:
     steady_steps: int = 0  # since the loss scale last changed
     bfloat16_from: int | None = None  # the first step in bfloat16, of a run in which float16 overflowed
     paths: dict[str, str] = field(default_factory=dict)  # "metal" or "reference", for each op and shape class
+    recent_loss: float | None = None  # a moving mean of the training loss
+    lowest_loss: float | None = None  # of that mean
+    default_rate: float | None = None  # the peak learning rate that the run would have had with no --learning-rate
+    rate_factor: float = 1.0  # on the learning rate; it falls each time that the run diverges
 
     before: dict[str, float] | None = None  # the first evaluation
     latest: dict[str, float] | None = None

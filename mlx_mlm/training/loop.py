@@ -21,6 +21,7 @@ from mlx_mlm.common.prefetch import prefetched
 from mlx_mlm.data.packing import RowSource
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.ops import device, dispatch
+from mlx_mlm.training import divergence
 from mlx_mlm.training.cluster import OtherMachineError
 from mlx_mlm.training.plan import Plan
 from mlx_mlm.training.run import Estimate, Reporter, Run
@@ -110,7 +111,8 @@ def resume_command(run: Run, flags: str = "") -> str:
     if run.record.get("masker"):
         return "call train again, with the same masker and resume=True"
     piped = " (with the same standard input)" if "-" in (*run.settings.data, *run.settings.valid_data) else ""
-    return f"mlx-mlm {run.settings.command} --output {shlex.quote(run.settings.output)} --resume{flags}{piped}"
+    output = shlex.quote(run.resumed_in or run.settings.output)
+    return f"mlx-mlm {run.settings.command} --output {output} --resume{flags}{piped}"
 
 
 def batches_of(run: Run, paces: Iterator[Pace], stop: int | None) -> Iterator[StepBatch]:
@@ -180,7 +182,8 @@ class Loop:
 
     def between_steps(self, request: StopRequest) -> None:
         run, state, timeline = self.run, self.state, self.run.timeline
-        evaluate = run.corpus.valid is not None and timeline.evaluation_due(run.corpus.valid.tokens)
+        alarm = divergence.is_suspected(run)
+        evaluate = run.corpus.valid is not None and timeline.evaluation_due(run.corpus.valid.tokens, urgent=alarm)
         # Rank 0's clock decides, and a signal to any machine stops them all.
         reports = run.cluster.share([state.progress, state.stride, evaluate, request.signal])
         state.progress, state.stride, evaluate, _ = reports[0]
@@ -191,14 +194,27 @@ class Loop:
             raise exception_for(signal)
         if evaluate:
             self.evaluate()
+            diverged = divergence.has_diverged(run)
+            if diverged and state.progress < 1:
+                self.go_back()
+            elif alarm and not diverged:
+                state.lowest_loss = state.recent_loss  # so that the same rise asks for no more evaluations
         # Weights that have just given a non-finite loss must not replace good checkpoints.
         if state.best_step == state.step or (timeline.save_due() and not state.failures and not self.finished):
             self.save()
 
+    def go_back(self) -> None:
+        run = self.run
+        divergence.go_back(run)
+        # A run that was stopped at this step saved the diverged weights.
+        if run.cluster.is_rank_zero and run.state.step in run.folder.checkpoints.steps():
+            run.folder.checkpoints.remove(run.state.step)
+            self.saved = (0, 0)
+
     def step(self, batches: Iterator[StepBatch]) -> None:
         run, state = self.run, self.state
         began = now()
-        learning_rate = run.timeline.learning_rate()
+        learning_rate = state.rate_factor * run.timeline.learning_rate()
         batch = next(batches)
         metrics, grad_norm, applied = run.stepper(batch, learning_rate, state)
         seconds = now() - began
@@ -209,6 +225,7 @@ class Loop:
         state.seconds += seconds
         if applied:
             state.failures = 0
+            divergence.note_training_loss(state, metrics["loss"])
         elif failed:
             state.failures += 1
         run.timeline.advance(seconds)

@@ -25,6 +25,7 @@ from mlx_mlm.tasks.settings import LENGTHS, MemorySettings, ReportSettings, RunS
 from mlx_mlm.training.adapters import adapted, load_snapshot
 from mlx_mlm.training.checkpoints import Checkpoint, State
 from mlx_mlm.training.cluster import Cluster
+from mlx_mlm.training.defaults import Defaults, apply_defaults, defaults_for, describe_choices
 from mlx_mlm.training.plan import make_plan
 from mlx_mlm.training.run import Run
 from mlx_mlm.training.run_folder import CLEARING, Record, RunFolder
@@ -38,7 +39,17 @@ UNRECORDED = ("resume", "overwrite", "dry_run")  # They are about one command, n
 # Settings that do not change what is learned.
 CHANGEABLE = {
     *UNRECORDED,
-    *("output", "eval_every", "save_every", "keep_checkpoints", "patience", "keep_best", "data_checks"),
+    *(
+        "output",
+        "eval_every",
+        "save_every",
+        "keep_checkpoints",
+        "patience",
+        "keep_best",
+        "data_checks",
+        "recover",
+        "seeds",
+    ),
     *declarations(MemorySettings),
     *declarations(ReportSettings),
 }
@@ -186,7 +197,7 @@ def prepare(
     masker: object = None,
 ) -> Run:
     """``record`` is the run.json of the run to resume, if there is one. ``began`` is when the command started."""
-    task = task_for(settings, masker)
+    given, task = settings, task_for(settings, masker)
     checkpoint = find_checkpoint(folder, task, record) if cluster.is_rank_zero else None
     saved = cluster.share(dataclasses.asdict(checkpoint.state) if checkpoint else None)[0]
     state = State(**saved or {})
@@ -215,9 +226,18 @@ def prepare(
     task.check_data(corpus)
     if corpus.valid is None and (settings.patience or settings.keep_best):
         raise MlxMlmError("--patience and --keep-best need held-out data, and there is none. Give --valid-data.")
+    if corpus.valid is None and settings.seed_count > 1:
+        raise MlxMlmError("--seeds compares held-out metrics, and there is no held-out data. Give --valid-data.")
 
     train_rows = task.rows(pretrained, corpus.train, training=True)
     valid_rows = None if corpus.valid is None else task.rows(pretrained, corpus.valid, training=False)
+    if not saved:
+        defaults = Defaults(*cluster.share(defaults_for(settings, pretrained.config, train_rows, cluster.size))[0])
+        state.default_rate = defaults.learning_rate
+        apply_defaults(task, pretrained.model, defaults)
+        describe_choices(given, task.settings)
+    settings = task.settings
+    assert settings.batch_size
     batch_size = min(settings.batch_size, len(train_rows))
     compute_in(pretrained.model, getattr(mx, dtype))
     objective = task.objective(pretrained, corpus)
@@ -233,7 +253,7 @@ def prepare(
     objective.set_checkpointing(plan.checkpointing)
     stepper = Stepper(objective, settings, cluster, precision)
     if saved:
-        _restore(stepper, checkpoint, cluster)
+        stepper.restore(checkpoint)
     timeline = Timeline(
         settings,
         state,
@@ -290,14 +310,3 @@ def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Seque
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")
     if settings.overwrite or settings.resume:
         folder.refuse_conflicting_files(new=settings.overwrite, adapter=bool(settings.lora_rank))
-
-
-def _restore(stepper: Stepper, checkpoint: Checkpoint | None, cluster: Cluster) -> None:
-    """Restore the optimizer and the extras on rank 0, which has the checkpoint, and send them to the other ranks."""
-    optimizer = stepper.optimizer
-    if checkpoint:
-        checkpoint.restore_extras(stepper.objective)
-        stored = checkpoint.optimizer_state()
-        optimizer.state = {name: stored[name] for name in optimizer.state}
-    optimizer.state = cluster.from_rank_zero(optimizer.state)
-    stepper.set_parameters(cluster.from_rank_zero(stepper.parameters()))

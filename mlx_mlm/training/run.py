@@ -13,6 +13,7 @@ from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.plan import Plan
 from mlx_mlm.training.run_folder import Record, RunFolder
+from mlx_mlm.training.seeds import Spread
 from mlx_mlm.training.step import Stepper
 from mlx_mlm.training.timeline import Timeline
 
@@ -36,6 +37,7 @@ class Run:
     stepper: Stepper
     state: State
     timeline: Timeline
+    resumed_in: str | None = None  # for one of the other runs of --seeds: the --output of the first
     tallies: list[Any] = field(default_factory=list)  # of the latest evaluation, one for each machine
 
 
@@ -58,7 +60,8 @@ class TrainResult:
     """``before`` and ``after`` are held-out metrics, such as ``loss`` and ``accuracy``; None with no evaluation.
 
     The model in ``output`` is that of ``result_step``, which is ``steps`` unless the best checkpoint was kept.
-    A dry run trains no step, and is the only one with an ``estimate``.
+    A dry run trains no step, and is the only one with an ``estimate``. With ``--seeds``, ``seeds`` has each
+    held-out metric over all the runs, and the rest describes the first.
     """
 
     output: Path
@@ -70,15 +73,16 @@ class TrainResult:
     after: dict[str, float] | None = None
     stopped_early: bool = False
     estimate: Estimate | None = None
+    seeds: dict[str, Spread] | None = None
     try_it: str = field(default="", compare=False)  # a command that uses the model
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON: the result of a run, or the estimate of a dry one."""
         if self.estimate:
             return self.estimate.as_dict()
-        return {name: value for name, value in asdict(self).items() if name not in ("estimate", "try_it")} | {
-            "output": str(self.output)
-        }
+        left_out = ("estimate", "try_it", *([] if self.seeds else ["seeds"]))
+        values = {name: value for name, value in asdict(self).items() if name not in left_out}
+        return values | {"output": str(self.output)}
 
 
 class Reporter:

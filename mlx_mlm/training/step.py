@@ -20,7 +20,7 @@ from mlx_mlm.ops import device
 from mlx_mlm.ops.adamw import global_norm
 from mlx_mlm.ops.dispatch import with_backward
 from mlx_mlm.tasks.settings import RunSettings
-from mlx_mlm.training.checkpoints import State
+from mlx_mlm.training.checkpoints import Checkpoint, State
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.optimizers import OPTIMIZERS, Arrays
 
@@ -143,7 +143,7 @@ class Stepper:
             betas=(settings.adam_beta1, settings.adam_beta2),
             eps=settings.adam_epsilon,
             weight_decay=settings.weight_decay or 0.0,
-            peak_rate=settings.learning_rate,
+            peak_rate=settings.learning_rate or 0.0,
         )
         self._compile()
 
@@ -188,6 +188,16 @@ class Stepper:
 
     def set_parameters(self, parameters: Arrays) -> None:
         self.objective.model.update(tree_unflatten(parameters))
+
+    def restore(self, checkpoint: Checkpoint | None) -> None:
+        """Load the moments and the extras on rank 0, which has the checkpoint, and send everything to the others."""
+        optimizer = self.optimizer
+        if checkpoint:
+            checkpoint.restore_extras(self.objective)
+            stored = checkpoint.optimizer_state()
+            optimizer.state = {name: stored[name] for name in optimizer.state}
+        optimizer.state = self.cluster.from_rank_zero(optimizer.state)
+        self.set_parameters(self.cluster.from_rank_zero(self.parameters()))
 
     def gradients(self, batch: StepBatch, scale: float = 1.0) -> tuple[dict[str, float], Arrays, float]:
         """The step's sums; and ``scale`` times the gradient of its mean loss, with that gradient's norm."""

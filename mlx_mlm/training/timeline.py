@@ -153,7 +153,7 @@ class Timeline:
             # The share of the time that these steps take is unknown, so the warm-up multiplies the schedule.
             warmup, warmup_factor = 0, min(1.0, (state.step + 1) / warmup)
         factor = rate_factor(settings.schedule, state.progress, state.stride, warmup=warmup, decay=settings.decay)
-        return settings.learning_rate * warmup_factor * factor
+        return (settings.learning_rate or 0.0) * warmup_factor * factor
 
     def paces(self) -> Iterator[Pace]:
         """The pace of every step from the current one. With ``--time``, call :meth:`forecast` before each."""
@@ -293,13 +293,14 @@ class Timeline:
         """Whether there is time for an evaluation or a save. One is made at the end of the run in any case."""
         return self.seconds_to_train() > MARGIN * (seconds + 2 * self._step_seconds)
 
-    def evaluation_due(self, valid_tokens: int) -> bool:
+    def evaluation_due(self, valid_tokens: int, *, urgent: bool = False) -> bool:
+        """An ``urgent`` evaluation is added to the automatic ones, but not to those of ``--eval-every``."""
         state, every = self.state, self.settings.eval_every
         if state.latest_step == state.step or not self._has_time_for(state.evaluation_seconds + self._save_seconds()):
             return False
         if every is not None:
             return every > 0 and state.step % every == 0
-        return (
+        return urgent or (
             int(state.progress * EVALUATIONS + 1e-9) > int(state.latest_progress * EVALUATIONS + 1e-9)
             and state.tokens - state.latest_tokens >= TRAINED_PER_EVALUATED_TOKEN * valid_tokens
         )

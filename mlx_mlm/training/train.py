@@ -1,9 +1,12 @@
 """``train`` and ``finetune``: from settings to a finished run."""
 
+import dataclasses
 import errno
+import logging
 import os
 import shlex
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from importlib import resources
@@ -26,21 +29,25 @@ from mlx_mlm.pretrained.text_files import decode
 from mlx_mlm.tasks import settings_of
 from mlx_mlm.tasks.settings import LENGTHS, RunSettings
 from mlx_mlm.tasks.train_settings import SIZES, TrainSettings
-from mlx_mlm.training import command_start
-from mlx_mlm.training.adapters import load_snapshot, save_result
+from mlx_mlm.training import command_start, divergence
+from mlx_mlm.training.adapters import save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.loop import Loop, deferred_stop, estimate, resume_command, saving_after_gpu_failure
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
-from mlx_mlm.training.run import Run, TrainResult
+from mlx_mlm.training.reporters.console import Console
+from mlx_mlm.training.run import Reporter, Run, TrainResult
 from mlx_mlm.training.run_folder import CARD, Record, RunFolder
+from mlx_mlm.training.seeds import spreads_of
 from mlx_mlm.training.timeline import now
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+logger = logging.getLogger(__name__)
 
 
 def recipes() -> dict[str, Any]:
@@ -145,19 +152,51 @@ def _run(
             if settings.resume and folder.read_record() != record:
                 raise in_use(folder.path)
         run = prepare(settings, cluster, folder, record, began, masker)
-        loop = Loop(run, reporters)
-        try:
-            with saving_after_gpu_failure(loop):
-                return _train_and_save(loop, stack)
-        except OSError as error:
-            if error.errno not in _DISK_ERRORS and not str(error.filename).startswith(str(folder.path)):
-                raise
-            steps = folder.checkpoints.steps()
-            kept = f"The checkpoint of step {steps[0]} is kept. " if steps else ""
-            raise MlxMlmError(
-                f"Writing to {folder.path} failed: {error.strerror or error}. {kept}"
-                f"When that is fixed: {resume_command(run)}"
-            ) from error
+        result = _train(run, reporters)
+        return _with_other_seeds(run, result) if settings.seed_count > 1 else result
+
+
+def _train(run: Run, reporters: Sequence[Reporter]) -> TrainResult:
+    loop, folder = Loop(run, reporters), run.folder
+    try:
+        with ExitStack() as stack, saving_after_gpu_failure(loop):
+            return _train_and_save(loop, stack)
+    except OSError as error:
+        if error.errno not in _DISK_ERRORS and not str(error.filename).startswith(str(folder.path)):
+            raise
+        steps = folder.checkpoints.steps()
+        kept = f"The checkpoint of step {steps[0]} is kept. " if steps else ""
+        raise MlxMlmError(
+            f"Writing to {folder.path} failed: {error.strerror or error}. {kept}"
+            f"When that is fixed: {resume_command(run)}"
+        ) from error
+
+
+def _with_other_seeds(first: Run, result: TrainResult) -> TrainResult:
+    """Repeat a finished run with the following seeds. Only their metrics are kept, in run.json, for ``--resume``."""
+    settings, cluster = first.settings, first.cluster
+    assert result.after
+    valid_for = [settings.length, settings.patience, settings.keep_best]  # what a resumed run may change
+    if first.record.get("other_seeds", {}).get("valid_for") != valid_for:
+        first.record["other_seeds"] = {"valid_for": valid_for, "metrics": []}
+    metrics = first.record["other_seeds"]["metrics"]
+    first.objective.model.clear()  # The next run needs its memory.
+    first.pretrained.model.clear()
+    while len(metrics) < settings.seed_count - 1:
+        seed = (settings.seed + len(metrics) + 1) % 2**32
+        logger.info("Run %d of %d, with seed %d.", len(metrics) + 2, settings.seed_count, seed)
+        with tempfile.TemporaryDirectory() as output:
+            changes: dict[str, Any] = {"seed": seed, "output": output, "report_to": (), "resume": False}
+            run = prepare(dataclasses.replace(settings, **changes), cluster, RunFolder(output), None, now())
+            run.resumed_in = settings.output
+            metrics.append(_train(run, [Console()] if cluster.is_rank_zero else []).after)
+            del run
+        if cluster.is_rank_zero:
+            first.folder.write_record(first.record | {"result": result.as_dict()})
+    result = dataclasses.replace(result, seeds=spreads_of([result.after, *metrics[: settings.seed_count - 1]]))
+    if cluster.is_rank_zero:
+        first.folder.write_record(first.record | {"result": result.as_dict()})
+    return result
 
 
 def _resolve_settings(
@@ -207,7 +246,7 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
     # Signals stay deferred after the last step, so that the result is still written.
     loop.train(stack.enter_context(deferred_stop()))
 
-    best = run.settings.keep_best and state.best is not None
+    best = state.best is not None and (run.settings.keep_best or divergence.ends_with_best(run))
     result = TrainResult(
         output=folder.path,
         steps=state.step,
@@ -223,6 +262,7 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
         _write_result(run, result)
     for reporter in reporters:
         reporter.finish(run, result)
+    divergence.warn_if_worse(run, result.after)
     return result
 
 
@@ -234,8 +274,7 @@ def _write_result(run: Run, result: TrainResult) -> None:
             raise MlxMlmError(
                 f"The best checkpoint is lost. For the last one: {resume_command(run, ' --no-keep-best')}"
             )
-        run.pretrained.model.update(load_snapshot(checkpoint.folder, run.settings).model.parameters())
-        checkpoint.restore_extras(run.objective)
+        divergence.restore_weights(run, checkpoint)
     run.objective.write_back_weights()
     with run.folder.writing_result() as staging:
         save_result(run.pretrained, staging, run.folder.path, run.settings)

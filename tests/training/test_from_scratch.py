@@ -33,7 +33,8 @@ def test_each_architecture_fills_masks_in_transformers_as_it_does_here(architect
     assert tokenizer.model_max_length == (8192 if architecture == "modernbert" else 512)
     text = f"The cat {tokenizer.mask_token} on the mat."
     ours = mlx_mlm.fill_mask(text, model=folder, top_k=3)[0].masks[0]
-    assert {f.token_id: f.score for f in ours} == pytest.approx({f["token"]: f["score"] for f in fill(text)}, rel=1e-3)
+    theirs = [(f["token"], f["score"]) for f in fill(text, top_k=10) if f["token"] not in tokenizer.all_special_ids]
+    assert {f.token_id: f.score for f in ours} == pytest.approx(dict(theirs[:3]), rel=1e-3)
 
 
 @pytest.mark.parametrize(("size", "architecture"), [("base", "modernbert"), ("base", "bert")])
@@ -61,7 +62,7 @@ def test_the_defaults_learn_from_context_and_the_records_say_there_was_no_base_m
 def test_a_given_rate_wins_and_adapting_keeps_its_own_default():
     assert TrainSettings.build({"data": "x", "from-scratch": "tiny", "learning-rate": 5e-5}).learning_rate == 5e-5
     adapting = TrainSettings.build({"data": "x"})
-    assert (adapting.learning_rate, adapting.model) == (5e-5, "answerdotai/ModernBERT-base")
+    assert (adapting.learning_rate, adapting.model) == (None, "answerdotai/ModernBERT-base")
 
 
 def test_resuming_is_exact_and_trains_no_tokenizer_again(job, monkeypatch, tmp_path):

@@ -126,7 +126,7 @@ def test_a_finished_run_can_be_extended_but_not_cut_short_of_where_it_is(job):
 def test_changed_settings_are_named_and_nothing_is_touched(job):
     folder = job.halted(3, save_every=2)
     before = contents(folder)
-    with pytest.raises(MlxMlmError, match=r"--batch-size was 4 and is now 8; .*--dropout was not set and is now 0\.3"):
+    with pytest.raises(MlxMlmError, match=r"--batch-size was 4 and is now 8; .*--dropout was 0\.0 and is now 0\.3"):
         job(resume=True, batch_size=8, dropout=0.3)
     assert contents(folder) == before
     assert job(resume=True, micro_batch_size=1, eval_every=1, save_every="1h", log_every=1).steps == 6

@@ -12,7 +12,7 @@ from mlx_mlm.training.timeline import SCHEDULES, Timeline
 def walk(state=None, rows=1000, **options):
     """The rate, as a share of the peak, and the pace of each step that is left."""
     state, chosen = state or State(), TrainSettings(data=("text",), learning_rate=1, **options)
-    sizes = {"batch_size": chosen.batch_size, "model_bytes": 0, "trained_bytes": 0}
+    sizes = {"batch_size": chosen.batch_size or 16, "model_bytes": 0, "trained_bytes": 0}
     timeline, steps = Timeline(chosen, state, rows=rows, began=0, **sizes), []
     paces = timeline.paces()
     while state.progress < 1:

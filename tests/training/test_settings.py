@@ -31,7 +31,7 @@ from tests.support.checkpoints import read_json
         ({"data": None}, "--data PATH"),
         ({"data": "absent.txt"}, "There is no file or folder absent.txt"),
         ({"valid_data": "absent.txt"}, "There is no file or folder absent.txt"),
-        ({"output": " "}, "--output is empty"),
+        ({"output": " "}, "output folder is empty"),
         ({"config": "absent.toml"}, "absent.toml"),
     ],
 )
