@@ -46,7 +46,7 @@ class LanguageCheck:
         share = len(found) / len(self.samples)
         for notes.file, _ in Counter(file for file, _ in found).most_common(3):
             notes.add(
-                f"about {share:.0%} of the text is not language ({named}), and most of that is here",
+                f"about {share:.0%} of the text is not language ({named}); the worst",
                 advice="A model treats it like any other text, so remove it unless you want that.",
             )
 

@@ -28,9 +28,10 @@ class Format:
     start: bytes | None = None
 
 
-_MARKUP_START = rb"(?is)(\xef\xbb\xbf)?\s*"
-_HEADERS = rb"([!-9;-~]+:.*\n([ \t].*\n)*)"
-_MAIL_START = rb"(?i)(?=%s*from:)%s*(mime-version|received|return-path|message-id):" % (_HEADERS, _HEADERS)
+HTML_START = rb"(?i)(\xef\xbb\xbf)?\s*(<\?[^>]*>\s*|<!--[^>]*>\s*)*<(!doctype html|html[\s>])"
+_XML_START = rb"(\xef\xbb\xbf)?\s*<(\?xml|!DOCTYPE)\s"
+_HEADER = rb"([!-9;-~]+:.*\n([ \t].*\n)*)"
+_MAIL_START = rb"(?i)(?=%s*from:)%s*(mime-version|received|return-path|message-id):" % (_HEADER, _HEADER)
 
 FORMATS = (
     Format("PDF", "pdf.read_pdf", "pypdfium2", ".pdf", rb"%PDF-"),
@@ -39,8 +40,8 @@ FORMATS = (
     Format("PowerPoint", "office.read_powerpoint", "lxml", ".pptx .pptm .ppsx .potx"),
     Format("OpenDocument", "office.read_open_document", "lxml", ".odt .odp"),
     Format("EPUB", "web.read_epub", "lxml", ".epub", rb"(?s)PK\x03\x04.{26}mimetypeapplication/epub"),
-    Format("HTML", "web.read_html", "lxml", ".html .htm .xhtml .shtml", _MARKUP_START + rb"<(!doctype html|html[ >])"),
-    Format("XML", "xml_files.read_xml", "lxml", ".xml .nxml .jats .tei .rss .atom", _MARKUP_START + rb"<\?xml\s"),
+    Format("HTML", "web.read_html", "lxml", ".html .htm .xhtml .shtml", HTML_START),
+    Format("XML", "xml_files.read_xml", "lxml", ".xml .nxml .jats .tei .dita .docbook .rss .atom", _XML_START),
     Format("a mailbox", "mail.read_mailbox", "lxml", ".mbox .mbx", rb"From \S+ .*\d:\d\d.*\n[!-9;-~]+:"),
     Format("e-mail", "mail.read_message", "lxml", ".eml .emlx .mht .mhtml", _MAIL_START),
 )

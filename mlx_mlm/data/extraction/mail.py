@@ -109,7 +109,10 @@ def _body(part: Message, source: Input, depth: int) -> list[str]:
             return next((body for body, size in zip(bodies, sizes, strict=True) if 2 * size >= max(sizes)), [])
         return [text for body in bodies for text in body]
     if kind.startswith("multipart/"):
-        raise Unreadable(DAMAGED, "the boundary between its parts is missing")
+        # Its boundary never occurs. An archive that removes attachments leaves such a message, with only its text.
+        if re.search(r"(?im)^(content-type:|--\S{8})", str(part.get_payload())):
+            raise Unreadable(DAMAGED, "the boundary between its parts is missing")
+        kind = "text/plain"
     is_attached = part.get_content_disposition() == "attachment" or (depth > 1 and part.get_filename())
     if is_attached or kind not in ("text/plain", "text/html"):
         source.notes[ATTACHMENTS] += 1
@@ -126,8 +129,10 @@ def _body(part: Message, source: Input, depth: int) -> list[str]:
 
 def _decoded(part: Message, source: Input) -> str:
     data = cast(bytes, part.get_payload(decode=True))
+    encoding = part.get_content_charset("ascii")
     try:
-        return data.decode(part.get_content_charset("ascii").replace("iso-8859-1", "cp1252", 1))
+        # Mail programs that say Latin-1 write Windows-1252.
+        return data.decode("cp1252" if encoding == "iso-8859-1" else encoding)
     except (LookupError, ValueError):  # The message names no encoding, or the wrong one.
         return source.decode(data)
 

@@ -14,6 +14,7 @@ import pypdfium2.raw as pdfium
 from mlx_mlm.data.extraction.base import DAMAGED, ENCRYPTED, GARBLED, SCANNED, Input, Paragraph, Unreadable
 from mlx_mlm.data.extraction.pdf_layout import Line, Page, in_paragraphs
 from mlx_mlm.data.extraction.pdf_margins import remove_margins
+from mlx_mlm.data.extraction.prose import UNSPACED
 
 # PDFium writes a hyphen at the end of a line as U+0002, and leaves out the line break after it.
 _PRINTED_LINE = re.compile(r"[^\r\n\x02]+\x02?")
@@ -86,6 +87,14 @@ def _lines_by_direction(text_page: Any) -> dict[float, list[Line]]:
         pdfium.FPDFText_GetLooseCharBox(text_page, index, rectangle)
         return _upright((rectangle.left, rectangle.bottom, rectangle.right, rectangle.top), turns)
 
+    def is_vertical(first: int, last: int) -> bool:
+        """Chinese and Japanese may run down the page in upright characters."""
+        if not UNSPACED.match(text, first):
+            return False
+        left, top, right, bottom = box(first)
+        last_left, last_top, _, _ = box(last)
+        return abs(last_left - left) < (right - left) / 2 and last_top > (top + bottom) / 2
+
     for printed in _PRINTED_LINE.finditer(text):
         words: list[Line] = []
         for word in _WORD.finditer(text, *printed.span()):
@@ -94,6 +103,8 @@ def _lines_by_direction(text_page: Any) -> dict[float, list[Line]]:
                 pdfium.FPDFText_GetMatrix(text_page, first, matrix)
                 angle = math.atan2(matrix.b, matrix.a) / (math.pi / 2)
                 turns = round(angle) % 4 if abs(angle - round(angle)) < 0.2 else 0.5
+                if turns == 0 and is_vertical(first, printed.end() - 1):
+                    turns = 3
             left, top, right, bottom = box(first)
             last_left, _, last_right, _ = box(last)
             pdfium.FPDFText_GetMatrix(text_page, first, matrix)
@@ -133,10 +144,10 @@ def _is_pagination(text_page: Any, index: int) -> bool:
     """Whether a tagged PDF marks the character as part of a header, a footer or a watermark."""
     item = pdfium.FPDFText_GetTextObject(text_page, index)
     for number in range(pdfium.FPDFPageObj_CountMarks(item) if item else 0):
-        buffer = (ctypes.c_ushort * 16)()
-        size = ctypes.c_ulong()
         mark = pdfium.FPDFPageObj_GetMark(item, number)
-        pdfium.FPDFPageObjMark_GetParamStringValue(mark, b"Type", buffer, ctypes.sizeof(buffer), size)
-        if bytes(buffer).startswith("Pagination".encode("utf-16-le")):
-            return True
+        name = (ctypes.c_ushort * 16)()
+        pdfium.FPDFPageObjMark_GetName(mark, name, ctypes.sizeof(name), ctypes.c_ulong())
+        if bytes(name).startswith("Artifact".encode("utf-16-le")):
+            # PDFium does not give the value of /Type, but only an artifact of pagination has these keys.
+            return any(pdfium.FPDFPageObjMark_GetParamValueType(mark, key) for key in (b"Subtype", b"Attached"))
     return False

@@ -16,6 +16,7 @@ _STARTS_NUMBERED_ITEM = re.compile(r"(\(?(\d{1,2}|[a-z])[.)]|\[\d+\]|[-–*·]) 
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _DOTS_TO_PAGE_NUMBER = re.compile(r"(?:\. ?){5}\s*[\divxlc]+$")
 _COLUMN_WIDTH = 7  # The narrowest line of a column of prose, in heights of its text.
+_CELL_GAP = 4  # Justified text has no gap this wide, in the same unit.
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +31,7 @@ class Line:
     size: float
     index: int
     is_pagination: bool = False
+    has_cells: bool = False
 
     @classmethod
     def of(cls, parts: Sequence["Line"]) -> "Line":
@@ -144,6 +146,10 @@ def _whole_lines(pieces: list[Line]) -> list[Line]:
         else:
             runs.append([piece])
     lines = [Line.of(run) for run in runs]
+    for line, run in zip(lines, runs, strict=True):
+        line.has_cells = any(
+            after.left - piece.right > _CELL_GAP * line.size for piece, after in itertools.pairwise(run)
+        )
     rows = rows_of(lines)
     return [row[0] for row in rows] if len(rows) == len(lines) else lines
 
@@ -236,7 +242,7 @@ def _starts_paragraph(line: Line, after: Line, neighbours: Sequence[Line], spaci
     spacing = spacings.get(round(line.size), 1.3 * line.size)
     if goes_on and _is_full(line, after, neighbours):  # A formula or another font may change the size and spacing.
         return not (distance < 1.7 * spacing and 0.8 * line.size < after.size < 1.25 * line.size)
-    if not line.has_size_of(after) or not 0 < distance < 1.25 * spacing:
+    if line.has_cells or after.has_cells or not line.has_size_of(after) or not 0 < distance < 1.25 * spacing:
         return True
     if _STARTS_NUMBERED_ITEM.match(after.text) and not (_is_full(line, after, neighbours) and not ends_sentence):
         return True

@@ -107,13 +107,12 @@ def _running(
     found = []
     rows = rows_of(group)
     for row in rows:
-        running = []
-        for line in row:
-            is_alone = len(row) == 1 and len(rows) == 1
-            if (
-                is_alone and is_outermost and _PAGE_NUMBER.fullmatch(line.text) and line.size < 1.3 * body_size
-            ) or _recurs(line, page, nearby, body_size):
-                running.append(line)
+        is_alone = is_outermost and len(group) == 1
+        running = [
+            line
+            for line in row
+            if _is_page_number(line, body_size, is_alone=is_alone) or _recurs(line, page, nearby, body_size)
+        ]
         # A header may name the current section, and so be on one page only. The page's number beside it shows it.
         if is_outermost and len(row) <= 3 and offset is not None and _has_number(row, page, nearby, offset, body_size):
             running = row
@@ -122,7 +121,18 @@ def _running(
         found += running
     # Body text recurs too, in forms and letters, but then the rest of its paragraph does not.
     whole_rows = all(not set(row).isdisjoint(found) for row in rows)
-    return found if whole_rows else [line for line in found if _distance_to_edge(line, page) < _OUTER_MARGIN]
+    is_paragraph = len(rows) > 2 and all(round(line.size) == body_size for line in group)
+    return (
+        found
+        if whole_rows and not is_paragraph
+        else [line for line in found if _distance_to_edge(line, page) < _OUTER_MARGIN]
+    )
+
+
+def _is_page_number(line: Line, body_size: int, *, is_alone: bool) -> bool:
+    """A bare number beside other text may be a table's cell, and a large one may number a chapter."""
+    is_named = line.text[0].isupper()
+    return (is_alone or is_named) and line.size < 1.3 * body_size and bool(_PAGE_NUMBER.fullmatch(line.text))
 
 
 def _has_number(row: Group, page: Page, nearby: list[tuple[int, Line]], offset: int, body_size: int) -> bool:

@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 # Scripts that are written with no spaces between words: Thai, Lao, Burmese, Khmer, Chinese and Japanese.
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f"
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f]")
 SOFT_HYPHEN = "\xad"
 
-_UNSPACED_LETTER = re.compile(f"[{UNSPACED}]")
 _LIGATURE = re.compile("[\ufb00-\ufb06\u2f00-\u2fd5]")  # The second range is radicals, which fonts give for characters.
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffc\ufffe\uffff\ud800-\udfff]")
 _BULLET = re.compile(r"^[•◦▪▫■□●○‣⁃∙·\uf000-\uf0ff]+ ?")
@@ -46,7 +45,7 @@ def _unless_encoded(match: re.Match[str]) -> str:
 
 def space_between(before: str, after: str) -> str:
     """What stands for the end of a wrapped line."""
-    return "" if _UNSPACED_LETTER.match(before[-1:]) and _UNSPACED_LETTER.match(after) else " "
+    return "" if UNSPACED.match(before[-1:]) and UNSPACED.match(after) else " "
 
 
 class Spelling:

@@ -8,8 +8,8 @@ from striprtf.striprtf import remove_pict_groups, rtf_to_text
 from mlx_mlm.data.extraction.base import DAMAGED, MAX_DEPTH, TOO_DEEP, Input, Paragraph, Unreadable
 
 _LINE_BREAK = "\u2028"
-# striprtf ends lines and paragraphs alike, and puts a bar after each cell.
-_REPLACED = {"line": r"\u8232 ", "cell": r"\u8232 ", "nestcell": r"\u8232 ", "listtext": r"\*\listtext "}
+# striprtf ends lines and paragraphs alike, puts a bar after each cell, and keeps a list's bullets.
+_REPLACED = dict.fromkeys(("line", "cell", "nestcell"), r"{\uc0\u8232 }") | {"listtext": r"\*\listtext "}
 _CONTROL = re.compile(r"\\(?:([a-z]+)(-?\d+)? ?|.)|[{}]|[\x80-\xff]", re.DOTALL)
 _REMOVED_TEXT = re.compile(r"\{(?:\s|\\[a-z]+-?\d*)*?\\(?:deleted|v)1?(?![a-z\d])([^{}]*)\}")
 _PICTURE = re.compile(r"(?m)^[0-9a-fA-F]{60,}\r?\n")
@@ -36,12 +36,14 @@ def _unless_restored(match: re.Match[str]) -> str:
 
 
 def _prepared(markup: str) -> str:
-    """Check that the groups are closed and not too deep, and rewrite what striprtf would read wrongly."""
-    depth = 0
-    closed = False
-
-    def rewrite(match: re.Match[str]) -> str:
-        nonlocal depth, closed
+    """Check that the groups are closed and not too deep, and rewrite what striprtf would read wrongly or leave out."""
+    body: list[str] = []
+    asides: list[str] = []  # footnotes and text boxes, which go after the body
+    depth = aside_depth = position = 0
+    for match in _CONTROL.finditer(markup):
+        pieces = asides if aside_depth else body
+        pieces.append(markup[position : match.start()])
+        position = match.end()
         token = match.group()
         if token == "{":
             depth += 1
@@ -49,15 +51,16 @@ def _prepared(markup: str) -> str:
                 raise Unreadable(TOO_DEEP)
         elif token == "}":
             depth -= 1
-            closed = closed or depth == 0
+            if depth == 0:
+                return "".join([*body, *asides, "}"])
+            if depth < aside_depth:
+                aside_depth = 0
+                body.append("}")
+        elif match[1] in ("footnote", "shptxt") and not aside_depth and depth > 1:
+            aside_depth = depth
+            asides.append(r"{\par ")
+            continue
         elif token >= "\x80":
-            return f"\\'{ord(token):02x}"  # The library decodes a byte by its font only if it is escaped.
-        elif match[1] in _REPLACED:
-            replacement = _REPLACED[match[1]]
-            return replacement if match[1] == "listtext" else rf"{{\uc0{replacement}}}"
-        return token
-
-    markup = _CONTROL.sub(rewrite, markup)
-    if not closed:
-        raise Unreadable(DAMAGED, "its groups never close")
-    return markup
+            token = f"\\'{ord(token):02x}"  # striprtf decodes a byte by its font only if it is escaped.
+        pieces.append(_REPLACED.get(match[1], token))
+    raise Unreadable(DAMAGED, "its groups never close")

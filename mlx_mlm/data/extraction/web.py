@@ -36,6 +36,7 @@ _SITE_PART = re.compile(
     r"(nav|navbar|navigation|navbox|menu|menubar|sidebar|breadcrumbs?|footer|masthead|pagination|toc)"
     r"|site[-_]?header|(cookies?|consent|gdpr)[-_]?(banner|bar|notice|consent|popup)|ads?|advert(isement)?"
 )
+_NOTE_MARK = re.compile(r"[\d\W]*")
 # XHTML may write an empty element as <title/>, which HTML takes for a start tag that is never closed.
 _SELF_CLOSED = re.compile(r"(?i)<(title|script|style|textarea|iframe)\b[^<>]*/>")
 
@@ -70,6 +71,8 @@ def _rule(element: Element) -> Role | str:
             or not _NOT_PROSE_CLASSES.isdisjoint(attributes.get("class", "").split())
         ):
             return DROP
+    if name == "sup" and element.find("a") is not None and _NOTE_MARK.fullmatch("".join(element.itertext())):
+        return DROP
     return _ELEMENTS.get(name, Role.INLINE)
 
 

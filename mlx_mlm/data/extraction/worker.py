@@ -94,7 +94,8 @@ def _write_entry(job: Job) -> None:
                 for paragraph in reader(source):
                     size += len(paragraph.text)
                     source.check_expansion(size)
-                    if text := tidy(paragraph.text):
+                    text = tidy(paragraph.text)
+                    if any(map(str.isalnum, text)):
                         entry.write(json.dumps([text, paragraph.place], ensure_ascii=False) + "\n")
                 outcome = Outcome(notes=dict(+source.notes))
         except Unreadable as error:

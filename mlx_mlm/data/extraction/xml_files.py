@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from lxml import etree
 
 from mlx_mlm.data.extraction.base import Input, Paragraph
+from mlx_mlm.data.extraction.formats import HTML_START
 from mlx_mlm.data.extraction.office import word_paragraphs
 from mlx_mlm.data.extraction.trees import DROP, XML_OPTIONS, Element, Role, name_of, paragraphs, syntax_error
 from mlx_mlm.data.extraction.web import html_paragraphs, read_html
@@ -36,7 +37,7 @@ _ADDRESS = re.compile(r"[a-z]+:(//|uuid:)\S+|[\d\W_TZ]*|[\da-fA-F-]{32,}")
 def read_xml(source: Input) -> Iterator[Paragraph]:
     """Each child of the root is read as soon as it is complete, so a file of many records need not fit in memory."""
     block = source.stream.read(BLOCK_BYTES)
-    if re.search(rb"(?is)\A(\xef\xbb\xbf)?(\s|<\?.*?\?>|<!--.*?-->){0,99}<(!doctype html|html[\s>])", block[:2000]):
+    if re.match(HTML_START, block):
         source.stream.seek(0)
         yield from read_html(source)
         return
