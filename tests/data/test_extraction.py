@@ -155,7 +155,8 @@ READ = {
         "<!doctype html><title>Site</title><style>p{}</style><header><a href=/>Home</a> Welcome</header><nav>Go</nav>"
         "<div class=sidebar>Popular</div><ul><li><a href=a>About</a><li><a href=b>Contact</a></ul>"
         "<article><header><h1>Tea</h1></header><p>Caf&eacute; au <b>l</b>ait<sup><a href=#1>[1]</a></sup> is\n good."
-        f"<script>alert(1)</script><p hidden>No<p>中文\n换行<img src='data:image/png;base64,{ENCODED}'><pre>{ENCODED}</pre>"
+        f"<script>alert(1)</script><p hidden>No<p>中文\n换行"
+        f"<img src='data:image/png;base64,{ENCODED}'><pre>{ENCODED}</pre>"
         "<table><tr><td>a<td>b</table></article><footer>Copyright</footer>",
         ["Tea", "Café au lait is good.", "中文换行", "a b"],
     ),

@@ -14,7 +14,7 @@ from mlx_mlm.data.files import BLOCK_BYTES
 
 # Names that JATS, TEI, DocBook and DITA share, in lower case.
 _PARAGRAPHS = {"p", "para", "simpara", "paragraph", "title", "subtitle", "head", "heading", "l", "td", "th", "cell"}
-_PARAGRAPHS |= {"article-title", "abstracttext", "articletitle", "term", "attrib", "verse-line", "ab"}
+_PARAGRAPHS |= {"article-title", "abstracttext", "articletitle", "term", "attrib", "verse-line", "ab", "s"}
 _BLOCKS = {"list", "list-item", "item", "li", "listitem", "sec", "section", "div", "fig", "table", "table-wrap"}
 _BLOCKS |= {"caption", "def", "def-item", "disp-quote", "boxed-text"}
 _ELEMENTS: dict[str, Role | str] = {
@@ -27,9 +27,10 @@ _ELEMENTS: dict[str, Role | str] = {
 _ARTICLE_FRONT = ("front", "front-stub", "article-meta", "book-meta", "book-part-meta")
 _KEPT_IN_FRONT = ("article-meta", "title-group", "book-title-group", "abstract", "trans-abstract")
 _NOT_ARTICLE_PROSE = {"ref-list", "label", "object-id", "alt-title", "disp-formula", "permissions", "processing-meta"}
-_NUMBERS = re.compile(r"[\d\W]*[a-z*†‡]?\W*")
+_NUMBERS = re.compile(r"(?!.*\d{4})[\d\W]*[a-z]?\W*")  # A year is part of a citation in words.
 _CITATION = "\ufdd0"  # A character that text never has. It marks the place of a citation until its brackets are gone.
-_CITATIONS = re.compile(rf" ?[\[(] ?(?:{_CITATION}[ ,;–−-]*)+[\])]|{_CITATION}(?:[ ,;–−-]*{_CITATION})*")
+_RUN = f"{_CITATION}(?:[ ,;–−-]{{0,3}}{_CITATION}){{0,99}}"
+_CITATIONS = re.compile(rf" ?[\[(] ?{_RUN} ?[\])]| ?{_RUN}(?!\w)|{_RUN}")
 _ESCAPED_HTML = re.compile(r"(?i)</(p|div|a|b|i|em|strong|span|li|h\d)>|<(br|p|img\s[^<>]*) ?/?>")
 _ADDRESS = re.compile(r"[a-z]+:(//|uuid:)\S+|[\d\W_TZ]*|[\da-fA-F-]{32,}")
 
@@ -56,7 +57,7 @@ def read_xml(source: Input) -> Iterator[Paragraph]:
                     root.remove(record)
         yield from _prose(parser.close())
     except etree.XMLSyntaxError as error:
-        raise syntax_error(error.msg) from None
+        raise syntax_error(f"{error.msg}; --format text reads it with its tags") from None
 
 
 def _is_collection(root: Element) -> bool:
@@ -105,7 +106,7 @@ class _Rule:
         is_inline = parent in self.in_paragraph
         if role == DROP and name == "annotation" and not is_inline and element.find("location") is None:
             role = None  # Only in a formula, or in BioC, does an annotation repeat the text.
-        if role is None or (is_inline and name in ("term", "title")):
+        if role is None or (is_inline and name in ("term", "title", "s")):
             role = Role.INLINE if is_inline else Role.BLOCK
         if len(element) and (role is Role.INLINE or _has_own_text(element) or _is_styled_paragraph(element, name)):
             self.in_paragraph.add(element)
@@ -114,7 +115,7 @@ class _Rule:
 
 def _is_styled_paragraph(element: Element, name: str) -> bool:
     """Whether a paragraph with no text of its own is made of styled runs, and not of sentences or fields."""
-    return name.lower() in _PARAGRAPHS - {"head"} and all(name_of(child) not in ("s", "w") for child in element)
+    return name.lower() in _PARAGRAPHS - {"head"} and all(name_of(child) != "s" for child in element)
 
 
 def _is_jats(article: Element) -> bool:
