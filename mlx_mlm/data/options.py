@@ -57,7 +57,7 @@ class ReadOptions(Settings):
 
     split_by: str = setting(
         "auto",
-        "What a document is. auto: a line of plain text; a paragraph of hard-wrapped text, Markdown, PDF, Word and so on.",
+        "What a document is. auto: a line of plain text; a paragraph of hard-wrapped text, Markdown, PDF or Word.",
         choices=("auto", "line", "paragraph", "file"),
     )
     text_field: str | None = setting(

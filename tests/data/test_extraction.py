@@ -101,6 +101,12 @@ READ = {
         [f"Patient {n} went home today." for n in (1, 2, 3)],
     ),
     "same-pages.pdf": (pdf([report_page(n, *lines(BODIES[:1])) for n in (1, 2, 3)]), BODIES[:1] * 3),
+    "high.pdf": (
+        pdf([[line(f"This is page {n} of my story.", 72, 760)] for n in (1, 2)]),
+        ["This is page 1 of my story.", "This is page 2 of my story."],
+    ),
+    "high-copies.pdf": (pdf([lines([*LEFT[:2], "at dawn."], y=760)] * 2), [" ".join([*LEFT[:2], "at dawn."])] * 2),
+    "high-single.pdf": (pdf([[line("No remarks", 72, 760)]] * 2), ["No remarks"] * 2),
     "headings.pdf": (
         pdf([[line(f"Chapter {n}", 72, 720, 18), *lines([body], y=680)] for n, body in enumerate(BODIES, 1)]),
         [text for n, body in enumerate(BODIES, 1) for text in (f"Chapter {n}", body)],
@@ -217,6 +223,11 @@ READ = {
     "pasted.eml": (
         mail("Hi", f"Before.\n\n{ENCODED}\nbegin 644 a.gif\nM1TE&.#EA\n`\nend\nAfter.\n"),
         ["Hi", "Before.", "After."],
+    ),
+    "log.eml": (mail("Hi", "\x1b[32mPassed\x1b[0m"), ["Hi", "Passed"]),
+    "classic.mbox": (
+        (SEPARATOR + mail("Hi", "From 9 to 10:30\nwe meet.")).replace(b"\n", b"\r"),
+        ["Hi", "From 9 to 10:30 we meet."],
     ),
     "inbox.mbox": (
         SEPARATOR + MESSAGE + b"\n" + SEPARATOR + mail("Two", "Hello.\n\nFrom here on, all is well.\n"),

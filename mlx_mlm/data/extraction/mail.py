@@ -3,6 +3,8 @@
 import codecs
 import email
 import email.policy
+import io
+import itertools
 import re
 from collections.abc import Iterator
 from email.message import Message
@@ -20,7 +22,8 @@ from mlx_mlm.data.extraction.base import (
 )
 from mlx_mlm.data.extraction.web import html_paragraphs
 
-_SEPARATOR = re.compile(rb"From (\S* .*\d:\d\d|\S*\s*$)")
+_SEPARATOR = re.compile(r"(\xef\xbb\xbf)?From (\S* .*\d:\d\d|\S*\s*$)")
+_HEADER = re.compile(r"[\w-]+:")
 _EMLX_LENGTH = re.compile(rb"(\d{1,12}) *\r?\n")
 _QUOTE_MARKS = re.compile(r"^(?:> ?)+")
 _ENCRYPTED_TYPES = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
@@ -56,17 +59,17 @@ def read_mailbox(source: Input) -> Iterator[Paragraph]:
 
 def _messages(stream: BinaryIO) -> Iterator[bytes]:
     """The standard library's reader would also cut a message at a sentence that begins with "From"."""
-    lines: list[bytes] = []
-    for line in stream:
-        line = line.removeprefix(codecs.BOM_UTF8)
-        if _SEPARATOR.match(line):
+    text = io.TextIOWrapper(stream, "latin-1")  # This keeps every byte, and accepts every kind of line end.
+    lines: list[str] = []
+    for line, after in itertools.pairwise(itertools.chain(text, [""])):
+        if _SEPARATOR.match(line) and _HEADER.match(after):
             if lines:
-                yield b"".join(lines)
+                yield "".join(lines).encode("latin-1")
             lines = []
         elif lines or line.strip():
-            lines.append(line[1:] if line.startswith(b">From ") else line)
+            lines.append(line[1:] if line.startswith(">From ") else line)
     if lines:
-        yield b"".join(lines)
+        yield "".join(lines).encode("latin-1")
 
 
 def _message(data: bytes, source: Input) -> list[str]:

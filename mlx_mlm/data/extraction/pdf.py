@@ -30,12 +30,11 @@ def read_pdf(source: Input) -> Iterator[Paragraph]:
         locked = error.err_code in (pdfium.FPDF_ERR_PASSWORD, pdfium.FPDF_ERR_SECURITY)
         raise Unreadable(ENCRYPTED if locked else DAMAGED) from None
     pages = []
-    pictured = set()
     skipped: Counter[str] = Counter()
     try:
         for number in range(1, len(document) + 1):
             try:
-                page, has_picture = _page(document, number)
+                page = _page(document, number)
             except pypdfium2.PdfiumError:
                 skipped[DAMAGED] += 1
                 continue
@@ -44,12 +43,10 @@ def read_pdf(source: Input) -> Iterator[Paragraph]:
                 skipped[GARBLED] += 1
                 continue
             pages.append(page)
-            if has_picture:
-                pictured.add(number)
     finally:
         document.close()
     remove_margins(pages)
-    skipped[SCANNED] = sum(not page.lines and page.number in pictured for page in pages)
+    skipped[SCANNED] = sum(not page.lines and page.has_picture for page in pages)
     if skipped.total() and not any(page.lines for page in pages):
         raise Unreadable(skipped.most_common(1)[0][0])
     for cause, count in skipped.items():
@@ -57,8 +54,8 @@ def read_pdf(source: Input) -> Iterator[Paragraph]:
     return in_paragraphs(pages)
 
 
-def _page(document: Any, number: int) -> tuple[Page, bool]:
-    """The page, turned so that most of its text is upright, and whether it has a picture with little or no text."""
+def _page(document: Any, number: int) -> Page:
+    """The page, turned so that most of its text is upright."""
     page = document[number - 1]
     try:
         text_page = page.get_textpage()
@@ -70,7 +67,7 @@ def _page(document: Any, number: int) -> tuple[Page, bool]:
             line.is_pagination = _is_pagination(text_page.raw, line.index)
         has_picture = len(lines) < 10 and any(page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]))
         turned = [line for others in directions.values() for line in others]
-        return Page(number, top, bottom, lines, turned), has_picture
+        return Page(number, top, bottom, lines, turned, has_picture)
     finally:
         page.close()
 

@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mlx_mlm.data.extraction.base import Paragraph
 from mlx_mlm.data.extraction.prose import SOFT_HYPHEN, Spelling, space_between
@@ -65,7 +65,8 @@ class Page:
     top: float
     bottom: float
     lines: list[Line]
-    turned: list[Line] = field(default_factory=list)
+    turned: list[Line]
+    has_picture: bool  # known only for a page with little or no text
 
 
 def rows_of(lines: Sequence[Line]) -> list[list[Line]]:

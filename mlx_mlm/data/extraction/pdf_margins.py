@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from mlx_mlm.data.extraction.pdf_layout import ENDS_SENTENCE, Line, Page, rows_of
 
 _MARGIN = 0.2  # The share of a page's height, at each end, in which such text may be.
-_OUTER_MARGIN = 0.075  # No body text is printed this near the edge.
+_OUTER_MARGIN = 0.075  # Body text is seldom printed this near the edge.
 _NEARBY = 4  # pages
 _MOST_ROWS = 4
 _NUMBER = re.compile(r"\d{1,9}")
@@ -34,6 +34,7 @@ def remove_margins(pages: Sequence[Page]) -> None:
     outer = [[line for groups in both for group in groups for line in group] for both in edges]
     offset = _numbering_offset(pages, outer)
     stamps = Counter(text for page in pages for text in {line.text for line in page.turned})
+    bodies = []
     for index, page in enumerate(pages):
         nearby = [
             (page.number - pages[other].number, line)
@@ -48,20 +49,33 @@ def remove_margins(pages: Sequence[Page]) -> None:
                 removed.update(running)
                 if not removed.issuperset(group):
                     break
-        body = [line for line in page.lines if line not in removed]
-        # If a page has nothing else, its text is a header only if it lies where no body does.
-        page.lines = body or [line for line in page.lines if not _is_certainly_margin(line, page)]
+        bodies.append([line for line in page.lines if line not in removed])
+    has_body = any(bodies)
+    for page, body in zip(pages, bodies, strict=True):
+        page.lines = body or _text_of_short_page(page, may_be_blank=has_body or page.has_picture)
         page.turned = [line for line in page.turned if stamps[line.text] <= max(1, len(pages) / 2)]
+
+
+def _text_of_short_page(page: Page, *, may_be_blank: bool) -> list[Line]:
+    """For a page on which everything recurs. Some of that may be its own text."""
+    lines = [line for line in page.lines if not line.is_pagination and not _PAGE_NUMBER.fullmatch(line.text)]
+    inner = [line for line in lines if _distance_to_edge(line, page) >= _OUTER_MARGIN]
+    if not inner:
+        return [] if may_be_blank else lines
+    # A paragraph may begin in the outer margin.
+    for line in sorted(set(lines) - set(inner), key=lambda line: -_distance_to_edge(line, page)):
+        if any(line.has_size_of(other) and not _are_apart(line, other) for other in inner):
+            inner.append(line)
+    return inner
+
+
+def _are_apart(line: Line, other: Line) -> bool:
+    return abs(other.middle - line.middle) > 1.7 * min(line.size, other.size)
 
 
 def _distance_to_edge(line: Line, page: Page) -> float:
     """As a share of the page's height."""
     return min(line.middle - page.top, page.bottom - line.middle) / max(1.0, page.bottom - page.top)
-
-
-def _is_certainly_margin(line: Line, page: Page) -> bool:
-    is_number = bool(_PAGE_NUMBER.fullmatch(line.text))
-    return line.is_pagination or is_number or _distance_to_edge(line, page) < _OUTER_MARGIN
 
 
 def _groups(page: Page, *, from_top: bool) -> Iterator[Group]:
@@ -80,8 +94,7 @@ def _groups(page: Page, *, from_top: bool) -> Iterator[Group]:
             return
         group += row
         inner = rows[index + 1][0] if index + 1 < len(rows) else None
-        is_apart = inner is None or abs(inner.middle - line.middle) > 1.7 * min(line.size, inner.size)
-        if is_apart or distance < _OUTER_MARGIN:
+        if inner is None or _are_apart(line, inner) or (distance < _OUTER_MARGIN and not inner.has_size_of(line)):
             yield group
             group = []
 
@@ -122,11 +135,10 @@ def _running(
     # Body text recurs too, in forms and letters, but then the rest of its paragraph does not.
     whole_rows = all(not set(row).isdisjoint(found) for row in rows)
     is_paragraph = len(rows) > 2 and all(round(line.size) == body_size for line in group)
-    return (
-        found
-        if whole_rows and not is_paragraph
-        else [line for line in found if _distance_to_edge(line, page) < _OUTER_MARGIN]
-    )
+    if whole_rows and not is_paragraph:
+        return found
+    small = [line for line in found if line.size < 0.95 * body_size or _PAGE_NUMBER.fullmatch(line.text)]
+    return [line for line in small if _distance_to_edge(line, page) < _OUTER_MARGIN]
 
 
 def _is_page_number(line: Line, body_size: int, *, is_alone: bool) -> bool:
@@ -166,6 +178,6 @@ def _recurs(line: Line, page: Page, nearby: list[tuple[int, Line]], body_size: i
             names_page = bool(re.search(r"(?i)\b(page|página|pagina|seite|p\.)|[页頁|]", line.text))
             is_smaller = line.size < 0.95 * body_size
             is_footer = line.middle > (page.top + page.bottom) / 2
-            if is_outer or is_smaller or (not is_sentence and (names_page or is_footer or pattern == "0")):
+            if is_smaller or (not is_sentence and (is_outer or names_page or is_footer or pattern == "0")):
                 return True
     return False

@@ -11,7 +11,7 @@ UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u34
 SOFT_HYPHEN = "\xad"
 
 _LIGATURE = re.compile("[\ufb00-\ufb06\u2f00-\u2fd5]")  # The second range is radicals, which fonts give for characters.
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffc\ufffe\uffff\ud800-\udfff]")
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffc\ufffe\uffff\ud800-\udfff]")
 _BULLET = re.compile(r"^[•◦▪▫■□●○‣⁃∙·\uf000-\uf0ff]+ ?")
 # A long run of base64 or hex, or at least two lines of it. Sequences of DNA or protein have no digits.
 _ENCODED = re.compile(
