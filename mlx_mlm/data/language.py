@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from mlx_mlm.data.files import Notes
+from mlx_mlm.data.files import File, Notes
 
 WARNING_SHARE = 0.2
 _FEWEST_SAMPLES = 20
@@ -49,6 +50,17 @@ class LanguageCheck:
                 f"about {share:.0%} of the text is not language ({named}); the worst",
                 advice="A model treats it like any other text, so remove it unless you want that.",
             )
+
+
+def check_examples(examples: Iterable[tuple[File, Sequence[str]]], files: Sequence[File], name: str) -> None:
+    """Give the warning for texts that have been read already, each with its one of ``files``."""
+    check, notes = LanguageCheck(), Notes()
+    numbers = {file.path: number for number, file in enumerate(files)}
+    for file, texts in examples:
+        for text in texts:
+            check.add(text, numbers.get(file.path, 0))
+    check.report(notes)
+    notes.show(files, name)
 
 
 def _kind(window: str) -> str | None:

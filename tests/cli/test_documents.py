@@ -24,3 +24,10 @@ def test_each_document_in_the_folder_of_a_class_is_one_example(tmp_path):
     found = mlx_mlm.inspect(data=[str(tmp_path)], task="classify")
     assert (found.examples, sorted(found.labels)) == (4, ["bills", "letters"])
     assert [count for reason, count in found.skipped.items() if "encrypted" in reason] == [1]
+
+
+def test_labelled_texts_that_are_not_language_get_a_warning(tmp_path, caplog):
+    rows = [f'<div class="row"><b id="n{number}">Tea is good</b></div>\t{"ab"[number % 2]}' for number in range(60)]
+    (tmp_path / "a.tsv").write_text("\n".join(["text\tlabel", *rows]))
+    mlx_mlm.inspect(data=[str(tmp_path / "a.tsv")], task="classify")
+    assert "100% of the text is not language (markup)" in caplog.text

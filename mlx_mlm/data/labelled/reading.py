@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.data.files import File, Notes, printable, reading_errors
+from mlx_mlm.data.language import check_examples
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, training_files
 
 log = logging.getLogger(__name__)
@@ -153,6 +154,7 @@ def _read_part(files: Sequence[File], name: str, use: str, reading: Reading, rea
     items = list(itertools.islice(read_files(files, name, reader, "are no examples", notes=notes), MAX_ITEMS + 1))
     if len(items) > MAX_ITEMS:
         raise too_many(name)
+    check_examples(((item.file, item.texts) for item in items), files, name)
     return Part(name, use, files, notes, items)
 
 
