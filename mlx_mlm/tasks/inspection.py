@@ -5,7 +5,7 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from mlx_mlm.common.progress import progress
 from mlx_mlm.common.settings import PathLike, declarations
 from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.labelled.checks import Finding, findings
-from mlx_mlm.data.labelled.reading import Item, Reader, read_training
+from mlx_mlm.data.labelled.reading import Item, Reader, Reading, ReadResult, read_training
 from mlx_mlm.data.observing import FileReport, Observer, Samples, TextCounts, shortened, spread
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, training_files
@@ -188,14 +188,20 @@ class _Inspector:
                 self.samples.add(sample | {"label": reading.shown(item)})
         result.held_out = len(found.items.valid)
         result.findings = findings(reading, found)
+        if settings.data_checks and result.findings and result.findings[0].stops:
+            with suppress(MlxMlmError):  # A run stops at the finding, before any fault of the labels.
+                self._describe_labels(reading, found)
+            raise result.findings[0].error()
+        self._describe_labels(reading, found)
+        reading.check(found.items)
+
+    def _describe_labels(self, reading: Reading, found: ReadResult) -> None:
+        result, given = self.result, found.items.given
         if (labels := reading.labels(given)) and isinstance(labels[0], float):
             result.amounts = spread(Counter(labels))
         result.labels = reading.classes(given)
         if held_out := [item for part in found.parts if part.use == HELD_OUT for item in part.items]:
             result.findings += _unseen_labels(result.labels, reading.classes(given + held_out))
-        if settings.data_checks and result.findings and result.findings[0].stops:
-            raise result.findings[0].error()
-        reading.check(found.items)
 
 
 def _unseen_labels(training: dict[str, int], everywhere: dict[str, int]) -> Iterator[Finding]:
