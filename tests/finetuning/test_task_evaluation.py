@@ -42,7 +42,7 @@ def test_eval_tells_the_task_and_repeats_the_figures_of_the_run(tiny_of, tmp_pat
     expected = result.after | {"examples": 40 if task == "rerank" else 20}
     found = json.loads(CliRunner().invoke(main, flags).stdout)
     by_class = [found.pop(key, None) for key in ("per_class", "confusion_matrix", "confusions", "mistakes")]
-    assert (None not in by_class) == ("macro_f1" in found)
+    assert (None not in by_class) == ("macro_f1" in found or task == "ner")
     if dtype == "float32":
         assert found == pytest.approx(expected, abs=1e-4)
     else:  # Rounding can change a ranking.
