@@ -150,7 +150,7 @@ def test_a_folder_may_have_a_file_for_each_task(tmp_path):
 
 
 def test_rows_that_nobody_accepted_are_counted_by_reason(tmp_path):
-    answers = ["accept", "reject", "reject", "ignore"]
+    answers = ["accept", "reject", "Reject", "ignore", "maybe"]
     rows = [{"text": f"Text {n} is here.", "label": "a", "answer": answer} for n, answer in enumerate(answers)]
     (tmp_path / "a.jsonl").write_text(jsonl(rows))
     tasks = [
@@ -164,6 +164,7 @@ def test_rows_that_nobody_accepted_are_counted_by_reason(tmp_path):
     assert {reason.split()[-1]: count for reason, count in found.skipped.items()} == {
         "rejected": 2,
         "ignored": 1,
+        "ignore": 1,
         "annotation": 1,
         "cancelled": 1,
     }

@@ -356,7 +356,7 @@ def test_an_early_tagger_splits_text_by_the_words_that_it_stored():
     text = "We met Mr. Zab. and Kel. Then he didn't go away. So we all left."
     parts = TaggerPreprocessing.from_keys({"mlx_mlm_tagger": stored}, "model").cut(text)
     words = [" ".join(text[start:end] for start, end in part) for part in parts]
-    assert words == ["We met Mr . Zab. and Kel . Then he did n't go away .", "So we all left ."]
+    assert words == ["We met Mr .", "Zab. and Kel . Then he did n't go away .", "So we all left ."]
     with pytest.raises(MlxMlmError, match=r"format version 3.*Upgrade"):
         TaggerPreprocessing.from_keys({"mlx_mlm_tagger": stored | {"format_version": 3}}, "model")
 

@@ -104,16 +104,19 @@ def _answer(record: dict[str, Any]) -> str:
 
 def _is_prodigy(sample: Sequence[dict[str, Any]]) -> bool:
     """A column of accept and reject may be the label itself, so something else must be annotated."""
-    answers = {_answer(record) for record in sample} - {""}
+    answers = [answer for record in sample if (answer := _answer(record))]
+    is_judged = 2 * sum(answer in _ANSWERS for answer in answers) > len(answers)
     marks = ("label", "spans", "accept", "_task_hash", "_input_hash")
-    return bool(answers) and answers <= set(_ANSWERS) and any(key in record for record in sample for key in marks)
+    return is_judged and any(key in record for record in sample for key in marks)
 
 
 def _prodigy_rows(record: dict[str, Any]) -> Iterator[Row]:
-    fields = _without(record, "answer", "spans", "accept", "label", "options", "tokens", "versions", "config")
+    fields = _without(record, "answer", "spans", "accept", "label", "options", "versions", "config")
+    if _objects(record.get("tokens")):
+        del fields["tokens"]
     if (answer := _answer(record)) != "accept":
         reasons = {"reject": "that were rejected", "ignore": "that were ignored", "": "that have no answer"}
-        yield Row(fields, [], reasons[answer])
+        yield Row(fields, [], reasons.get(answer, "whose answer is not accept, reject or ignore"))
         return
     who = record.get("_annotator_id") or record.get("_session_id")
     opinion = Opinion(who and str(who), time=str(record.get("_timestamp") or ""))
@@ -129,13 +132,11 @@ def _prodigy_rows(record: dict[str, Any]) -> Iterator[Row]:
         opinion.labels["accept"] = [numbered.get(each) or each for each in chosen]
     elif chosen is not None or "label" in record:
         fields["label"] = record.get("label") if chosen is None else chosen
-    style = (record.get("config") or {}).get("choice_style") if isinstance(record.get("config"), dict) else None
-    key = (
-        (str(record["_task_hash"]), str(record.get("text")), str(fields.get("label")))
-        if who and "_task_hash" in record
-        else None
-    )
-    yield Row(fields, [opinion], key=key, is_multiple=style == "multiple")
+    config = record.get("config")
+    row = Row(fields, [opinion], is_multiple=isinstance(config, dict) and config.get("choice_style") == "multiple")
+    if who and "_task_hash" in record:
+        row.key = repr([record["_task_hash"], record.get("text"), fields.get("label")])
+    yield row
 
 
 def _is_doccano(sample: Sequence[dict[str, Any]]) -> bool:
@@ -145,7 +146,8 @@ def _is_doccano(sample: Sequence[dict[str, Any]]) -> bool:
         by_user = any("label" in each and "user" in each for each in _objects(record.get("annotations")))
         has_data = "id" in record and isinstance(record.get("data"), str) and isinstance(record.get("label"), list)
         has_intents = isinstance(record.get("cats"), list) and "entities" in record
-        is_marked = "annotation_approver" in record or ("Comments" in record and "id" in record and "text" in record)
+        has_comments = "id" in record and str(record.get("Comments")).startswith("[")
+        is_marked = "annotation_approver" in record or has_comments
         return by_user or has_intents or is_marked or (has_data and "text" not in record)
 
     return any(map(is_export, sample))
@@ -228,11 +230,10 @@ def _spacy_rows(record: dict[str, Any]) -> Iterator[Row]:
         yield from map(_spacy_paragraph, record.get("paragraphs", [record]))
         return
     opinion = Opinion(labels=_categories(record.get("cats") or {}))
-    groups = record["spans"] if isinstance(record.get("spans"), dict) else {"spans": record.get("spans")}
+    spans = record.get("spans")
+    groups = {f"spans.{name}": own for name, own in spans.items()} if isinstance(spans, dict) else {"spans": spans}
     named = {name: record[name] for name in ("entities", "ents") if record.get(name)}
-    opinion.entities = named or {f"spans.{name}": spans for name, spans in groups.items() if spans}
-    if "spans.spans" in opinion.entities:
-        opinion.entities = {"spans": record["spans"]}
+    opinion.entities = named or {name: own for name, own in groups.items() if own}
     fields = _without(record, "cats", "entities", "ents", "tokens", "sents")
     yield Row(fields, [opinion], is_multiple=_has_none(opinion))
 

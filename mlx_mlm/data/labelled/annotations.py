@@ -16,6 +16,7 @@ Wanted = Literal["labels", "entities", "texts"]
 Rows = list[tuple[int, Row]]
 
 _MAJORITY, _LATEST = "majority", "latest"
+_OWN_COLUMNS = ("entities", "label", "labels", "tags", "ner_tags")  # in which a text's own fields may have entities
 
 
 def plain_records(
@@ -30,8 +31,11 @@ def plain_records(
     found = itertools.chain(sample, found)
     objects = [record for _, record in sample if isinstance(record, dict)]
     tool = TOOLS.get(options.format or "") or next((each for each in TOOLS.values() if each.matches(objects)), None)
-    if tool is TOOLS["prodigy"] and getattr(options, "label_field", None) == "answer":
+    label_field = getattr(options, "label_field", None) or ""
+    if label_field == "answer" and tool is TOOLS["prodigy"]:
         tool = None  # The answer is the label.
+    if label_field.startswith("cats.") and tool is TOOLS["spacy"]:
+        tool = None  # The score of one category is the label.
     if wanted == "texts":
         if tool is TOOLS["spacy"] and not any("text" in record for record in objects):
             return ((line, row.fields) for line, row in _rows(file, found, tool))
@@ -137,7 +141,7 @@ class _Export:
         for (line, row, opinion), value in zip(chosen, values, strict=True):
             if self.has_spans and value is None:
                 self.notes.add("skipped rows whose tags are not all known", line=line)
-            elif self.names or (self.has_spans and not self.others):
+            elif self.names or (self.has_spans and not self.others and row.fields.keys().isdisjoint(_OWN_COLUMNS)):
                 if is_single and isinstance(value, list):
                     value = value[0] if value else None
                 if self.as_answers:

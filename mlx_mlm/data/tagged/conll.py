@@ -93,9 +93,8 @@ def find_columns(
         word_at = _chosen(file, word, "--text-field", header, width, [*usual[1], *word_candidates][0])
         if word_at == tag_at:
             raise MlxMlmError(f"Column {tag_at + 1} of {file.name} cannot be both the words and the tags.")
-        sentence_at = next(
-            (names.index(name) for name in SENTENCES if name in names[:word_at] + names[word_at + 1 :]), None
-        )
+        ids = [names.index(name) for name in SENTENCES if name in names]
+        sentence_at = next((i for i in ids if i != word_at), None)
         return Columns(delimiter, width, word_at, tag_at, sentence_at, header, frozenset(columns[tag_at]))
     return None
 

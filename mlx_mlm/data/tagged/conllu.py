@@ -22,11 +22,12 @@ Token = tuple[int, dict[str, str]]  # a line, and its cells and the entries of i
 
 
 def is_conllu(sample: Sequence[str]) -> bool:
-    """Whether the columns are declared; or else most lines have an ID and at least ten columns."""
+    """Whether the columns are declared; or there is no header, and most lines have ten, with an ID and a word."""
     if any(_DECLARATION.match(line) for line in sample[:20]):
         return True
     rows = [line.split("\t") for line in sample if line.strip() and not line.startswith("#")]
-    return 2 * sum(len(row) >= len(_COLUMNS) and bool(_ID.fullmatch(row[0])) for row in rows) > len(rows)
+    fitting = [len(row) >= len(_COLUMNS) and bool(_ID.fullmatch(row[0])) and not row[1].isdecimal() for row in rows]
+    return 2 * sum(fitting) > len(rows) and bool(_ID.fullmatch(rows[0][0]))
 
 
 def read_conllu(

@@ -34,8 +34,11 @@ class Row(NamedTuple):
 Way = tuple[str, ...]  # the words of --offsets; none for characters from 0
 
 
-def checked_spans(file: File, rows: Sequence[Row], given: str | None, notes: Notes) -> list[list[Span]]:
-    """Each row's entities, in characters from 0. ``given`` is --offsets. Without it, the rows decide how they count."""
+def checked_spans(file: File, rows: Sequence[Row], given: str | None, notes: Notes, *, stop: bool) -> list[list[Span]]:
+    """Each row's entities, in characters from 0. ``given`` is --offsets. Without it, the rows decide how they count.
+
+    With ``stop``, it is an error if entities cut words in most rows.
+    """
     way = tuple(word for word in given.split(",") if word != "characters") if given else _detected(file, rows)
     if way and not given:
         notes.add(f"converted offsets that {_described(way)} (--offsets overrides)")
@@ -47,7 +50,7 @@ def checked_spans(file: File, rows: Sequence[Row], given: str | None, notes: Not
         unquoted = (span for marked, span in zip(row.entities, spans, strict=True) if marked.quote is None)
         cut += [(row, span) for span in unquoted if _cuts_word(row.text, span)][:1]
     marked_rows = sum(bool(row.entities) for row in rows)
-    if not given and len(cut) >= _FEW and 2 * len(cut) > marked_rows:
+    if stop and not given and len(cut) >= _FEW and 2 * len(cut) > marked_rows:
         row, span = cut[0]
         raise file.error(
             row.line,

@@ -17,8 +17,8 @@ from mlx_mlm.data.labelled.reading import NO_TEXT, Item, Items, Reading
 from mlx_mlm.data.sources import Source
 from mlx_mlm.data.tagged import conll, offsets
 from mlx_mlm.data.tagged.detection import SPANS
-from mlx_mlm.data.tagged.standoff import Document, brat_documents
-from mlx_mlm.data.tagged.tags import MAX_TYPE_LENGTH, Span, spans_of, usual_spellings
+from mlx_mlm.data.tagged.standoff import BRAT_SUFFIX, Document, brat_documents
+from mlx_mlm.data.tagged.tags import MAX_TYPE_LENGTH, OUTSIDE, Span, spans_of, usual_spellings
 from mlx_mlm.tasks.ner import NerSettings
 from mlx_mlm.tasks.ner.examples import Annotation, learnable, training_words
 from mlx_mlm.tasks.ner.words import is_blank, joined_bounds, normalized_word
@@ -37,7 +37,7 @@ Sentences = Iterable[tuple[int, Sequence[conll.Word]]]  # each with its line
 def reading(settings: NerSettings) -> Reading:
     return Reading(
         lambda file, notes: annotated_texts(file, notes, settings),
-        arrange=_with_brat_documents,
+        arrange=_with_brat_documents if settings.format in (None, "brat") else lambda source: source,
         group=training_words,
         labels=lambda items: [tuple(span._replace(line=0) for span in item.value.entities) for item in items],
         check=_check_entities,
@@ -69,7 +69,7 @@ def annotated_texts(file: File, notes: Notes, settings: NerSettings) -> Iterator
             file, ((line, each.words) for line, each in table if isinstance(each, conll.Sentence)), names, notes
         )
     if isinstance(first, Document):
-        return _from_spans(table, ("text",), ("entities",), settings.offsets)
+        return _from_spans(table, ("text",), ("entities",), settings)
     label = table.named("labels", "--label-field", settings.label_field, (*conll.TAGS[:2], *SPANS, *conll.TAGS[2:]))
     # The first records may have no entities at all.
     label = label or next((table.choose("labels", key) for key in table.columns if key[-1] in SPANS), None)
@@ -80,7 +80,7 @@ def annotated_texts(file: File, notes: Notes, settings: NerSettings) -> Iterator
     text = table.named("text", "--text-field", settings.text_field, TEXT if by_spans else (*conll.WORDS, *TEXT))
     text = text or table.only("text", "--text-field", table.free(is_prose) or table.free(has_words))
     if by_spans:
-        return _from_spans(table, text, label, settings.offsets)
+        return _from_spans(table, text, label, settings)
     has_word_rows = not annotations and all(len(str(value).split()) == 1 for value in table.columns[label])
     sentences = _word_rows(table, text, label) if has_word_rows else _sentence_rows(table, text, label)
     return _from_tags(file, sentences, names or formats.class_names(file, label), notes)
@@ -142,8 +142,11 @@ def _from_tags(file: File, sentences: Sentences, names: Sequence[str], notes: No
     named = {tag: names[int(tag)] if _NUMBER.fullmatch(tag) and 0 <= int(tag) < len(names) else tag for tag in written}
     spellings = usual_spellings([*named.values(), *names[:1]])
     usual = {tag: spellings[name] for tag, name in named.items() if name in spellings}
-    if any(spelling == f"I-{name}" for name, spelling in spellings.items()):
+    if any(usual.get(tag) == f"I-{name}" for tag, name in named.items()):
         notes.add("read bare types as tags, so neighbouring words of one type are one entity", warning=False)
+        first, *others = (tag for _, words in sentences for _, _, tag in words)
+        if usual.get(first) != OUTSIDE and first not in others:
+            notes.add("the first word has a type that no other has (if its row is a header, call it word and tag)")
     for line, words in sentences:
         if wrong := next((word for word in words if word[2] not in usual), None):
             raise file.error(wrong[0], _not_a_tag(wrong[2], names))
@@ -181,7 +184,7 @@ def _not_a_tag(tag: str, names: Sequence[str]) -> str:
     )
 
 
-def _from_spans(table: Table, text: Key, label: Key, counting: str | None) -> Iterator[Item]:
+def _from_spans(table: Table, text: Key, label: Key, settings: NerSettings) -> Iterator[Item]:
     file, notes = table.file, table.notes
     rows = []
     for line, record in table:
@@ -191,7 +194,8 @@ def _from_spans(table: Table, text: Key, label: Key, counting: str | None) -> It
         lines = [each["line"] for each in given] if isinstance(record, Document) else itertools.repeat(line)
         marked = [entity for at, each in zip(lines, given, strict=False) for entity in _marked(file, at, each)]
         rows.append(offsets.Row(line, table.exact_text(line, record, text), marked))
-    for (line, own, _), spans in zip(rows, offsets.checked_spans(file, rows, counting, notes), strict=True):
+    checked = offsets.checked_spans(file, rows, settings.offsets, notes, stop=settings.data_checks)
+    for (line, own, _), spans in zip(rows, checked, strict=True):
         trimmed = [_trimmed(file, own, span) for span in spans]
         entities = sorted({span._replace(line=0): span for span in trimmed}.values())
         if is_blank(own):
@@ -210,11 +214,11 @@ def _marked(file: File, line: int, given: Any) -> list[offsets.Marked]:
     """One entity of a record; or several, if it lists several types."""
     parts = given
     quote = None
-    fragments = []
+    fragments: list[list[int]] = []
     if isinstance(given, dict):
         parts = [next((given[name] for name in names if given.get(name) is not None), None) for names in _PARTS]
         quote = given["text"] if isinstance(given.get("text"), str) else None
-        fragments = given.get("fragments") or [] if file.suffix == ".ann" else []
+        fragments = given.get("fragments", []) if file.suffix == BRAT_SUFFIX else []
     start, end, kinds = parts if isinstance(parts, list | tuple) and len(parts) == 3 else (None, None, None)
     start, end = (
         int(float(str(each))) if re.fullmatch(r"\d{1,10}(\.0)?", str(each)) else None for each in (start, end)
@@ -227,7 +231,7 @@ def _marked(file: File, line: int, given: Any) -> list[offsets.Marked]:
             f"found {printable(repr(given), 80)} where an entity should be. "
             'Write it as {"start": 0, "end": 5, "label": "PER"} or [0, 5, "PER"].',
         )
-    return [offsets.Marked(Span(start, end, kind, line, tuple(map(tuple, fragments))), quote) for kind in kinds]
+    return [offsets.Marked(Span(start, end, kind, line, tuple((a, b) for a, b in fragments)), quote) for kind in kinds]
 
 
 def _trimmed(file: File, text: str, span: Span) -> Span:
