@@ -25,7 +25,7 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.tasks.mlm import MaskedLMTask, check_companion
 from mlx_mlm.tasks.train_settings import TrainSettings
 
-TEACHER_WEIGHT, TEMPERATURE = 0.7, 2.0
+TEACHER_WEIGHT, TEMPERATURE = 0.7, 1.0
 NORM_EPS = 1e-5
 _ABSENT_LOGIT = -1e9  # the logit of a token that the teacher has no row for
 

@@ -261,7 +261,7 @@ class ObjectiveSettings(MaskingOptions):
     )
     temperature: float | None = setting(
         None,
-        "The softmax temperature of teacher and student. Default: 2.",
+        "The softmax temperature of teacher and student. Default: 1.",
         minimum=0.1,
         maximum=100,
         group="Distillation",

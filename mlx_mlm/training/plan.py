@@ -271,7 +271,7 @@ def make_plan(
             f"Before training, this process has held {format_size(device.peak_memory())}. --max-memory limits the "
             "steps, but not loading, training a tokenizer or finding collocations."
         )
-    most_rows = -(-settings.batch_size // machines)
+    most_rows = -(-(settings.batch_size or batch_size) // machines)
     footprint = dataclasses.replace(Footprint.of(objective, rows, machines), most_rows=most_rows)
     plan = choose(settings, footprint, -(-batch_size // machines), limit, earlier)
     if isinstance(objective, Joint) and machines == 1 and not settings.micro_batch_size:

@@ -73,8 +73,8 @@ class TrainResult:
     after: dict[str, float] | None = None
     stopped_early: bool = False
     estimate: Estimate | None = None
-    seeds: dict[str, Spread] | None = None
     try_it: str = field(default="", compare=False)  # a command that uses the model
+    seeds: dict[str, Spread] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON: the result of a run, or the estimate of a dry one."""
