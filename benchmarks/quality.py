@@ -34,6 +34,7 @@ from mlx_mlm.masking import TokenMasker, WordMasker
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, MaskedLanguageModelling
 from mlx_mlm.tasks.mlm import read_corpus
 from mlx_mlm.tasks.train_settings import TrainSettings
+from mlx_mlm.training.run_folder import RunFolder
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
@@ -202,12 +203,11 @@ def unigram_entropy(run):
 
     A model has learned from context only as far as its own loss is lower. The run's data must still be where it was.
     """
-    path = run / "run.json"
-    record = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    record = RunFolder(run).read_record() or {}
     if not record.get("result", {}).get("after"):
         raise click.UsageError(f"{run} holds no finished run with held-out text.")
     tokenizer, _ = load_tokenizer(str(run))
-    corpus = read_corpus(TrainSettings.build(record["settings"]), tokenizer)
+    corpus = read_corpus(TrainSettings.build(record["settings"]), tokenizer, record.get("method", {}))
     train, valid = (_token_counts(part, tokenizer.size) for part in (corpus.train, corpus.valid))
     yield {
         "case": str(run),

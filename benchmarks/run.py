@@ -40,6 +40,8 @@ BENCHMARKS = {
     "quantized-speed": ("inference", "text.txt --words 50 --forms 8bit"),
     "tokenize": ("text", "text.txt --cases 0.1 line:0.1 --sample 0.05"),
     "documents": ("documents", "--files 16"),
+    "duplicates": ("curating", "text.txt --megabytes 0.1"),
+    "select": ("curating", "text.txt --like terms.txt --megabytes 0.1"),
     "masking-speed": ("text", "text.txt --terms terms.txt"),
     "masking-quality": ("quality", "text.txt --mentions ncbi-disease/train.tsv --output comparison --steps 1"),
     "finetune": ("quality", ". --seeds 0"),

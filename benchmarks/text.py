@@ -82,11 +82,11 @@ class TokenStore:
             file.writelines(line + end for line in repeated(text, float(case.removeprefix("line:"))))
 
         bare_rates = [self.bare_rate(sample)]
-        seconds = seconds_of(load_corpus, [str(path)], self.tokenizer, options, valid_fraction=0)
+        seconds = seconds_of(load_corpus, [str(path)], self.tokenizer, options, valid_fraction=0, near_copies=False)
         bare_rates.append(self.bare_rate(sample))
 
         began = time.perf_counter()
-        documents = load_corpus([str(path)], self.tokenizer, options).train
+        documents = load_corpus([str(path)], self.tokenizer, options, near_copies=False).train
         rows = pack(documents, self.tokenizer, 512, "documents")
         reopening = time.perf_counter() - began
         rate = path.stat().st_size / MEGABYTE / seconds

@@ -13,6 +13,7 @@ from mlx_mlm.ops.cpu import blas as _blas
 
 if TYPE_CHECKING:
     from mlx_mlm.common.cache import CacheUsage, cache_usage, clear_cache
+    from mlx_mlm.data.selection import Selection, select
     from mlx_mlm.inference.compare import Comparison, compare
     from mlx_mlm.inference.embed import embed, hidden_states, stream_vectors
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
@@ -56,6 +57,7 @@ __all__ = [
     "Passage",
     "Prediction",
     "ScoredText",
+    "Selection",
     "Spread",
     "Tagged",
     "Targets",
@@ -81,6 +83,7 @@ __all__ = [
     "predict",
     "score",
     "score_pairs",
+    "select",
     "stream_predictions",
     "stream_scores",
     "stream_vectors",
@@ -124,6 +127,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.objectives import breakdown as module
         case "inspect" | "Inspection":
             from mlx_mlm.tasks import inspection as module
+        case "select" | "Selection":
+            from mlx_mlm.data import selection as module
         case "Prediction":
             from mlx_mlm.tasks.classify import task as module
         case "Entity" | "Tagged":

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from mlx_mlm.common.settings import declarations
-from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.data.options import ReadOptions, SelectSettings
 from mlx_mlm.inference import settings as inference
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import FINETUNING_TASKS, InspectSettings, PredictSettings, TaskOptions, TrainSettings
@@ -85,6 +85,7 @@ def tables():
         "Evaluate": keywords(inference.EvalSettings, without=["data"]) | LOADED,
         "EvaluateTask": keywords(inference.EvalSettings, TaskOptions, inference.MistakeOptions, without=["data"]),
         "Inspect": keywords(InspectSettings, without=["data"]),
+        "Select": keywords(SelectSettings, without=["data"]),
         "Compare": keywords(inference.CompareSettings, without=["data"]),
         "Merge": keywords(inference.MergeSettings),
         "TrainTokenizer": keywords(TokenizerSettings, without=["data"]),

@@ -14,7 +14,7 @@ from mlx_mlm.common.macos import kept_awake
 from mlx_mlm.common.terminal import escaped
 
 COMMANDS = (
-    *("demo", "inspect", "train", "eval", "compare", "fill-mask", "score", "finetune"),
+    *("demo", "inspect", "select", "train", "eval", "compare", "fill-mask", "score", "finetune"),
     *("predict", "embed", "mask", "merge", "convert", "tokenizer", "cache", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
@@ -43,6 +43,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.inspection import inspect
 
             return inspect
+        case "select":
+            from mlx_mlm.cli.selection import select
+
+            return select
         case "mask":
             from mlx_mlm.cli.mask import mask
 

@@ -81,7 +81,10 @@ def _totals(result: "Inspection") -> list[str]:
     elif result.held_out:
         total += f", of which {result.held_out:,} would be held out"
     about = "about " if result.duplicates_estimated else ""
-    return [total, f"Duplicates of an earlier {_noun(result)}: {about}{result.duplicates:,}"]
+    duplicates = f"Duplicates of an earlier {_noun(result)}: {about}{result.duplicates:,}"
+    if result.duplicates and not result.task:
+        duplicates += ". train removes them, and near duplicates too, unless you give --no-deduplicate."
+    return [total, duplicates]
 
 
 def _labels(result: "Inspection") -> list[str]:

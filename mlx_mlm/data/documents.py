@@ -61,14 +61,19 @@ class Documents:
 
     def identities(self) -> np.ndarray:
         """A uint64 id for each document, derived from its content. Each duplicate gets a different id."""
-        order = np.argsort(self.hashes, kind="stable")
-        copies = np.flatnonzero(np.diff(self.hashes[order]) == 0) + 1
-        identities = np.array(self.hashes)
-        if len(copies):
-            # Duplicates are adjacent in the sorted order. Number them within each group.
-            first = np.maximum.accumulate(np.where(np.diff(copies, prepend=-1) > 1, copies, 0))
-            identities[order[copies]] = mix(copies - first, self.hashes[order[copies]])
-        return identities
+        return numbered_copies(self.hashes)
+
+
+def numbered_copies(hashes: np.ndarray) -> np.ndarray:
+    """``hashes``, with each repeat of an earlier one hashed again with its number among the repeats."""
+    order = np.argsort(hashes, kind="stable")
+    copies = np.flatnonzero(np.diff(hashes[order]) == 0) + 1
+    identities = np.array(hashes)
+    if len(copies):
+        # Duplicates are adjacent in the sorted order. Number them within each group.
+        first = np.maximum.accumulate(np.where(np.diff(copies, prepend=-1) > 1, copies, 0))
+        identities[order[copies]] = mix(copies - first, hashes[order[copies]])
+    return identities
 
 
 def join(parts: Sequence[Documents]) -> Documents:

@@ -3,6 +3,7 @@
 import io
 import math
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, redeclared, setting
@@ -153,6 +154,39 @@ class SimilarityOptions(PassageOptions):
         choices=("contrastive", "cosine", "simcse"),
         group="Task",
     )
+
+
+DEFAULT_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectSettings(ReadOptions):
+    """Every setting of ``select``."""
+
+    main = ("data", "like", "output", "share", "count")
+
+    data: tuple[str, ...] = setting(
+        (), "The corpus to choose from: a file, folder, glob or hf:NAME. Repeat it for more.", metavar="PATH", path=True
+    )
+    like: tuple[str, ...] = setting(
+        (), "A sample of the text that you want. Repeat it for more.", metavar="PATH", path=True
+    )
+    output: str = setting("selected.jsonl", "The file to write: .jsonl, or .txt for lines.", metavar="FILE", path=True)
+    share: float | None = setting(
+        None, f"The share of the documents to choose. Default: {DEFAULT_SHARE}.", above=0, maximum=1
+    )
+    count: int | None = setting(None, "The number of documents to choose, in place of --share.", minimum=1)
+    deduplicate: bool = setting(True, "Pass over exact copies of other documents. On by default.")
+    seed: int = setting(0, "The seed of the random draw.", minimum=0, below=2**32)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.like:
+            raise MlxMlmError("There is no sample to compare with. Name a file or a folder of your text with --like.")
+        if self.share and self.count:
+            raise MlxMlmError("--share and --count both say how much to choose. Keep one.")
+        if PurePath(self.output).suffix.lower() not in (".jsonl", ".txt"):
+            raise MlxMlmError(f"--output must be a file whose name ends in .jsonl or .txt, not {self.output!r}.")
 
 
 STRATEGIES = ("token", "word", "span", "ngram", "pmi", "terms")

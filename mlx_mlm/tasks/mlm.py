@@ -66,7 +66,7 @@ class MaskedLMTask(Task[TrainSettings]):
         return dataclasses.replace(settings, mask_rate=settings.mask_rate or rate)
 
     def read(self, pretrained: Pretrained) -> Corpus:
-        return read_corpus(self.settings, pretrained.tokenizer)
+        return read_corpus(self.settings, pretrained.tokenizer, self.resume_state)
 
     def rows(self, pretrained: Pretrained, texts: Documents, *, training: bool) -> RowSource:
         assert self.settings.max_seq_length
@@ -141,7 +141,7 @@ def _keep_embedder(pretrained: Pretrained) -> None:
     )
 
 
-def read_corpus(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:
+def read_corpus(settings: TrainSettings, tokenizer: Tokenizer, resume_state: Mapping[str, Any]) -> Corpus:
     terms = read_glossary(settings.terms) if settings.terms else ()  # first, so that a mistake is reported early
     corpus = load_corpus(
         settings.data,
@@ -150,6 +150,8 @@ def read_corpus(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:
         valid_sources=settings.valid_data,
         valid_fraction=settings.valid_fraction,
         weights=settings.data_weight,
+        deduplicate=settings.deduplicate,
+        near_copies=settings.deduplicate is not False or resume_state.get("near_copies", True),
     )
     return dataclasses.replace(corpus, terms=terms)
 

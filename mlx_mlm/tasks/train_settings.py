@@ -328,6 +328,9 @@ class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
     command: ClassVar[str] = "train"
 
     data_weight: tuple[float, ...] = setting((), "Each --data's share of the training tokens, in order.", above=0)
+    deduplicate: bool | None = setting(
+        None, "Remove exact and near duplicates of documents. Default: yes, unless almost no text would be left."
+    )
     packing: str = setting(
         "documents",
         "documents: share rows but attend only to themselves. concat: attend across. none: one to a row.",

@@ -55,7 +55,7 @@ CHANGEABLE = {
 }
 _MODEL = {"model", *declarations(LocationSettings)}
 # For these, the files' content is compared and not their names, so that files may move.
-COMPARED_BY_CONTENT = {*_MODEL, "data", "valid_data", *declarations(ReadOptions)}
+COMPARED_BY_CONTENT = {*_MODEL, "data", "valid_data", "deduplicate", *declarations(ReadOptions)}
 _START_AGAIN = "to start again, use --overwrite in place of --resume, or another --output."
 
 

@@ -64,6 +64,10 @@ class RunFolder:
             check_version(path, record, FORMAT_VERSION)
             if not all(isinstance(record[key], dict) for key in ("settings", "fingerprints")):
                 raise TypeError
+            if record.get("command", "train") == "train" and "deduplicate" not in record["settings"]:
+                # The run began in a release that did not look for copies, and must keep its documents.
+                record["settings"]["deduplicate"] = False
+                record.setdefault("method", {})["near_copies"] = False
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (ValueError, KeyError, TypeError, RecursionError):

@@ -40,7 +40,7 @@ def sides(tokenizer):
 def test_the_split_keeps_every_document_and_puts_copies_on_one_side(tmp_path, sides, fraction):
     lines = sentences(600)
     paths = write(tmp_path / "a.txt", lines), write(tmp_path / "b.txt", lines[:300])
-    train, valid = sides(*paths, valid_fraction=fraction)
+    train, valid = sides(*paths, valid_fraction=fraction, deduplicate=False)
     assert Counter(train + valid) == Counter(lines + lines[:300])
     assert not set(train) & set(valid)
     assert len(valid) / 900 == pytest.approx(fraction or 0.05, rel=0.2)

@@ -1,0 +1,146 @@
+"""Decides which documents are copies of which. The answer depends only on their tokens, and is kept in the cache."""
+
+import hashlib
+import json
+import zipfile
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_mlm.common import cache
+from mlx_mlm.common.files import cache_folder, replacing
+from mlx_mlm.common.progress import progress
+from mlx_mlm.data import minhash
+from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.hashing import mix
+
+# Part of the name of each cached answer. A run resumes only with the same documents, so a change of the rules here, in
+# minhash.py or in rensa's algorithm must keep the old rules for stored runs.
+VERSION = 1
+# Shorter documents often differ only in the word that matters. Longer ones would take too much memory to compare.
+MIN_NEAR_TOKENS, MAX_NEAR_TOKENS = 32, 2_000_000
+# With more unknown tokens than this, the same tokens do not show that the text is the same.
+MAX_UNKNOWN_SHARE = 0.2
+MIN_CACHED_TOKENS = 200_000
+_ROUNDS = 4
+
+
+class Copies(NamedTuple):
+    """Both arrays hold an index of a document for each document."""
+
+    original: np.ndarray
+    """The document that is kept in its place, which is an exact or a near copy of it; or itself, if it is kept."""
+    group: np.ndarray
+    """Equal for documents that are linked by a chain of copies."""
+
+
+def find_copies(documents: Documents, held_out: int = 0) -> Copies:
+    """The first ``held_out`` documents are kept before any other. After them, the longest of near copies is kept."""
+    if documents.tokens < MIN_CACHED_TOKENS:
+        return _search(documents, held_out)
+    key = json.dumps([VERSION, minhash.has_rensa(), documents.fingerprint, documents.unknown, held_out])
+    path = cache_folder("duplicates") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
+    indices = np.arange(len(documents))
+    # An .npz file has checksums. If it is missing or damaged, the search is made again.
+    damaged = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
+    with suppress(*damaged), path.open("rb") as file, np.load(file) as stored:
+        copies = Copies(indices.copy(), indices.copy())
+        copies.original[stored["linked"]] = stored["original"]
+        copies.group[stored["linked"]] = stored["group"]
+        cache.touch(path)
+        return copies
+    copies = _search(documents, held_out)
+    linked = np.flatnonzero((copies.original != indices) | (copies.group != indices))
+    with suppress(OSError):  # The cache may be read-only or full.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            np.savez(temporary, linked=linked, original=copies.original[linked], group=copies.group[linked])
+    cache.trim()
+    return copies
+
+
+def _search(documents: Documents, held_out: int) -> Copies:
+    _, firsts, inverse = np.unique(documents.hashes, return_index=True, return_inverse=True)
+    indices = np.arange(len(documents))
+    is_known = documents.unknowns <= MAX_UNKNOWN_SHARE * documents.lengths
+    first_copy = np.where(is_known, firsts[inverse], indices)
+    del firsts, inverse
+    fits = (documents.lengths >= MIN_NEAR_TOKENS) & (documents.lengths <= MAX_NEAR_TOKENS)
+    compared = np.flatnonzero((first_copy == indices) & is_known & fits)
+    if len(compared) < 2:
+        return Copies(first_copy, first_copy)
+
+    # Ties are settled by a hash of the hash, since the held-out split takes the smallest hashes.
+    order = np.lexsort((mix(documents.hashes[compared]), -documents.lengths[compared], compared >= held_out))
+    # Tokens are read in the order in which they are stored.
+    with progress("Looking for near copies", int(documents.lengths[compared].sum(dtype=np.int64))) as advance:
+        signatures = minhash.signatures_of(documents.select(compared), advance)[order]
+    compared = compared[order]
+    search = _NearSearch(documents.select(compared), signatures)
+    original, group = indices, indices.copy()
+    original[compared] = compared[search.originals(int((compared < held_out).sum()))]
+    group[compared] = compared[search.groups()]
+    return Copies(original[first_copy], group[first_copy])
+
+
+class _NearSearch:
+    """Near copies among distinct documents. A round tries few partners for each document, so there are several."""
+
+    def __init__(self, documents: Documents, signatures: np.ndarray) -> None:
+        self.documents, self.signatures = documents, signatures
+        self.rejected = np.empty(0, np.int64)  # pairs that were compared and are not near, each as one number
+        pairs = minhash.candidates(signatures, np.arange(len(documents)))
+        self.rows = np.unique(pairs)  # The other documents are like no other.
+        self.first_pairs = self._verified(pairs)
+        self.links = [self.first_pairs]
+
+    def _verified(self, pairs: np.ndarray) -> np.ndarray:
+        codes = pairs[:, 0] * len(self.documents) + pairs[:, 1]
+        is_new = ~np.isin(codes, self.rejected)
+        is_near = minhash.are_near(self.documents, pairs[is_new])
+        self.rejected = np.concatenate([self.rejected, codes[is_new][~is_near]])
+        return pairs[is_new][is_near]
+
+    def _more_pairs(self, rows: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+        self.links.append(self._verified(minhash.candidates(self.signatures, rows, groups)))
+        return self.links[-1]
+
+    def originals(self, held_out: int) -> np.ndarray:
+        """For each document, itself or the earlier one that is kept in its place.
+
+        A document is left out only for a near copy that is kept. Otherwise a chain of overlapping passages would be
+        reduced to one.
+        """
+        original = np.arange(len(self.documents))
+        for number in range(_ROUNDS):
+            pairs = self._more_pairs(self.rows[original[self.rows] == self.rows]) if number else self.first_pairs
+            pairs = pairs[pairs[:, 0] >= held_out]
+            if not len(pairs):
+                break
+            for later, earlier in zip(pairs[:, 0], pairs[:, 1], strict=True):
+                if original[later] == later and original[earlier] == earlier:
+                    original[later] = earlier
+            # Those whose original has now been left out are kept again, unless the next round finds them another.
+            restored = np.flatnonzero(original[original] != original)
+            original[restored] = restored
+        return original
+
+    def groups(self) -> np.ndarray:
+        """For each document, the earliest one that a chain of near copies leads to."""
+        for _ in range(_ROUNDS):
+            groups = _components(np.concatenate(self.links), len(self.documents))
+            if not len(self._more_pairs(self.rows, groups)):
+                return groups
+        return _components(np.concatenate(self.links), len(self.documents))
+
+
+def _components(links: np.ndarray, count: int) -> np.ndarray:
+    """For each of ``count`` items, the smallest one that a path of ``links`` (links, 2) leads to."""
+    roots = np.arange(count)
+    while len(links := links[roots[links[:, 0]] != roots[links[:, 1]]]):
+        ends = roots[links]
+        np.minimum.at(roots, ends.max(axis=1), ends.min(axis=1))
+        while not np.array_equal(roots[roots], roots):
+            roots = roots[roots]
+    return roots
