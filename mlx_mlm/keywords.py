@@ -166,6 +166,15 @@ class Inspect(TypedDict, total=False):
     question_field: str | None
 
 
+class Select(_Reading, total=False):
+    like: PathLike | Sequence[PathLike]
+    output: PathLike
+    share: float | None
+    count: int | None
+    deduplicate: bool
+    seed: int
+
+
 class Compare(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None
@@ -286,6 +295,7 @@ class Train(_Run, total=False):
     hidden_weight: float | None
     student_layers: str | Sequence[int] | None
     data_weight: float | Sequence[float]
+    deduplicate: bool | None
     packing: Literal["documents", "concat", "none"]
 
 
