@@ -352,7 +352,7 @@ def test_what_a_tagger_stores_does_not_depend_on_the_words_of_its_data(job, tmp_
 
 
 def test_an_early_tagger_splits_text_by_the_words_that_it_stored():
-    stored = {"joins": [], "exceptions": ["Zab.", "n't"], "abbreviations": ["Kel"], "window": 64}
+    stored = {"joins": ["a'a"], "exceptions": ["Zab.", "n't"], "abbreviations": ["Kel"], "window": 64}
     text = "We met Mr. Zab. and Kel. Then he didn't go away. So we all left."
     parts = TaggerPreprocessing.from_keys({"mlx_mlm_tagger": stored}, "model").cut(text)
     words = [" ".join(text[start:end] for start, end in part) for part in parts]

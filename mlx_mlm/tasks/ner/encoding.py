@@ -106,8 +106,8 @@ def by_tokenizer(tokenizer: Tokenizer, text: str) -> Part:
         encoding = tokenizer.backend.encode(block[0], add_special_tokens=False)
         last = None
         waiting = None
-        for place, (word, offsets) in enumerate(zip(encoding.word_ids, encoding.offsets, strict=True), len(ids)):
-            start, end = (block.start() + offset for offset in offsets)
+        offsets = (np.array(encoding.offsets, np.int64) + block.start()).tolist()
+        for place, (word, (start, end)) in enumerate(zip(encoding.word_ids, offsets, strict=True), len(ids)):
             shown = text[start:end].lstrip()
             if not shown:  # SentencePiece begins some words with a token for the space alone.
                 waiting = (word, place)

@@ -29,84 +29,13 @@ CUTS = ("0a", "a0", "aA", EVERY_TOKEN)
 
 # A model names these lists, and never stores words of its own data. To change one would change what saved models
 # predict, so give a new list a new name.
-ABBREVIATIONS = frozenset(
-    [
-        "Mr",
-        "Mrs",
-        "Ms",
-        "Messrs",
-        "Dr",
-        "Prof",
-        "Rev",
-        "Hon",
-        "Gen",
-        "Col",
-        "Maj",
-        "Capt",
-        "Lt",
-        "Sgt",
-        "Gov",
-        "Sen",
-        "Rep",
-        "Pres",
-        "Jr",
-        "Sr",
-        "Sra",
-        "St",
-        "Mt",
-        "Ft",
-        "Ave",
-        "Blvd",
-        "Rd",
-        "Inc",
-        "Corp",
-        "Co",
-        "Ltd",
-        "Bros",
-        "Dept",
-        "Univ",
-        "No",
-        "Nos",
-        "Nr",
-        "Vol",
-        "Fig",
-        "Figs",
-        "Eq",
-        "Ref",
-        "Art",
-        "Sec",
-        "Ch",
-        "pp",
-        "vs",
-        "etc",
-        "cf",
-        "al",
-        "approx",
-        "ca",
-        "Jan",
-        "Feb",
-        "Aug",
-        "Sept",
-        "Sep",
-        "Oct",
-        "Nov",
-        "Dec",
-        "Calif",
-        "Fla",
-        "Mme",
-        "Mlle",
-        "Hr",
-        "Fr",
-        "Str",
-        "bzw",
-        "vgl",
-        "usw",
-        "Sig",
-        "Dott",
-        "dhr",
-        "mevr",
-    ]
-)
+_ABBREVIATIONS = """
+    Mr Mrs Ms Messrs Dr Prof Rev Hon Gen Col Maj Capt Lt Sgt Gov Sen Rep Pres Jr Sr Sra St Mt Ft Ave Blvd Rd Inc
+    Corp Co Ltd Bros Dept Univ No Nos Nr Vol Fig Figs Eq Ref Art Sec Ch pp vs etc cf al approx ca Jan Feb Aug Sept
+    Sep Oct Nov Dec Calif Fla Mme Mlle Hr Fr Str bzw vgl usw Sig Dott dhr mevr
+"""
+_ELISIONS = "c d j l m n s t qu jusqu lorsqu puisqu un all dall dell nell sull quest quell"
+ABBREVIATIONS = frozenset(_ABBREVIATIONS.split())
 WORD_LISTS = {
     "abbreviations": frozenset(f"{word}." for word in ABBREVIATIONS),
     "initials": frozenset(f"{letter}." for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ"),
@@ -117,31 +46,7 @@ WORD_LISTS = {
         for case in (str.lower, str.upper)
     ),
     "elisions": frozenset(
-        case(word) + apostrophe
-        for word in [
-            "c",
-            "d",
-            "j",
-            "l",
-            "m",
-            "n",
-            "s",
-            "t",
-            "qu",
-            "jusqu",
-            "lorsqu",
-            "puisqu",
-            "un",
-            "all",
-            "dall",
-            "dell",
-            "nell",
-            "sull",
-            "quest",
-            "quell",
-        ]
-        for apostrophe in "'’"
-        for case in (str.lower, str.title)
+        case(word) + apostrophe for word in _ELISIONS.split() for apostrophe in "'’" for case in (str.lower, str.title)
     ),
 }
 
