@@ -15,6 +15,7 @@ from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training import command_start
 
 if TYPE_CHECKING:
+    from mlx_mlm.training.forgetting import GeneralChange
     from mlx_mlm.training.run import Estimate, TrainResult
 
 
@@ -24,6 +25,16 @@ def print_estimate(estimate: "Estimate") -> None:
     echo(f"Whole run:   {format_duration(estimate.seconds)}, without evaluating and saving")
     echo(f"Peak memory: {format_size(estimate.peak_memory)} so far")
     echo(str(estimate.plan))
+
+
+def _general_line(general: "GeneralChange") -> str:
+    line = f"General-text loss: {general.before.loss:.4f} before, {general.after.loss:.4f} after"
+    change = general.loss_change
+    if change.low is not None:
+        line += f" (95% interval of the change: {change.low:+.2f} to {change.high:+.2f})"
+    if general.much_forgotten:
+        line += ". Much was forgotten: `mlx-mlm merge` with the starting model brings some back."
+    return line
 
 
 def print_result(result: "TrainResult") -> None:
@@ -44,6 +55,8 @@ def print_result(result: "TrainResult") -> None:
             f"Over {len(spread.values)} seeds, {name.replace('_', ' ')}: mean {mean}, standard deviation {std}, "
             f"95% interval {low} to {high}"
         )
+    if result.general:
+        echo(_general_line(result.general))
     which = f"The best model, from step {result.result_step:,}," if result.result_step != result.steps else "The model"
     echo(f"{which} is in {result.output}. Try it:")
     echo(f"  {result.try_it}")

@@ -5,7 +5,7 @@ import dataclasses
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.corpus import load_documents
 from mlx_mlm.data.documents import Documents
+from mlx_mlm.data.general import general_documents
 from mlx_mlm.data.packing import pack
 from mlx_mlm.data.sources import check_sources
 from mlx_mlm.inference.evaluate import Evaluation, evaluation_batches, objective_for, row_groups, summarize
@@ -183,7 +184,7 @@ class WordTally:
 
 @dataclass(frozen=True)
 class Comparison:
-    """``gained`` and ``lost`` start with the largest change. ``general`` is the same for the general corpus."""
+    """``gained`` and ``lost`` start with the largest change. ``general`` is the same for general text."""
 
     before: Evaluation
     after: Evaluation
@@ -214,11 +215,10 @@ def compare(
     _check_tokenizers(*pair)
     length = settings.row_length(min(model.config.max_length for model in pair))
     # Read both corpora first, so that an error in the second is reported before any slow work.
-    corpora = [
-        load_documents(sources, pair[0].tokenizer, settings)
-        for sources in (settings.data, settings.general_data)
-        if sources
-    ]
+    tokenizer = pair[0].tokenizer
+    corpora = [load_documents(settings.data, tokenizer, settings)]
+    if settings.general and (found := general_documents(settings.general_data, tokenizer, settings)):
+        corpora.append(found)
     if any(documents.tokens > MAX_TOKENS for documents in corpora):
         raise MlxMlmError(f"A comparison reads at most {MAX_TOKENS:,} tokens. Give it a sample of the text.")
     with device.working_memory():
@@ -262,35 +262,60 @@ def _target_scores(arrays: tuple[Inputs, Targets], model: MaskedLM) -> tuple[mx.
     return score_targets(model.features(inputs), *model.vocabulary(), targets)
 
 
-def _compare_on(documents: Documents, pair: list[Pretrained], length: int, settings: CompareSettings) -> Comparison:
-    tokenizer, lengths = pair[0].tokenizer, documents.lengths
+class _Scored(NamedTuple):
+    """The targets of one batch."""
+
+    documents: np.ndarray  # the index of each one's document
+    places: np.ndarray  # among that document's tokens
+    scores: np.ndarray  # (targets, models, 2): the loss, and whether the model was correct
+
+
+def _scored(documents: Documents, models: list[Pretrained], length: int, batch_size: int | None) -> Iterator[_Scored]:
+    tokenizer, lengths = models[0].tokenizer, documents.lengths
     firsts = np.cumsum(lengths, dtype=np.int64) - lengths
     rows = pack(documents, tokenizer, length, "documents")
     numbered = pack(
         _Positions((), firsts, lengths, documents.hashes, documents.unknowns), tokenizer, length, "documents"
     )
+    forwards = [Forward(pretrained) for pretrained in models]
+    batches = evaluation_batches(objective_for(forwards[0], rows), rows, batch_size)
+    for batch, indices in zip(batches, row_groups(rows, batch_size), strict=True):
+        (inputs, targets), count = batch.arrays, batch.counts["mlm"]
+        scores = np.empty((count, len(models), 2))
+        for which, forward in enumerate(forwards):
+            losses, best = forward(_target_scores, (inputs, targets))
+            scores[:, which] = np.stack([in_numpy(losses), in_numpy(best == targets.ids)], axis=1)[:count]
+        positions = numbered.take(indices).ids.ravel()[np.array(inputs.selection.index)[:count]]
+        owners = np.searchsorted(firsts, positions, side="right") - 1
+        yield _Scored(owners, positions - firsts[owners], scores)
+
+
+def sums_by_document(documents: Documents, model: Pretrained, length: int, batch_size: int | None) -> np.ndarray:
+    """(documents, 3): the summed loss, the correct targets and the targets, on the masks of ``evaluate``."""
+    sums = np.zeros((len(documents), 3))
+    for owners, _, scores in _scored(documents, [model], length, batch_size):
+        np.add.at(sums[:, :2], owners, scores[:, 0])
+        np.add.at(sums[:, 2], owners, 1)
+    return sums
+
+
+def _compare_on(documents: Documents, pair: list[Pretrained], length: int, settings: CompareSettings) -> Comparison:
+    tokenizer, lengths = pair[0].tokenizer, documents.lengths
+    firsts = np.cumsum(lengths, dtype=np.int64) - lengths
     # Duplicate documents are not independent samples, so they count as one.
     distinct, groups = np.unique(documents.hashes, return_inverse=True)
     counts = np.zeros(len(distinct), np.int64)
     sums = np.zeros((len(distinct), 2, 2))  # by document, by model: loss and correct
     words, tally = Words(tokenizer), WordTally(documents.tokens)
 
-    forwards = [Forward(pretrained) for pretrained in pair]
-    batches = evaluation_batches(objective_for(forwards[0], rows), rows, settings.batch_size)
-    for batch, indices in zip(batches, row_groups(rows, settings.batch_size), strict=True):
-        (inputs, targets), count = batch.arrays, batch.counts["mlm"]
-        scores = np.empty((count, 2, 2))
-        for which, forward in enumerate(forwards):
-            losses, best = forward(_target_scores, (inputs, targets))
-            scores[:, which] = np.stack([in_numpy(losses), in_numpy(best == targets.ids)], axis=1)[:count]
-        positions = numbered.take(indices).ids.ravel()[np.array(inputs.selection.index)[:count]]
-        owners = np.searchsorted(firsts, positions, side="right") - 1
+    for owners, places, scores in _scored(documents, pair, length, settings.batch_size):
         np.add.at(sums, groups[owners], scores)
         np.add.at(counts, groups[owners], 1)
         if not settings.words:
             continue
         # Words are read from the document and not the row, whose end may cut one in two.
-        offsets = (positions - firsts[owners])[:, None] + np.arange(-REACH, REACH + 1)
+        positions = firsts[owners] + places
+        offsets = places[:, None] + np.arange(-REACH, REACH + 1)
         inside = (offsets >= 0) & (offsets < lengths[owners, None])
         near = np.where(inside, documents.gather(documents.starts[owners, None] + offsets * inside), tokenizer.pad_id)
         for ids, position, both in zip(near.tolist(), positions.tolist(), scores[:, :, 0].tolist(), strict=True):

@@ -95,12 +95,22 @@ class MistakeOptions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings(LocationSettings, BatchSettings, CorpusSettings):
+class GeneralOptions(Settings):
+    group = "Reports"
+
+    general: bool = setting(True, "Measure the change on general text too, to show what was forgotten.")
+    general_data: tuple[str, ...] = setting(
+        (),
+        "That general text. Repeat it for more. Default: a built-in sample of English.",
+        metavar="PATH",
+        path=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(LocationSettings, GeneralOptions, BatchSettings, CorpusSettings):
     """Every setting of ``compare``."""
 
-    general_data: tuple[str, ...] = setting(
-        (), "Text from outside the domain, to show what was forgotten. Repeat it for more.", metavar="PATH", path=True
-    )
     words: int = setting(10, "How many words to list as gained, and as lost.", minimum=0)
     min_count: int = setting(5, "List only words that were masked at least this often.", minimum=1)
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, setting
 from mlx_mlm.data.options import PACKINGS, STRATEGIES, MaskingOptions
+from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.config import Ability
 from mlx_mlm.pretrained.families import model_types_with
 from mlx_mlm.tasks.settings import ModelChoice, RunSettings
@@ -319,7 +320,7 @@ def _same_model(*names: object) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
+class TrainSettings(GeneralOptions, RunSettings, ObjectiveSettings, StartSettings):
     """Every setting of ``train``."""
 
     group = "Data"
@@ -348,6 +349,8 @@ class TrainSettings(RunSettings, ObjectiveSettings, StartSettings):
                 raise MlxMlmError(f"The vocabulary must be that of {source}. Leave out --vocab-size.")
             object.__setattr__(self, "tokenizer", source)
         super().__post_init__()
+        if "-" in self.general_data:
+            raise MlxMlmError("--general-data is read again when a run resumes, so it cannot be a pipe. Name a file.")
         if self.generator and self.generator_size:
             raise MlxMlmError("--generator-size is for a new generator, and --generator gives one. Keep one.")
         if self.sentence_task and self.packing == "concat":

@@ -76,6 +76,8 @@ class State:
     stale: int = 0  # evaluations since the best
     evaluation_seconds: float = 0.0
     save_seconds: float = 0.0
+    general: dict[str, Any] | None = None  # the starting model's sums on general text, and that text's fingerprint
+    general_seconds: float = 0.0
 
 
 FORMAT_VERSION = 1

@@ -23,6 +23,7 @@ from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.ops import device, dispatch
 from mlx_mlm.training import divergence
 from mlx_mlm.training.cluster import OtherMachineError
+from mlx_mlm.training.forgetting import measure_before
 from mlx_mlm.training.plan import Plan
 from mlx_mlm.training.run import Estimate, Reporter, Run
 from mlx_mlm.training.run_folder import Record
@@ -149,6 +150,7 @@ class Loop:
                 self._tally(run.valid_rows)
                 run.timeline.evaluated_again(now() - began)
             if run.cluster.is_rank_zero:
+                measure_before(run)
                 run.timeline.check_time()
 
     def _tally(self, rows: RowSource) -> Any:

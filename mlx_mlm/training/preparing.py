@@ -16,6 +16,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.outputs import expanded, is_same, places_of
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.layers import compute_in
 from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.pretrained.model_names import LocationSettings
@@ -26,6 +27,7 @@ from mlx_mlm.training.adapters import adapted, load_snapshot
 from mlx_mlm.training.checkpoints import Checkpoint, State
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.defaults import Defaults, apply_defaults, defaults_for, describe_choices
+from mlx_mlm.training.forgetting import read_general_text
 from mlx_mlm.training.plan import make_plan
 from mlx_mlm.training.run import Run
 from mlx_mlm.training.run_folder import CLEARING, Record, RunFolder
@@ -52,6 +54,7 @@ CHANGEABLE = {
     ),
     *declarations(MemorySettings),
     *declarations(ReportSettings),
+    *declarations(GeneralOptions),
 }
 _MODEL = {"model", *declarations(LocationSettings)}
 # For these, the files' content is compared and not their names, so that files may move.
@@ -272,7 +275,7 @@ def prepare(
         "fingerprints": fingerprints,
         "plan": [plan.micro_batch_size, plan.checkpointing],
     }
-    return Run(
+    run = Run(
         settings=settings,
         cluster=cluster,
         folder=folder,
@@ -289,6 +292,8 @@ def prepare(
         state=state,
         timeline=timeline,
     )
+    run.general_text = read_general_text(run)
+    return run
 
 
 def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:
@@ -304,7 +309,7 @@ def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints:
 
 def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Sequence[Path]) -> None:
     folder.protect(model_files)
-    for source in (*settings.data, *settings.valid_data):
+    for source in (*settings.data, *settings.valid_data, *getattr(settings, "general_data", ())):
         folder.protect(places_of(source))
         if is_same(folder.path, expanded(source)):
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.packing import RowSource
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.pretrained.loading import Pretrained
@@ -11,6 +12,7 @@ from mlx_mlm.tasks.base import Data, Task
 from mlx_mlm.tasks.settings import RunSettings
 from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.cluster import Cluster
+from mlx_mlm.training.forgetting import GeneralChange
 from mlx_mlm.training.plan import Plan
 from mlx_mlm.training.run_folder import Record, RunFolder
 from mlx_mlm.training.seeds import Spread
@@ -39,6 +41,7 @@ class Run:
     timeline: Timeline
     resumed_in: str | None = None  # for one of the other runs of --seeds: the --output of the first
     tallies: list[Any] = field(default_factory=list)  # of the latest evaluation, one for each machine
+    general_text: Documents | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class TrainResult:
     before: dict[str, float] | None = None
     after: dict[str, float] | None = None
     stopped_early: bool = False
+    general: GeneralChange | None = field(default=None, kw_only=True)  # on rank 0, if general text was measured
     estimate: Estimate | None = None
     try_it: str = field(default="", compare=False)  # a command that uses the model
     seeds: dict[str, Spread] | None = None

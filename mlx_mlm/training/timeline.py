@@ -184,6 +184,7 @@ class Timeline:
         result = max(self._result_bytes / SLOW_DISK, self._save_seconds() / 3)
         reading_best = self._save_seconds() if self.settings.keep_best else 0.0
         ending = self.state.evaluation_seconds + self._save_seconds() + result + reading_best
+        ending += self.state.general_seconds
         return (1 - RESERVED_SHARE) * self.budget - self.elapsed() - MARGIN * ending - START_AND_EXIT
 
     def check_time(self) -> None:

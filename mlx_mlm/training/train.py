@@ -33,6 +33,7 @@ from mlx_mlm.training import command_start, divergence
 from mlx_mlm.training.adapters import save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
+from mlx_mlm.training.forgetting import measure_after
 from mlx_mlm.training.loop import Loop, deferred_stop, estimate, resume_command, saving_after_gpu_failure
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
@@ -259,14 +260,14 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
         try_it=run.task.wording.command.replace("{}", shlex.quote(str(folder.path))),
     )
     if run.cluster.is_rank_zero:
-        _write_result(run, result)
+        result = _write_result(run, result)
     for reporter in reporters:
         reporter.finish(run, result)
     divergence.warn_if_worse(run, result.after)
     return result
 
 
-def _write_result(run: Run, result: TrainResult) -> None:
+def _write_result(run: Run, result: TrainResult) -> TrainResult:
     run.stepper.optimizer.state.clear()  # It is in the last checkpoint, and loading the best weights needs memory.
     if result.result_step != result.steps:
         checkpoint = run.folder.checkpoints.verified(result.result_step)
@@ -276,9 +277,11 @@ def _write_result(run: Run, result: TrainResult) -> None:
             )
         divergence.restore_weights(run, checkpoint)
     run.objective.write_back_weights()
+    result = dataclasses.replace(result, general=measure_after(run))
     with run.folder.writing_result() as staging:
         save_result(run.pretrained, staging, run.folder.path, run.settings)
         run.task.save_beside(run.pretrained, run.objective, staging)
         device.check_work()
         write_text(staging / CARD, model_card(run, result))
     run.folder.write_record(run.record | {"result": result.as_dict()})
+    return result

@@ -21,6 +21,7 @@ from mlx_mlm.objectives.breakdown import Breakdown, label_text
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 from mlx_mlm.training.card import shareable_settings
+from mlx_mlm.training.forgetting import GeneralChange
 from mlx_mlm.training.run import Run, TrainResult
 from mlx_mlm.training.run_folder import Record
 
@@ -272,6 +273,11 @@ def _notes(view: View) -> list[str]:
         notes.append(f"The saved model is that of step {result.result_step:,}, which had {view.run.task.wording.best}.")
     if result and result.before and result.after and result.after["loss"] > result.before["loss"]:
         notes.append("The held-out loss rose. Try a lower learning rate, fewer steps or more text.")
+    if result and result.general and result.general.much_forgotten:
+        notes.append(
+            "The model forgot much of what it knew of general text. If that matters, mlx-mlm merge with the starting "
+            "model brings some back."
+        )
     if view.run.valid_rows is None:
         notes.append("There is no held-out text, so this page cannot tell learning from memorising.")
     if view.history.skipped:
@@ -308,12 +314,22 @@ def _tiles(view: View) -> list[_Tile]:
         tiles.append(_Tile(title, figure, f"by step {step:,}", f"{old:{form}}", amount, change * better >= 0))
     if not tiles and (losses := view.history.series["loss"].points(_smoothing(view))):
         tiles.append(_Tile("Training loss", f"{losses[-1][1]:.3f}", "mean of the latest steps"))
+    if view.result and view.result.general:
+        tiles.append(_general_tile(view.result.general))
     passes = f"{state.rows / len(run.train_rows):,.2f} passes over {len(run.corpus.train):,} {run.task.wording.text}s"
     tiles.append(_Tile("Tokens trained on", f"{state.tokens:,}", passes))
     if state.seconds:
         pace = f"{state.tokens / state.seconds:,.0f} tokens/s, {format_size(view.history.peak_memory)} at most"
         tiles.append(_Tile("Time in steps", format_duration(state.seconds), pace))
     return tiles
+
+
+def _general_tile(general: GeneralChange) -> _Tile:
+    change = general.loss_change
+    remark = "in one document" if change.low is None else f"95% interval {change.low:+.2f} to {change.high:+.2f}"
+    amount, remark = (text.replace("-", "−") for text in (f"{change.value:+.3f}", remark))
+    before, after = f"{general.before.loss:.3f}", f"{general.after.loss:.3f}"
+    return _Tile("Loss on general text", after, remark, before, amount, change.value <= 0)
 
 
 def _smoothing(view: View) -> int:
