@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mlx_mlm.objectives.breakdown import Breakdown
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
     from mlx_mlm.pretrained.saving import convert
+    from mlx_mlm.privacy.audit import Audit, audit
     from mlx_mlm.tasks.classify.task import Prediction
     from mlx_mlm.tasks.finetuned import TaskMetrics, evaluate_task, predict, stream_predictions, task_of
     from mlx_mlm.tasks.inspection import Inspection, inspect
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "Audit",
     "Breakdown",
     "CacheUsage",
     "Comparison",
@@ -64,6 +66,7 @@ __all__ = [
     "TaskMetrics",
     "TrainResult",
     "TrainedTokenizer",
+    "audit",
     "cache_usage",
     "clear_cache",
     "compare",
@@ -117,6 +120,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.inference import score as module
         case "merge" | "Merged":
             from mlx_mlm.inference import merge as module
+        case "audit" | "Audit":
+            from mlx_mlm.privacy import audit as module
         case "masked_loss" | "Targets" | "LossSums":
             from mlx_mlm.ops import masked_loss as module
         case "convert":

@@ -178,11 +178,23 @@ class Select(_Reading, total=False):
 class Compare(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None
+    general: bool
+    general_data: PathLike | Sequence[PathLike]
     revision: str | None
     subfolder: str | None
-    general_data: PathLike | Sequence[PathLike]
     words: int
     min_count: int
+
+
+class Audit(_Reading, total=False):
+    dtype: Literal["float32", "float16", "bfloat16"]
+    revision: str | None
+    subfolder: str | None
+    model: PathLike | None
+    base: PathLike | None
+    valid_data: PathLike | Sequence[PathLike]
+    max_strings: int
+    max_seq_length: int | None
 
 
 class Merge(_Reading, total=False):
@@ -294,6 +306,8 @@ class Train(_Run, total=False):
     temperature: float | None
     hidden_weight: float | None
     student_layers: str | Sequence[int] | None
+    general: bool
+    general_data: PathLike | Sequence[PathLike]
     data_weight: float | Sequence[float]
     deduplicate: bool | None
     packing: Literal["documents", "concat", "none"]

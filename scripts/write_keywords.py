@@ -7,6 +7,7 @@ from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions, SelectSettings
 from mlx_mlm.inference import settings as inference
 from mlx_mlm.pretrained.model_names import LocationSettings
+from mlx_mlm.privacy.settings import AuditSettings
 from mlx_mlm.tasks import FINETUNING_TASKS, InspectSettings, PredictSettings, TaskOptions, TrainSettings
 from mlx_mlm.vocabulary.settings import ExtendSettings, TokenizerSettings
 
@@ -87,6 +88,7 @@ def tables():
         "Inspect": keywords(InspectSettings, without=["data"]),
         "Select": keywords(SelectSettings, without=["data"]),
         "Compare": keywords(inference.CompareSettings, without=["data"]),
+        "Audit": keywords(AuditSettings, without=["data"]),
         "Merge": keywords(inference.MergeSettings),
         "TrainTokenizer": keywords(TokenizerSettings, without=["data"]),
         "ExtendTokenizer": keywords(ExtendSettings, without=["data"]),

@@ -14,7 +14,7 @@ from mlx_mlm.common.macos import kept_awake
 from mlx_mlm.common.terminal import escaped
 
 COMMANDS = (
-    *("demo", "inspect", "select", "train", "eval", "compare", "fill-mask", "score", "finetune"),
+    *("demo", "inspect", "select", "train", "eval", "compare", "audit", "fill-mask", "score", "finetune"),
     *("predict", "embed", "mask", "merge", "convert", "tokenizer", "cache", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
@@ -35,6 +35,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.tools import cache, convert, doctor, tokenizer
 
             return {"convert": convert, "tokenizer": tokenizer, "cache": cache, "doctor": doctor}[name]
+        case "audit":
+            from mlx_mlm.cli.audit import audit
+
+            return audit
         case "merge":
             from mlx_mlm.cli.merge import merge
 

@@ -10,7 +10,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -203,7 +203,7 @@ def _write(
             sums = np.stack(
                 [
                     sizes.astype(np.uint64),
-                    _sums(mix(places << 32 | ids), bounds),
+                    _sums(_token_hashes(places, ids), bounds),
                     _sums(ids == tokenizer.unk_id, bounds),
                 ]
             )
@@ -221,6 +221,23 @@ def _write(
     sync(folder / _TOKENS)
     sync(folder / _DOCUMENTS)
     return {"dtype": dtype, "tokens": written, "documents": documents}
+
+
+def _token_hashes(places: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """A document's hash is the sum of these."""
+    return mix(places << 32 | ids)
+
+
+def text_hashes(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.uint64]:
+    """For each text, the hash that its document has in a store."""
+    unfinished: list[np.ndarray] = []
+    for ids, ends in tokenize(texts, tokenizer):
+        *finished, rest = np.split(ids, ends)
+        for part in finished:
+            document = np.concatenate([*unfinished, part])
+            unfinished = []
+            yield _token_hashes(np.arange(len(document)), document).sum()
+        unfinished.append(rest)
 
 
 def _sums(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:

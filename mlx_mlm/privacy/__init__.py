@@ -1,0 +1,1 @@
+"""``audit``: which strings of its training text a model can repeat."""
