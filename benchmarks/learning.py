@@ -31,7 +31,7 @@ from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.pretrained.loading import config_of
 from mlx_mlm.training.seeds import Spread
 
-CHOSEN = ("batch_size", "learning_rate", "mask_rate", "dropout")
+CHOSEN = ("batch_size", "learning_rate", "mask_rate", "dropout", "warmup")
 RUN_MLM = {"batch_size": 8, "learning_rate": 5e-5, "mask_rate": 0.15, "warmup": 0}
 
 held_out_option = click.option("--held-out", type=FILE, required=True, help="Text with a document on each line.")
@@ -60,6 +60,7 @@ def defaults(text, held_out, model, budget, seeds, processor_time):
     """The fall in held-out loss with the chosen defaults, against the fixed ones of commit 8cb962a, at equal time."""
     rate = default_rate(config_of(model)[0].model_type)
     sides = {"fixed": {"batch_size": 16, "learning_rate": 5e-5, "mask_rate": rate, "dropout": _own_dropout(model)}}
+    sides["fixed"] |= {"warmup": 0.05}
     sides["chosen"] = {}
     jobs = {
         side: lambda seed, options=options: _adapt(text, held_out, model=model, time=budget, seed=seed, **options)
@@ -108,7 +109,7 @@ def time_to_loss(text, held_out, model, fall, first_tokens, most_tokens, rounds)
     def ours(tokens, seed, options):
         result, settings = _adapt(text, held_out, model=model, epochs=tokens / epoch.tokens, seed=seed, **options)
         if not options:
-            chosen[tokens] = {name: settings[name] for name in (*CHOSEN, "warmup")}
+            chosen[tokens] = {name: settings[name] for name in CHOSEN}
         return result.seconds, before - result.after["loss"]
 
     def theirs(tokens, seed, options):
@@ -168,7 +169,7 @@ def adapting(data, tasks, model, epochs, shares, seeds):
             mlx_mlm.train(_plain_text(data / recipe.train, folder), model=model, epochs=epochs, output=adapted)
             for share in shares:
                 # A tenth of the labels gets more passes, or the model would take too few steps to learn the task.
-                options = {"epochs": 3 if share == 1 else 10, "seeds": seeds, "eval_every": 0, "overwrite": True}
+                options = {"epochs": 3 if share == 1 else 5, "seeds": seeds, "eval_every": 0, "overwrite": True}
                 options |= {"valid_data": data / recipe.test, "output": Path(folder, "tuned")}
                 sample = _sample(data / recipe.train, share, folder)
                 base, after = (mlx_mlm.finetune(task, sample, model=each, **options).seeds for each in (model, adapted))

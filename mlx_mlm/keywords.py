@@ -255,7 +255,7 @@ class _Run(_Reading, total=False):
     label_smoothing: float
     learning_rate: float | None
     schedule: Literal["linear", "cosine", "wsd", "wsd-sqrt", "constant"]
-    warmup: float
+    warmup: float | None
     decay: float
     optimizer: Literal["adamw", "stable-adamw"]
     weight_decay: float | None

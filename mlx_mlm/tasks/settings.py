@@ -118,6 +118,7 @@ class ReportSettings(Settings):
 
 
 DEFAULT_EPOCHS = 3
+DEFAULT_WARMUP = 0.05
 DEFAULT_OUTPUT = "weights/adapted"
 LENGTHS = ("steps", "epochs", "time")  # the ways to say how long a run is
 WEIGHT_DECAYS = {"adamw": 0.01, "stable-adamw": 1e-5}  # each optimizer, with its default
@@ -213,9 +214,10 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         aliases=("lr_scheduler_type",),
         choices=("linear", "cosine", "wsd", "wsd-sqrt", "constant"),
     )
-    warmup: float = setting(
-        0.05,
-        "The length of the warm-up: a share of the run, or if 1 or more, a number of steps.",
+    warmup: float | None = setting(
+        None,
+        "The length of the warm-up: a share of the run, or if 1 or more, a number of steps. "
+        "Default: 0.05, or up to 0.3 when adapting for few steps.",
         aliases=("warmup_steps", "warmup_ratio"),
         minimum=0,
     )

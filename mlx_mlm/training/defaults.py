@@ -1,4 +1,4 @@
-"""Chooses the batch, the learning rate and the dropout of a run. docs/training.md has the same rules as a table."""
+"""Chooses the batch, learning rate, dropout and warm-up of a run. docs/training.md has the rules as a table."""
 
 import dataclasses
 import logging
@@ -13,7 +13,7 @@ from mlx_mlm.ops import device
 from mlx_mlm.pretrained.config_files import with_dropout
 from mlx_mlm.tasks.base import Task
 from mlx_mlm.tasks.finetuned import task_of
-from mlx_mlm.tasks.settings import DEFAULT_EPOCHS, FinetuneSettings, RunSettings
+from mlx_mlm.tasks.settings import DEFAULT_EPOCHS, DEFAULT_WARMUP, FinetuneSettings, RunSettings
 from mlx_mlm.tasks.train_settings import TrainSettings, training_defaults
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ FEWEST_TOKENS, MOST_TOKENS = 512, 8192  # in a step of adapting
 ADAPTING_RATE = 2e-4  # at the base width and the most tokens
 # The share of that rate for families that need less.
 FAMILY_FACTORS = {"modernbert": 0.25, "albert": 0.25, "deberta-v2": 0.5}
+STEPS_FOR_FULL_RATE = 64
+WARMUP_STEPS, LONGEST_WARMUP = 10, 0.3
 MOST_PASSES_WITHOUT_DROPOUT = 6
 
 FINETUNING_RATE = 5e-5  # at the base width
@@ -41,6 +43,7 @@ class Defaults(NamedTuple):
     batch_size: int
     learning_rate: float
     dropout: float | None = None  # None: the model's own
+    warmup: float = DEFAULT_WARMUP
 
 
 def _token_flops(config: EncoderConfig) -> float:
@@ -66,10 +69,14 @@ def _for_adapting(settings: RunSettings, config: EncoderConfig, rows: RowSource,
         tokens = _planned_tokens(settings, config, epoch, machines)
         wanted = min(max(4 * math.sqrt(tokens), FEWEST_TOKENS), MOST_TOKENS)
         batch_size = settings.batch_size or 2 ** max(0, round(math.log2(wanted / row_tokens)))
-    step_tokens = min(MOST_TOKENS, min(batch_size, len(rows)) * row_tokens)
-    rate = ADAPTING_RATE * BASE_WIDTH / config.hidden_size * math.sqrt(step_tokens / MOST_TOKENS)
-    rate *= FAMILY_FACTORS.get(config.model_type, 1.0)
-    return Defaults(batch_size, rate, 0.0 if tokens <= MOST_PASSES_WITHOUT_DROPOUT * epoch else None)
+    step_tokens = min(batch_size, len(rows)) * row_tokens
+    full_rate = ADAPTING_RATE * FAMILY_FACTORS.get(config.model_type, 1.0) * BASE_WIDTH / config.hidden_size
+    rate = full_rate * math.sqrt(min(1, step_tokens / MOST_TOKENS))
+    # Adam's first steps move every weight by the whole rate, and a run of few steps cannot repair that.
+    steps = tokens / step_tokens
+    rate = min(rate, max(CAUTIOUS_RATE, full_rate * math.sqrt(steps / STEPS_FOR_FULL_RATE)))
+    warmup = round(min(max(WARMUP_STEPS / steps, DEFAULT_WARMUP), LONGEST_WARMUP), 2)
+    return Defaults(batch_size, rate, 0.0 if tokens <= MOST_PASSES_WITHOUT_DROPOUT * epoch else None, warmup)
 
 
 def _for_finetuning(settings: RunSettings, config: EncoderConfig, rows: RowSource) -> Defaults:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import format_duration, parse_duration
-from mlx_mlm.tasks.settings import DEFAULT_EPOCHS, RunSettings
+from mlx_mlm.tasks.settings import DEFAULT_EPOCHS, DEFAULT_WARMUP, RunSettings
 from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.step import Pace
 
@@ -146,7 +146,8 @@ class Timeline:
 
     def learning_rate(self) -> float:
         settings, state = self.settings, self.state
-        warmup, warmup_factor = settings.warmup, 1.0
+        warmup = DEFAULT_WARMUP if settings.warmup is None else settings.warmup
+        warmup_factor = 1.0
         if warmup < 1 and self.total_steps is not None:
             warmup = rounded_up(warmup * self.total_steps)
         elif warmup >= 1 and self.total_steps is None:

@@ -11,7 +11,7 @@ from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.defaults import defaults_for
 from tests.support.runs import Job, assert_same_weights, column
 
-CHOSEN = ("batch_size", "learning_rate", "mask_rate", "dropout")
+CHOSEN = ("batch_size", "learning_rate", "mask_rate", "dropout", "warmup")
 UNSET = {"steps": None, "batch_size": None, "learning_rate": None, "epochs": 0.3}
 
 
@@ -41,6 +41,8 @@ def settings_of(folder):
         ({"rows": 512, "epochs": 1}, (4, 1e-4, 0)),
         ({"rows": 10}, (1, 5e-5, 0)),
         ({"rows": 10, "steps": 100}, (16, 1.6e-4, None)),
+        ({"width": 128, "steps": 4}, (16, 3e-4, 0)),
+        ({"steps": 1}, (16, 5e-5, 0)),
         ({"batch_size": 256}, (256, 2e-4, 0)),
         ({"epochs": 20}, (16, 2e-4, None)),
         ({"lora_rank": 8}, (16, 2e-3, 0)),
@@ -48,7 +50,11 @@ def settings_of(folder):
     ],
 )
 def test_the_batch_rate_and_dropout_follow_the_model_and_the_length(given, expected):
-    assert chosen(**given) == expected
+    assert chosen(**given)[:3] == expected
+
+
+def test_a_short_run_warms_up_for_ten_steps_or_a_share_of_them():
+    assert [chosen(steps=steps).warmup for steps in (10, 100, 1000)] == [0.3, 0.1, 0.05]
 
 
 def test_more_time_gives_larger_steps():
