@@ -3,6 +3,7 @@
 import hashlib
 import json
 import zipfile
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,7 +24,9 @@ MIN_NEAR_TOKENS, MAX_NEAR_TOKENS = 32, 2_000_000
 # With more unknown tokens than this, the same tokens do not show that the text is the same.
 MAX_UNKNOWN_SHARE = 0.2
 MIN_CACHED_TOKENS = 200_000
-_ROUNDS = 4
+_ROUNDS = 12
+# A search also ends when the pairs that it rejected have as many tokens as the documents have, and this many more.
+_SPARE_TOKENS = 10_000_000
 
 
 class Copies(NamedTuple):
@@ -89,22 +92,33 @@ class _NearSearch:
 
     def __init__(self, documents: Documents, signatures: np.ndarray) -> None:
         self.documents, self.signatures = documents, signatures
-        self.rejected = np.empty(0, np.int64)  # pairs that were compared and are not near, each as one number
-        pairs = minhash.candidates(signatures, np.arange(len(documents)))
-        self.rows = np.unique(pairs)  # The other documents are like no other.
-        self.first_pairs = self._verified(pairs)
-        self.links = [self.first_pairs]
+        self.rows = np.arange(len(documents))  # After the first round, only the documents that it paired.
+        self.links = [np.empty((0, 2), np.int64)]
+        # Pairs that were compared and are not near, each as one number, in order. The last one ends every search.
+        self.rejected = np.array([len(documents) ** 2])
 
-    def _verified(self, pairs: np.ndarray) -> np.ndarray:
-        codes = pairs[:, 0] * len(self.documents) + pairs[:, 1]
-        is_new = ~np.isin(codes, self.rejected)
-        is_near = minhash.are_near(self.documents, pairs[is_new])
-        self.rejected = np.concatenate([self.rejected, codes[is_new][~is_near]])
-        return pairs[is_new][is_near]
+    def _rounds(self, rows: Callable[[], np.ndarray], is_wanted: minhash.PairFilter) -> Iterator[np.ndarray]:
+        """Yield pairs of near copies among ``rows()``, until no pair is left to try or the effort is spent."""
+        count = len(self.documents)
 
-    def _more_pairs(self, rows: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
-        self.links.append(self._verified(minhash.candidates(self.signatures, rows, groups)))
-        return self.links[-1]
+        def is_worth_comparing(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+            codes = later * count + earlier
+            return is_wanted(later, earlier) & (self.rejected[np.searchsorted(self.rejected, codes)] != codes)
+
+        tokens_left = self.documents.tokens + _SPARE_TOKENS
+        for _ in range(_ROUNDS):
+            pairs = minhash.candidates(self.signatures, rows(), is_worth_comparing)
+            if len(self.links) == 1:
+                self.rows = np.unique(pairs)
+            if not len(pairs):
+                return
+            is_near = minhash.are_near(self.documents, pairs)
+            self.rejected = np.union1d(self.rejected, pairs[~is_near, 0] * count + pairs[~is_near, 1])
+            self.links.append(pairs[is_near])
+            yield pairs[is_near]
+            tokens_left -= int(self.documents.lengths[pairs[~is_near]].sum(dtype=np.int64))
+            if tokens_left < 0:
+                return
 
     def originals(self, held_out: int) -> np.ndarray:
         """For each document, itself or the earlier one that is kept in its place.
@@ -113,26 +127,27 @@ class _NearSearch:
         reduced to one.
         """
         original = np.arange(len(self.documents))
-        for number in range(_ROUNDS):
-            pairs = self._more_pairs(self.rows[original[self.rows] == self.rows]) if number else self.first_pairs
-            pairs = pairs[pairs[:, 0] >= held_out]
-            if not len(pairs):
-                break
+
+        def kept_rows() -> np.ndarray:
+            return self.rows[original[self.rows] == self.rows]
+
+        for pairs in self._rounds(kept_rows, lambda later, _: later >= held_out):
             for later, earlier in zip(pairs[:, 0], pairs[:, 1], strict=True):
                 if original[later] == later and original[earlier] == earlier:
                     original[later] = earlier
-            # Those whose original has now been left out are kept again, unless the next round finds them another.
-            restored = np.flatnonzero(original[original] != original)
-            original[restored] = restored
+            # A document whose original has now been left out follows it if it can. Otherwise it is kept again.
+            moved = np.flatnonzero(original[original] != original)
+            targets = original[original[moved]]
+            is_near = minhash.are_near(self.documents, np.stack([moved, targets], axis=1))
+            original[moved] = np.where(is_near, targets, moved)
         return original
 
     def groups(self) -> np.ndarray:
         """For each document, the earliest one that a chain of near copies leads to."""
-        for _ in range(_ROUNDS):
-            groups = _components(np.concatenate(self.links), len(self.documents))
-            if not len(self._more_pairs(self.rows, groups)):
-                return groups
-        return _components(np.concatenate(self.links), len(self.documents))
+        groups = _components(np.concatenate(self.links), len(self.documents))
+        for pairs in self._rounds(lambda: self.rows, lambda later, earlier: groups[later] != groups[earlier]):
+            groups[:] = _components(groups[pairs], len(groups))[groups]
+        return groups
 
 
 def _components(links: np.ndarray, count: int) -> np.ndarray:

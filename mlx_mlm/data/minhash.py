@@ -13,9 +13,12 @@ THRESHOLD = 0.7  # of the Jaccard similarity of two documents' sets of shingles
 # A signature is the last byte of each MinHash value. Four bytes make a band, which is then one uint32.
 PERMUTATIONS = 64
 _LEAST_AGREEMENT = 36  # A pair at the threshold agrees in 45 values on average, with a standard deviation of 3.7.
+_NEIGHBOURS = 8
 _BATCH_TOKENS = 2**16
 _BATCH_PAIRS = 2**14
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
+
+PairFilter = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def has_rensa() -> bool:
@@ -73,11 +76,10 @@ def _shingles(documents: Documents, which: slice | np.ndarray) -> tuple[np.ndarr
     return mix(hashes[inside]), lengths - SHINGLE_TOKENS + 1
 
 
-def candidates(signatures: np.ndarray, rows: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+def candidates(signatures: np.ndarray, rows: np.ndarray, is_wanted: PairFilter) -> np.ndarray:
     """Pairs (later, earlier) of the ascending ``rows`` whose signatures mostly agree, as int64 (pairs, 2), in order.
 
     A row gets at most two partners, the earliest and the most similar, so that many copies do not take quadratic time.
-    With ``groups``, which has one for each signature, only rows of different groups are paired.
     """
     bands = signatures.view(np.uint32)
     none = len(signatures)
@@ -86,11 +88,9 @@ def candidates(signatures: np.ndarray, rows: np.ndarray, groups: np.ndarray | No
     best = np.zeros(none, np.uint8)
     for band in range(bands.shape[1]):
         for later, earlier in _sharing(bands[rows, band], rows):
-            if groups is not None:
-                apart = groups[later] != groups[earlier]
-                later, earlier = later[apart], earlier[apart]
             agreement = (signatures[later] == signatures[earlier]).sum(axis=1, dtype=np.uint8)
             passed = agreement >= _LEAST_AGREEMENT
+            passed[passed] = is_wanted(later[passed], earlier[passed])
             earliest[later[passed]] = np.minimum(earliest[later[passed]], earlier[passed])
             better = passed & (agreement > best[later])
             closest[later[better]] = earlier[better]
@@ -103,18 +103,20 @@ def candidates(signatures: np.ndarray, rows: np.ndarray, groups: np.ndarray | No
 
 
 def _sharing(keys: np.ndarray, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Batches of rows, each with an earlier row that has its key: the first such row, and then the previous one."""
+    """Batches of rows, each with an earlier row that has its key: the first such row, and then the nearest ones."""
     ordered = keys.astype(np.uint64) << np.uint64(32) | rows.astype(np.uint64)
     ordered.sort()
     keys = (ordered >> np.uint64(32)).astype(np.uint32)
-    rows = ordered.astype(np.uint32)
+    rows = ordered.astype(np.uint32).astype(np.int64)
     repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
     firsts = np.maximum.accumulate(np.where(np.diff(repeats, prepend=-1) > 1, repeats - 1, 0))
-    not_second = repeats[repeats - firsts > 1]
-    for later, earlier in ((repeats, firsts), (not_second, not_second - 1)):
-        for start in range(0, len(later), _BATCH_PAIRS):
-            batch = slice(start, start + _BATCH_PAIRS)
-            yield rows[later[batch]], rows[earlier[batch]]
+    for start in range(0, len(repeats), _BATCH_PAIRS):
+        later, first = repeats[start : start + _BATCH_PAIRS], firsts[start : start + _BATCH_PAIRS]
+        yield rows[later], rows[first]
+        for distance in range(1, _NEIGHBOURS + 1):
+            places = later[later - distance > first]
+            if len(places):
+                yield rows[places], rows[places - distance]
 
 
 def are_near(documents: Documents, pairs: np.ndarray) -> np.ndarray:

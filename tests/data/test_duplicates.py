@@ -65,6 +65,16 @@ def test_the_copies_found_are_those_of_brute_force(monkeypatch, library):
     assert found[similarity >= 0.7].mean() > 0.98
 
 
+def test_no_near_copies_are_left_among_documents_of_one_template():
+    rng = np.random.default_rng(0)
+    lists = [[*rng.integers(100, 104, rng.integers(1, 12)).tolist(), *range(5, 45)] for _ in range(90)]
+    copies = find_copies(documents_of(lists))
+    near = [(a, b) for a, b in itertools.combinations(range(90), 2) if jaccard(lists[a], lists[b]) >= 0.75]
+    assert len(set(copies.original)) > 5
+    assert not [pair for pair in near if set(pair) <= set(copies.original)]
+    assert all(copies.group[first] == copies.group[second] for first, second in near)
+
+
 def test_every_passage_that_is_removed_has_a_near_copy_that_is_kept():
     text = np.random.default_rng(0).integers(5, 30_000, 3000).tolist()
     lists = [text[start : start + 200] for start in range(0, 2800, 20)]
@@ -82,6 +92,13 @@ def test_many_near_copies_of_one_document_take_few_comparisons(monkeypatch):
     lists = [[*range(5, 65), 100 + number // 2] for number in range(3000)]
     assert len(set(find_copies(documents_of(lists)).original)) == 1
     assert len(compared) <= 3000
+
+
+def test_many_near_copies_are_found_beside_longer_documents_that_contain_them():
+    longer = [[*range(5, 65), *range(start, start + 50)] for start in range(10_000, 20_000, 50)]
+    lists = [*longer, *([*range(5, 65), 100 + number] for number in range(1500))]
+    original = find_copies(documents_of(lists)).original
+    assert original[:200].tolist() == list(range(200)) and len(set(original[200:])) == 1
 
 
 def test_unrelated_texts_of_few_letters_are_not_copies():
