@@ -123,10 +123,11 @@ class _Trial(NamedTuple):
 
 
 def _is_memorised(trial: _Trial, base_score: float) -> bool:
-    """A rare term of the domain looks like a name, so one that is seldom repeated needs the larger ratio."""
-    is_doubtful = trial.candidate.may_be_term and trial.candidate.count < MIN_REPEATS
-    is_likely = trial.score >= math.log(LIKELY) and not is_doubtful
-    return trial.score - base_score >= math.log(SMALL_RATIO if is_likely else LARGE_RATIO)
+    """``trial`` is at least ``POSSIBLE``. A rare term of the domain looks like a name, so that needs more evidence."""
+    is_likely, log_ratio = trial.score >= math.log(LIKELY), trial.score - base_score
+    if trial.candidate.may_be_term and trial.candidate.count < MIN_REPEATS:
+        return is_likely and log_ratio >= math.log(LARGE_RATIO)
+    return log_ratio >= math.log(SMALL_RATIO if is_likely else LARGE_RATIO)
 
 
 class _Test:

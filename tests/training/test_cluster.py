@@ -55,11 +55,14 @@ def alone(job):
 def test_mlx_launch_gives_the_weights_of_one_machine_and_one_voice(job, alone):
     launch = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "--hosts", "127.0.0.1", "-n", "2"]
     launch += ["--starting-port", str(free_ports(1)[0]), "--env", "OMP_NUM_THREADS=1", "--"]
-    command = [sys.executable, "-m", "mlx_mlm", *job.flags("launched"), "--json"]
+    command = [sys.executable, "-m", "mlx_mlm", *job.flags("launched", general_data=job.root / "valid.txt"), "--json"]
     done = subprocess.run([*launch, *command], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=100)
     assert json.loads(done.stdout)["steps"] == 7, done.stderr
     assert done.stderr.count("Training text") == 1
     folder = job.root / "launched"
+    general = json.loads(done.stdout)["general"]  # This general text is the held-out text.
+    losses = column(folder, "eval_loss")
+    assert [general[when]["loss"] for when in ("before", "after")] == pytest.approx([losses[0], losses[-1]], rel=1e-4)
     assert column(folder, "rows") == [5] * 6 + [1]
     assert_same_weights(folder, alone, ROUNDING)
     for key in ("loss", "grad_norm", "eval_loss", "eval_accuracy", "tokens"):
