@@ -1,12 +1,11 @@
 """LoRA and freezing: chooses the trained parameters, and saves and loads such a model."""
 
 import logging
-import os
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
-from mlx_mlm.common.outputs import expanded, is_within
+from mlx_mlm.common.outputs import expanded
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.companion_files import with_sentence_files
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
@@ -113,17 +112,8 @@ def save_result(pretrained: Pretrained, staging: Path, folder: Path, settings: R
         can_be_named = is_local or not {"@", ":"} & set(settings.origin)
         if not (can_be_named and pretrained.portable) or "classifier" in pretrained.model:
             save(pretrained, staging / ADAPTER / BASE, merge=False)
-            base = _shareable_path(folder / ADAPTER / BASE)
+            base = str((folder / ADAPTER / BASE).resolve())
         else:
-            base = _shareable_path(source) if is_local else settings.origin
-        save_peft(pretrained, staging / ADAPTER, base)
+            base = str(source.resolve()) if is_local else settings.origin
+        save_peft(pretrained, staging / ADAPTER, base)  # PEFT would read a relative path from the working folder.
     save(pretrained, staging)
-
-
-def _shareable_path(folder: Path) -> str:
-    """The way from the working folder, which PEFT can follow. If that names the home folder, only the last name."""
-    real, working = folder.resolve(), Path.cwd()
-    home = expanded("~")
-    if is_within(real, home) and not is_within(working, home):
-        return real.name
-    return os.path.relpath(real, working)

@@ -127,15 +127,15 @@ def test_a_run_learns_and_changes_only_the_adapted_matrices(job, tiny_modernbert
         np.testing.assert_allclose(logits_of(loaded).detach(), their_logits(run), atol=1e-4)
 
 
-@pytest.mark.parametrize(("working", "expected"), [("home/work", "../base"), ("elsewhere", "base")])
-def test_no_file_for_others_names_the_home_folder(job, tiny_modernbert, tmp_path, monkeypatch, working, expected):
-    (tmp_path / working).mkdir(parents=True)
-    monkeypatch.chdir(tmp_path / working)
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    run = job(model=copy(tiny_modernbert, tmp_path / "home/base"), steps=1).output
-    assert read_json(run / "adapter/adapter_config.json")["base_model_name_or_path"] == expected
-    naming = [path.name for path in run.rglob("*") if path.is_file() and bytes(tmp_path) in path.read_bytes()]
-    assert naming == ["run.json"]
+@pytest.mark.parametrize(("options", "base"), [({}, "base"), ({"quantize": 8}, "run/adapter/base")])
+def test_an_adapter_names_its_base_so_that_any_working_folder_finds_it(
+    job, tiny_modernbert, tmp_path, monkeypatch, options, base
+):
+    copy(tiny_modernbert, tmp_path / "base")
+    monkeypatch.chdir(tmp_path)
+    job(model="base", output="run", steps=1, **options)
+    named = read_json(tmp_path / "run/adapter/adapter_config.json")["base_model_name_or_path"]
+    assert named == str((tmp_path / base).resolve())
 
 
 def test_quantising_first_or_at_the_start_is_the_same_run(job, tiny_modernbert, tmp_path):
