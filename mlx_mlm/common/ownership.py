@@ -4,7 +4,10 @@ Each folder that a command writes has a manifest, with the folder's kind and the
 the user has added or edited since is not ours. A folder from before there were manifests is known by its content.
 """
 
+import filecmp
 import json
+import logging
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +16,10 @@ from typing import Any
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import MANIFEST, check_version, checksum, is_finder_file, sync, write_text
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+CARD = "README.md"  # Users are meant to edit a model card, so theirs is kept and stops no command.
 RUN, MODEL, TOKENIZER = "training run", "model", "tokenizer"  # kinds of folder
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
@@ -44,15 +50,18 @@ class OwnFiles:
         known = self._checksums[name]
         return known is None or checksum(path) in known
 
+    def _is_users(self, name: str) -> bool:
+        return os.path.lexists(self.folder / name) and not self.has(name)
+
     def refuse_others(self, names: Iterable[str], effect: str = "would be replaced") -> None:
-        """Raise an error if any of these files exists and is not ours."""
+        """Raise an error if any of these files, other than the model card, exists and is not ours."""
         for name in names:
-            path = self.folder / name
-            if (path.exists() or path.is_symlink()) and not self.has(name):
-                cause = (
-                    "has changed since mlx-mlm wrote it" if name in self._checksums else "was not written by mlx-mlm"
+            if name != CARD and self._is_users(name):
+                is_known = name in self._checksums
+                cause = "has changed since mlx-mlm wrote it" if is_known else "was not written by mlx-mlm"
+                raise MlxMlmError(
+                    f"{self.folder / name} {cause}, and {effect}. Move it away, or choose another folder."
                 )
-                raise MlxMlmError(f"{path} {cause}, and {effect}. Move it away, or choose another folder.")
 
     def clear(self, kind: str) -> None:
         """Remove our files, and mark the folder as one of this ``kind``."""
@@ -62,7 +71,15 @@ class OwnFiles:
     def replace_with(self, source: Path, kind: str) -> None:
         """Move in the files of the folder ``source``, and remove our other files."""
         new = _checksums_in(source)
-        self.refuse_others(new)
+        for name in [name for name in new if self._is_users(name)]:
+            path = self.folder / name
+            if path.is_file() and filecmp.cmp(path, source / name, shallow=False):
+                del new[name]  # The user has put the same file there, such as a licence.
+            elif name == CARD:
+                logger.warning("%s is your own, so it is kept as it is. It may describe an earlier model.", path)
+                del new[name]
+            else:
+                self.refuse_others([name])
         old = {name: self._checksums[name] or [checksum(self.folder / name)] for name in self.names if self.has(name)}
         # Both are recorded first, so that every file is still known as ours if the process is killed.
         self._record(kind, {name: [*old.get(name, []), *new.get(name, [])] for name in old | new})
@@ -116,7 +133,7 @@ def _read_manifest(path: Path) -> tuple[str, dict[str, list[int] | None]]:
 
 
 # What was written before there were manifests. These names are history, and never change.
-_WEIGHTS, _CONFIG, _CARD = "model.safetensors", "config.json", "README.md"
+_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _ADAPTER_FILES = ("adapter/adapter_model.safetensors", "adapter/adapter_config.json")
 _SENTENCE_FILES = (
@@ -138,8 +155,8 @@ def _recognised(folder: Path) -> tuple[str | None, list[str]]:
             names += _ADAPTER_FILES
         if record.get("command") == "finetune embed":
             names += _SENTENCE_FILES
-        if b"\ntags: [mlx-mlm]\n" in _start(folder / _CARD):
-            names.append(_CARD)
+        if b"\ntags: [mlx-mlm]\n" in _start(folder / CARD):
+            names.append(CARD)
         return RUN, names
     if model:
         # We end this file with a line break, and sentence-transformers does not.

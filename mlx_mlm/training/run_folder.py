@@ -19,7 +19,7 @@ from mlx_mlm.common.files import (
     write_text,
 )
 from mlx_mlm.common.outputs import check_kind, checked_folder, expanded, is_empty, locked_folder, staging_folder
-from mlx_mlm.common.ownership import RUN, OwnFiles
+from mlx_mlm.common.ownership import CARD, RUN, OwnFiles
 from mlx_mlm.pretrained.model_folder import refuse_side_files
 from mlx_mlm.pretrained.saving import MODEL_FILES
 from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, PEFT_WEIGHTS
@@ -27,7 +27,7 @@ from mlx_mlm.training.adapters import ADAPTER
 from mlx_mlm.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-RECORD, METRICS, CARD, REPORT = "run.json", "metrics.jsonl", "README.md", "report.html"
+RECORD, METRICS, REPORT = "run.json", "metrics.jsonl", "report.html"
 CLEARING = "clearing"  # in the record while files of an earlier run may still be in the folder
 
 Record = dict[str, Any]
@@ -96,7 +96,7 @@ class RunFolder:
     def refuse_conflicting_files(self, *, new: bool, adapter: bool) -> None:
         """Refuse now, and not after training, if the result would replace a user's file or be changed by one."""
         own = OwnFiles(self.path)
-        own.refuse_others([*MODEL_FILES, CARD])
+        own.refuse_others(MODEL_FILES)
         if adapter:
             own.refuse_others(f"{ADAPTER}/{name}" for name in (PEFT_WEIGHTS, PEFT_CONFIG))
         if new:

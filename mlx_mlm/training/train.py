@@ -19,6 +19,7 @@ from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.common.files import is_finder_file, write_text
 from mlx_mlm.common.macos import kept_awake
 from mlx_mlm.common.outputs import in_use
+from mlx_mlm.common.ownership import CARD
 from mlx_mlm.common.settings import PathLike, Settings, declarations
 from mlx_mlm.data.files import printable
 from mlx_mlm.data.sources import check_sources
@@ -39,7 +40,7 @@ from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
 from mlx_mlm.training.reporters.console import Console
 from mlx_mlm.training.run import Reporter, Run, TrainResult
-from mlx_mlm.training.run_folder import CARD, Record, RunFolder
+from mlx_mlm.training.run_folder import Record, RunFolder
 from mlx_mlm.training.seeds import spreads_of
 from mlx_mlm.training.timeline import now
 

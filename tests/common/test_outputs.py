@@ -74,7 +74,7 @@ def test_each_command_replaces_its_own_result_and_keeps_the_users_additions(writ
     assert [path.read_text() for path in mine] == ["mine"] * 3
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "README.md", "special_tokens_map.json", "modules.json"])
+@pytest.mark.parametrize("name", ["model.safetensors", "special_tokens_map.json", "modules.json"])
 def test_a_file_that_the_user_changed_or_added_is_never_replaced(writers, finished, tmp_path, name):
     run, model = copy(finished, tmp_path / "run"), tmp_path / "model"
     writers["convert"](model)
@@ -82,17 +82,31 @@ def test_a_file_that_the_user_changed_or_added_is_never_replaced(writers, finish
         with (folder / name).open("ab") as file:
             file.write(b" ")
     assert_refused(run, lambda: writers["train"](run), f"{name} (has changed|was not written)")
-    if name == "README.md":  # convert writes none
-        assert_refused(run, lambda: mlx_mlm.train(output=run, resume=True, steps=2), "README.md has changed")
-    else:
-        assert_refused(model, lambda: writers["convert"](model), f"{name} (has changed|was not written)")
+    assert_refused(model, lambda: writers["convert"](model), f"{name} (has changed|was not written)")
+
+
+def test_an_edited_model_card_is_kept_and_stops_no_command(writers, finished, tmp_path, caplog):
+    run = copy(finished, tmp_path / "run")
+    model = convert(run, tmp_path / "model")
+    for folder in (run, model):
+        (folder / "README.md").write_text(f"My {folder.name}")
+        (folder / "LICENSE").write_text("MIT")
+    assert mlx_mlm.train(output=run, resume=True, steps=2).steps == 2
+    assert checkpoints(writers["train"](run).output) == [1]
+    assert read_json(convert(run, model, dtype="float16", overwrite=True) / "config.json")["dtype"] == "float16"
+    assert [(folder / "README.md").read_text() for folder in (run, model)] == ["My run", "My model"]
+    assert caplog.text.count("README.md is your own") == 3
+    (run / "README.md").unlink()
+    assert "tags: [mlx-mlm]" in (mlx_mlm.train(output=run, resume=True).output / "README.md").read_text()
 
 
 def test_a_users_file_in_a_checkpoint_outlives_the_checkpoint(writers, finished, tmp_path):
     run = copy(finished, tmp_path / "run")
-    (run / "checkpoints/step-0000001/scores.csv").write_text("mine")
+    (run / "checkpoints/step-0000001/tests").mkdir()
+    for name in ("scores.csv", "tests/scores.csv"):
+        (run / "checkpoints/step-0000001" / name).write_text("mine")
     writers["train"](run)
-    assert [path.read_text() for path in run.rglob("scores.csv")] == ["mine"]
+    assert [path.read_text() for path in run.rglob("scores.csv")] == ["mine"] * 2
     assert not (run / "adapter").exists()
 
 
