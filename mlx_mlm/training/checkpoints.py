@@ -234,12 +234,17 @@ class Checkpoints:
         ours = {*SNAPSHOT_FILES, OPTIMIZER, EXTRAS, MANIFEST}
         with suppress(MlxMlmError, OSError, ValueError, KeyError, TypeError, RecursionError):
             ours |= self._read_manifest(step)[1].keys()
-        names = [path.name for path in folder.iterdir()]
-        others = [name for name in names if not (name in ours or is_finder_file(name) or is_temporary_name(name))]
+        files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+        others = [
+            file
+            for file in files
+            if not (file.as_posix() in ours or is_finder_file(file.name) or is_temporary_name(file.name))
+        ]
         if others:
             kept = Path(tempfile.mkdtemp(prefix=f"kept-from-{folder.name}-", dir=self.folder))
-            for name in others:
-                (folder / name).rename(kept / name)
+            for file in others:
+                (kept / file).parent.mkdir(parents=True, exist_ok=True)
+                (folder / file).rename(kept / file)
             logger.warning("The checkpoint %s is being removed. Your own files in it are now in %s.", folder, kept)
 
     def remove_partial(self) -> None:

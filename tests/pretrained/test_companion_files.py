@@ -19,7 +19,8 @@ def test_an_embedder_keeps_its_modules_through_a_resumed_run(after, options, tin
     mlx_mlm.train(corpus, model=base, output=output, steps=1, **options)
     assert "spoil its vectors" in caplog.text
     shutil.rmtree(base)
-    mlx_mlm.train(output=output, resume=True, steps=2)
+    mlx_mlm.train(output=output, resume=True, steps=2, keep_checkpoints=1)
+    assert [path.name for path in (output / "checkpoints").iterdir()] == ["step-0000002"]
     np.testing.assert_allclose(their_vectors(output), expected, atol=1e-5)
 
 
