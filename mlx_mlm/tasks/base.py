@@ -178,6 +178,11 @@ class Finetuning(Task[F]):
         raise NotImplementedError
 
     @classmethod
+    def has_text(cls, texts: Any) -> bool:
+        """Whether an input has anything to predict from."""
+        return any(text.strip() for text in texts if isinstance(text, str))
+
+    @classmethod
     def predict_in_order(cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: Any) -> Iterable[Result]:
         """One result for each input, in their order. A task whose :meth:`predict` sorts its results replaces this."""
         return cls.predict(pretrained, inputs, settings)

@@ -56,20 +56,22 @@ def predict_to_file(
         table = PredictionTable(Path(str(settings.output)).suffix, spool)
 
         def inputs() -> Iterator[Any]:
-            nonlocal without_text
             for row in _file_rows(task, settings) if given is None else _given_rows(given):
                 waiting.append(row._replace(record=table.prepared(row.record, row.place)))
-                without_text += not any(text.strip() for text in row.texts if isinstance(text, str))
                 yield row.texts
 
         for result in task.predict_in_order(pretrained, inputs(), settings):
             row = waiting.popleft()
-            table.add(row.record, result.columns() | row.source, row.place)
+            columns = result.columns()
+            if not task.has_text(row.texts):
+                columns = dict.fromkeys(columns)
+                without_text += 1
+            table.add(row.record, columns | row.source, row.place)
             yield result
         with writing_file(path) as file:
             added = table.write(file)
     if without_text:
-        log.warning("Rows with no text, whose predictions mean nothing: %s.", f"{without_text:,}")
+        log.warning("Rows with no text, whose predictions are left empty: %s.", f"{without_text:,}")
     name = printable(str(settings.output))
     log.info("Wrote %s to %s. The new columns are: %s.", counted(table.rows, "row"), name, ", ".join(added) or "none")
 

@@ -57,10 +57,12 @@ def test_every_row_and_column_is_kept(model, tmp_path, suffix):
     data, output = write_csv(tmp_path / "in.csv", [HEADER, *ROWS]), tmp_path / "new" / f"out{suffix}"
     flags = ["predict", "--model", str(model.folder), "--data", str(data), "--output", str(output)]
     result = CliRunner().invoke(main, flags)
-    assert (result.exit_code, result.stdout) == (0, "") and "mean nothing: 2" in result.stderr
+    assert (result.exit_code, result.stdout) == (0, "") and "left empty: 2" in result.stderr
     header, *rows = read_back(output)
     assert header == [*HEADER, "prediction", "prediction_score"] and [row[:5] for row in rows] == ROWS
-    expected = model.predict([row[2].strip() for row in ROWS])
+    assert [row[5:] for row in rows if not row[2]] == [["", ""]] * 2
+    rows = [row for row in rows if row[2]]
+    expected = model.predict([row[2].strip() for row in rows])
     assert [row[5].lstrip("'") for row in rows] == [each.label for each in expected]
     assert [float(row[6]) for row in rows] == pytest.approx([each.score for each in expected], abs=1e-4)
     assert suffix == ".xlsx" or output.read_bytes().startswith(b"\xef\xbb\xbf")
@@ -72,9 +74,10 @@ def test_json_keeps_its_values_and_a_late_column_is_neither_lost_nor_replaced(mo
     records.append({"text": None, "Prediction": "mine"})
     data = write_jsonl(tmp_path / "in.jsonl", records)
     results = model.predict(data=data, output=tmp_path / "out.jsonl")
+    added = [*((each.label, each.score) for each in results[:-1]), (None, None)]
     assert read_back(tmp_path / "out.jsonl") == [
-        record | {"prediction_2": each.label, "prediction_2_score": each.score}
-        for record, each in zip(records, results, strict=True)
+        record | {"prediction_2": label, "prediction_2_score": score}
+        for record, (label, score) in zip(records, added, strict=True)
     ]
     model.predict(data=write_jsonl(data, records[-2:]), output=tmp_path / "out.xlsx")
     assert [row[:5] for row in read_back(tmp_path / "out.xlsx")] == [
@@ -165,9 +168,13 @@ def test_each_task_adds_what_it_predicts_to_the_right_row(tiny_bert, tmp_path, h
     data = write_csv(tmp_path / "in.csv", [["id", "text"], *enumerate(texts)])
     model.predict(data=data, output=tmp_path / "out.jsonl", **options)
     results = sorted(model.predict(texts, **options), key=lambda each: getattr(each, "index", 0))
+    added = [columns(each) for each in results]
+    if "query" in options:  # The others are ranked without the empty row.
+        added = [each | {"_rank": each["_rank"] - (each["_rank"] > added[2]["_rank"])} for each in added]
+    added[2] = dict.fromkeys(added[2])
     assert read_back(tmp_path / "out.jsonl") == [
-        {"id": str(number), "text": text} | {f"prediction{end}": value for end, value in columns(each).items()}
-        for number, (text, each) in enumerate(zip(texts, results, strict=True))
+        {"id": str(number), "text": text} | {f"prediction{end}": value for end, value in each.items()}
+        for number, (text, each) in enumerate(zip(texts, added, strict=True))
     ]
 
 

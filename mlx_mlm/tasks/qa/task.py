@@ -253,6 +253,10 @@ class Qa(Finetuning[QaSettings]):
         return itertools.starmap(Input, asked_questions(file, notes, settings))
 
     @classmethod
+    def has_text(cls, texts: Texts) -> bool:
+        return all(text.strip() for text in texts)
+
+    @classmethod
     def predict(cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: QaPredictSettings) -> Iterator[Answer]:
         """An input is a context for ``settings.question``, or a pair of a question and a context."""
         if settings.question is not None and not settings.question.strip():

@@ -1,6 +1,7 @@
 """Training a reranker (a cross-encoder), and sorting passages with it."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -117,12 +118,22 @@ class Rerank(Finetuning[RerankSettings]):
         return table_inputs(file, notes, settings, lambda table: passage_columns(table, *fields, with_query=with_query))
 
     @classmethod
+    def has_text(cls, texts: Texts) -> bool:
+        return bool(texts[-1].strip())
+
+    @classmethod
     def predict_in_order(
         cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: RerankPredictSettings
     ) -> list[Passage]:
         if settings.top_k:
             logger.warning("--output keeps every row, so --top-k plays no part. Filter the file by its ranks.")
-        return sorted(cls.predict(pretrained, inputs, replace(settings, top_k=None)), key=lambda each: each.index)
+        ranked = cls.predict(pretrained, inputs, replace(settings, top_k=None))
+        counts = Counter[str]()
+        results = []
+        for passage in sorted(ranked, key=lambda each: not each.text.strip()):  # An empty row must take no one's rank.
+            counts[passage.query] += 1
+            results.append(replace(passage, rank=counts[passage.query]))
+        return sorted(results, key=lambda each: each.index)
 
     @classmethod
     def predict(
