@@ -13,12 +13,10 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.hub_retries import HubBusy, with_retries
 from mlx_mlm.pretrained.model_names import HubName
-from mlx_mlm.pretrained.tokenizer_files import SIDE_FILES, vocabulary_files, vocabulary_groups
+from mlx_mlm.pretrained.tokenizer_files import MODULES, SIDE_FILES, vocabulary_files, vocabulary_groups
 from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, PEFT_WEIGHT_FILES, WEIGHT_FILES, first_weight_file, shards
 
 log = logging.getLogger(__name__)
-
-MODULES = "modules.json"  # A model that sentence-transformers saved has it.
 
 
 class HubUnavailable(MlxMlmError):

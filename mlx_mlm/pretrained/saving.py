@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -218,6 +219,9 @@ def convert(
         writing = rewriting_model(folder, overwrite=settings.overwrite)
     with writing as staging:
         pretrained = _converted(source, settings)
+        if in_place:  # The tokenizer's files stay as they are, and so must the key that says how to read them.
+            named = {key: value for key, value in pretrained.config_keys.items() if key == "tokenizer_class"}
+            pretrained.carried = replace(pretrained.carried, keys={**pretrained.carried.keys, **named})
         save(pretrained, staging, layout=settings.to, dtype=settings.dtype)
         if not in_place:
             copy_companions(pretrained, staging)

@@ -13,10 +13,10 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families.base import BadValue, checked
-from mlx_mlm.pretrained.hub import MODULES, HubUnavailable, side_file
+from mlx_mlm.pretrained.hub import HubUnavailable, side_file
 from mlx_mlm.pretrained.settings import POOLINGS, Recipe
 from mlx_mlm.pretrained.text_files import GET_AGAIN, read_bytes, read_object, read_text, to_json
-from mlx_mlm.pretrained.tokenizer_files import TOKENIZER_CONFIG
+from mlx_mlm.pretrained.tokenizer_files import MODULES, TOKENIZER_CONFIG
 
 log = logging.getLogger(__name__)
 

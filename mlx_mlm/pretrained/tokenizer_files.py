@@ -20,6 +20,7 @@ from mlx_mlm.pretrained.tokenizer_classes import BERT_FLAGS, GENERIC, ChosenClas
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 OLD_SIDE_FILES = ("special_tokens_map.json", "added_tokens.json")
 SIDE_FILES = (TOKENIZER_CONFIG, *OLD_SIDE_FILES)
+MODULES = "modules.json"  # A model that sentence-transformers saved has it.
 # In order of preference; any one group is enough.
 VOCABULARY_FILES = (
     *((TOKENIZER,), ("vocab.txt",), ("vocab.json", "merges.txt")),
@@ -122,6 +123,12 @@ def _options(folder: Path) -> dict[str, Any]:
             raise _refusal(folder, key, options[key], "That is not supported. Remove it, or choose another model.")
     if options.get("auto_map"):
         log.warning("%s names custom code (auto_map). It is not run: only the files are read.", TOKENIZER_CONFIG)
+    has_template = options.get("chat_template") or (folder / "chat_template.jinja").is_file()
+    if has_template and not (folder / MODULES).is_file():  # With that file, modality_config says whether it applies.
+        log.warning(
+            "The tokenizer's chat_template is not applied, as in transformers. sentence-transformers would apply it, "
+            "and give other results."
+        )
     return options
 
 

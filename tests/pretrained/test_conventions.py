@@ -86,6 +86,14 @@ def test_the_class_may_be_named_in_config_json(name, bert, tmp_path):
     edit_json(bert / "tokenizer_config.json", drop=["tokenizer_class"], do_lower_case=True)
     edit_json(bert / "config.json", tokenizer_class=name)
     assert_follows_and_keeps(bert, tmp_path)
+    reference = transformers.AutoTokenizer.from_pretrained(bert)
+    assert_same_ids(mlx_mlm.convert(bert, bert, to="hf", overwrite=True), reference)
+
+
+def test_a_chat_template_is_not_passed_over_in_silence(bert, caplog):
+    edit_json(bert / "tokenizer_config.json", chat_template="Say: {{ messages[0]['content'] }}")
+    assert_same_ids(bert, transformers.AutoTokenizer.from_pretrained(bert))
+    assert "chat_template" in caplog.text
 
 
 def test_the_class_chooses_between_vocabularies(tiny_of, tiny_bert, tmp_path):
