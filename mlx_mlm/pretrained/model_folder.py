@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import remove_folder
+from mlx_mlm.common.files import check_version, remove_folder, write_text
 from mlx_mlm.common.outputs import check_kind, expanded, locked_folder, staging_folder, writing_folder
 from mlx_mlm.common.ownership import MODEL, OwnFiles
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.sentence_files import ENCODER_FILE, MODEL_FILE, MODULES
-from mlx_mlm.pretrained.text_files import read_object
+from mlx_mlm.pretrained.text_files import read_object, to_json
 from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES
 from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, WEIGHTS, list_weights
 
@@ -28,6 +28,7 @@ _FLOATS = (
     ("F16", "float16", {"F16", "F32", "F64"}),
     ("BF16", "bfloat16", {"BF16", "F32", "F64"}),
 )
+_WIDENED, _WIDENED_VERSION = ".mlx-mlm-widened.json", 1
 _SHAPE_KEYS = ("model_type", "vocab_size", "hidden_size", "dim", "d_model", "num_hidden_layers", "n_layers")
 
 
@@ -45,19 +46,31 @@ def writing_model(
         yield staging
         sources = [expanded(model) for model in models]
         if all(source.is_dir() for source in sources):  # A model of the Hub is never the only copy.
-            _refuse_poorer_sources(folder, staging, sources)
+            _check_sources(folder, staging, [weights for source in sources if (weights := _Weights.of(source))])
 
 
-def _refuse_poorer_sources(folder: Path, staging: Path, sources: Sequence[Path]) -> None:
-    """The sources decide, and not the result: widening a poorer copy restores nothing, and a better source stays."""
+def _check_sources(folder: Path, staging: Path, sources: Sequence["_Weights"]) -> None:
+    """Refuse to replace a model with one that is made from poorer ``sources``.
+
+    The sources decide, and not the result: widening a poorer copy restores nothing, and a better source stays.
+    For the same reason, a widened model records how precise its source was, and is later judged by that.
+    """
     old, new = _Weights.of(folder), _Weights.of(staging)
-    if old is None or new is None or old.shape != new.shape:
+    if new is None or not sources:
         return
-    others = [weights for source in sources if (weights := _Weights.of(source))]
-    if others and all(map(old.lost_in, others)):
+    if all(map(new.lost_in, sources)):
+        precision = {"format_version": _WIDENED_VERSION, "values": sources[0].values, "bits": sources[0].bits}
+        write_text(staging / _WIDENED, to_json(precision))
+    if old is None or old.shape != new.shape:
+        return
+    if OwnFiles(folder).has(_WIDENED):
+        precision = read_object(folder / _WIDENED)
+        check_version(folder / _WIDENED, precision, _WIDENED_VERSION)
+        old = old._replace(values=Counter(precision["values"]), bits=precision["bits"])
+    if all(map(old.lost_in, sources)):
         is_repeat = (folder / WEIGHTS).is_file() and filecmp.cmp(folder / WEIGHTS, staging / WEIGHTS, shallow=False)
         if not is_repeat:
-            _refuse_loss(folder, old, others[0])
+            _refuse_loss(folder, old, sources[0])
 
 
 @contextmanager

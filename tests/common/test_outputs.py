@@ -175,6 +175,18 @@ def test_the_only_copy_of_weights_is_never_replaced_by_a_poorer_one(tiny_bert, f
     assert [read_json(folder / "config.json")["dtype"] for folder in (half, full)] == ["float32", "bfloat16"]
 
 
+@pytest.mark.parametrize("poorer", [{"quantize": 8}, {"dtype": "float16"}])
+def test_a_widened_model_is_replaced_by_another_that_is_as_precise(tiny_bert, finished, tmp_path, poorer):
+    small, plain = tmp_path / "small", tmp_path / "plain"
+    for model in (tiny_bert, finished):
+        convert(model, small, overwrite=True, **poorer)
+        convert(small, plain, to="hf", dtype="float32", overwrite=True)
+    expected = convert(small, tmp_path / "new", to="hf", dtype="float32")
+    assert_same_parameters(mlx_mlm.load(plain), mlx_mlm.load(expected))
+    smaller = convert(tiny_bert, tmp_path / "smaller", quantize=4)
+    assert_refused(plain, lambda: convert(smaller, plain, overwrite=True), "only copy")
+
+
 def test_a_users_model_that_was_converted_in_place_is_still_the_users(writers, tiny_modernbert, tmp_path):
     model = copy(tiny_modernbert, tmp_path / "model")
     convert(model, model, overwrite=True)
