@@ -239,9 +239,10 @@ def _ways_to_fit(settings: RunSettings, footprint: Footprint, rows: int, limit: 
         yield flags(plan).strip()
         return
     for length in (2**power for power in range(15, 5, -1) if 2**power < footprint.length):
-        # Short rows have more spare slots for targets. A short text, which did not fill a batch, now has more rows.
+        # Short rows have more spare slots for targets. There are also more of them: in a short text, which did not
+        # fill a batch, and in a default batch, which is sized in tokens.
         shorter = dataclasses.replace(footprint, length=length + length // 4)
-        plan = first_fit(shorter, max(rows, footprint.most_rows))
+        plan = first_fit(shorter, max(rows, footprint.most_rows, 2))
         if plan and is_allowed(max_seq_length=length):
             yield f"--max-seq-length {length}{flags(plan)}"
             break
