@@ -31,6 +31,9 @@ def shareable_settings(run: Run) -> dict[str, Any]:
         values = values | dict.fromkeys(declarations(MaskingOptions)) | {"masking": run.record["masker"]}
     if run.state.bfloat16_from is not None:
         values = values | {"dtype": f"{values['dtype']}, then bfloat16 from step {run.state.bfloat16_from:,}"}
+    if run.state.rate_factor < 1:
+        rate = values["learning_rate"]
+        values = values | {"learning_rate": f"{rate:g}, then {rate * run.state.rate_factor:.2g} after diverging"}
     return {
         name: short(value) for name, value in values.items() if name not in CHANGEABLE and value not in (None, [], ())
     }

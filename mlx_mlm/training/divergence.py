@@ -37,8 +37,12 @@ def _training_loss_has_risen(state: State, margin: float) -> bool:
 
 
 def is_suspected(run: Run) -> bool:
-    """Whether the training loss has risen so far that the run should be evaluated now."""
-    return run.settings.recover and _training_loss_has_risen(run.state, ALARM_MARGIN)
+    """Whether the training loss has risen so far that the run should be evaluated now.
+
+    Never with ``--patience``, which counts evaluations: more of them, at the worst steps, would end the run early.
+    """
+    settings = run.settings
+    return settings.recover and not settings.patience and _training_loss_has_risen(run.state, ALARM_MARGIN)
 
 
 def best_so_far(run: Run) -> tuple[int, dict[str, float]]:
@@ -122,17 +126,32 @@ def _restore_start(run: Run) -> None:
     optimizer.state = {name: mx.zeros_like(value) for name, value in optimizer.state.items()}
 
 
-def warn_if_worse(run: Run, after: dict[str, float] | None) -> None:
+def warn_if_worse(run: Run, after: dict[str, float] | None, command_for_best: str) -> None:
     """Warn if the result is worse on the held-out data than the model that the run began with."""
     before, score = run.state.before, run.objective.selection_loss
-    if before is None or after is None or score(after) <= score(before):
+    if before is None or after is None:
+        _warn_if_training_loss_rose(run)
+        return
+    if score(after) <= score(before):
         return
     name = next((name for name in run.objective.selection_metrics if name in after), "loss")
     step = best_so_far(run)[0]
     advice = "Train again with a lower --learning-rate, or on more data."
     if step:
-        advice = f"Step {step:,} was better than both: add --resume --keep-best to get it."
+        advice = f"Step {step:,} was better than both. To get it: {command_for_best}"
     logger.warning(
         "This model is worse than the one that the run began with: its held-out %s is %.4f, against %.4f. %s",
         *(name.replace("_", " "), after[name], before[name], advice),
     )
+
+
+def _warn_if_training_loss_rose(run: Run) -> None:
+    """With no held-out data, the loss of the first step stands for the model that the run began with."""
+    first = next((entry["loss"] for entry in run.folder.read_metrics() if entry.get("loss") is not None), None)
+    last = run.state.recent_loss
+    if first is not None and last is not None and _has_risen(last, first, ALARM_MARGIN):
+        logger.warning(
+            "This model may be worse than the one that the run began with: the training loss rose from %.4f to %.4f. "
+            "Train again with a lower --learning-rate, or with held-out data, which lets a run recover.",
+            *(first, last),
+        )

@@ -264,7 +264,7 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
         result = _write_result(run, result)
     for reporter in reporters:
         reporter.finish(run, result)
-    divergence.warn_if_worse(run, result.after)
+    divergence.warn_if_worse(run, result.after, resume_command(run, " --keep-best"))
     return result
 
 
@@ -273,9 +273,8 @@ def _write_result(run: Run, result: TrainResult) -> TrainResult:
     if result.result_step != result.steps:
         checkpoint = run.folder.checkpoints.verified(result.result_step)
         if checkpoint is None:
-            raise MlxMlmError(
-                f"The best checkpoint is lost. For the last one: {resume_command(run, ' --no-keep-best')}"
-            )
+            flag = " --no-keep-best" if run.settings.keep_best else " --no-recover"
+            raise MlxMlmError(f"The best checkpoint is lost. For the last one: {resume_command(run, flag)}")
         divergence.restore_weights(run, checkpoint)
     run.objective.write_back_weights()
     result = dataclasses.replace(result, general=measure_after(run))

@@ -37,7 +37,8 @@ def test_a_rate_that_is_far_too_high_is_lowered_and_the_model_still_learns(job, 
     assert caplog.text.count("Training diverged") == 1
     assert "before training" in caplog.text and "worse than" not in caplog.text
     assert result.steps == 12 and result.after["loss"] < result.before["loss"]
-    assert column(result.output, "learning_rate")[-1] <= 5e-3
+    last_rate = column(result.output, "learning_rate")[-1]
+    assert last_rate <= 5e-3 and f"3, then {last_rate:.2g} after" in (result.output / "README.md").read_text()
 
 
 def test_the_run_goes_on_from_the_best_checkpoint_and_resumes_exactly(job, ruin, caplog, tmp_path):
@@ -67,6 +68,18 @@ def test_a_model_that_is_worse_than_the_start_comes_with_a_warning(job, options,
     assert result.after["loss"] > result.before["loss"]
     assert "worse than the one that the run began with" in caplog.text
     assert set(column(result.output, "learning_rate")) == {3}
+
+
+@pytest.mark.parametrize("rate", [RATE, 3])
+def test_without_held_out_text_the_training_loss_decides_the_warning(job, rate, caplog):
+    job(learning_rate=rate, valid_fraction=0)
+    assert ("may be worse than" in caplog.text) == (rate == 3)
+
+
+def test_patience_counts_only_the_usual_evaluations(job, ruin):
+    usual = held_out(job("usual", eval_every=None, patience=20).output)
+    ruin(1)
+    assert held_out(job(eval_every=None, patience=20).output).keys() == usual.keys()
 
 
 def test_overfitting_is_not_taken_for_divergence(tiny_bert, tmp_path, caplog):
