@@ -45,7 +45,9 @@ def _own_dropout(model):
 def _adapt(text, held_out, **options):
     """The result of a run, and its settings."""
     with tempfile.TemporaryDirectory() as folder:
-        result = mlx_mlm.train(text, valid_data=held_out, split_by="line", output=folder, eval_every=0, **options)
+        result = mlx_mlm.train(
+            text, valid_data=held_out, split_by="line", output=folder, eval_every=0, general=False, **options
+        )
         return result, json.loads(Path(folder, "run.json").read_bytes())["settings"]
 
 
