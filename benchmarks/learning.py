@@ -137,10 +137,13 @@ def time_to_loss(text, held_out, model, fall, first_tokens, most_tokens, rounds)
 
 
 def _sample(path, share, folder):
-    """A fixed random share of a file's examples: its lines, or in CoNLL its sentences."""
+    """A fixed random share of a file's examples: in CoNLL its sentences, otherwise its lines, with every label."""
     separator = "\n\n" if path.suffix == ".tsv" else "\n"
     examples = [example.strip() for example in path.read_text("utf-8").split(separator) if example.strip()]
     random.Random(0).shuffle(examples)
+    if path.suffix != ".tsv":
+        one_of_each = {json.loads(example)["label"]: example for example in examples}.values()
+        examples.sort(key=lambda example: example not in one_of_each)
     sample = Path(folder, path.name)
     sample.write_text(separator.join(examples[: math.ceil(share * len(examples))]) + "\n", "utf-8")
     return sample
