@@ -79,6 +79,8 @@ def located(model: M, revision: str | None, subfolder: str | None) -> M | str:
 class LocationSettings(Settings):
     """The flags that complete the name of a model. Load ``locate(model)``, and never ``model`` itself."""
 
+    group = "Model"
+
     revision: str | None = setting(
         None,
         "The branch, tag or commit of a model on the Hub. Default: main.",
