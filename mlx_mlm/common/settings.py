@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import os
@@ -105,7 +106,8 @@ def redeclared(settings: type, name: str, help: str | None = None, **changes: An
     return setting(**{"default": field.default, **field.metadata, **({"help": help} if help else {}), **changes})
 
 
-def declarations(settings: type) -> dict[str, Declaration]:
+@functools.cache
+def declarations(settings: type) -> Mapping[str, Declaration]:
     """The settings of a class, by name, in the order they were declared."""
     hints = typing.get_type_hints(settings)
     found = {}
