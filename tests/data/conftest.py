@@ -1,13 +1,13 @@
 import pytest
 
-from tests.data.helpers import KINDS, make_tokenizer
+from tests.data.helpers import KINDS, empty_cache, make_tokenizer
 
 
 @pytest.fixture(autouse=True)
-def stores(tmp_path, monkeypatch):
+def stores(tmp_path_factory):
     """An empty token store for each test."""
-    monkeypatch.setenv("MLX_MLM_CACHE", str(tmp_path / ".cache"))
-    return tmp_path / ".cache" / "tokens"
+    with empty_cache(tmp_path_factory) as root:
+        yield root / "tokens"
 
 
 @pytest.fixture(params=KINDS)

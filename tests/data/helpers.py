@@ -4,12 +4,15 @@ import functools
 import itertools
 import random
 import string
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import tokenizers
 from hypothesis import HealthCheck, settings
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from mlx_mlm.common.files import cache_folder
 from mlx_mlm.data.documents import Documents
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.pretrained.tokenizer import Tokenizer
@@ -19,6 +22,17 @@ WORDS = ("the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "home", "un
 LETTERS = string.ascii_letters + string.digits + string.punctuation
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=HealthCheck)
+
+
+@contextmanager
+def empty_cache(tmp_path_factory):
+    """A new cache that keeps only the native code, which is slow to build."""
+    root, native = tmp_path_factory.mktemp("cache"), cache_folder("native")
+    native.mkdir(parents=True, exist_ok=True)
+    (root / "native").symlink_to(native)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLX_MLM_CACHE", str(root))
+        yield root
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from mlx_mlm.data.files import Notes
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.passages import read_passages
 from mlx_mlm.data.sources import open_source
+from tests.data.helpers import empty_cache
 from tests.support.documents import (
     PICTURE,
     archive,
@@ -274,8 +275,7 @@ def read(tmp_path_factory):
     def read(split_by="auto"):
         if split_by not in results:
             passages, notes = {}, Notes()
-            with pytest.MonkeyPatch.context() as patch, open_source(str(folder)) as source:
-                patch.setenv("MLX_MLM_CACHE", str(folder / ".cache"))
+            with empty_cache(tmp_path_factory), open_source(str(folder)) as source:
                 for passage in read_passages(source.files, ReadOptions(split_by=split_by), notes):
                     passages.setdefault(passage.file.path.name, []).append(passage)
             results[split_by] = passages, notes, source.files

@@ -93,7 +93,7 @@ def rtf_to_text(text, *_):
 """
 
 
-def test_a_file_that_crashes_hangs_or_exhausts_its_library_is_skipped(folder, tmp_path, monkeypatch, caplog):
+def test_a_file_that_crashes_hangs_or_exhausts_its_library_is_skipped(folder, stores, tmp_path, monkeypatch, caplog):
     write(tmp_path / "library/striprtf/__init__.py", [])
     write(tmp_path / "library/striprtf/striprtf.py", [FAULTY_LIBRARY])
     monkeypatch.syspath_prepend(tmp_path / "library")
@@ -104,7 +104,7 @@ def test_a_file_that_crashes_hangs_or_exhausts_its_library_is_skipped(folder, tm
     assert read(folder) == ["fine"]
     for name, cause in (("crash", "crashed"), ("grow", "too much memory"), ("hang", "too slow")):
         assert any(f"{name}.rtf" in message and cause in message for message in caplog.messages)
-    assert len(list((tmp_path / ".cache/documents").glob("[!.]*"))) == 1
+    assert len(list((stores.parent / "documents").glob("[!.]*"))) == 1
 
 
 def test_no_entity_or_link_is_fetched(folder, tmp_path):
