@@ -55,7 +55,8 @@ def test_the_fills_are_those_of_transformers_before_and_for_the_saved_model(run,
     import torch
     import transformers
 
-    result = run(keep_best=True, eval_every=1, learning_rate=0.2, schedule="wsd", steps=8, warmup=7, dtype="float32")
+    unsteady = {"learning_rate": 0.2, "schedule": "wsd", "warmup": 7, "mask_rate": 0.15, "dropout": 0.1}
+    result = run(keep_best=True, eval_every=1, steps=8, recover=False, dtype="float32", **unsteady)
     assert result.result_step < result.steps
     tokenizer, page = transformers.AutoTokenizer.from_pretrained(output), Page(output)
     assert f"After step {result.result_step}" in page.table
