@@ -1,6 +1,7 @@
 """Fixtures for every test. Their folders are shared by the whole run: copy one before changing it."""
 
 import functools
+import gc
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,12 +11,27 @@ import pytest
 # Native code is built into the cache, so it lasts between runs, but apart from the user's own.
 os.environ["MLX_MLM_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache" / "mlx-mlm")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+# PyTorch's threads wait for each other after every op, which is slow while the other test process has a core.
+os.environ.setdefault("MKL_NUM_THREADS", "1")
+# Without bytecode, each process that a test starts spends a third of its start on compiling the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import mlx_mlm  # noqa: F401 (before anything imports MLX, or its matrix products stay slow on Linux)
 from tests.ops.metal.fixtures import *  # noqa: F403
 from tests.support.corpus import lines
 from tests.support.fusion import fusing
 from tests.support.tiny import FAMILIES, make_tiny
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests' imports make a million lasting objects, which the garbage collector would search again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
