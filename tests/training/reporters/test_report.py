@@ -9,7 +9,8 @@ import pytest
 import mlx_mlm
 from mlx_mlm import load
 from mlx_mlm.training.reporters import Report, report
-from mlx_mlm.training.reporters.page import MAX_POINTS, History, Line, chart, quoted_examples
+from mlx_mlm.training.reporters.charts import MAX_POINTS, Line, chart
+from mlx_mlm.training.reporters.page import History, quoted_examples
 from mlx_mlm.training.step import Outcome, Stepper
 from tests.released.test_stored_formats import stored
 
