@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import shutil
+import stat
 import sys
 import zlib
 from collections.abc import Iterator
@@ -29,6 +30,17 @@ def cache_folder(name: str) -> Path:
 def is_finder_file(name: str) -> bool:
     """Whether macOS created the file by itself. On exFAT and SMB, it stores a file's attributes in ``._NAME``."""
     return name == ".DS_Store" or name.startswith("._")
+
+
+def is_pipe(name: str) -> bool:
+    """Whether a source of data can be read only once: standard input, a named pipe or a device."""
+    if name == "-":
+        return True
+    try:
+        mode = Path(name).stat().st_mode
+    except (OSError, ValueError):  # a pattern, or a data set on the Hub
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
 
 def remove_folder(path: Path) -> None:

@@ -3,13 +3,12 @@
 import dataclasses
 import logging
 import os
-import stat
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.data.sources import STDIN
+from mlx_mlm.common.files import is_pipe
 from mlx_mlm.data.tokenizing import load_tokenizer
 from mlx_mlm.inference.settings import DEFAULT_LENGTH
 from mlx_mlm.models.config import Ability, BertConfig, EncoderConfig, ModernBertConfig
@@ -95,17 +94,9 @@ def preset_config(size: str, architecture: str, row_length: int) -> EncoderConfi
     return config
 
 
-def _is_stream(name: str) -> bool:
-    try:
-        mode = Path(name).stat().st_mode
-    except OSError:  # a pattern, or a data set on the Hub
-        return False
-    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
-
-
 def _trained_tokenizer(settings: TrainSettings, config: EncoderConfig) -> Tokenizer:
     for name in settings.data:
-        if name == STDIN or _is_stream(name):
+        if is_pipe(name):
             raise MlxMlmError(
                 f"--data {name} can be read only once, and training a tokenizer first would read it twice. "
                 "Save the text to a file, or give a --tokenizer."

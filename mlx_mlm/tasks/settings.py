@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.files import is_pipe
 from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
 from mlx_mlm.common.units import parse_duration, parse_size
 from mlx_mlm.data.options import PairOptions
@@ -362,7 +363,7 @@ class FinetuneSettings(RunSettings):
     seeds: int = setting(
         1,
         "Train with this many seeds, counted from --seed, and give the mean and spread of the held-out metrics. "
-        "The model of the first is kept.",
+        "Each gets the whole length, and the model of the first is kept.",
         minimum=1,
         maximum=100,
         group="Steps",
@@ -393,7 +394,7 @@ class FinetuneSettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.seeds > 1 and "-" in (*self.data, *self.valid_data):
+        if self.seeds > 1 and any(map(is_pipe, (*self.data, *self.valid_data))):
             raise MlxMlmError("--seeds reads the data for each seed, and a pipe can be read only once. Name a file.")
 
     @property

@@ -7,6 +7,7 @@ import math
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.training.adapters import adapted, load_snapshot
 from mlx_mlm.training.checkpoints import Checkpoint, State
 from mlx_mlm.training.run import Run
@@ -119,7 +120,13 @@ def _restore_start(run: Run) -> None:
     """Build the starting weights again. Keeping a copy would cost every run memory or disk."""
     task = copy.copy(run.task)
     task.companions = dict(task.companions)
-    pretrained = adapted(task.starting_model(), task.settings)
+    try:
+        pretrained = adapted(task.starting_model(), task.settings)
+    except MlxMlmError as error:  # A resumed run has not needed it until now.
+        raise MlxMlmError(
+            f"Training diverged, and the run cannot go back to {task.settings.origin}. {error} "
+            "Give its new place with --resume --model."
+        ) from None
     task.resolve_settings(pretrained)
     run.stepper.set_parameters(dict(tree_flatten(task.objective(pretrained, run.corpus).model.trainable_parameters())))
     optimizer = run.stepper.optimizer

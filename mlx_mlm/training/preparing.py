@@ -41,17 +41,8 @@ UNRECORDED = ("resume", "overwrite", "dry_run")  # They are about one command, n
 # Settings that do not change what is learned.
 CHANGEABLE = {
     *UNRECORDED,
-    *(
-        "output",
-        "eval_every",
-        "save_every",
-        "keep_checkpoints",
-        "patience",
-        "keep_best",
-        "data_checks",
-        "recover",
-        "seeds",
-    ),
+    *("output", "eval_every", "save_every", "keep_checkpoints", "patience", "keep_best"),
+    *("data_checks", "recover", "seeds"),
     *declarations(MemorySettings),
     *declarations(ReportSettings),
     *declarations(GeneralOptions),
@@ -297,7 +288,8 @@ def prepare(
 
 
 def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:
-    flags = learning_settings(settings) | {"patience": settings.patience, "dry_run": settings.dry_run}
+    steering = ("patience", "dry_run", "recover", "seeds")  # Machines that differed in these would wait for each other.
+    flags = learning_settings(settings) | {name: getattr(settings, name, None) for name in steering}
     first, *others = cluster.share(flags | fingerprints)
     for rank, other in enumerate(others, 1):
         if different := [f"--{name.replace('_', '-')}" for name in first if other.get(name) != first[name]]:

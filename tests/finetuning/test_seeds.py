@@ -1,6 +1,7 @@
 """``finetune --seeds``, against separate runs and SciPy."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -44,3 +45,9 @@ def test_the_interval_is_scipys(count):
 def test_seeds_need_held_out_data_that_can_be_read_again(job, options, cause):
     with pytest.raises(MlxMlmError, match=cause):
         job(seeds=2, **options)
+
+
+def test_a_named_pipe_is_refused_before_the_first_seed(job, tmp_path):
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    with pytest.raises(MlxMlmError, match="only once"):
+        job(seeds=2, valid_data=tmp_path / "pipe.jsonl")

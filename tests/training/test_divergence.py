@@ -4,6 +4,7 @@ import pytest
 
 import mlx_mlm
 from mlx_mlm.training.step import Stepper
+from tests.support.checkpoints import copy
 from tests.support.runs import Job, assert_same_weights, column, metrics
 
 RATE = 3e-3
@@ -80,6 +81,16 @@ def test_patience_counts_only_the_usual_evaluations(job, ruin):
     usual = held_out(job("usual", eval_every=None, patience=20).output)
     ruin(1)
     assert held_out(job(eval_every=None, patience=20).output).keys() == usual.keys()
+
+
+def test_a_run_that_cannot_go_back_to_a_moved_model_says_how_to_go_on(job, tiny_bert, tmp_path):
+    base = copy(tiny_bert, tmp_path / "base")
+    output = job.halted(2, model=base, learning_rate=3, save_every=1)
+    moved = base.rename(tmp_path / "moved")
+    with pytest.raises(mlx_mlm.MlxMlmError, match=r"diverged.*--resume --model"):
+        mlx_mlm.train(output=output, resume=True)
+    result = mlx_mlm.train(output=output, resume=True, model=moved)
+    assert result.after["loss"] < result.before["loss"]
 
 
 def test_overfitting_is_not_taken_for_divergence(tiny_bert, tmp_path, caplog):
