@@ -64,9 +64,9 @@ def _check_sources(folder: Path, staging: Path, sources: Sequence["_Weights"]) -
     if old is None or old.shape != new.shape:
         return
     if OwnFiles(folder).has(_WIDENED):
-        precision = read_object(folder / _WIDENED)
-        check_version(folder / _WIDENED, precision, _WIDENED_VERSION)
-        old = old._replace(values=Counter(precision["values"]), bits=precision["bits"])
+        recorded = read_object(folder / _WIDENED)
+        check_version(folder / _WIDENED, recorded, _WIDENED_VERSION)
+        old = old._replace(values=Counter(recorded["values"]), bits=recorded["bits"])
     if all(map(old.lost_in, sources)):
         is_repeat = (folder / WEIGHTS).is_file() and filecmp.cmp(folder / WEIGHTS, staging / WEIGHTS, shallow=False)
         if not is_repeat:
