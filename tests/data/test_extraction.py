@@ -96,6 +96,14 @@ READ = {
         pdf([[line(*cell) for cell in [("Na", 72, 700), ("140", 200, 700), ("K", 72, 686), ("4.1", 200, 686)]]]),
         ["Na 140", "K 4.1"],
     ),
+    "printout.pdf": (
+        pdf([lines(["Ward report", body, f"Page {number} of 3"]) for number, body in enumerate(BODIES, 1)]),
+        BODIES,
+    ),
+    "compounds.pdf": (
+        pdf([lines(["It is a well-", "known cure for self-", "ish moods."])]),
+        ["It is a well-known cure for selfish moods."],
+    ),
     "one-line.pdf": (pdf([[line("Approved.", 72, 760), line("1", 300, 40)]]), ["Approved."]),
     "numbered.pdf": (
         pdf([[line(f"Patient {n} went home today.", 72, 720), line(f"- {n + 6} -", 300, 60)] for n in (1, 2, 3)]),

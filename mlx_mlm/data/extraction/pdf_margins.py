@@ -1,7 +1,7 @@
 """Removes running headers, footers, page numbers and watermarks from the pages of a PDF.
 
 Text is removed only on evidence: the file marks it, it is a page number, or it recurs at the same height on a page
-nearby. It must also stand apart from the body.
+nearby. It must also stand apart from the body, or else be the first or last line of nearly every page.
 """
 
 import re
@@ -20,6 +20,7 @@ _PAGE_NUMBER = re.compile(
     r"(?:\d{1,3}|(?=[ivx])x{0,3}(?:ix|iv|v?i{0,3}))"
     r"(?: ?(?:/|of|de|di|von|sur|van) ?\d{1,4})?(?: ?[页頁])?[-–—\])| ]*"
 )
+_NAMES_PAGE = re.compile(r"(?i)\b(page|página|pagina|seite|p\.)|[页頁|]")
 
 Group = list[Line]
 
@@ -50,10 +51,32 @@ def remove_margins(pages: Sequence[Page]) -> None:
                 if not removed.issuperset(group):
                     break
         bodies.append([line for line in page.lines if line not in removed])
+    for end in (0, -1):
+        adjoining = _adjoining(pages, bodies, end, body_size)
+        bodies = [[line for line in body if line not in adjoining] for body in bodies]
     has_body = any(bodies)
     for page, body in zip(pages, bodies, strict=True):
         page.lines = body or _text_of_short_page(page, may_be_blank=has_body or page.has_picture)
         page.turned = [line for line in page.turned if stamps[line.text] <= max(1, len(pages) / 2)]
+
+
+def _adjoining(pages: Sequence[Page], bodies: list[list[Line]], end: int, body_size: int) -> set[Line]:
+    """Headers (``end`` is 0) or footers (-1) that are set as a line of the body, as in a printout of plain text."""
+    found: dict[str, dict[Line, str]] = {}  # under each text, its lines and the text next to each
+    for page, body in zip(pages, bodies, strict=True):
+        rows = rows_of(page.lines)[:: -1 if end else 1]
+        if len(rows) < 2 or len(rows[0]) > 1 or (line := rows[0][0]) not in body or line.size > 1.15 * body_size:
+            continue
+        if ENDS_SENTENCE.search(line.text) or line.text.endswith(",") or line.text[0].islower():
+            continue
+        text = line.text
+        if _PAGE_NUMBER.fullmatch(text) or _NAMES_PAGE.search(text):
+            text = re.sub(rf"\b{page.number}\b", "#", text, count=1)
+        found.setdefault(text, {})[line] = rows[1][0].text
+    text, lines = max(found.items(), key=lambda item: len(item[1]), default=("", {}))
+    # Forms and letters begin alike for more than a line.
+    is_running = len(lines) >= max(2 if "#" in text else 3, 0.8 * len(pages)) and len(set(lines.values())) > 1
+    return set(lines) if is_running else set()
 
 
 def _text_of_short_page(page: Page, *, may_be_blank: bool) -> list[Line]:
@@ -175,7 +198,7 @@ def _recurs(line: Line, page: Page, nearby: list[tuple[int, Line]], body_size: i
                 return True
         elif set(steps) <= {0, distance} and not is_heading:
             # "Patient 2 went home." and "Exercise 2" may each head a page of their own.
-            names_page = bool(re.search(r"(?i)\b(page|página|pagina|seite|p\.)|[页頁|]", line.text))
+            names_page = bool(_NAMES_PAGE.search(line.text))
             is_smaller = line.size < 0.95 * body_size
             is_footer = line.middle > (page.top + page.bottom) / 2
             if is_smaller or (not is_sentence and (is_outer or names_page or is_footer or pattern == "0")):

@@ -21,6 +21,7 @@ _ENCODED = re.compile(
 _WORD = re.compile(r"[^\W\d_]+(?:[-‐][^\W\d_]+)*")
 _LAST_WORD = re.compile(r"([^\W_]+[-‐])?([^\W_]+)[-‐]$")
 _FIRST_WORD = re.compile(r"([^\W_]+)([-‐]\w)?")
+_HYPHENATED_PREFIXES = ("well", "self", "half")
 _CONJUNCTIONS = ("and", "or", "und", "oder", "bzw", "och", "og", "eller")
 
 
@@ -98,6 +99,8 @@ class Spelling:
         if head[-1].isupper() != tail[0].isupper():
             return True
         head, tail = head.lower(), tail.lower()
+        if head in _HYPHENATED_PREFIXES and len(tail) > 4:  # but not "selfish" or "wellness"
+            return True
         head_is_word = head in self.words or head in self.prefixes
         tail_is_word = tail in self.words or tail in self.endings
         if has_other_hyphens:
