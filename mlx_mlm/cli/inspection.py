@@ -115,7 +115,8 @@ def _skipped(result: "Inspection") -> list[str]:
 def _samples(result: "Inspection") -> list[str]:
     lines = []
     for sample in result.samples:
-        lines.append(f"From {sample['file']}" + (f", line {sample['line']}:" if "line" in sample else ":"))
+        place = f"line {sample['line']}" if "line" in sample else sample["place"]
+        lines.append(f"From {sample['file']}, {place}:" if place else f"From {sample['file']}:")
         lines += [f"  {_text(text)}" for text in sample["texts"]]
         if (label := sample.get("label")) is not None:
             lines.append(f"  -> {_text(json.dumps(label, ensure_ascii=False, default=str))}")

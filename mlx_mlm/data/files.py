@@ -170,8 +170,17 @@ class Notes:
             else:
                 names = [printable(files[file].path.name) if len(files) > 1 else "" for file, _ in places]
                 shown = [f"{n} line {line}".strip() if line else n for n, (_, line) in zip(names, places, strict=True)]
+                shown = list(dict.fromkeys(shown))  # A JSON file may have all its rows on one line.
                 unit = " files" if places[0][1] is None else ""
-                log.log(level, "%s: %s: %s%s (%s).", name, what, f"{count:,}", unit, listing(shown, count))
+                log.log(
+                    level,
+                    "%s: %s: %s%s (%s).",
+                    name,
+                    what,
+                    f"{count:,}",
+                    unit,
+                    listing(shown, count),
+                )
 
 
 @contextmanager

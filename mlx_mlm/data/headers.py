@@ -14,6 +14,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z\d]*(_[A-Za-z\d]+)+|[a-z]{2,}([A-Z][a-z]+)+")
 _RULE = re.compile(r"[ :]*-{3}[-+: ]*")  # under the header of a Markdown table, or of a database's output
 _FENCE = re.compile(r"```\w*")  # around a table that was copied from a chat or a Markdown file
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 _USUAL_NAME = re.compile(
     r"(abstract|anchor|answer|author|body|caption|category|class|col|column|comment|content|context|data|date"
     r"|description|doc|document|entry|feedback|headline|hypothesis|id|idx|index|input|intent|item|key|keyword|label"
@@ -60,6 +61,7 @@ def table_records(
         return row
 
     written = [name for name in names if name]
+    totals: Row | None = None  # It is an ordinary row if another follows it.
     for line, cells in rows:
         text = "".join(cells).strip()
         if line == header_line or (header_line and line == header_line + 1 and _is_rule(cells, text)):
@@ -78,7 +80,21 @@ def table_records(
         elif written and text.startswith(written[0]) and [*filter(None, map(str.strip, cells))] == written:
             notes.add("skipped repeats of the header", line=line)
         elif text:
-            yield line, record(cells)
+            if totals:
+                yield totals[0], record(totals[1])
+            totals = (line, cells) if header_line and _is_totals(cells, text) else None
+            if not totals:
+                yield line, record(cells)
+    if totals:
+        notes.add("skipped the row of totals", line=totals[0])
+
+
+def _is_totals(cells: list[str], text: str) -> bool:
+    """Whether a row has the word Total and otherwise only numbers. A lone 0 or 1 beside that word is its label."""
+    if not _TOTAL.match(text):
+        return False
+    first, *others = filter(None, map(str.strip, cells))
+    return bool(_TOTAL.fullmatch(first)) and all(map(_NUMBER.fullmatch, others)) and bool(set(others) - {"0", "1"})
 
 
 def _is_rule(cells: list[str], text: str) -> bool:
@@ -87,6 +103,8 @@ def _is_rule(cells: list[str], text: str) -> bool:
 
 def column_keys(names: list[str]) -> list[str]:
     """A different key for each column. One with no name is called by its number, from 1."""
+    if _are_numbered(names):
+        names = [""] * len(names)
     counts = Counter(names)
     keys = []
     for number, name in enumerate(names, 1):
@@ -97,6 +115,12 @@ def column_keys(names: list[str]) -> list[str]:
         else:
             keys.append(f"{name} ({number})".lstrip())
     return keys
+
+
+def _are_numbered(cells: list[str]) -> bool:
+    """pandas calls columns with no names 0, 1, 2, and leaves the cell above its index empty."""
+    names = cells[1:] if cells[:1] == [""] else cells
+    return bool(names) and names == list(map(str, range(len(names))))
 
 
 def has_column(cells: list[str], column: Column) -> bool:
@@ -119,6 +143,8 @@ def unnamed_header(rows: list[Row], declared: bool | None, *, guess: bool) -> He
     if not rows or declared is False or (declared is None and not guess):
         return Header(None)
     if declared:
+        return Header(0)
+    if _are_numbered(rows[0][1]) and any(cell and not _NUMBER.fullmatch(cell) for _, row in rows[1:2] for cell in row):
         return Header(0)
     index = _candidate(rows)
     if index is None:

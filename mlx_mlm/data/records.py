@@ -11,11 +11,22 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data import fasttext, formats, sheets, tables
 from mlx_mlm.data.extraction.reading import read_document
 from mlx_mlm.data.fields import field_texts
-from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, reading_errors, text_blocks, too_long
+from mlx_mlm.data.files import (
+    RECORD_CHARACTERS,
+    File,
+    Notes,
+    NotText,
+    Record,
+    lines,
+    reading_errors,
+    text_blocks,
+    too_long,
+)
 from mlx_mlm.data.headers import Column
 from mlx_mlm.data.language import LanguageCheck
 from mlx_mlm.data.options import TAGGED_FORMATS, TOOL_FORMATS, ReadOptions
-from mlx_mlm.data.tagged.detection import open_brat, open_tagged
+from mlx_mlm.data.tagged.detection import annotated_format, open_brat, open_tagged
+from mlx_mlm.data.tagged.standoff import is_beside_brat_text
 
 _MARKDOWN = (".md", ".markdown", ".mdx", ".rmd", ".qmd")
 _MARKUP = (".html", ".htm", ".xhtml", ".xml", ".nxml", ".sgml", ".sgm", ".eml", ".emlx", ".mbox", ".tex")
@@ -66,7 +77,7 @@ def _open(
     *,
     tagged: bool = False,
 ) -> tuple[str, Iterator[Any]]:
-    """The file's format, and its records; or for plain text, its documents. The caller may need ``only`` one column."""
+    """The file's format, and its records; or for plain text, its documents. A corpus needs ``only`` one column."""
     if options.format in TOOL_FORMATS:
         options = dataclasses.replace(options, format=None)
     labelled = tagged and expect == "table"
@@ -86,6 +97,11 @@ def _open(
         return "text", iter(())
     blocks = itertools.chain([head], blocks)
     kind = options.format or _text_format(file, head, options, column, expect)
+    if kind == "text" and only and not options.format and (name := annotated_format(file, head)):
+        notes.add("read the texts without their annotations (--format text keeps them)", warning=False)
+        options = dataclasses.replace(options, format=name, text_field=None)
+        tagged = True
+        kind = name
     may_have_tags = tagged and options.format in (None, "text", *TAGGED_FORMATS) and not kind.startswith("json")
     if may_have_tags and (opened := open_tagged(file, head, blocks, options, notes, labelled=labelled)):
         return opened
@@ -168,6 +184,8 @@ def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
 
 def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
     column = options.text_field or "text"
+    if file.optional and not options.format and is_beside_brat_text(file):
+        raise NotText(f"{file.name} has no text.", "skipped brat's annotations and settings")
     kind, found = _open(file, options, notes, column, "documents", advance, only=column)
     found = notes.opened(kind, found)
     return found if kind == "text" else field_texts(file, found, options.text_field, notes)

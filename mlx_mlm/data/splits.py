@@ -23,6 +23,9 @@ _RARER_WORDS = (
 )
 # A document called testing.md or Evaluation.pdf is about that subject.
 _DOCUMENTS = (".md", ".markdown", ".rst", ".tex", ".pdf", ".docx", ".pptx", ".html", ".htm", ".epub", ".rtf", ".eml")
+# A company may have folders with these names beside one called training.
+_EVERYDAY = re.compile(r"(?i)testing|development|evaluation")
+_JOINED = re.compile(r"(?<=[a-z])(?=(train|test|dev|valid)(ing|el|elop|elopment|ation)?(sets?|data)?(?![a-z]))")
 _HELD_OUT = ("valid", "test", "eval")
 
 
@@ -52,7 +55,7 @@ def _without_eval(splits: Splits) -> Splits:
 def splits_of_files(files: Sequence[File], folder: Path) -> Splits:
     """The files of each split, if their names show splits. ``blood-test.txt`` among other notes is not a test split."""
     paths = {file: file.path.relative_to(folder) for file in files}
-    for rule in (_all_named, _named_exactly, _named_alike):
+    for rule in (_all_named, _named_exactly, _named_alike, _named_in_one_word):
         if len(splits := _without_eval(rule(paths))) > 1:
             return splits
     return {}
@@ -99,9 +102,25 @@ def _named_alike(paths: Mapping[File, Path]) -> Splits:
                 splits.setdefault(split, []).append(file)
                 starts.setdefault((*parts[:depth], *before), set()).add(split)
         if any(len(alike) > 1 for alike in starts.values()):
-            named_size = sum(size_of(files) for files in splits.values())
-            return splits if 2 * named_size > size_of(list(paths)) else {}
+            return splits if _hold_most(splits, paths) else {}
     return {}
+
+
+def _named_in_one_word(paths: Mapping[File, Path]) -> Splits:
+    """As in engtrain.bio and engtest.bio. The letters before the split must be the same, so latest.txt is no test."""
+    starts: dict[tuple[object, ...], Splits] = {}
+    for file, path in paths.items():
+        if file.suffix not in _DOCUMENTS and (found := _split_in(_JOINED.sub(" ", path.name.lower()))):
+            split, before = found
+            starts.setdefault((path.parent, *before), {}).setdefault(split, []).append(file)
+    return next((splits for splits in starts.values() if len(splits) > 1 and _hold_most(splits, paths)), {})
+
+
+def _hold_most(splits: Splits, paths: Mapping[File, Path]) -> bool:
+    """Whether the splits hold over half of the bytes; or nearly all, if a name may be that of a subject."""
+    named = [file for files in splits.values() for file in files]
+    share = 0.9 if any(_EVERYDAY.search(str(paths[file])) for file in named) else 0.5
+    return size_of(named) > share * size_of(list(paths))
 
 
 def size_of(files: Sequence[File]) -> int:

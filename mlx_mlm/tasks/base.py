@@ -236,6 +236,7 @@ class Finetuning(Task[F]):
     def load(self, labels: Sequence[str] | None = None) -> Pretrained:
         """The starting model. If it already has this head and all these ``labels``, it keeps both and their order."""
         settings, task = self.settings, self.head
+        _ = self.items  # Data that is refused should cost no download.
         config, keys = config_of(settings.origin)
         require(Ability.TAKES_HEADS, config.model_type, settings.model)
         if labels and isinstance(keys.get("id2label"), dict) and head_of(settings.origin) == task:

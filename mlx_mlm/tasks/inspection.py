@@ -17,7 +17,7 @@ from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.labelled.checks import Finding, findings
 from mlx_mlm.data.labelled.reading import Item, Reader, Reading, ReadResult, read_training
 from mlx_mlm.data.observing import FileReport, Observer, Samples, TextCounts, shortened, spread
-from mlx_mlm.data.records import read_texts
+from mlx_mlm.data.passages import read_passages
 from mlx_mlm.data.sources import Source, check_sources, held_out_files, open_source, training_files
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.tasks import TASKS, InspectSettings, settings_of
@@ -159,11 +159,11 @@ class _Inspector:
     def _read_documents(self, files: Sequence[File], name: str, use: str) -> None:
         observer = self._observe(files, use)
         with progress(f"Reading {printable(name)}", sum(file.stat().st_size for file in files)) as advance:
-            for text in read_texts(files, self.settings, observer, advance):
+            for text, file, _, place in read_passages(files, self.settings, observer, advance):
                 observer.report.examples += 1
                 if use == TRAINING:
                     self.counts.add([text])
-                    self.samples.add({"file": observer.report.name, "texts": [shortened(text)]})
+                    self.samples.add({"file": file.name, "place": place or None, "texts": [shortened(text)]})
         observer.show(files, name)
         if not any(report.examples for report in observer.reports):
             raise MlxMlmError(f"There is no text in {printable(name)}. Point --data at files that hold some.")

@@ -388,7 +388,7 @@ class FinetuneSettings(RunSettings):
     )
     data_checks: bool = setting(
         True,
-        "Stop if most rows are skipped, the texts are ids, or the texts cannot decide the labels. Otherwise only warn.",
+        "Stop if most rows are skipped, the texts are ids, or the labels need an unread column. Otherwise only warn.",
         group="Data",
     )
 

@@ -68,6 +68,9 @@ class RunFolder:
                 # The run began in a release that did not look for copies, and must keep its documents.
                 record["settings"]["deduplicate"] = False
                 record.setdefault("method", {})["near_copies"] = False
+            if str(record.get("command")).startswith("finetune"):
+                # A run that began before there were checks of its data is not stopped by them.
+                record["settings"].setdefault("data_checks", False)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (ValueError, KeyError, TypeError, RecursionError):

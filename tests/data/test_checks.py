@@ -29,9 +29,8 @@ def read(task, folder, texts, **options):
         (TEXTS[:4] + [""] * 20, "20 of 24 rows have no text. .* --text-field"),
         ([f"doc{number}" for number in range(24)], r"ids in place of text \(doc0, doc1, doc2, ...\)"),
         ([hashlib.sha256(bytes(number)).hexdigest() for number in range(1, 25)], "ids in place of text"),
-        ([text for text in TEXTS[1::3] for _ in range(4)][:16], "4 texts, in 16 of 16 examples, .* cannot decide"),
     ],
-    ids=["no text", "ids", "hashes", "undecidable"],
+    ids=["no text", "ids", "hashes"],
 )
 def test_every_task_stops_unless_it_is_told_not_to(tmp_path, caplog, task, texts, message):
     with pytest.raises(MlxMlmError, match=f"{message}.* --no-data-checks"):
@@ -47,6 +46,20 @@ def test_every_task_counts_a_few_contradictions_and_what_is_both_held_out_and_tr
     assert len(read(task, tmp_path, [*TEXTS, TEXTS[1]], valid_data=valid)) == 25
     assert f"1 text, in 2 of 25 examples, such as {tmp_path / 'a.jsonl'}, line 2 and" in caplog.text
     assert "also in the training data: 1 of 2." in caplog.text
+
+
+@pytest.mark.parametrize("task", RECORDS)
+def test_labels_that_the_text_cannot_decide_get_a_warning_if_no_column_is_unread(tmp_path, caplog, task):
+    assert len(read(task, tmp_path, [text for text in TEXTS[1::3] for _ in range(4)][:16])) == 16
+    assert "4 texts, in 16 of 16 examples" in caplog.text
+    assert "cannot decide the label" in caplog.text
+
+
+@pytest.mark.parametrize("task", RECORDS)
+def test_data_is_refused_before_the_model_is_looked_for(tmp_path, task):
+    data = write(tmp_path / "a.jsonl", json_lines(RECORDS[task](f"doc{n}", n) for n in range(24)))
+    with pytest.raises(MlxMlmError, match="ids in place of text"):
+        finetune(task, data, model=tmp_path / "absent", output=tmp_path / "run")
 
 
 def test_raters_who_mostly_agree_are_accepted(tmp_path, caplog):

@@ -108,7 +108,7 @@ def test_each_task_gives_its_examples_and_labels(tmp_path, case):
         ("a.csv", "topic,mood,text\nx,y,the cat sat down\n", ["columns: topic, mood, text", "x | y | the cat sat"]),
         ("a.jsonl", '{"text": "the \\u001b[2J cat", "label": 1}\n{"text"\n', ["jsonl", r"the \x1b[2J cat | 1"]),
         ("a.jsonl", "{text: cat}\n", ["{text: cat}"]),
-        ("a.csv", "text,label\n" + "the cat sat down,a\nthe cat sat down,b\n" * 9, ["2 labels", "18 examples"]),
+        ("a.csv", "text,label\n" + "DOC-1,a\nDOC-2,b\n" * 9, ["2 labels", "18 examples"]),
     ],
 )
 def test_a_refused_file_is_shown_before_the_error_of_a_run(tiny_bert, tmp_path, name, content, seen):

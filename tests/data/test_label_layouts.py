@@ -125,7 +125,7 @@ def test_columns_that_may_be_labels_are_named_with_a_flag_that_works(tmp_path):
     assert [labels for _, labels in labelled(path, label_field="billing,delivery,repair")] == TOPICS
     with pytest.raises(MlxMlmError, match='line 2: found "ann" for the label "author"'):
         labelled(path, label_field="author,billing,repair")
-    write(path, table(["text", *NAMES], *([row[0], *row[2:]] for row in rows), ["Total", 12, 12, 12]))
+    write(path, table(["text", *NAMES], *([row[0], *row[2:]] for row in rows), ["Count", 12, 12, 12]))
     with pytest.raises(MlxMlmError, match='line 26: found "12" for the label "billing"'):
         labelled(path)
 

@@ -1,7 +1,9 @@
 """The layouts in which Label Studio, Prodigy, doccano and spaCy export annotations."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ from mlx_mlm.data.files import Record
 from mlx_mlm.data.tagged.tags import spans_of
 
 _ANSWERS = ("accept", "reject", "ignore")
+_DOCCANO_COLUMNS = ({"id", "text", "label", "Comments"}, {"id", "data", "label"})
+_JOINED_LABELS = re.compile("(?<=[^#])#(?=[^#])")  # in doccano's CSV, but not in "C#"
 
 
 @dataclass
@@ -98,6 +102,22 @@ def _label_studio_opinion(annotation: dict[str, Any]) -> Opinion:
     return opinion
 
 
+def with_listed_choices(record: Any) -> Any:
+    """Label Studio's JSON-MIN and CSV write one choice as its name, and several as ``{"choices": [...]}``."""
+    if not isinstance(record, dict):
+        return record
+    found = {name: choices for name, value in record.items() if (choices := _choices(value)) is not None}
+    return record | found if found else record
+
+
+def _choices(value: Any) -> list[Any] | None:
+    if isinstance(value, str) and value.startswith('{"choices":'):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    is_list = isinstance(value, dict) and len(value) == 1 and isinstance(value.get("choices"), list)
+    return value["choices"] if is_list else None
+
+
 def _answer(record: dict[str, Any]) -> str:
     return str(record.get("answer") or "").strip().lower()
 
@@ -148,7 +168,8 @@ def _is_doccano(sample: Sequence[dict[str, Any]]) -> bool:
         has_intents = isinstance(record.get("cats"), list) and "entities" in record
         has_comments = "id" in record and str(record.get("Comments")).startswith("[")
         is_marked = "annotation_approver" in record or has_comments
-        return by_user or has_intents or is_marked or (has_data and "text" not in record)
+        is_csv = record.keys() in _DOCCANO_COLUMNS and bool(_JOINED_LABELS.search(str(record["label"])))
+        return by_user or has_intents or is_marked or is_csv or (has_data and "text" not in record)
 
     return any(map(is_export, sample))
 
@@ -173,7 +194,7 @@ def _doccano_rows(record: dict[str, Any]) -> Iterator[Row]:
     for name in ("label", "labels", "cats", "entities"):
         value = fields.get(name)
         if isinstance(value, str) and name == "label" and not value.startswith("["):
-            value = [part for part in re.split("(?<=[^#])#(?=[^#])", value) if part]  # CSV joins labels with #.
+            value = [part for part in _JOINED_LABELS.split(value) if part]
         if isinstance(value, list):
             del fields[name]
             if value and isinstance(value[0], dict | list):

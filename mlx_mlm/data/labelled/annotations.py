@@ -9,7 +9,7 @@ from typing import Any, Literal
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import SAMPLE
 from mlx_mlm.data.files import File, Notes, Record, listing, printable
-from mlx_mlm.data.labelled.annotation_tools import TOOLS, Opinion, Row, Tool, paired
+from mlx_mlm.data.labelled.annotation_tools import TOOLS, Opinion, Row, Tool, paired, with_listed_choices
 from mlx_mlm.data.options import ReadOptions
 
 Wanted = Literal["labels", "entities", "texts"]
@@ -43,7 +43,9 @@ def plain_records(
     if tool is None:
         if getattr(options, "annotator", None):
             notes.add("has no annotators for --annotator to choose from")
-        return found
+        if label_field.endswith(".choices"):
+            return found
+        return ((line, with_listed_choices(record)) for line, record in found)
     notes.add(f"read as an export of {tool.name}", warning=False)
     rows = _merged(_rows(file, found, tool))
     if tool is TOOLS["label-studio"]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import listing, printable
-from mlx_mlm.data.labelled.columns import IDS_ADVICE, are_ids
+from mlx_mlm.data.labelled.columns import IDS_ADVICE, UNREAD_PROSE, are_ids
 from mlx_mlm.data.labelled.folders import ClassFile
 from mlx_mlm.data.labelled.reading import NO_LABEL, NO_TEXT, Item, Items, Part, Reading, ReadResult
 
@@ -45,7 +45,8 @@ def findings(reading: Reading, found: ReadResult) -> list[Finding]:
         problems += _ids(reading, part)
     given, train, valid = found.items
     if (labels := reading.labels(given)) is not None:
-        problems += _conflicts(reading, given, labels, training=bool(train))
+        lacks_text = any(what.startswith(UNREAD_PROSE) for part in found.parts for what in part.notes.entries)
+        problems += _conflicts(reading, given, labels, may_stop=bool(train) and lacks_text)
         problems += _own_labels(labels) if train else ()
     problems += _flaws(reading, train)
     problems += _overlap(reading, train, valid)
@@ -100,8 +101,8 @@ def _ids(reading: Reading, part: Part) -> Iterator[Finding]:
             return
 
 
-def _conflicts(reading: Reading, items: Sequence[Item], labels: Sequence[Any], *, training: bool) -> Iterator[Finding]:
-    """Identical texts with different labels."""
+def _conflicts(reading: Reading, items: Sequence[Item], labels: Sequence[Any], *, may_stop: bool) -> Iterator[Finding]:
+    """Identical texts with different labels. Raters may disagree, so only a likely misreading is a cause to stop."""
     first: dict[tuple[str, ...], int] = {}
     copies: dict[int, list[int]] = defaultdict(list)  # the later copies of an item
     for index, item in enumerate(items):
@@ -118,12 +119,11 @@ def _conflicts(reading: Reading, items: Sequence[Item], labels: Sequence[Any], *
         f"Identical texts have different labels: {counted(len(groups), 'text')}, in {count:,} of {len(items):,} "
         f"examples, such as {one.place} and {other.place}."
     )
-    # Several people may have labelled each text. That is accepted while the text explains most of the variation.
     unexplained = sum(_least_error([labels[index] for index in group]) for group in groups)
-    stops = training and count > len(items) / 2 and unexplained > _least_error(labels) / 2
-    if stops:
+    is_undecidable = count > len(items) / 2 and unexplained > _least_error(labels) / 2
+    if is_undecidable:
         message += f" So the text cannot decide the label. {reading.conflict_advice}"
-    yield Finding("identical texts with different labels", count, message, stops)
+    yield Finding("identical texts with different labels", count, message, may_stop and is_undecidable)
 
 
 def _least_error(labels: Sequence[Any]) -> float:

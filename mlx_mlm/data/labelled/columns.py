@@ -15,6 +15,7 @@ from mlx_mlm.data.files import File, Notes, Record, listing, printable
 from mlx_mlm.data.labelled.annotations import Wanted, plain_records
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import cleaned, records
+from mlx_mlm.data.splits import split_named
 
 # What data sets usually call their columns, the likeliest first.
 TEXT = ("text", "sentence", "sentence1", "text1", "text a", "premise", "question1", "question", "query", "anchor")
@@ -32,6 +33,9 @@ _SECOND_TEXTS = {
 }
 _LABELLED_SAMPLE = 10_000  # The first rows of a file may all be unlabelled.
 _IDENTIFIER = re.compile(r"(.*[ .])?(u?id|idx|index|guid)|unnamed: \d+")
+_LABEL_STUDIO_COLUMNS = ("annotator", "created at", "updated at", "lead time")
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data split", "data type")
+UNREAD_PROSE = "did not read the prose in"
 # One word with a digit in it, such as DOC-12 or a hash; or only numbers, such as token ids.
 _ID = re.compile(r"(?=\D*\d)[\w:#./-]{1,80}|[\d ,\[\]]+", re.ASCII)
 IDS_ADVICE = (
@@ -60,11 +64,14 @@ class Table:
         found = plain_records(file, found, options, notes, wanted)
         if not plain and (options.format == "jsonl" or file.suffix in (".jsonl", ".ndjson")):
             found = _arrays_as_rows(found)
+        if wanted == "labels":
+            found = ((line, _with_listed_texts(record)) for line, record in found)
         objects = map(self._as_object, found)
         self._sample = list(itertools.islice(objects, SAMPLE if plain else _LABELLED_SAMPLE))
         self._rest = objects
         self.columns: dict[Key, list[Any]] = {}  # each column's first values that are not empty
         self._filled: Counter[Key] = Counter()
+        self._is_labelled = not plain
         for _, record in self._sample:
             for key, value in leaves(record):
                 values = self.columns.setdefault(key, [])
@@ -91,8 +98,23 @@ class Table:
             described = (f"the {role} from {_quoted(keys)}" for role, keys in roles.items())
             self.notes.add(f"read {', '.join(described)}", warning=False)
             if unread := self._unread_prose():
-                self.notes.add(f"did not read the prose in {_quoted(unread)}", warning=self._warns_of_unread)
-        return itertools.chain(self._sample, self._rest)
+                self.notes.add(f"{UNREAD_PROSE} {_quoted(unread)}", warning=self._warns_of_unread)
+        rows = itertools.chain(self._sample, self._rest)
+        splits = [key for key in self.free() if simplified(key[-1]) in _SPLIT_COLUMNS]
+        return self._noting_splits(rows, splits[0]) if splits and self._chosen and self._is_labelled else rows
+
+    def _noting_splits(self, rows: Iterable[Record], key: Key) -> Iterator[Record]:
+        """Warn if a column says that some rows are for training and others are not."""
+        names: set[str] = set()
+        for line, record in rows:
+            if len(names) < SAMPLE:
+                names.add(str(field(record, key))[:40])
+            yield line, record
+        if "train" in (splits := set(map(split_named, names))) and splits & {"valid", "test"}:
+            self.notes.add(
+                f"read every row, though the column {_quoted([key])} marks some as test or validation data "
+                "(to keep them apart, give each split a file of its own)"
+            )
 
     def _unread_prose(self) -> list[Key]:
         """The unused columns of prose, except those that repeat a used one, as a sentence repeats its words."""
@@ -118,7 +140,8 @@ class Table:
             if key in self._chosen:
                 raise MlxMlmError(f'"{printable(given)}" cannot be both the {self._chosen[key]} and the {role}.')
             return self.choose(role, key)
-        free = {simplified(".".join(key)): key for key in self.free()}
+        unused = (key for key, values in self.columns.items() if values and key not in self._chosen)
+        free = {simplified(".".join(key)): key for key in unused}
         return next((self.choose(role, free[name]) for name in usual if name in free), None)
 
     def choose(self, role: str, key: Key) -> Key:
@@ -136,9 +159,14 @@ class Table:
         return [
             key
             for number, (key, values) in enumerate(self.columns.items(), 1)
-            if values and key not in self._chosen and not _IDENTIFIER.fullmatch(simplified(".".join(key)))
+            if values and key not in self._chosen and not self._is_bookkeeping(key)
             if (self.is_headerless or key != (str(number),) or self._is_mostly_filled(key)) and accepts(values)
         ]
+
+    def _is_bookkeeping(self, key: Key) -> bool:
+        name = simplified(".".join(key))
+        from_label_studio = name in _LABEL_STUDIO_COLUMNS and ("annotation_id",) in self.columns
+        return from_label_studio or bool(_IDENTIFIER.fullmatch(name))
 
     def _is_mostly_filled(self, key: Key) -> bool:
         return 2 * self._filled[key] >= len(self._sample)
@@ -181,6 +209,20 @@ def _arrays_as_rows(found: Iterable[Record]) -> Iterator[Record]:
             yield from ((line, value) for value in values)
 
 
+def _with_listed_texts(record: Any) -> Any:
+    """Give a column to each text of sentence-transformers' ``{"texts": [a, b, negative]}`` or ``{"set": [a, b]}``."""
+    match record:
+        case {"texts": [str(first), str(second), *negatives], **others}:
+            pass
+        case {"set": [str(first), str(second)], **others}:
+            negatives = []
+        case _:
+            return record
+    if not others.keys() <= {"guid", "label", "score"}:
+        return record
+    return {"text1": first, "text2": second} | ({"negatives": negatives} if negatives else {}) | others
+
+
 def listed(value: Any) -> Any:
     """Parse a cell that holds a list as JSON, Python or NumPy writes it. Other values are returned unchanged."""
     if isinstance(value, str) and (cell := value.strip()).startswith("["):
@@ -211,6 +253,12 @@ def has_words(values: Iterable[Any]) -> bool:
 
 def are_ids(values: Sequence[Any]) -> bool:
     return sum(bool(_ID.fullmatch(str(value)[:200])) for value in values) > 0.9 * len(values)
+
+
+def are_row_numbers(values: Sequence[Any]) -> bool:
+    return len(values) > 2 and all(
+        str(a).isdecimal() and len(str(a)) < 20 and str(b) == str(int(a) + 1) for a, b in itertools.pairwise(values)
+    )
 
 
 def text_columns(table: Table, text: str | None, pair: str | None) -> list[Key]:

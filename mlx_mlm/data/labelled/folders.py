@@ -29,6 +29,7 @@ class ClassFile(File):
     """A file in the folder of the class ``label``."""
 
     label: str = ""
+    is_whole_class: bool = False  # whether each class has just one text file, which then holds many examples
 
 
 def has_rows(file: File) -> bool:
@@ -60,12 +61,21 @@ def by_class(source: Source, holds_labels: Callable[[File], bool]) -> Source:
     classes = sorted({file.label for file in files if isinstance(file, ClassFile)})
     if len(classes) < 2 or all(map(split_named, classes)) or _hold_labels(files, others, holds_labels):
         return source
+    if all(file.suffix == ".txt" for file in files) and len(classes) == len(splits.get("train", ())):
+        splits = {split: [_as_whole_class(file) for file in some] for split, some in splits.items()}
+        files = [file for some in splits.values() for file in some]
     shown = listing([printable(name, 40) for name in classes], limit=10)
     log.info("%s: read as a folder for each class (%s).", source.name, shown)
     if others:
         shown = listing([printable(file.path.name) for file in others[:10]], len(others))
         log.warning("%s: skipped %s in no class's folder (%s).", source.name, counted(len(others), "file"), shown)
-    return dataclasses.replace(source, files=files, splits=splits if has_splits else {}, parts={})
+    if not has_splits:  # A class may be called "valid" or "test", so the folders are not to be read as splits.
+        return dataclasses.replace(source, files=files, splits={}, folder=None, parts={})
+    return dataclasses.replace(source, files=files, splits=splits, parts={})
+
+
+def _as_whole_class(file: File) -> File:
+    return ClassFile(**vars(file) | {"is_whole_class": True})
 
 
 def _hold_labels(files: Sequence[File], others: Sequence[File], holds_labels: Callable[[File], bool]) -> bool:
@@ -77,6 +87,8 @@ def _hold_labels(files: Sequence[File], others: Sequence[File], holds_labels: Ca
 
 def class_examples(file: ClassFile, notes: Notes, options: ReadOptions) -> Iterator[Item]:
     """A document is one example, unless ``options`` split it. So is a row of a table, and a mailbox's message."""
+    if options.split_by == "auto" and not file.is_whole_class:
+        options = dataclasses.replace(options, split_by="file")
     found = records(file, options, notes, column=options.text_field or "text")
     texts = list(cleaned(field_texts(file, found, options.text_field, notes), notes))
     if not texts:

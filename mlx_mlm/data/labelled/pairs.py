@@ -1,6 +1,5 @@
 """Queries with their passages, in the layouts of sentence-transformers. Embedders and rerankers both read these."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key, field, named_column, simplified
 from mlx_mlm.data.labelled.cells import as_number, lacks_number, number_of
-from mlx_mlm.data.labelled.columns import PAIR, TEXT, Table, is_empty, listed
+from mlx_mlm.data.labelled.columns import PAIR, TEXT, Table, are_row_numbers, is_empty, listed
 from mlx_mlm.data.labelled.reading import NO_LABEL, NO_TEXT, Item
 from mlx_mlm.data.options import PassageOptions
 
@@ -17,7 +16,7 @@ PASSAGE = ("passage", "answer", "atext", "document", "doc", "response", *PAIR, *
 POSITIVE = ("positive", "positives", "pos")
 _POSITIVE = re.compile(r"pos(itive)?s?( (text|passage|doc|document|ctx|context)s?)? ?\d*")
 _NEGATIVE = re.compile(r"(hard ?)?neg(ative)?s?( (text|passage|doc|document|ctx|context)s?)? ?\d*")
-_PASSAGE_LISTS = ("docs", "documents", "passages", "passages.passage text", "candidates")
+PASSAGE_LISTS = ("docs", "documents", "passages", "passages.passage text", "candidates")
 _SCORE_LISTS = ("scores", "passages.is selected")
 _RELEVANCE_WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no": 0.0, "irrelevant": 0.0}
 _WRITTEN_LIST = re.compile(r"""\s*\[\s*['"{\]]""")
@@ -39,6 +38,7 @@ class Columns(NamedTuple):
     passages: Sequence[Key] = ()
     negatives: Sequence[Key] = ()
     score: Key | None = None
+    candidates: Key | None = None  # Those of its passages that are not positives are negatives.
 
 
 def named_columns(table: Table, options: PassageOptions, roles: tuple[str, str], *, lenient: bool = False) -> Columns:
@@ -65,7 +65,7 @@ def named_columns(table: Table, options: PassageOptions, roles: tuple[str, str],
         negatives = matching("negatives", _NEGATIVE)
     passages = [passage] if passage else matching("positives", _POSITIVE)
     query = query or table.named(roles[0], "", None, (*QUERY, *TEXT) if passages or negatives else QUERY)
-    if query and not passages and (passage := table.named(roles[1], "", None, ("sent1", *PASSAGE, *_PASSAGE_LISTS))):
+    if query and not passages and (passage := table.named(roles[1], "", None, ("sent1", *PASSAGE, *PASSAGE_LISTS))):
         passages = [passage]
     return Columns(query, passages, negatives, score)
 
@@ -82,9 +82,8 @@ def are_numbers(values: Sequence[Any]) -> bool:
 
 def are_scores(values: Sequence[Any]) -> bool:
     """Whether the values are mostly numbers, and are not row numbers."""
-    numbers = [number for value in values if (number := as_number(value)) is not None]
-    counting = len(numbers) > 2 and all(b - a == 1 for a, b in itertools.pairwise(numbers))
-    return bool(numbers) and are_numbers(values) and not counting
+    numbers = [f"{number:.15g}" for value in values if (number := as_number(value)) is not None]
+    return bool(numbers) and are_numbers(values) and not are_row_numbers(numbers)
 
 
 def _relevance(value: Any) -> Any:
@@ -101,6 +100,9 @@ def table_queries(table: Table, columns: Columns) -> Iterator[Query]:
         text = table.text(line, record, columns.query)
         passages = [each for key in columns.passages for each in _texts(table, line, field(record, key))]
         negatives = [each for key in columns.negatives for each in _texts(table, line, field(record, key))]
+        if columns.candidates:
+            positives = set(passages)
+            negatives += [x for x in _texts(table, line, field(record, columns.candidates)) if x not in positives]
         if not text or not any([*passages, *negatives]):
             table.notes.add(NO_TEXT, line=line)
             continue

@@ -34,6 +34,14 @@ def open_brat(file: File, options: ReadOptions, notes: Notes, *, labelled: bool)
     return "brat", standoff.read_brat(annotations, options.encoding, notes)
 
 
+def annotated_format(file: File, head: str) -> str | None:
+    """The format of a file in a corpus, if it is plainly one that holds texts among their annotations."""
+    sample = head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+    if standoff.is_pubtator(sample):
+        return "pubtator"
+    return "conllu" if file.suffix.startswith(".conll") and conllu.is_conllu(sample) else None
+
+
 def open_tagged(
     file: File, head: str, blocks: Iterable[str], options: ReadOptions, notes: Notes, *, labelled: bool
 ) -> Opened | None:

@@ -10,6 +10,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, printable, text_blocks, too_long
 
 BRAT_SUFFIX = ".ann"
+_BRAT_SETTINGS = ("annotation.conf", "visual.conf", "tools.conf", "kb_shortcuts.conf")
 _BRAT_ENTITY = re.compile(r"T\S*\s+(\S+) +(\d{1,10} +\d{1,10}(?: *; *\d{1,10} +\d{1,10})*)(?:[\t ](.*))?")
 _BRAT_OTHER = re.compile(r"([REAMN#]\d\S*|\*)\s")  # relations, events, attributes, normalisations and notes
 _PASSAGE = re.compile(r"([^\s|]+)\|([a-z]+)\|(.*)")
@@ -28,6 +29,11 @@ def brat_annotations(file: File) -> File | None:
         return file
     beside = _beside(file, BRAT_SUFFIX) if file.path.suffix.lower() == ".txt" else None
     return beside if beside and beside.path.is_file() else None
+
+
+def is_beside_brat_text(file: File) -> bool:
+    """Whether the file has the annotations of a text beside it, or brat's settings."""
+    return file.path.name in _BRAT_SETTINGS or (file.suffix == BRAT_SUFFIX and _beside(file, ".txt").path.is_file())
 
 
 def _beside(file: File, suffix: str) -> File:

@@ -9,7 +9,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.fields import Key, named_column, simplified
 from mlx_mlm.data.files import printable
 from mlx_mlm.data.labelled.cells import are_switches, as_number, as_switch, bracketed, label_parts
-from mlx_mlm.data.labelled.columns import LABEL, Table, is_empty, is_prose, listed
+from mlx_mlm.data.labelled.columns import LABEL, Table, are_row_numbers, is_empty, is_prose, listed
 
 SINGLE, MULTIPLE, REGRESSION = "single-label", "multi-label", "regression"
 _UNLABELLED = -1  # in every column of a row
@@ -58,6 +58,7 @@ def _chosen(table: Table, keys: list[Key]) -> list[Key]:
 def remaining_labels(table: Table, problem: str | None) -> list[Key]:
     """The only unused column that is not prose; or several, if each says yes or no to the label that it is named."""
     others = table.free(lambda values: not is_prose(values))
+    others = [key for key in others if not _is_index(table, key)] or others
     switches = table.free(_are_mostly_switches)
     is_clear = switches == others and any(len(table.columns[key]) > 1 for key in switches)
     if len(switches) > 1 and (is_clear or problem == MULTIPLE):
@@ -72,6 +73,13 @@ def remaining_labels(table: Table, problem: str | None) -> list[Key]:
             "lines in fastText's format (__label__NAME TEXT), or a folder for each class."
         )
     return [table.only("label", "--label-field", others)]
+
+
+def _is_index(table: Table, key: Key) -> bool:
+    """pandas and R save the numbers of the rows, in any order, in a first column with no name."""
+    cells = list(map(str, table.columns[key]))
+    is_unnamed = key == ("1",) and not table.is_headerless
+    return are_row_numbers(cells) or (is_unnamed and len(set(cells)) == len(cells) and all(map(str.isdecimal, cells)))
 
 
 def _are_mostly_switches(values: list[Any]) -> bool:

@@ -1,6 +1,5 @@
 """Texts and pairs with a class, several classes or a number."""
 
-import dataclasses
 import functools
 import logging
 import re
@@ -9,7 +8,7 @@ from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
-from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data import fasttext
 from mlx_mlm.data.fields import field
@@ -35,11 +34,9 @@ _MAX_CODES = 50  # More distinct numbers than this are questioned only if they a
 
 
 def reading(settings: ClassifySettings) -> Reading:
-    documents = dataclasses.replace(settings, split_by="file") if settings.split_by == "auto" else settings
-
     def read(file: File, notes: Notes) -> Iterator[Item]:
         if isinstance(file, folders.ClassFile):
-            return folders.class_examples(file, notes, documents)
+            return folders.class_examples(file, notes, settings)
         return labelled_texts(file, notes, settings, settings.problem)
 
     def arrange(source: Source) -> Source:
@@ -233,7 +230,7 @@ def label_warning(items: Sequence[Item], problem: str) -> str | None:
 
 def _joins_others(label: str, others: Container[str]) -> bool:
     """Whether a label is made of several others."""
-    divisions = (label_parts(label), re.split(r"\s*[/+&]\s*", label), label.split())
+    divisions = (label_parts(label), re.split(r"\s*[/+&#]\s*", label), label.split())
     return any(len(parts) > 1 and all(part in others for part in parts) for parts in divisions)
 
 
@@ -300,7 +297,7 @@ def labels_of(items: Sequence[Item], problem: str) -> tuple[str, ...]:
     shown = listing([printable(name, 40) for name in found])
     if len(found) < 2:
         what = f"only the label {shown}" if found else "no labels"
-        raise MlxMlmError(f"The training data has {what}, and a classifier needs two. Check --label-field.")
+        raise ReadError(f"The training data has {what}, and a classifier needs two. Check --label-field.")
     if problem == MULTIPLE and (doubt := _doubt_about_several(items, found)):
         logger.warning("%s", doubt)
     return tuple(found)

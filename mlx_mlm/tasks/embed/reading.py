@@ -109,7 +109,7 @@ def _items(file: File, notes: Notes, query: Query) -> list[Item]:
 
 def _columns(table: Table, options: SimilarityOptions, held_out: bool) -> Columns:
     """The columns that have names, and then the others by their order."""
-    first, passages, negatives, score = pairs.named_columns(table, options, ("text", "pair"), lenient=held_out)
+    first, passages, negatives, score, _ = pairs.named_columns(table, options, ("text", "pair"), lenient=held_out)
     second = passages[0] if passages else None
     if first is None and (first := table.named("text", "", None, TEXT)):
         second = second or table.named("pair", "", None, pairs.PASSAGE)

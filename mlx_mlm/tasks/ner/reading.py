@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.errors import ReadError
 from mlx_mlm.data import formats
 from mlx_mlm.data.fields import Key, cell_text, field
 from mlx_mlm.data.files import File, Notes, printable
@@ -48,7 +48,7 @@ def reading(settings: NerSettings) -> Reading:
 
 def _check_entities(items: Items) -> None:
     if not any(item.value.entities for item in items.given):
-        raise MlxMlmError("The training data has no entities. Check --label-field.")
+        raise ReadError("The training data has no entities. Check --label-field.")
 
 
 def _with_brat_documents(source: Source) -> Source:

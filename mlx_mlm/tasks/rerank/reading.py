@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 
-from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.errors import ReadError
 from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.labelled import beir, pairs
@@ -28,7 +28,7 @@ def reading(options: PassageOptions) -> Reading:
 
 def _check_relevance(items: Items) -> None:
     if len({item.value for item in items.given}) < 2:
-        raise MlxMlmError(
+        raise ReadError(
             "Every training pair is equally relevant, and a reranker needs bad passages too. "
             "Add some, or use `mlx-mlm finetune embed`, which finds its own."
         )
@@ -48,7 +48,7 @@ def read_passages(file: File, notes: Notes, options: PassageOptions) -> Iterator
 
 
 def _columns(table: Table, options: PassageOptions) -> Columns:
-    query, passages, negatives, score = pairs.named_columns(table, options, ("query", "passage"))
+    query, passages, negatives, score, _ = pairs.named_columns(table, options, ("query", "passage"))
     if not (score or negatives):
         score = pairs.named_score(table, LABEL)
     prose = table.free(is_prose)
@@ -60,7 +60,9 @@ def _columns(table: Table, options: PassageOptions) -> Columns:
     if len(keys) < 2:
         raise table.missing("second column of text", "--pair-field")
     is_positive = keys[1] in passages and table.role_of(keys[1]) == "positives"
-    if not (score or negatives or is_positive) and (others := table.free(lambda values: not is_prose(values))):
+    if is_positive and not (score or negatives):
+        return Columns(keys[0], passages, candidates=table.named("other passages", "", None, pairs.PASSAGE_LISTS))
+    if not (score or negatives) and (others := table.free(lambda values: not is_prose(values))):
         score = table.only("score", "--label-field", others)
     return Columns(keys[0], passages or keys[1:], negatives, score)
 
