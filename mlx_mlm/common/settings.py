@@ -106,9 +106,13 @@ def redeclared(settings: type, name: str, help: str | None = None, **changes: An
     return setting(**{"default": field.default, **field.metadata, **({"help": help} if help else {}), **changes})
 
 
-@functools.cache
-def declarations(settings: type) -> Mapping[str, Declaration]:
+def declarations(settings: type) -> dict[str, Declaration]:
     """The settings of a class, by name, in the order they were declared."""
+    return dict(_declarations(settings))
+
+
+@functools.cache
+def _declarations(settings: type) -> dict[str, Declaration]:
     hints = typing.get_type_hints(settings)
     found = {}
     for field in dataclasses.fields(settings):

@@ -75,7 +75,7 @@ def by_class(source: Source, holds_labels: Callable[[File], bool]) -> Source:
 
 
 def _as_whole_class(file: File) -> File:
-    return ClassFile(**vars(file) | {"is_whole_class": True})
+    return dataclasses.replace(ClassFile(**vars(file)), is_whole_class=True)
 
 
 def _hold_labels(files: Sequence[File], others: Sequence[File], holds_labels: Callable[[File], bool]) -> bool:
