@@ -83,6 +83,14 @@ def _unfused():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _unsynced():
+    """A run waits for the disk some fifty times, which only a power cut would reveal. New processes still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _follow_markers(request, monkeypatch):
     """The tests of the pretend-GPU run are too short for a shape to recur, so they compile every forward pass."""

@@ -37,7 +37,6 @@ def builds(monkeypatch):
 def test_ids_are_the_librarys_however_texts_are_cut_and_batched(tmp_path, monkeypatch, any_tokenizer, lines):
     monkeypatch.setattr(tokenizing, "PART_CHARACTERS", 64)
     monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 100)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     lines = [*lines, " and the ".join(lines * 3), *lines]
     documents = load(write(tmp_path / "a.txt", lines), any_tokenizer)
     expected = [any_tokenizer.backend.encode(line, add_special_tokens=False).ids for line in lines]
@@ -112,8 +111,7 @@ def test_a_damaged_store_is_made_again(tmp_path, tokenizer, stores, name, size):
 
 
 @pytest.mark.parametrize("name", ["tokens.bin", "documents.bin", "store.json"])
-def test_so_is_one_in_which_any_byte_has_changed(tmp_path, tokenizer, stores, builds, monkeypatch, name):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
+def test_so_is_one_in_which_any_byte_has_changed(tmp_path, tokenizer, stores, builds, name):
     path = write(tmp_path / "a.txt", sentences(20))
     load(path, tokenizer)
     (victim,) = stores.glob(f"*/{name}")
