@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -41,8 +44,21 @@ def paths(out):
     return {op["path"] for op in json.loads(out)["ops"].values()}
 
 
-def test_processes_that_start_together_build_once_and_later_ones_never(tmp_path):
-    outputs = [finish(process) for process in [start(*DOCTOR, MLX_MLM_CACHE=tmp_path) for _ in range(2)]]
+@pytest.fixture
+def copying_compiler(tmp_path):
+    """It gives the kernels that this process has built. It takes a second, so that another process has to wait."""
+    native._load()
+    built = re.search(r"/.*/kernels-\w+\.so", Path("/proc/self/maps").read_text())[0]
+    compiler = tmp_path / "compiler"
+    copy = f'sleep 1; cp {shlex.quote(built)} "$output"'
+    compiler.write_text(f'#!/bin/sh\nfor output; do :; done\nif [ "$1" = -shared ]; then {copy}; fi\n')
+    compiler.chmod(0o755)
+    return compiler
+
+
+def test_processes_that_start_together_build_once_and_later_ones_never(tmp_path, copying_compiler):
+    together = [start(*DOCTOR, MLX_MLM_CACHE=tmp_path, CXX=copying_compiler) for _ in range(2)]
+    outputs = [finish(process) for process in together]
     outputs.append(finish(start(*DOCTOR, MLX_MLM_CACHE=tmp_path, CXX="absent", CC="absent")))
     assert all(paths(out) == {"native"} for out, _ in outputs)
     assert sorted(err.count("Building") for _, err in outputs) == [0, 0, 1]
