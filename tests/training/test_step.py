@@ -18,6 +18,7 @@ from mlx_mlm.training.run_folder import RunFolder
 from mlx_mlm.training.step import step_batches
 from tests.support.corpus import lines
 from tests.support.fusion import enable_compile
+from tests.support.tiny import FAMILIES as TINY_FAMILIES
 from tests.support.tiny import make_tiny
 
 
@@ -85,8 +86,10 @@ def check_against_pytorch(start, folder, steps):
         np.testing.assert_allclose(value, theirs[name].detach(), atol=1e-4, err_msg=name)
 
 
-def test_gradients_and_twenty_steps_equal_pytorch(start, tiny, either_path):
-    check_against_pytorch(start, tiny, 20)
+@pytest.mark.parametrize("family", TINY_FAMILIES)
+def test_gradients_and_steps_equal_pytorch(start, tiny_of, family, path, either_path):
+    """The plain path is slow, and its optimizer is the same for every family, so only two take all its steps."""
+    check_against_pytorch(start, tiny_of(family), 20 if path == "fast" or family in ("bert", "modernbert") else 4)
 
 
 def test_an_untied_decoder_trains_as_in_pytorch(start, tmp_path_factory):
