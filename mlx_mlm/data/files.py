@@ -36,7 +36,7 @@ T = TypeVar("T")
 Record = tuple[int, Any]
 
 
-class NotText(MlxMlmError):
+class NotText(ReadError):
     """A file that holds no text. This is an error if the user named the file. A file found in a folder is skipped.
 
     A skipped file is counted under ``note``, which ends with any ``advice`` and names up to ``named`` files.

@@ -184,11 +184,21 @@ def cleaned(texts: Iterator[str], notes: Notes) -> Iterator[str]:
 
 def _texts(file: File, options: ReadOptions, notes: Notes, advance: Callable[[float], None]) -> Iterator[str]:
     column = options.text_field or "text"
-    if file.optional and not options.format and is_beside_brat_text(file):
-        raise NotText(f"{file.name} has no text.", "skipped brat's annotations and settings")
+    if file.optional and not options.format and (what := _annotations_in(file)):
+        raise NotText(f"{file.name} holds {what}.", f"skipped {what}")
     kind, found = _open(file, options, notes, column, "documents", advance, only=column)
     found = notes.opened(kind, found)
     return found if kind == "text" else field_texts(file, found, options.text_field, notes)
+
+
+def _annotations_in(file: File) -> str | None:
+    """What a file holds, if it only annotates the texts of other files."""
+    if is_beside_brat_text(file):
+        return "brat's annotations and settings"
+    folder = file.path.parent
+    if folder.name == "qrels" or (file.path.name.startswith("queries.") and (folder / "qrels").is_dir()):
+        return "BEIR's queries and judgements"
+    return None
 
 
 def _plain_documents(file: File, head: str, blocks: Iterable[str], split_by: str, notes: Notes) -> Iterator[str]:

@@ -89,6 +89,11 @@ def test_a_column_that_marks_test_rows_gets_a_warning(tmp_path):
     assert 'the column "split" marks some as test' in warning
 
 
+def test_addresses_are_not_taken_for_ids(tmp_path):
+    rows = [(f"https://shop{n}.example.com/login", label) for n, (_, label) in enumerate(TICKETS)]
+    assert examples("classify", write(tmp_path / "a.csv", table(["text", "label"], *rows))) == rows
+
+
 def test_a_class_may_be_one_file_of_lines_and_be_called_valid(tmp_path):
     write(tmp_path / "invalid" / "all.txt", "\n".join(TEXTS[:10]))
     write(tmp_path / "valid" / "all.txt", "\n".join(TEXTS[10:]))
@@ -102,8 +107,9 @@ def test_a_class_may_be_one_file_of_lines_and_be_called_valid(tmp_path):
         {"a.txt": "In Rome", "a.ann": "T1\tLOC 3 7\tRome\n", "annotation.conf": "[entities]\nLOC\n"},
         {"a.txt": "1|t|In\n1|a|Rome\n1\t3\t7\tRome\tLOC\n"},
         {"a.conllu": "# text = In Rome\n1\tIn" + "\t_" * 8 + "\n2\tRome" + "\t_" * 8 + "\n"},
+        {"corpus.jsonl": '{"text": "In Rome"}', "queries.jsonl": '{"text": "Where?"}', "qrels/test.tsv": "q\td\t1"},
     ],
-    ids=["brat", "pubtator", "conllu"],
+    ids=["brat", "pubtator", "conllu", "beir"],
 )
 def test_an_annotated_corpus_gives_only_its_texts(tmp_path, files):
     for name, content in files.items():

@@ -33,6 +33,11 @@ LEFT = ["The left column opens the story of", "a ship that sailed from the harbo
 RIGHT = ["nobody until the following spring,", "when it came back with a cargo of", "tea and a new captain."]
 TITLE = line("A title that is wide enough to cross both of the columns below", 72, 730, 15)
 COLUMNS = ["A title that is wide enough to cross both of the columns below", " ".join(LEFT + RIGHT)]
+RAGGED = [
+    "We moved home when summer came, and many weeks went",
+    "by. It is a small flat, but we all like our life there in",
+    "Paris.",
+]
 BODIES = ["Rain fell on the first day.", "Snow came on the second.", "Then the sun returned."]
 
 
@@ -104,6 +109,7 @@ READ = {
         pdf([lines(["It is a well-", "known cure for self-", "ish moods."])]),
         ["It is a well-known cure for selfish moods."],
     ),
+    "ragged.pdf": (pdf([lines(RAGGED)]), [" ".join(RAGGED)]),
     "one-line.pdf": (pdf([[line("Approved.", 72, 760), line("1", 300, 40)]]), ["Approved."]),
     "numbered.pdf": (
         pdf([[line(f"Patient {n} went home today.", 72, 720), line(f"- {n + 6} -", 300, 60)] for n in (1, 2, 3)]),

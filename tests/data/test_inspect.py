@@ -122,6 +122,13 @@ def test_a_refused_file_is_shown_before_the_error_of_a_run(tiny_bert, tmp_path, 
     assert (as_json.exit_code, json.loads(as_json.stdout)["error"]) == (1, str(refusal.value))
 
 
+@pytest.mark.parametrize(("task", "content"), [("ner", "No tags here.\n"), ("classify", "text,label\na b c,x\n")])
+def test_an_error_of_reading_points_to_inspect(tiny_bert, tmp_path, task, content):
+    (tmp_path / "a.txt").write_text(content)
+    flags = ["--data", tmp_path / "a.txt", "--model", tiny_bert, "--output", tmp_path / "run"]
+    assert "mlx-mlm inspect" in CliRunner().invoke(main, ["finetune", task, *map(str, flags)]).stderr
+
+
 def test_what_only_one_task_refuses_or_warns_of_is_shown_too(tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"query": "who", "passage": text, "label": 1} for text in TEXTS])
     assert "equally relevant" in mlx_mlm.inspect(data, task="rerank").error

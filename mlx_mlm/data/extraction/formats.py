@@ -11,7 +11,7 @@ from mlx_mlm.data.extraction.base import OLD_OFFICE
 from mlx_mlm.data.files import File, byte_blocks
 
 # Part of the name of every cached text and token store. Raise it when a reader gives other text for some file.
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from mlx_mlm.data.extraction.base import Paragraph
 from mlx_mlm.data.extraction.prose import SOFT_HYPHEN, Spelling, space_between
 
 ENDS_SENTENCE = re.compile(r"""[.!?:…。！？：؟।]["'”’»」)\]]*(?:(?<=[a-z]\.)\d{1,2})?$""")
+_STOPS_IN_SENTENCE = re.compile(r"[a-z]{2}\. [A-Z][^.]* [a-z]+$")
 _STARTS_ITEM = re.compile(r"[•◦▪▫■□●○‣⁃∙\uf000-\uf0ff]")
 _STARTS_NUMBERED_ITEM = re.compile(r"(\(?(\d{1,2}|[a-z])[.)]|\[\d+\]|[-–*·]) ")
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -225,7 +226,9 @@ def _is_full(line: Line, after: Line, neighbours: Sequence[Line]) -> bool:
         room = line.left - min(each.left for each in neighbours)
     else:
         room = max(each.right for each in neighbours) - line.right
-    return _is_wide(line) and room < max(needed, 0.12 * (line.right - line.left))
+    # Text that was wrapped by counting letters has a ragged edge, which shows where a line stops inside a sentence.
+    share = 0.3 if _STOPS_IN_SENTENCE.search(line.text) else 0.12
+    return _is_wide(line) and room < max(needed, share * (line.right - line.left))
 
 
 def _is_divided(line: Line, after: Line) -> bool:

@@ -36,8 +36,8 @@ _IDENTIFIER = re.compile(r"(.*[ .])?(u?id|idx|index|guid)|unnamed: \d+")
 _LABEL_STUDIO_COLUMNS = ("annotator", "created at", "updated at", "lead time")
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data split", "data type")
 UNREAD_PROSE = "did not read the prose in"
-# One word with a digit in it, such as DOC-12 or a hash; or only numbers, such as token ids.
-_ID = re.compile(r"(?=\D*\d)[\w:#./-]{1,80}|[\d ,\[\]]+", re.ASCII)
+# One word with a digit in it, such as DOC-12 or a hash; or only numbers, such as token ids. A URL may be classified.
+_ID = re.compile(r"(?!https?://)(?=\D*\d)[\w:#./-]{1,80}|[\d ,\[\]]+", re.ASCII)
 IDS_ADVICE = (
     "Name the columns that hold the texts with --text-field and --pair-field. "
     "For judgements of relevance, give a folder in BEIR's layout: corpus.jsonl, queries.jsonl and qrels/train.tsv."
