@@ -70,13 +70,19 @@ def defaults(text, held_out, model, budget, seeds, processor_time):
     }
     with patch("mlx_mlm.training.timeline.clock", time.process_time if processor_time else time.monotonic):
         runs = interleaved(jobs, seeds, warm_ups=0, alternate=True)
-    falls = {side: [result.before["loss"] - result.after["loss"] for result, _ in runs[side]] for side in sides}
-    for side in sides:
+    # A timed run does not know its speed at its first step, which costs much in a run of very few steps.
+    runs["fixed in steps"] = [
+        _adapt(text, held_out, model=model, steps=result.steps, seed=seed, **sides["fixed"])
+        for seed, (result, _) in enumerate(runs["fixed"])
+    ]
+    falls = {side: [result.before["loss"] - result.after["loss"] for result, _ in runs[side]] for side in runs}
+    for side in runs:
         result, settings = runs[side][0]
         figures = {"before": result.before["loss"], "fall": spread(falls[side]), "steps": result.steps}
         figures |= {"tokens": result.tokens, "step_seconds": result.seconds}
-        yield {"case": f"{side} defaults"} | figures | {name: settings[name] for name in CHOSEN}
-    yield {"case": "chosen against fixed", "times_the_fall": ratios(falls["chosen"], falls["fixed"])}
+        yield {"case": side} | figures | {name: settings[name] for name in CHOSEN}
+    better = map(max, falls["fixed"], falls["fixed in steps"])
+    yield {"case": "chosen against the better fixed run", "times_the_fall": ratios(falls["chosen"], better)}
 
 
 def _seconds_to_fall(run, fall, first_tokens, most_tokens):
