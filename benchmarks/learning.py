@@ -35,6 +35,13 @@ CHOSEN = ("batch_size", "learning_rate", "mask_rate", "dropout", "warmup")
 RUN_MLM = {"batch_size": 8, "learning_rate": 5e-5, "mask_rate": 0.15, "warmup": 0}
 
 held_out_option = click.option("--held-out", type=FILE, required=True, help="Text with a document on each line.")
+clock_option = click.option(
+    "--processor-time",
+    "clock",
+    flag_value="process_time",
+    default="monotonic",
+    help="Count processor time. Use it with OMP_NUM_THREADS=1.",
+)
 
 
 def _own_dropout(model):
@@ -57,8 +64,8 @@ def _adapt(text, held_out, **options):
 @click.option("--model", default=TINY)
 @click.option("--time", "budget", default="1m", help="The time of each run.")
 @click.option("--seeds", type=COUNT, default=3)
-@click.option("--processor-time", is_flag=True, help="Count processor time. Use it with OMP_NUM_THREADS=1.")
-def defaults(text, held_out, model, budget, seeds, processor_time):
+@clock_option
+def defaults(text, held_out, model, budget, seeds, clock):
     """The fall in held-out loss with the chosen defaults, against the fixed ones of commit 8cb962a, at equal time."""
     rate = default_rate(config_of(model)[0].model_type)
     sides = {"fixed": {"batch_size": 16, "learning_rate": 5e-5, "mask_rate": rate, "dropout": _own_dropout(model)}}
@@ -68,7 +75,7 @@ def defaults(text, held_out, model, budget, seeds, processor_time):
         side: lambda seed, options=options: _adapt(text, held_out, model=model, time=budget, seed=seed, **options)
         for side, options in sides.items()
     }
-    with patch("mlx_mlm.training.timeline.clock", time.process_time if processor_time else time.monotonic):
+    with patch("mlx_mlm.training.timeline.clock", getattr(time, clock)):
         runs = interleaved(jobs, seeds, warm_ups=0, alternate=True)
     # A timed run does not know its speed at its first step, which costs much in a run of very few steps.
     runs["fixed in steps"] = [
@@ -107,7 +114,8 @@ def _seconds_to_fall(run, fall, first_tokens, most_tokens):
 @click.option("--first-tokens", type=COUNT, default=8192)
 @click.option("--most-tokens", type=COUNT, default=2**22)
 @rounds_option(3)
-def time_to_loss(text, held_out, model, fall, first_tokens, most_tokens, rounds):
+@clock_option
+def time_to_loss(text, held_out, model, fall, first_tokens, most_tokens, rounds, clock):
     """The seconds of training that lower the held-out loss by --fall, for each engine with each set of defaults."""
     before = mlx_mlm.evaluate(held_out, model=model, split_by="line").loss
     epoch = load_corpus([str(text)], load_tokenizer(model)[0], ReadOptions(split_by="line"), valid_fraction=0).train
@@ -136,7 +144,10 @@ def time_to_loss(text, held_out, model, fall, first_tokens, most_tokens, rounds)
         "transformers, mlx-mlm's defaults": job(theirs, {}),
         "transformers, run_mlm.py's defaults": job(theirs, run_mlm),
     }
-    with worker("peers.adapt.Adapting", model, str(text)) as peer:
+    with (
+        worker("peers.adapt.Adapting", model, str(text), clock) as peer,
+        patch("mlx_mlm.training.timeline.clock", getattr(time, clock)),
+    ):
         seconds = interleaved(jobs, rounds, warm_ups=0)
     for case, own in seconds.items():
         yield {"case": case, "seconds": spread(own), "times_ours": ratios(own, seconds["mlx-mlm, its own defaults"])}

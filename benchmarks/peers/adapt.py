@@ -12,8 +12,9 @@ from peers.steps import DEVICE
 
 
 class Adapting:
-    def __init__(self, model, text):
+    def __init__(self, model, text, clock):
         self.model = model
+        self.clock = getattr(time, clock)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.length = min(512, self.tokenizer.model_max_length)
         ids = [token for document in self.tokenizer(read_lines(text)).input_ids for token in document]
@@ -34,7 +35,7 @@ class Adapting:
         optimizer = torch.optim.AdamW(model.parameters(), lr=settings["learning_rate"], weight_decay=0, fused=True)
         schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(settings["warmup"] * steps), steps)
         order = random.Random(seed).sample(self.rows, len(self.rows)) * math.ceil(steps * size / len(self.rows))
-        began = time.perf_counter()
+        began = self.clock()
         for step in range(steps):
             batch = collate([{"input_ids": row} for row in order[step * size : (step + 1) * size]]).to(DEVICE)
             batch.pop("attention_mask", None)
@@ -45,7 +46,7 @@ class Adapting:
             optimizer.zero_grad()
         if DEVICE == "mps":
             torch.mps.synchronize()
-        seconds = time.perf_counter() - began
+        seconds = self.clock() - began
         model.save_pretrained(output)
         self.tokenizer.save_pretrained(output)
         return seconds
