@@ -97,7 +97,8 @@ def _open(
         return "text", iter(())
     blocks = itertools.chain([head], blocks)
     kind = options.format or _text_format(file, head, options, column, expect)
-    if kind == "text" and only and not options.format and (name := annotated_format(file, head)):
+    is_bare_table = kind == "csv" and not (options.text_field or options.delimiter) and options.header is None
+    if (kind == "text" or is_bare_table) and only and not options.format and (name := annotated_format(file, head)):
         notes.add("read the texts without their annotations (--format text keeps them)", warning=False)
         options = dataclasses.replace(options, format=name, text_field=None)
         tagged = True

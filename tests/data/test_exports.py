@@ -106,10 +106,12 @@ def test_a_class_may_be_one_file_of_lines_and_be_called_valid(tmp_path):
     [
         {"a.txt": "In Rome", "a.ann": "T1\tLOC 3 7\tRome\n", "annotation.conf": "[entities]\nLOC\n"},
         {"a.txt": "1|t|In\n1|a|Rome\n1\t3\t7\tRome\tLOC\n"},
+        {"a.tsv": "In\tO\nRome\tB-LOC\n"},
+        {"a.txt": "In IN O\nRome NNP B-LOC\n"},
         {"a.conllu": "# text = In Rome\n1\tIn" + "\t_" * 8 + "\n2\tRome" + "\t_" * 8 + "\n"},
         {"corpus.jsonl": '{"text": "In Rome"}', "queries.jsonl": '{"text": "Where?"}', "qrels/test.tsv": "q\td\t1"},
     ],
-    ids=["brat", "pubtator", "conllu", "beir"],
+    ids=["brat", "pubtator", "conll table", "conll text", "conllu", "beir"],
 )
 def test_an_annotated_corpus_gives_only_its_texts(tmp_path, files):
     for name, content in files.items():

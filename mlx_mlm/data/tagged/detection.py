@@ -14,6 +14,7 @@ _SAMPLE_LINES, _TITLE_LINES = 2000, 10
 _SPAN_LIST = re.compile(r"""\[\s*(?:[\[(]\s*\d+\s*,\s*\d+\s*,|\{\s*['"])""")
 _TAG = r"(?:O|[BIESLU]-[^\s,;|]+)"
 _TAG_LIST = re.compile(rf'[,;\t|]"?(?:{_TAG} ){{2,}}{_TAG}"?(?:[,;\t|]|$)')
+_TAGGED_WORD = re.compile(rf"(?:\S+[\t ]+){{1,3}}({_TAG})\s*")
 _OUTSIDE_CELL = re.compile(r"(^|[\t ,;])O([\t,;]|$)")
 
 Opened = tuple[str, Iterator[Record]]  # a format and its records
@@ -39,7 +40,11 @@ def annotated_format(file: File, head: str) -> str | None:
     sample = head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     if standoff.is_pubtator(sample):
         return "pubtator"
-    return "conllu" if file.suffix.startswith(".conll") and conllu.is_conllu(sample) else None
+    if file.suffix.startswith(".conll") and conllu.is_conllu(sample):
+        return "conllu"
+    filled = [line for line in sample if line.strip()]
+    tags = [found[1] for line in filled if (found := _TAGGED_WORD.fullmatch(line))]
+    return "conll" if len(tags) > 0.9 * len(filled) and "O" in tags and len(set(tags)) > 1 else None
 
 
 def open_tagged(
