@@ -12,7 +12,8 @@ from mlx_mlm.common.settings import Declaration, Settings, declarations, redecla
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference.settings import InputSettings, TableOutputSettings
 from mlx_mlm.tasks import classify, embed, ner, qa, rerank
-from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, TaskSpec
+from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings
+from mlx_mlm.tasks.spec import TaskSpec
 from mlx_mlm.tasks.train_settings import TrainSettings
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
 from mlx_mlm.tasks.base import Finetuning, Result
 from mlx_mlm.tasks.prediction_files import checked_output, predict_to_file
-from mlx_mlm.tasks.settings import SavedModel, TaskSpec
+from mlx_mlm.tasks.spec import SavedModel, TaskSpec
 
 TaskEvalSettings: type[EvalSettings] = dataclasses.make_dataclass(
     "TaskEvalSettings", [], bases=(MistakeOptions, TaskOptions, EvalSettings), frozen=True, kw_only=True

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import LabelledOptions
 from mlx_mlm.pretrained.families.base import SEQUENCE, gives_one_score
-from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings, TaskSpec
+from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings
+from mlx_mlm.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from mlx_mlm.data.labelled.reading import Reading

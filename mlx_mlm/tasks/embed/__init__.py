@@ -7,7 +7,8 @@ from mlx_mlm.common.settings import declarations, redeclared, setting
 from mlx_mlm.data.options import SimilarityOptions
 from mlx_mlm.inference.settings import PoolingOptions
 from mlx_mlm.pretrained.families.base import ENCODER
-from mlx_mlm.tasks.settings import FinetuneSettings, SavedModel, TaskSpec
+from mlx_mlm.tasks.settings import FinetuneSettings
+from mlx_mlm.tasks.spec import SavedModel, TaskSpec
 
 if TYPE_CHECKING:
     from mlx_mlm.data.labelled.reading import Reading

@@ -7,7 +7,8 @@ from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import LabelledOptions, ReadOptions, parse_offsets
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.pretrained.families.base import TOKEN, gives_one_score
-from mlx_mlm.tasks.settings import FinetuneSettings, TaskSpec
+from mlx_mlm.tasks.settings import FinetuneSettings
+from mlx_mlm.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from mlx_mlm.data.labelled.reading import Reading

@@ -8,7 +8,8 @@ from mlx_mlm.data.options import LabelledOptions, ReadOptions
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
 from mlx_mlm.pretrained.families.base import TOKEN, Family, Head, Keys, classifier_names, rate
-from mlx_mlm.tasks.settings import FinetuneSettings, TaskSpec
+from mlx_mlm.tasks.settings import FinetuneSettings
+from mlx_mlm.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from mlx_mlm.data.labelled.reading import Reading
