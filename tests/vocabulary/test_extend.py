@@ -114,7 +114,7 @@ def test_training_teaches_the_model_to_predict_a_new_word(tiny_modernbert, domai
     flags = ["--model", tiny_modernbert, "--data", domain, "--output", tmp_path / "new", "--add", 3]
     done = CliRunner().invoke(main, ["tokenizer", "extend", *map(str, flags)])
     assert "Words added: 3 (zymurgy, zymurg, qvx)" in done.stdout and "before" in done.stdout
-    options = {"steps": 40, "learning_rate": 1e-2, "max_seq_length": 32, "batch_size": 4, "valid_fraction": 0}
+    options = {"steps": 100, "learning_rate": 1e-2, "max_seq_length": 32, "batch_size": 4, "valid_fraction": 0}
     mlx_mlm.train(domain, model=tmp_path / "new", output=tmp_path / "run", **options)
     best = mlx_mlm.fill_mask("The cat is [MASK].", model=tmp_path / "run")[0].masks[0][0]
     assert best.sequence == "The cat is zymurgy."

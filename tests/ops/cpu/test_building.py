@@ -136,7 +136,8 @@ def test_a_compiler_that_was_stopped_is_tried_again(library, script):
 @pytest.mark.parametrize("variable", ["CC", "CXX"])
 def test_ctrl_c_during_a_build_is_a_quiet_exit(tmp_path, variable):
     compiler = tmp_path / "compiler"
-    compiler.write_text("#!/bin/sh\nkill -INT $PPID $$\n")
+    # A build starts several compilers, and the user presses Ctrl-C once.
+    compiler.write_text('#!/bin/sh\nmkdir "$0.pressed" && kill -INT $PPID\nkill -INT $$\n')
     compiler.chmod(0o755)
     process = start(*DOCTOR, MLX_MLM_CACHE=tmp_path, **{variable: compiler})
     _, err = process.communicate(timeout=100)
