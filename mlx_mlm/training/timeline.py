@@ -286,10 +286,12 @@ class Timeline:
         state.evaluation_seconds -= excess
         return excess
 
-    def seconds_left(self) -> float:
+    def seconds_left(self) -> float | None:
+        """None until a second step has been timed, because the first one also compiles."""
         if self.total_steps is None:
             return max(0.0, (self.budget or 0.0) - self.elapsed())
-        return (self.total_steps - self.state.step) * self._step_seconds
+        steps = self.total_steps - self.state.step
+        return None if steps and self._steps_timed < 2 else steps * self._step_seconds
 
     def _has_time_for(self, seconds: float) -> bool:
         """Whether there is time for an evaluation or a save. One is made at the end of the run in any case."""

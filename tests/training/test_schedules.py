@@ -73,3 +73,15 @@ def test_a_ramp_covers_the_epochs_exactly_and_continues_from_any_step(rows, batc
     assert (steps[0][1].progress, steps[-1][1].progress) == (0, len(steps) > 1)
     done = round(place * len(steps))
     assert walk(State(step=done, rows=sum(sizes[:done])), **options) == steps[done:]
+
+
+@pytest.mark.parametrize("resumed_at", [0, 4])
+def test_the_time_left_leaves_out_the_step_that_compiles(resumed_at, monkeypatch):
+    monkeypatch.setattr("mlx_mlm.training.timeline.clock", lambda: 0)
+    state, chosen = State(step=resumed_at), TrainSettings(data=("text",), steps=resumed_at + 4)
+    timeline, left = Timeline(chosen, state, rows=1000, batch_size=4, model_bytes=0, trained_bytes=0, began=0), []
+    for seconds in (60, 2, 2, 2):
+        state.step += 1
+        timeline.advance(seconds)
+        left.append(timeline.seconds_left())
+    assert left == [None, 4, 2, 0]

@@ -95,9 +95,10 @@ class Console(Reporter):
         tokens, seconds = (now - then for now, then in zip(self.recent_totals[-1], self.recent_totals[0], strict=True))
         line = (
             f"{_step(run)}  loss {sum(self.losses) / len(self.losses):.3f}  "
-            f"{tokens / seconds:,.0f} tokens/s  {format_size(entry['peak_memory'])}  "
-            f"{format_duration(run.timeline.seconds_left())} left"
+            f"{tokens / seconds:,.0f} tokens/s  {format_size(entry['peak_memory'])}"
         )
+        if (left := run.timeline.seconds_left()) is not None:
+            line += f"  {format_duration(left)} left"
         if self.bar:
             self.bar.update(self.bar.task_ids[0], completed=run.state.progress, description=line)
         elif entry["step"] % run.settings.log_every == 0 or len(self.recent_totals) == 2 or run.state.progress >= 1:

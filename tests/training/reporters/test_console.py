@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 from mlx_mlm.cli import main
 
-FIGURES = r"Step \d+/12  loss \d\.\d{3}  [\d,]+ tokens/s  [\d.]+ [MG]B  \d\w+ left"
+MEASURED = r"Step \d+/12  loss \d\.\d{3}  [\d,]+ tokens/s  [\d.]+ [MG]B"
+FIGURES = MEASURED + r"  \d\w+ left"
 
 
 def arguments(model, corpus, output):
@@ -21,7 +22,8 @@ def arguments(model, corpus, output):
 def test_without_a_terminal_progress_is_plain_lines_on_standard_error(tiny_bert, corpus, output):
     result = CliRunner().invoke(main, arguments(tiny_bert, corpus, output))
     progress = [line for line in result.stderr.splitlines() if re.fullmatch(FIGURES, line)]
-    assert [line.split()[1] for line in progress] == ["1/12", "5/12", "10/12", "12/12"]
+    assert [line.split()[1] for line in progress] == ["5/12", "10/12", "12/12"]
+    assert [line.split()[1] for line in result.stderr.splitlines() if re.fullmatch(MEASURED, line)] == ["1/12"]
     assert re.findall(r"Step (\d+), held out: loss \d", result.stderr) == ["0", "4", "8", "12"]
     assert not re.search("[\x1b\r]", result.stderr)
     assert "tokens/s" not in result.stdout
