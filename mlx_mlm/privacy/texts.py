@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import logging
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from mlx_mlm.common.outputs import expanded
 from mlx_mlm.common.progress import progress
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.corpus import Corpus
-from mlx_mlm.data.files import File, Notes
+from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import STDIN, check_sources, held_out_files, open_source, training_files
@@ -27,6 +28,9 @@ from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training.run_folder import Record, RunFolder
 
 logger = logging.getLogger(__name__)
+
+# These force a format on every file, so they would garble files of another kind.
+_FORMAT_OPTIONS = ("format", "delimiter", "header", "sheet")
 
 
 class RecordedRun(NamedTuple):
@@ -51,19 +55,50 @@ def run_of(model: str) -> RecordedRun | None:
 
 
 def with_run_defaults(settings: AuditSettings, run: RecordedRun) -> AuditSettings:
-    """``settings``, with the run's data and its way of reading them where none are given."""
-    changes: dict[str, Any] = {"data": settings.data or run.settings.data}
+    """``settings``, with the run's data and each of its reading options where none is given."""
     if not settings.data and not _exist(run.settings.data):
         raise MlxMlmError(f"The run's text, {', '.join(run.settings.data)}, cannot be read again. Name it with --data.")
-    reading = declarations(ReadOptions)
-    is_alike = _suffixes(changes["data"]) == _suffixes(run.settings.data)
-    if is_alike and all(getattr(settings, name) == item.default for name, item in reading.items()):
-        changes |= {name: getattr(run.settings, name) for name in reading}
-    return dataclasses.replace(settings, **changes)
+    settings = dataclasses.replace(settings, data=settings.data or run.settings.data)
+    not_applied = []
+    for name, declaration in declarations(ReadOptions).items():
+        value = getattr(run.settings, name)
+        if value == declaration.default:
+            continue
+        can_apply = name not in _FORMAT_OPTIONS or _are_alike(settings.data, run.settings.data)
+        if can_apply and getattr(settings, name) == declaration.default:
+            with suppress(MlxMlmError):  # It may contradict an option that was given.
+                settings = dataclasses.replace(settings, **{name: value})
+        if getattr(settings, name) != value:
+            not_applied.append(_as_flag(name, value))
+    if not_applied:
+        logger.warning(
+            "The run read its text with %s, and this audit does not. It may miss text that was trained on.",
+            " ".join(not_applied),
+        )
+    return settings
 
 
-def _suffixes(sources: Sequence[str]) -> set[str]:
-    return {Path(source).suffix.lower() for source in sources}
+def _as_flag(name: str, value: str | bool) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag} {shlex.quote(printable(value))}"
+
+
+def _are_alike(sources: Sequence[str], run_sources: Sequence[str]) -> bool:
+    """Whether ``sources`` have only the kinds of file that the run read."""
+    known: set[str] = set()
+    for source in run_sources:
+        known |= _suffixes(source)
+    return all(_suffixes(source) <= known for source in sources)
+
+
+def _suffixes(source: str) -> set[str]:
+    if not expanded(source).is_dir():
+        return {File(Path(source), source).suffix}
+    with suppress(MlxMlmError), open_source(source) as folder:
+        return {file.suffix for file in folder.files}
+    return set()
 
 
 def _exist(sources: Sequence[str]) -> bool:
@@ -87,7 +122,12 @@ def _held_out_hashes(settings: AuditSettings, run: RecordedRun, model: Pretraine
     except MlxMlmError:  # Any error that matters to the audit is met again when it reads the text.
         return None
     if not isinstance(corpus, Corpus) or corpus.fingerprint != run.record["fingerprints"].get("data"):
-        logger.info("--data is not the very text that the run read, so the part that it held out is unknown.")
+        if settings.data == run.settings.data:
+            logger.info(
+                "The run's text has changed or is read in another way, so the part that it held out is unknown."
+            )
+        else:
+            logger.info("--data is not the very text that the run read, so the part that it held out is unknown.")
         return None
     return None if corpus.valid is None else corpus.valid.hashes
 

@@ -95,3 +95,25 @@ def test_the_probability_is_that_of_transformers_with_every_recurrence_masked(ti
             expected += float(model(torch.tensor(shown)[None]).logits[0, place].log_softmax(-1)[ids[place]])
         shown[place] = ids[place]
     assert recovery.log_probabilities([masked]) == pytest.approx([expected], abs=1e-3)
+
+
+def test_each_reading_option_of_the_run_is_kept_or_named(tiny_bert, tmp_path):
+    rows = [f"It is {70000 + number} all day.;The cat sat here." for number in range(30)]
+    notes = tmp_path / "notes.csv"
+    notes.write_text("\n".join(["note;text", *rows]))
+    model = tmp_path / "run"
+    options = TRAINING | {"valid_fraction": 0, "text_field": "note", "delimiter": ";"}
+    mlx_mlm.train(notes, model=tiny_bert, output=model, steps=1, **options)
+    (tmp_path / "folder").mkdir()
+    shutil.copy(notes, tmp_path / "folder")
+    for flags in (["--encoding", "utf-8"], ["--data", tmp_path / "folder"]):
+        printed = run("--model", model, "--json", *flags)
+        assert json.loads(printed.stdout)["tested"] == 30
+        assert "this audit does not" not in printed.stderr
+
+    (tmp_path / "other.txt").write_text("It is 123456; it is 654321.")
+    printed = run("--model", model, "--json", "--data", tmp_path / "other.txt")
+    assert json.loads(printed.stdout)["tested"] == 2
+    assert "--delimiter ';'" in printed.stderr
+    printed = run("--model", model, "--text-field", "text")
+    assert "--text-field note" in printed.stderr and "--data is not" not in printed.stderr
