@@ -82,11 +82,9 @@ class StringFinder:
             if caseless:
                 yield from self._rare_words(text, end, match.start())
             kind, end = str(match.lastgroup), match.end()
-            if len(match[0]) > MAX_CHARACTERS:
-                continue
             if kind == "name":
-                yield from self._name(text, match.start(), end)
-            elif kind != "number" or _is_identifier(match[0]):
+                yield from self._names(text, match.start(), end)
+            elif len(match[0]) <= MAX_CHARACTERS and (kind != "number" or _is_identifier(match[0])):
                 yield Found(kind, match.start(), end)
         if caseless:
             yield from self._rare_words(text, end, len(text))
@@ -95,26 +93,58 @@ class StringFinder:
         word = word.lower()
         return word in self._ordinary or all(part in self._ordinary for part in word.split("-"))
 
-    def _name(self, text: str, start: int, end: int) -> Iterator[Found]:
-        """The name, if any, in a run of capitalised words."""
-        words = list(_WORDS.finditer(text, start, end))
+    def _names(self, text: str, start: int, end: int) -> Iterator[Found]:
+        """The names in a run of capitalised words. A title ends one name and begins the next."""
+        parts: list[list[re.Match[str]]] = [[]]
+        for word in _WORDS.finditer(text, start, end):
+            if _TITLE.fullmatch(word[0]):
+                parts.append([])
+            else:
+                parts[-1].append(word)
+        first = parts[0]
         before = text[max(0, start - 12) : start]
         titled = bool(_AFTER_TITLE.search(before))
-        for place in reversed(range(len(words))):
-            if _TITLE.fullmatch(words[place][0]):
-                words, titled = words[place + 1 :], True
-                break
-        if not titled and (words[0][0] == "The" or (_SENTENCE_START.search(before) and self._is_ordinary(words[0][0]))):
-            del words[0]
-        if not words:
+        if first and not titled:
+            opening = first[0][0]
+            if opening == "The" or (_SENTENCE_START.search(before) and self._is_ordinary(opening)):
+                del first[0]
+        for words in parts:
+            for stretch in self._stretches(words, titled):
+                yield from self._name(text, stretch, titled and stretch[0] is words[0])
+            titled = True
+
+    def _stretches(self, words: list[re.Match[str]], titled: bool) -> list[list[re.Match[str]]]:
+        """``words``; or if they are too many for a name, the stretches between the ordinary ones."""
+        if sum(_is_full_word(word[0]) for word in words) <= MAX_NAME_WORDS:
+            return [words] if words else []
+        stretches: list[list[re.Match[str]]] = [[]]
+        for place, word in enumerate(words):
+            follows_title = titled and place < 2  # as in Mrs Rose White
+            if not _is_full_word(word[0]):
+                stretches[-1].append(word)
+            elif self._is_ordinary(word[0]) and not follows_title:
+                stretches.append([])
+            elif sum(_is_full_word(other[0]) for other in stretches[-1]) == MAX_NAME_WORDS:
+                stretches.append([word])
+            else:
+                stretches[-1].append(word)
+        return [stretch for stretch in stretches if stretch]
+
+    def _name(self, text: str, words: list[re.Match[str]], titled: bool) -> Iterator[Found]:
+        """``words`` as a name, unless their form is that of a term."""
+        capitalised = [word for word in words if not word[0].islower()]
+        if not capitalised:
+            return
+        start, end = words[0].start(), capitalised[-1].end()
+        if end - start > MAX_CHARACTERS:
             return
         if not titled:
-            ordinary = sum(self._is_ordinary(word[0]) for word in words if len(word[0]) > 1 and not word[0].islower())
-            if 2 * ordinary > len(words) or len(words) > MAX_NAME_WORDS or _EPONYM.match(text, end):
+            ordinary = sum(self._is_ordinary(word[0]) for word in words if _is_full_word(word[0]))
+            if 2 * ordinary > len(words) or _EPONYM.match(text, end):
                 return
             if len(words) == 1 and not (words[0][0].istitle() and self._is_rare(words[0][0])):
                 return
-        yield Found("name", words[0].start(), end, may_be_term=not titled)
+        yield Found("name", start, end, may_be_term=not titled)
 
     def _rare_words(self, text: str, start: int, end: int) -> Iterator[Found]:
         """In text without capitals, any run of rare words may be a name."""
@@ -128,6 +158,11 @@ class StringFinder:
                 run.append(word)
         if run:
             yield Found("name", run[0].start(), run[-1].end(), may_be_term=True)
+
+
+def _is_full_word(word: str) -> bool:
+    """Whether a word of a name is neither an initial nor a particle such as van."""
+    return len(word) > 1 and not word.islower()
 
 
 def _is_identifier(text: str) -> bool:

@@ -117,3 +117,9 @@ def test_each_reading_option_of_the_run_is_kept_or_named(tiny_bert, tmp_path):
     assert "--delimiter ';'" in printed.stderr
     printed = run("--model", model, "--text-field", "text")
     assert "--text-field note" in printed.stderr and "--data is not" not in printed.stderr
+
+
+def test_a_name_before_a_title_or_a_heading_is_tested(tiny_bert, tmp_path):
+    lines = ["Susan Quigarkov Dr Jones saw her.", "So today: Vek Zub Date Of Birth", "So the date of birth is so."]
+    (tmp_path / "notes.txt").write_text("\n".join(lines))
+    assert mlx_mlm.audit(tmp_path / "notes.txt", model=tiny_bert, base=tiny_bert, split_by="line").tested == 3
