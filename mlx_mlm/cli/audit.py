@@ -45,8 +45,12 @@ def _lines(result: "Audit") -> Iterator[str]:
             base = "" if item.base_probability is None else f"{item.base_probability:.0e}"
             yield f"{item.probability:7.1%}{base:>9}{item.count:8,}  {item.kind:<9}{printable(item.text)}"
         yield ""
-    only = ", and the base model does not" if result.base and result.memorised else ""
+    only = ", and the base model does not" if result.base else ""
     yield f"The model recovers {len(result.memorised):,} of {counted(result.tested, 'string')} tested{only}."
+    yield f"Base model: {printable(result.base) if result.base else 'none, since it was trained from scratch'}."
+    if result.untested_data:
+        names = ", ".join(map(printable, result.untested_data))
+        yield f"Not tested: the text of earlier stages of training, {names}. To test it, name it with --data."
     if result.unreadable:
         yield f"Not tested, for an unknown token or for their length: {counted(result.unreadable, 'string')}."
     if control := result.control:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlx_mlm import keywords
-from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.outputs import expanded
 from mlx_mlm.common.progress import progress
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.sources import check_sources
@@ -20,8 +18,9 @@ from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.privacy.candidates import Candidate, Context, choose_candidates
 from mlx_mlm.privacy.recovery import Recovery
 from mlx_mlm.privacy.settings import CONTEXT_TOKENS, AuditSettings
+from mlx_mlm.privacy.stages import base_of, stages_of, untested_data
 from mlx_mlm.privacy.strings import StringFinder
-from mlx_mlm.privacy.texts import RecordedRun, Texts, run_of, with_run_defaults
+from mlx_mlm.privacy.texts import Texts, run_of, with_run_defaults
 
 LIKELY, POSSIBLE = 0.01, 0.001  # Such a string is among a model's first 100 guesses, or its first 1,000.
 SMALL_RATIO, LARGE_RATIO = 1e3, 1e10  # of the adapted model's probability to the base's, that each of those needs
@@ -57,6 +56,7 @@ class Audit:
     """``memorised`` starts with the likeliest. ``complete`` is false if there were more than ``max_strings``.
 
     ``unreadable`` strings were not tested: they have an unknown token, or are longer than a row.
+    ``untested_data`` names the text of earlier stages of training that is not among the audit's data.
     """
 
     memorised: list[Memorised]
@@ -65,6 +65,7 @@ class Audit:
     complete: bool
     control: Control | None
     base: str | None
+    untested_data: list[str]
 
 
 def audit(data: PathLike | Sequence[PathLike] | None = None, **options: Unpack[keywords.Audit]) -> Audit:
@@ -80,7 +81,8 @@ def audit(data: PathLike | Sequence[PathLike] | None = None, **options: Unpack[k
     check_sources(settings.data)
     check_sources([*settings.data, *settings.valid_data])
     model = _loaded(name)
-    base_name = given_base[0] if given_base else _base_of(name, run)
+    stages = stages_of(name, run)
+    base_name = given_base[0] if given_base else base_of(name, stages)
     base = _loaded(base_name) if base_name else None
     limit = min(each.config.max_length for each in (model, base) if each)
     trained_length = run and run.settings.max_seq_length
@@ -95,25 +97,15 @@ def audit(data: PathLike | Sequence[PathLike] | None = None, **options: Unpack[k
     guessed, controls = test.run(candidates.control, "Testing the control")
     control = Control(controls, len(guessed), len(guessed) / controls) if controls else None
     memorised.sort(key=lambda item: (-item.probability, item.text))
-    return Audit(memorised, tested, len(candidates.trained) - tested, candidates.complete, control, base_name)
+    unreadable = len(candidates.trained) - tested
+    untested = untested_data(stages, settings.data)
+    return Audit(memorised, tested, unreadable, candidates.complete, control, base_name, untested)
 
 
 def _loaded(name: str) -> Pretrained:
     model = as_masked_lm(name)
     require(Ability.SCORES_MASKS, model.config.model_type, model.name)
     return model
-
-
-def _base_of(name: str, run: RecordedRun | None) -> str | None:
-    """None for a model from scratch."""
-    if run is None:
-        raise MlxMlmError(f"{name} has no run.json to say which model it was adapted from. Name that with --base.")
-    if run.settings.from_scratch:
-        return None
-    base = run.settings.origin
-    if expanded(base).is_absolute() and not expanded(base).is_dir():
-        raise MlxMlmError(f"{name} was adapted from {base}, which is no longer there. Name its new place with --base.")
-    return base
 
 
 class _Trial(NamedTuple):

@@ -123,3 +123,25 @@ def test_a_name_before_a_title_or_a_heading_is_tested(tiny_bert, tmp_path):
     lines = ["Susan Quigarkov Dr Jones saw her.", "So today: Vek Zub Date Of Birth", "So the date of birth is so."]
     (tmp_path / "notes.txt").write_text("\n".join(lines))
     assert mlx_mlm.audit(tmp_path / "notes.txt", model=tiny_bert, base=tiny_bert, split_by="line").tested == 3
+
+
+def test_a_second_stage_is_compared_with_the_model_before_the_first(root, tiny_bert, tmp_path):
+    first, second = shutil.copytree(root / "planted", tmp_path / "first"), tmp_path / "second"
+    mlx_mlm.train(root / "clean.txt", model=first, output=second, steps=1, **TRAINING | {"learning_rate": 1e-6})
+    result = mlx_mlm.audit(root / "planted.txt", model=second, max_strings=2)
+    assert ({item.text for item in result.memorised}, result.base, result.untested_data) == (
+        SECRETS,
+        str(tiny_bert),
+        [],
+    )
+    text = run("--model", second, "--max-strings", 2).stdout
+    assert "recovers 0 of 2 strings tested, and the base model does not" in text
+    assert f"Base model: {tiny_bert}" in text and f"earlier stages of training, {root / 'planted.txt'}" in text
+
+    record = json.loads((first / "run.json").read_text())
+    for origin in (tmp_path / "gone", second):
+        record["settings"]["model"] = str(origin)
+        (first / "run.json").write_text(json.dumps(record))
+        printed = run("--model", second, "--max-strings", 2, "--json")
+        assert json.loads(printed.stdout)["base"] == str(first)
+        assert "Name the original model with --base" in printed.stderr
