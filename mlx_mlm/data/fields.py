@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.errors import MlxMlmError, ReadError
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, NotText, Record, listing, printable, too_long
 
 SAMPLE = 200
@@ -16,6 +16,10 @@ PROSE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{
 _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Key = tuple[str, ...]
+
+
+class MissingColumn(ReadError):
+    """A file has text, but not in the column that was asked for."""
 
 
 def simplified(name: str) -> str:
@@ -93,7 +97,7 @@ def choose_field(file: File, sample: list[dict[str, Any]], wanted: str | None) -
         raise NotText(problem + f"Its columns, {shown}, hold no words. Point --data at a file that holds text.")
     most_words = max(prose or textual, key=lambda key: len(re.findall(r"\w \w", "\n".join(columns[key]))))
     example = shlex.quote(printable(".".join(most_words), 60))
-    raise MlxMlmError(problem + f"Its columns are {shown}. Choose one with --text-field {example}.")
+    raise MissingColumn(problem + f"Its columns are {shown}. Choose one with --text-field {example}.")
 
 
 def named_column(columns: list[Key], name: str) -> Key | None:

@@ -192,6 +192,8 @@ def reading_errors(file: File, notes: Notes) -> Iterator[None]:
         if not file.optional:
             raise
         notes.add(error.note, advice=error.advice, named=error.named)
+    except ReadError:
+        raise
     except MlxMlmError as error:
         raise ReadError(str(error)) from None
 

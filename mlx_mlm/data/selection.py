@@ -3,6 +3,7 @@
 The corpus is read three times: to count its n-grams, to weigh its documents, and to write the chosen ones.
 """
 
+import codecs
 import hashlib
 import itertools
 import json
@@ -71,7 +72,7 @@ def select(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Selec
         hashes = np.frombuffer(corpus.hashes, np.uint64)
         chosen, duplicates = _drawn(weights, hashes, settings)
         texts = itertools.compress(corpus.read("Selecting from"), itertools.chain(chosen, itertools.repeat(False)))
-        characters = _write(file, texts, weights[chosen], as_lines)
+        characters = _write(file, texts, weights[chosen], as_lines, settings)
         if as_lines:
             _check_lines(file, hashes[chosen], settings.output)
     return Selection(
@@ -188,11 +189,13 @@ def _drawn(log_weights: np.ndarray, hashes: np.ndarray, settings: SelectSettings
     return chosen, duplicates
 
 
-def _write(file: BinaryIO, texts: Iterable[str], log_weights: np.ndarray, as_lines: bool) -> int:
-    """Returns the number of characters in ``texts``."""
+def _write(file: BinaryIO, texts: Iterable[str], log_weights: np.ndarray, as_lines: bool, options: ReadOptions) -> int:
+    """Returns the number of characters in ``texts``. The records can be read with the same ``options``."""
+    key = options.text_field or "text"
+    as_ascii = options.encoding is not None and codecs.lookup(options.encoding).name != "utf-8"
     characters = 0
     for text, weight in zip(texts, log_weights, strict=True):
-        line = text if as_lines else json.dumps({"log_weight": round(weight, 3), "text": text}, ensure_ascii=False)
+        line = text if as_lines else json.dumps({"log_weight": round(weight, 3), key: text}, ensure_ascii=as_ascii)
         file.write(line.encode(errors="backslashreplace") + b"\n")
         characters += len(text)
     return characters

@@ -131,3 +131,24 @@ def test_a_corpus_that_changes_between_readings_is_refused(selected, tmp_path, m
     with pytest.raises(mlx_mlm.MlxMlmError, match="changed while"):
         selected(["a", "b"])
     assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize("column", ["note", "1"])
+def test_a_selection_is_read_beside_the_sample_with_the_same_flags(tiny_bert, tmp_path, column):
+    notes, output = tmp_path / "notes.csv", tmp_path / "out.jsonl"
+    notes.write_text("note,text\nThe café is here.,The cat sat here.\n", "cp1252")
+    general = tmp_path / "general.txt"
+    general.write_text("The café was old.", "cp1252")
+    options = {"text_field": column, "encoding": "cp1252"}
+    mlx_mlm.select(general, like=notes, output=output, count=1, **options)
+    assert json.loads(output.read_text("cp1252"))[column] == "The café was old."
+    same = write(tmp_path / "same.txt", ["The café was old."])
+    expected = mlx_mlm.evaluate(same, model=tiny_bert).loss
+    assert mlx_mlm.evaluate(output, model=tiny_bert, **options).loss == pytest.approx(expected)
+
+
+def test_general_text_without_the_named_column_is_read_by_the_default_rule(tiny_bert, tmp_path):
+    notes = write(tmp_path / "notes.csv", ["note,text", "The cat sat on the mat.,The dog ran home."])
+    general = write_records(tmp_path / "general.jsonl", ["The sailor was here all day.", "The judge is old."])
+    result = mlx_mlm.compare(tiny_bert, tiny_bert, notes, text_field="note", general_data=general)
+    assert result.general.before.loss == pytest.approx(mlx_mlm.evaluate(general, model=tiny_bert).loss)
