@@ -26,17 +26,25 @@ def openblas_path() -> Path:
 
 
 def _forwarder() -> Path:
-    source, openblas = Path(__file__).with_name("forward_sgemm.c"), openblas_path()
+    source = Path(__file__).with_name("forward_sgemm.c")
 
     def build(output: Path) -> None:
         compiler = find_compiler("CC", ["cc", "gcc", "clang"])
         if compiler is None:
             raise BuildError("there is no C compiler")
-        compile_with([*compiler, "-O2", "-shared", "-fPIC", source, openblas, "-o", output])
+        compile_with([*compiler, "-O2", "-shared", "-fPIC", source, "-o", output])
 
-    # With OpenBLAS already loaded, the forwarder finds it wherever the environment has been moved to.
-    ctypes.CDLL(str(openblas))
-    return cached_library("sgemm", [source.read_text(), os.uname().machine, openblas.name], build)
+    return cached_library("sgemm", [source.read_text(), os.uname().machine], build)
+
+
+def _forward_products() -> None:
+    """The forwarder is not linked to OpenBLAS, since that would make all of OpenBLAS's symbols global too.
+
+    Another copy of OpenBLAS, such as PyTorch's on Arm, would then call into this one and crash.
+    """
+    sgemm = ctypes.cast(ctypes.CDLL(str(openblas_path())).scipy_cblas_sgemm, ctypes.c_void_p)
+    forwarder = ctypes.CDLL(str(_forwarder()), mode=ctypes.RTLD_GLOBAL)
+    ctypes.c_void_p.in_dll(forwarder, "mlx_mlm_sgemm").value = sgemm.value
 
 
 def install() -> None:
@@ -49,7 +57,7 @@ def install() -> None:
         problem = f"{slow}, because MLX was imported first. Put `import mlx_mlm` above every import of mlx."
         return
     try:
-        ctypes.CDLL(str(_forwarder()), mode=ctypes.RTLD_GLOBAL)
+        _forward_products()
         provider = "OpenBLAS, from scipy-openblas32"
     except KeyboardInterrupt:
         # This runs while the package is imported, before the command line can catch anything.

@@ -153,6 +153,12 @@ def test_mlx_calls_openblas_for_its_own_products():
     assert bindings and all("/sgemm-" in line for line in bindings)
 
 
+def test_openblas_stays_hidden_from_libraries_that_bring_their_own():
+    program = "import ctypes, mlx_mlm; print(*(hasattr(ctypes.CDLL(None), name) for name in sys.argv[1:]))"
+    out, _ = finish(start("-c", "import sys;" + program, "cblas_sgemm", "scipy_cblas_sgemm", "gotoblas"))
+    assert out.split() == ["True", "False", "False"]
+
+
 @pytest.mark.parametrize(("switched_off", "warnings"), [("all", 1), ("", 0)])
 def test_importing_mlx_first_is_mentioned_once_and_only_if_it_costs_time(tiny_bert, switched_off, warnings):
     _, err = finish(start("-c", "import sys, mlx.core;" + FILL, tiny_bert, MLX_MLM_REFERENCE=switched_off))
