@@ -64,6 +64,9 @@ class Tokenizer:
         added = [index for index, token in backend.get_added_tokens_decoder().items() if token.special]
         self.special_ids: frozenset[int] = frozenset([*roles.values(), *added, *wrapped.ids, *pair.ids])
         backend.encode_special_tokens = self.conventions.split_special_tokens
+        # Copies are kept for the next call, since making one takes longer than running a model on a short text.
+        self._truncating: dict[int, tokenizers.Tokenizer] = {}
+        self._lower_casing: Tokenizer | None = None
 
     def with_backend(self, backend: tokenizers.Tokenizer) -> "Tokenizer":
         return Tokenizer(backend, self.special_tokens, self.conventions)
@@ -71,14 +74,27 @@ class Tokenizer:
     def with_max_length(self, length: int | None) -> "Tokenizer":
         changed = copy.copy(self)
         changed.conventions = dataclasses.replace(self.conventions, max_length=length)
+        changed._lower_casing = None
         return changed
+
+    def truncating(self, length: int) -> tokenizers.Tokenizer:
+        """A copy of the backend that cuts texts to ``length`` tokens. It is shared, so it must not be changed."""
+        backend = self._truncating.get(length)
+        if backend is None:
+            backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+            backend.enable_truncation(length, direction=self.conventions.truncation_side)
+            backend.encode_special_tokens = self.conventions.split_special_tokens
+            self._truncating = {length: backend}
+        return backend
 
     def lower_casing(self) -> "Tokenizer":
         """A copy that lower-cases text first."""
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        own = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        return self.with_backend(backend)
+        if self._lower_casing is None:
+            backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+            own = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+            self._lower_casing = self.with_backend(backend)
+        return self._lower_casing
 
     @functools.cached_property
     def fingerprint(self) -> str:

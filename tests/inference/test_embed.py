@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from mlx_mlm import MlxMlmError, convert
+from mlx_mlm import MlxMlmError, convert, load
 from mlx_mlm.cli import main
 from mlx_mlm.inference.embed import embed
 from mlx_mlm.pretrained.settings import POOLINGS
@@ -44,6 +44,14 @@ def test_the_older_files_are_followed_with_their_length_and_lower_case(tiny_mode
     (folder / "2_Normalize/config.json").unlink()
     assert assert_same_vectors(folder).shape == (len(cased), 64)
     np.testing.assert_array_equal(embed("IT", model=folder), embed("it", model=folder))
+
+
+def test_a_loaded_model_follows_the_length_of_each_call(tiny_bert):
+    model = load(tiny_bert)
+    for length in (6, 6, 30, 6):
+        expected = embed(TEXTS, model=tiny_bert, max_seq_length=length)
+        np.testing.assert_array_equal(embed(TEXTS, model=model, max_seq_length=length), expected)
+    assert not np.allclose(embed(TEXTS, model=model), expected)
 
 
 def test_flags_override_the_folder(embedder, tiny_bert):

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
@@ -43,9 +42,7 @@ class PieceEncoder:
         self.length, self.cut = length, 0
         self.unknown = UnknownTokens(tokenizer)
         self._prompt, self._conventions = prompt, tokenizer.conventions
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        self._backend.enable_truncation(length, direction=self._conventions.truncation_side)
-        self._backend.encode_special_tokens = self._conventions.split_special_tokens
+        self._backend = tokenizer.truncating(length)
 
     def __call__(self, texts: Sequence[tuple[str, ...]]) -> list[Piece]:
         """One piece for each text, or pair of texts."""

@@ -39,7 +39,8 @@ def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
             return {key: key == "add_prefix_space" or spaced(value) for key, value in part.items()}
         return list(map(spaced, part)) if isinstance(part, list) else part
 
-    if "ByteLevel" not in str(tokenizer.backend.pre_tokenizer):
+    stages = repr(tokenizer.backend.pre_tokenizer), repr(tokenizer.backend.post_processor)
+    if "ByteLevel" not in stages[0] or "add_prefix_space=False" not in "".join(stages):
         return tokenizer
     described = json.loads(tokenizer.backend.to_str())
     described |= {stage: spaced(described[stage]) for stage in ("pre_tokenizer", "post_processor")}
