@@ -62,7 +62,8 @@ def test_a_mistake_is_one_line(job):
 )
 def test_help_begins_with_six_flags_and_gives_every_other_setting_a_group(command, first):
     parts = re.split(r"^(\w[\w ]*):$", run(*command.split(), "--help").stdout, flags=re.MULTILINE)
-    flags = [re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for text in parts[2::2]]
+    # click keeps the help option of a command's first context, which lacks -h if another test made it with no parent.
+    flags = [re.findall(r"^  (--(?!help)[\w-]+)", text, re.MULTILINE) for text in parts[2::2]]
     assert (parts[1], flags[0]) == ("Main options", first.split())
     assert (parts[-2], flags[-1]) == ("Other options", ["--config", "--json"])
 
