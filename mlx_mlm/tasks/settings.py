@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import is_pipe
@@ -12,9 +12,6 @@ from mlx_mlm.common.units import parse_duration, parse_size
 from mlx_mlm.data.options import PairOptions
 from mlx_mlm.inference.settings import CorpusSettings, InputSettings
 from mlx_mlm.pretrained.model_names import LocationSettings
-
-if TYPE_CHECKING:
-    pass
 
 DEFAULT_TARGETS = ("attention", "mlp")
 
