@@ -43,6 +43,7 @@ def field_texts(file: File, records: Iterable[Record], wanted: str | None, notes
         if not text or text.isspace():
             notes.add("skipped rows with no text", line=line)
         else:
+            notes.line, notes.record = line, record if isinstance(record, dict) else {}
             yield text
 
 

@@ -132,6 +132,9 @@ class Notes:
         self.entries = entries or {}
         self.file = 0
         self.place = ""  # the page, slide, chapter or message that is being read
+        self.line = 0  # where the text that was last read starts, in a file that has lines or rows
+        self.record: Any = None  # the row or JSON value that it came from
+        self.keeps_records = False  # whether that row must have all its columns
 
     def add(
         self, what: str, *, line: int | None = None, warning: bool = True, advice: str = "", named: int = _EXAMPLES

@@ -87,7 +87,7 @@ def _open(
     if (prose := read_document(file, options, notes, advance)) is not None:
         return "text", prose
     if options.format in ("parquet", "arrow") or (options.format is None and formats.is_columnar(file)):
-        return "parquet", formats.read_columnar(file, advance, only)
+        return "parquet", formats.read_columnar(file, advance, None if notes.keeps_records else only)
     if options.format == "xlsx" or (options.format in (None, "csv", "tsv") and sheets.is_workbook(file)):
         guess_header = expect in ("documents", "table")
         return "xlsx", sheets.read_sheet(file, options, notes, column, advance, guess_header=guess_header)
@@ -146,7 +146,7 @@ def read_texts(
     has_other_files = any(file.suffix not in sheets.SUFFIXES for file in files)
     language = LanguageCheck()
     for number, file in enumerate(files):
-        notes.file = number
+        notes.file, notes.line, notes.record = number, 0, None
         found = False
         with reading_errors(file, notes):
             try:
@@ -212,12 +212,17 @@ def _plain_documents(file: File, head: str, blocks: Iterable[str], split_by: str
         name = "Markdown" if markdown else "hard-wrapped text" if split_by == "paragraph" else "text"
         notes.add(f"read as {name}, a document per {split_by} (--split-by overrides)", warning=False)
     if split_by == "line":
-        return lines(file, blocks)
+        return _counted(lines(file, blocks), notes)
     if split_by == "file":
-        return _joined(file, lines(file, blocks), "\n", whole=True)
+        return _joined(file, lines(file, blocks), "\n", notes, whole=True)
     if file.verbatim:
-        return _joined(file, (line if line.strip() else "" for line in lines(file, blocks)), "\n", whole=False)
-    return _joined(file, map(_unpadded, lines(file, blocks)), " ", whole=False)
+        return _joined(file, (line if line.strip() else "" for line in lines(file, blocks)), "\n", notes, whole=False)
+    return _joined(file, map(_unpadded, lines(file, blocks)), " ", notes, whole=False)
+
+
+def _counted(source: Iterable[str], notes: Notes) -> Iterator[str]:
+    for notes.line, line in enumerate(source, 1):
+        yield line
 
 
 def _unpadded(line: str) -> str:
@@ -226,11 +231,13 @@ def _unpadded(line: str) -> str:
     return re.sub(" {2,}", " ", line) if "  " in line else line
 
 
-def _joined(file: File, source: Iterable[str], joiner: str, *, whole: bool) -> Iterator[str]:
+def _joined(file: File, source: Iterable[str], joiner: str, notes: Notes, *, whole: bool) -> Iterator[str]:
     collected: list[str] = []
     size = 0
     for number, line in enumerate(source, 1):
         if line or whole:
+            if not collected:
+                notes.line = number
             collected.append(line)
             size += len(line) + 1
             if size > RECORD_CHARACTERS:

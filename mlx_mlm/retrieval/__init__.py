@@ -1,0 +1,1 @@
+"""What searching, its evaluation and its training share: documents, passages, rankings and their metrics."""
