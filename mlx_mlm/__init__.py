@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from mlx_mlm.training.run import TrainResult
     from mlx_mlm.training.seeds import Spread
     from mlx_mlm.training.train import finetune, train
+    from mlx_mlm.uploading.upload import Uploaded, upload
     from mlx_mlm.vocabulary.extend import Extension, extend_tokenizer
     from mlx_mlm.vocabulary.train import TrainedTokenizer, train_tokenizer
 
@@ -66,6 +67,7 @@ __all__ = [
     "TaskMetrics",
     "TrainResult",
     "TrainedTokenizer",
+    "Uploaded",
     "audit",
     "cache_usage",
     "clear_cache",
@@ -93,6 +95,7 @@ __all__ = [
     "task_of",
     "train",
     "train_tokenizer",
+    "upload",
 ]
 
 _escape_logs()
@@ -144,6 +147,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.tasks.rerank import task as module
         case "train" | "finetune" | "TrainResult":
             from mlx_mlm.training import train as module
+        case "upload" | "Uploaded":
+            from mlx_mlm.uploading import upload as module
         case "Spread":
             from mlx_mlm.training import seeds as module
         case "extend_tokenizer" | "Extension":
