@@ -14,6 +14,7 @@ from mlx_mlm.ops.cpu import blas as _blas
 if TYPE_CHECKING:
     from mlx_mlm.common.cache import CacheUsage, cache_usage, clear_cache
     from mlx_mlm.data.selection import Selection, select
+    from mlx_mlm.exporting.export import Exported, export
     from mlx_mlm.inference.compare import Comparison, compare
     from mlx_mlm.inference.embed import embed, hidden_states, stream_vectors
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
@@ -48,6 +49,7 @@ __all__ = [
     "Comparison",
     "Entity",
     "Evaluation",
+    "Exported",
     "Extension",
     "Fill",
     "FilledText",
@@ -76,6 +78,7 @@ __all__ = [
     "embed",
     "evaluate",
     "evaluate_task",
+    "export",
     "extend_tokenizer",
     "fill_mask",
     "finetune",
@@ -127,6 +130,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.privacy import audit as module
         case "masked_loss" | "Targets" | "LossSums":
             from mlx_mlm.ops import masked_loss as module
+        case "export" | "Exported":
+            from mlx_mlm.exporting import export as module
         case "convert":
             from mlx_mlm.pretrained import saving as module
         case "predict" | "stream_predictions" | "evaluate_task" | "task_of" | "TaskMetrics":

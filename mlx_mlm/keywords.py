@@ -208,6 +208,15 @@ class Merge(_Reading, total=False):
     overwrite: bool
 
 
+class Export(_Reading, total=False):
+    revision: str | None
+    subfolder: str | None
+    to: Literal["onnx"]
+    quantize: Literal[8] | None
+    data: PathLike | Sequence[PathLike]
+    overwrite: bool
+
+
 class TrainTokenizer(_Reading, total=False):
     sample_size: int
     overwrite: bool

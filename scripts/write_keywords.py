@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions, SelectSettings
+from mlx_mlm.exporting import ExportSettings
 from mlx_mlm.inference import settings as inference
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.privacy.settings import AuditSettings
@@ -90,6 +91,7 @@ def tables():
         "Compare": keywords(inference.CompareSettings, without=["data"]),
         "Audit": keywords(AuditSettings, without=["data"]),
         "Merge": keywords(inference.MergeSettings),
+        "Export": keywords(ExportSettings),
         "TrainTokenizer": keywords(TokenizerSettings, without=["data"]),
         "ExtendTokenizer": keywords(ExtendSettings, without=["data"]),
         "_Run": {name: kind for name, kind in train.items() if finetune.get(name) == kind},

@@ -15,7 +15,7 @@ from mlx_mlm.common.terminal import escaped
 
 COMMANDS = (
     *("demo", "inspect", "select", "train", "eval", "compare", "audit", "fill-mask", "score", "finetune"),
-    *("predict", "embed", "mask", "merge", "convert", "upload", "tokenizer", "cache", "doctor"),
+    *("predict", "embed", "mask", "merge", "convert", "export", "upload", "tokenizer", "cache", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
 
@@ -43,6 +43,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.merge import merge
 
             return merge
+        case "export":
+            from mlx_mlm.cli.export import export
+
+            return export
         case "upload":
             from mlx_mlm.cli.upload import upload
 

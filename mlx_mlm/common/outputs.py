@@ -170,26 +170,28 @@ def _protect(own: OwnFiles, reads: Iterable[PathLike]) -> None:
                 raise MlxMlmError(f"This command reads {source}, and would replace it. Choose another folder.")
 
 
-def checked_file(name: PathLike, *, reads: Iterable[PathLike], is_ours: Callable[[Path], bool]) -> Path:
+def checked_file(
+    name: PathLike, *, reads: Iterable[PathLike], is_ours: Callable[[Path], bool], flag: str = "--output"
+) -> Path:
     """The real path of the output file ``name``, if it may be written. Nothing is created.
 
     ``reads`` are the command's inputs. ``is_ours`` says whether an existing file has the form that the command writes.
     """
     path = _real(expanded(name))
     if path.is_dir():
-        raise MlxMlmError(f"{name} is a folder. --output names a file.")
+        raise MlxMlmError(f"{name} is a folder. {flag} names a file.")
     _check_place(path)
     if not path.exists():
         return path
     if not path.is_file():
-        raise MlxMlmError(f"{name} is a device or a pipe. --output names a file; --json prints to standard output.")
+        raise MlxMlmError(f"{name} is a device or a pipe. {flag} names a file; --json prints to standard output.")
     for source in reads:
         for place in places_of(source):
             # Arrays in a folder of data are not read as text.
             if is_same(path, place) or (path.suffix.lower() != ".npy" and is_within(path, place)):
-                raise MlxMlmError(f"{name} is part of the data in {source}. Choose another --output.")
+                raise MlxMlmError(f"{name} is part of the data in {source}. Choose another {flag}.")
     if path.stat().st_size and not is_ours(path):
-        raise MlxMlmError(f"{name} exists, and is not a result of this command. Remove it, or choose another --output.")
+        raise MlxMlmError(f"{name} exists, and is not a result of this command. Remove it, or choose another {flag}.")
     return path
 
 

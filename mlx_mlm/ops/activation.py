@@ -41,7 +41,7 @@ _FUNCTIONS = {
     "relu": _Activation(lambda x: mx.maximum(x, 0), lambda x: (x > 0).astype(x.dtype)),
     "silu": _sigmoid_activation(1, 0),
 }
-_SYNONYMS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
+SYNONYMS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 
 
 def activate(x: mx.array, name: str, *, gated: bool = False) -> mx.array:
@@ -49,7 +49,7 @@ def activate(x: mx.array, name: str, *, gated: bool = False) -> mx.array:
 
     If ``gated``, apply it to the first half of each row and multiply by the second half.
     """
-    return _op(x, _SYNONYMS.get(name, name), gated)
+    return _op(x, SYNONYMS.get(name, name), gated)
 
 
 def _reference(x: mx.array, name: str, gated: bool) -> mx.array:

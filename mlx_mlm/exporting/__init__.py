@@ -1,0 +1,29 @@
+"""``export``: the table of formats, and the settings. ``--help`` reads this file, so it imports nothing heavy."""
+
+from dataclasses import dataclass
+
+from mlx_mlm.common.settings import setting
+from mlx_mlm.data.options import ReadOptions
+from mlx_mlm.pretrained.model_names import LocationSettings
+
+# Each format's subclass of ``Format``. Its libraries are in the extra of the same name, and are imported with it.
+FORMATS = {
+    "onnx": "mlx_mlm.exporting.to_onnx:Onnx",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(LocationSettings, ReadOptions):
+    """Every setting of ``export``."""
+
+    main = ("to", "quantize", "data", "overwrite")
+
+    to: str = setting("onnx", "The format to write.", choices=tuple(FORMATS))
+    quantize: int | None = setting(None, "Store the matrices in 8 bits.", choices=(8,), metavar="8")
+    data: tuple[str, ...] = setting(
+        (),
+        "Check the export on the first texts of this file, folder or glob. Default: built-in English.",
+        metavar="PATH",
+        path=True,
+    )
+    overwrite: bool = setting(False, "Replace an earlier export.")

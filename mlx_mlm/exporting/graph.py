@@ -1,0 +1,262 @@
+"""Each encoder and head, described once as calls to a :class:`Builder`. A format that is a graph supplies the builder.
+
+A new family whose config class is in ``ENCODERS`` is exported with no change here.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import mlx.nn as nn
+import numpy as np
+
+from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.exporting.source import Kind, Source, Weights
+from mlx_mlm.models.config import BertConfig, DebertaConfig, ModernBertConfig
+from mlx_mlm.models.deberta import distance_rows
+from mlx_mlm.models.layers import LayerNorm
+from mlx_mlm.ops.activation import SYNONYMS
+
+# A builder's own handle on a vector for each token of each text, or after pooling on a vector for each text.
+# Only the builder knows how the axes are laid out.
+Value = Any
+
+
+class Distances(NamedTuple):
+    """Terms of attention that depend on a distance, which is the key's position minus the query's.
+
+    ``rows`` (2 * reach + 1,) gives the row of these tables for each distance from -reach to reach. Longer distances
+    are clipped.
+    """
+
+    rows: np.ndarray
+    keys: Weights | None = None  # (rows, width): a query's product with this is added to its score, before scaling
+    queries: Weights | None = None  # (rows, width): likewise, a key's product
+    bias: Weights | None = None  # (rows, heads): added after scaling
+
+
+class Attention(NamedTuple):
+    """No token attends to padding."""
+
+    heads: int
+    size: int  # of a head
+    scale: float  # of the scores
+    radius: int | None = None  # Only keys at most this far from the query are seen.
+    theta: float | None = None  # of rotary positions, which pair number i of a head with number i + size / 2
+    distances: Distances | None = None
+
+
+class Builder(Protocol):
+    def tokens(self, table: Weights) -> Value:
+        """The row of each token's id."""
+
+    def types(self, table: Weights) -> Value:
+        """The row of each token's type. It is called only if the source ``takes_types``."""
+
+    def positions(self, table: Weights) -> Value:
+        """Row 0 for each text's first token, row 1 for its second, and so on."""
+
+    def add(self, a: Value, b: Value) -> Value: ...
+
+    def multiply(self, a: Value, b: Value) -> Value: ...
+
+    def linear(self, x: Value, layer: Weights) -> Value: ...
+
+    def norm(self, x: Value, layer: Weights, eps: float) -> Value:
+        """Layer normalisation."""
+
+    def activation(self, x: Value, name: str) -> Value:
+        """``name`` is gelu, gelu_new (the tanh form), relu, silu or tanh."""
+
+    def split(self, x: Value, sizes: Sequence[int]) -> Sequence[Value]:
+        """Each vector, cut into parts of these sizes."""
+
+    def concatenate(self, parts: Sequence[Value]) -> Value: ...
+
+    def attention(self, query: Value, key: Value, value: Value, attention: Attention) -> Value: ...
+
+    def shifted(self, x: Value, distance: int) -> Value:
+        """For each token, the vector of the token that is ``distance`` later. Zeros if that is outside its text."""
+
+    def pool(self, x: Value, mode: str) -> Value:
+        """A vector for each text, from its tokens but not its padding. ``mode`` is one of ``POOLINGS``."""
+
+    def unit(self, x: Value) -> Value:
+        """Each vector, scaled to length 1."""
+
+
+class Output(NamedTuple):
+    """Its shape is (batch, length, width), without the length unless it is ``per_token``, or a width that is None."""
+
+    value: Value
+    per_token: bool
+    width: int | None  # None: the value holds vectors of one number, and that axis is to be dropped.
+
+
+class _Graph:
+    """A builder, with shorthands that take the model's modules."""
+
+    def __init__(self, builder: Builder, source: Source) -> None:
+        self.builder, self.source = builder, source
+
+    def linear(self, x: Value, layer: nn.Module) -> Value:
+        return self.builder.linear(x, self.source.weights(layer))
+
+    def norm(self, x: Value, layer: LayerNorm) -> Value:
+        return self.builder.norm(x, self.source.weights(layer), layer.eps)
+
+    def activation(self, x: Value, name: str) -> Value:
+        return self.builder.activation(x, SYNONYMS.get(name, name))
+
+    def looked_up(self, embeddings: nn.Module, first_position: int = 0) -> Value:
+        """The sum of the rows for each token's id, type and position, of those tables that the model has."""
+        builder, source = self.builder, self.source
+        x, positions = builder.tokens(source.weights(embeddings.tokens)), None
+        if "positions" in embeddings:
+            positions = source.weights(embeddings.positions)
+            positions = positions._replace(weight=positions.weight[first_position:])
+        if "types" in embeddings:
+            types = source.weights(embeddings.types)
+            if source.takes_types:
+                x = builder.add(x, builder.types(types))
+            else:  # Every token has type 0, so that row can be a part of each position's.
+                rows = positions.weight if positions else np.zeros((source.config.max_length, 1), np.float32)
+                positions = Weights("embeddings.positions", rows + types.weight[0])
+        return builder.add(x, builder.positions(positions)) if positions else x
+
+    def attention(self, **options: Any) -> Attention:
+        config = self.source.config
+        size = config.hidden_size // config.num_attention_heads
+        return Attention(config.num_attention_heads, size, size**-0.5)._replace(**options)
+
+
+def _post_norm_layer(graph: _Graph, x: Value, layer: nn.Module, attention: Attention) -> Value:
+    query, key, value = (graph.linear(x, each) for each in (layer.query, layer.key, layer.value))
+    attended = graph.linear(graph.builder.attention(query, key, value, attention), layer.attention_out)
+    x = graph.norm(graph.builder.add(x, attended), layer.attention_norm)
+    wide = graph.activation(graph.linear(x, layer.mlp_in), layer.config.hidden_act)
+    return graph.norm(graph.builder.add(x, graph.linear(wide, layer.mlp_out)), layer.mlp_norm)
+
+
+def _bert(graph: _Graph, model: nn.Module) -> Value:
+    embeddings = model.embeddings
+    x = graph.norm(graph.looked_up(embeddings, model.config.first_position), embeddings.norm)
+    if "projection" in embeddings:
+        x = graph.linear(x, embeddings.projection)
+    for layer in model.stack():
+        x = _post_norm_layer(graph, x, layer, graph.attention())
+    return x
+
+
+def _deberta(graph: _Graph, model: nn.Module) -> Value:
+    embeddings, config = model.embeddings, model.config
+    x = graph.looked_up(embeddings)
+    if "projection" in embeddings:
+        x = graph.linear(x, embeddings.projection)
+    x = embedded = graph.norm(x, embeddings.norm)
+    scale = (graph.attention().size * (1 + len(config.pos_att_type))) ** -0.5
+    for index, layer in enumerate(model.layers):
+        distances = _disentangled(graph.source, index) if config.relative_attention and config.pos_att_type else None
+        x = _post_norm_layer(graph, x, layer, graph.attention(scale=scale, distances=distances))
+        if index == 0 and "convolution" in embeddings:
+            x = graph.norm(graph.builder.add(x, _convolved(graph, embedded)), embeddings.convolution.norm)
+    return x
+
+
+def _disentangled(source: Source, index: int) -> Distances:
+    """A DeBERTa layer's keys and queries for distances. They do not depend on the text, so they are computed now."""
+    layer = source.model.layers[index]
+    reach = layer.config.max_length - 1
+    table, rows = source.model.embeddings.distance_table(reach), distance_rows(layer.config, reach)
+
+    def projected(term: str, role: str) -> Weights | None:
+        if term not in layer.config.pos_att_type:
+            return None
+        return Weights(f"layers.{index}.{term}", source.values(layer.get(f"distance_{role}", layer[role])(table)))
+
+    return Distances(rows - rows[-1], projected("c2p", "key"), projected("p2c", "query"))
+
+
+def _convolved(graph: _Graph, x: Value) -> Value:
+    """DeBERTa-v2's convolution, as a linear layer over each token's neighbours."""
+    convolution = graph.source.model.embeddings.convolution
+    layer, radius = graph.source.weights(convolution), convolution.config.conv_kernel_size // 2
+    near = graph.builder.concatenate([graph.builder.shifted(x, distance) for distance in range(-radius, radius + 1)])
+    matrix = layer.weight.swapaxes(1, 2).reshape(len(layer.weight), -1)
+    return graph.activation(graph.builder.linear(near, layer._replace(weight=matrix)), convolution.config.conv_act)
+
+
+def _modernbert(graph: _Graph, model: nn.Module) -> Value:
+    builder, config = graph.builder, model.config
+    x = graph.norm(graph.looked_up(model.embeddings), model.embeddings.norm)
+    for layer in model.layers:
+        y = graph.norm(x, layer.attention_norm) if isinstance(layer.attention_norm, LayerNorm) else x
+        query, key, value = builder.split(graph.linear(y, layer.qkv), [config.hidden_size] * 3)
+        y = builder.attention(query, key, value, graph.attention(radius=layer.radius, theta=layer.theta))
+        x = builder.add(x, graph.linear(y, layer.attention_out))
+        y, gate = builder.split(
+            graph.linear(graph.norm(x, layer.mlp_norm), layer.mlp_in), [config.intermediate_size] * 2
+        )
+        y = builder.multiply(graph.activation(y, config.hidden_activation), gate)
+        x = builder.add(x, graph.linear(y, layer.mlp_out))
+    return graph.norm(x, model.final_norm)
+
+
+# By the exact class of the config.
+ENCODERS: dict[type, Callable[[_Graph, Any], Value]] = {
+    BertConfig: _bert,
+    DebertaConfig: _deberta,
+    ModernBertConfig: _modernbert,
+}
+
+
+def _token_logits(graph: _Graph, x: Value) -> Value:
+    source, head = graph.source, graph.source.model.head
+    x = graph.norm(graph.activation(graph.linear(x, head.dense), head.activation), head.norm)
+    bias = source.values(head.bias) if "bias" in head else None
+    return graph.builder.linear(x, source.weights(source.model.decoder)._replace(bias=bias))
+
+
+def _class_logits(graph: _Graph, x: Value) -> Value:
+    classifier = graph.source.model.classifier
+    if "dense" in classifier:
+        x = graph.activation(graph.linear(x, classifier.dense), classifier.config.activation)
+    if "norm" in classifier:
+        x = graph.norm(x, classifier.norm)
+    return graph.linear(x, classifier.out)
+
+
+def _embedding(graph: _Graph, states: Value) -> Output:
+    builder, recipe = graph.builder, graph.source.recipe
+    pooled = [builder.pool(states, mode) for mode in recipe.pooling]
+    x = builder.concatenate(pooled) if len(pooled) > 1 else pooled[0]
+    whole = graph.source.config.hidden_size * len(pooled)
+    if recipe.normalize:
+        x = builder.unit(x)
+    width = recipe.width(graph.source.config.hidden_size)
+    return Output(builder.split(x, [width, whole - width])[0] if width < whole else x, False, width)
+
+
+def require_description(source: Source) -> None:
+    """Refuse an architecture that is not described here."""
+    if type(source.config) not in ENCODERS:
+        raise MlxMlmError(f"{source.name} is a {source.config.model_type} model, which cannot be exported yet.")
+
+
+def describe(builder: Builder, source: Source) -> dict[str, Output]:
+    """Build the whole model. Its outputs have the names that transformers and sentence-transformers give them."""
+    graph, config = _Graph(builder, source), source.config
+    states = ENCODERS[type(config)](graph, source.model)
+    match source.kind:
+        case Kind.MASKED_LM:
+            return {"logits": Output(_token_logits(graph, states), True, config.vocab_size)}
+        case Kind.TAGGER:
+            return {"logits": Output(_class_logits(graph, states), True, len(source.pretrained.labels))}
+        case Kind.CLASSIFIER | Kind.RERANKER:
+            pooled = builder.pool(states, source.model.classifier.config.pooling)
+            return {"logits": Output(_class_logits(graph, pooled), False, len(source.pretrained.labels))}
+        case Kind.QA:
+            start, end = builder.split(_class_logits(graph, states), [1, 1])
+            return {"start_logits": Output(start, True, None), "end_logits": Output(end, True, None)}
+        case Kind.EMBEDDER:
+            outputs = {"last_hidden_state": Output(states, True, config.hidden_size)}
+            return outputs | {"sentence_embedding": _embedding(graph, states)} if source.pools else outputs
