@@ -36,6 +36,7 @@ BENCHMARKS = {
     "long-run": ("memory", "text.txt --model google-bert/bert-base-uncased --steps 100 --most-growth 1"),
     "fill-mask": ("inference", ""),
     "embed": ("embedding", "text.txt --model google-bert/bert-base-uncased --texts 4"),
+    "serve": ("serving", "text.txt --model google-bert/bert-base-uncased --requests 64"),
     "score": ("inference", "pairs.jsonl --sentences 4"),
     "quantized-quality": ("inference", "text.txt --words 200"),
     "quantized-speed": ("inference", "text.txt --words 50 --forms 8bit"),

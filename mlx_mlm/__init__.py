@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mlx_mlm.ops.masked_loss import LossSums, Targets, masked_loss
     from mlx_mlm.pretrained.saving import convert
     from mlx_mlm.privacy.audit import Audit, audit
+    from mlx_mlm.serving.serve import Server, serve
     from mlx_mlm.tasks.classify.task import Prediction
     from mlx_mlm.tasks.finetuned import TaskMetrics, evaluate_task, predict, stream_predictions, task_of
     from mlx_mlm.tasks.inspection import Inspection, inspect
@@ -63,6 +64,7 @@ __all__ = [
     "Prediction",
     "ScoredText",
     "Selection",
+    "Server",
     "Spread",
     "Tagged",
     "Targets",
@@ -92,6 +94,7 @@ __all__ = [
     "score",
     "score_pairs",
     "select",
+    "serve",
     "stream_predictions",
     "stream_scores",
     "stream_vectors",
@@ -154,6 +157,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.training import train as module
         case "upload" | "Uploaded":
             from mlx_mlm.uploading import upload as module
+        case "serve" | "Server":
+            from mlx_mlm.serving import serve as module
         case "Spread":
             from mlx_mlm.training import seeds as module
         case "extend_tokenizer" | "Extension":

@@ -217,6 +217,27 @@ class Export(_Reading, total=False):
     overwrite: bool
 
 
+class Serve(TypedDict, total=False):
+    host: str
+    port: int
+    api_key: str | None
+    allow_no_key: bool
+    allow_origin: str | Sequence[str]
+    max_body_bytes: int
+    max_texts: int
+    max_requests: int
+    auto_truncate: bool
+    dtype: Literal["float32", "float16", "bfloat16"]
+    pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None
+    normalize: bool | None
+    prompt: str | None
+    revision: str | None
+    subfolder: str | None
+    model: "PathLike | Pretrained"
+    prompt_name: str | None
+    max_seq_length: int | None
+
+
 class TrainTokenizer(_Reading, total=False):
     sample_size: int
     overwrite: bool

@@ -9,6 +9,7 @@ from mlx_mlm.exporting import ExportSettings
 from mlx_mlm.inference import settings as inference
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.privacy.settings import AuditSettings
+from mlx_mlm.serving.settings import ServeSettings
 from mlx_mlm.tasks import FINETUNING_TASKS, InspectSettings, PredictSettings, TaskOptions, TrainSettings
 from mlx_mlm.vocabulary.settings import ExtendSettings, TokenizerSettings
 
@@ -92,6 +93,7 @@ def tables():
         "Audit": keywords(AuditSettings, without=["data"]),
         "Merge": keywords(inference.MergeSettings),
         "Export": keywords(ExportSettings),
+        "Serve": keywords(ServeSettings) | LOADED,
         "TrainTokenizer": keywords(TokenizerSettings, without=["data"]),
         "ExtendTokenizer": keywords(ExtendSettings, without=["data"]),
         "_Run": {name: kind for name, kind in train.items() if finetune.get(name) == kind},

@@ -15,7 +15,7 @@ from mlx_mlm.common.terminal import escaped
 
 COMMANDS = (
     *("demo", "inspect", "select", "train", "eval", "compare", "audit", "fill-mask", "score", "finetune"),
-    *("predict", "embed", "mask", "merge", "convert", "export", "upload", "tokenizer", "cache", "doctor"),
+    *("predict", "embed", "mask", "merge", "convert", "export", "upload", "serve", "tokenizer", "cache", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
 
@@ -51,6 +51,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.upload import upload
 
             return upload
+        case "serve":
+            from mlx_mlm.cli.serve import serve
+
+            return serve
         case "inspect":
             from mlx_mlm.cli.inspection import inspect
 

@@ -84,12 +84,18 @@ def _takes(spec: TaskSpec, flags: Iterable[str]) -> bool:
     return set(flags) <= {item.flag for item in declarations(spec.predict_settings).values()}
 
 
+def own_task(pretrained: Pretrained) -> TaskSpec | None:
+    """The task with which a loaded model predicts, if it has one."""
+    saved = SavedModel(pretrained.name, pretrained.folder, pretrained.config, pretrained.config_keys)
+    same_head = (spec for spec in FINETUNING_TASKS.values() if spec.predict_settings and spec.head == pretrained.task)
+    return next((spec for spec in same_head if spec.recognizes(saved)), None)
+
+
 def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     """The model's own task; or another with the same head, if only that one takes the ``flags``."""
     predicting = [spec for spec in FINETUNING_TASKS.values() if spec.predict_settings]
     same_head = [spec for spec in predicting if spec.head == pretrained.task]
-    saved = SavedModel(pretrained.name, pretrained.folder, pretrained.config, pretrained.config_keys)
-    own = next((spec for spec in same_head if spec.recognizes(saved)), None)
+    own = own_task(pretrained)
     if own is None:
         *nouns, last = (spec.noun for spec in predicting)
         others = "`mlx-mlm fill-mask` or `mlx-mlm embed`" if "head" in pretrained.model else "`mlx-mlm embed`"

@@ -1,5 +1,6 @@
 """Tokens to overlapping windows that a model can read."""
 
+import functools
 import itertools
 import json
 import math
@@ -31,6 +32,7 @@ class Window(NamedTuple):
     places: np.ndarray
 
 
+@functools.lru_cache(1)  # The copy takes longer to make than a short text takes to tag.
 def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
     """Make a byte-level tokenizer add a space before each text. Other tokenizers are returned unchanged."""
 

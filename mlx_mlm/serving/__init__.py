@@ -1,0 +1,1 @@
+"""``serve``: one model behind HTTP. It needs the extra ``serve``."""

@@ -1,0 +1,262 @@
+"""What each route answers, in the shapes of OpenAI's API, text-embeddings-inference and huggingface_hub's client."""
+
+import asyncio
+import base64
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mlx_mlm import __version__
+from mlx_mlm.data.labelled.examples import Piece
+from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.inputs import Texts
+from mlx_mlm.inference.masked_text import MaskedText
+from mlx_mlm.inference.settings import FillMaskSettings
+from mlx_mlm.models.config import Ability
+from mlx_mlm.pretrained.cross_encoder import score_function
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN
+from mlx_mlm.serving.batching import Batcher, Work
+from mlx_mlm.serving.bodies import Body, Refusal, Truncation, checked_text
+from mlx_mlm.serving.served import Embedder, Scorer, filling, predicting
+from mlx_mlm.serving.settings import ServeSettings
+from mlx_mlm.tasks.base import Finetuning
+from mlx_mlm.tasks.classify.task import sigmoid
+from mlx_mlm.tasks.finetuned import own_task
+from mlx_mlm.tasks.ner.prediction import Tagged
+
+T = TypeVar("T")
+Route = Callable[[Body], Awaitable[Any]]
+
+OPENAI_PATHS = ("/v1/embeddings", "/embeddings")
+MODEL_PATHS = (*OPENAI_PATHS, "/embed", "/similarity", "/rerank", "/predict", "/fill-mask")
+MAX_FILLS = 100  # top_k, or targets
+MAX_MASKS = 64  # in one text
+MAX_FILLED_CHARACTERS = 20_000_000  # in one answer, where each fill repeats its text
+CUT = Truncation(True, None)
+_SMALL_BODY = 8192  # bytes. A larger one is tokenized on another thread, so that the event loop goes on.
+_CHARACTERS_PER_TOKEN = 4  # to size a text that is tokenized later
+
+
+class Routes:
+    """``posts`` has the routes of this model, by path. The first is also at /, where huggingface_hub's client posts."""
+
+    def __init__(self, pretrained: Pretrained, settings: ServeSettings, batcher: Batcher) -> None:
+        self._pretrained, self._settings, self._batcher = pretrained, settings, batcher
+        self.posts: dict[str, Route] = {}
+        task = own_task(pretrained)
+        is_embedder = task is None and pretrained.recipe is not None  # Reading the recipe completes the model.
+        forward = Forward(pretrained, settings.dtype)
+        self.noun = task.noun if task else "masked LM" if "head" in pretrained.model else "embedder"
+        self._length = pretrained.default_length
+        self._model_type: dict[str, Any] = {}
+        if task is None:
+            self._add_embedder(forward)
+        elif task.noun in ("classifier", "reranker"):
+            self._add_scorer(forward)
+        else:
+            kind = task.load()
+            assert issubclass(kind, Finetuning)
+            self._predict = Work(predicting(kind, forward, settings))
+            self.posts["/predict"] = self.predict_task
+        if "head" in pretrained.model and "classifier" not in pretrained.model:
+            self._fill = filling(forward, settings)
+            fill_mask = {"/fill-mask": self.fill_mask}
+            self.posts = self.posts | fill_mask if is_embedder else fill_mask | self.posts
+
+    def _add_embedder(self, forward: Forward) -> None:
+        self._embedder = embedder = Embedder(forward, self._settings)
+        self._length = embedder.tokenizing.length
+        self._model_type = {"embedding": {"pooling": ",".join(embedder.recipe.pooling)}}
+        self.posts |= {"/embed": self.embed, "/similarity": self.similarity}
+        self.posts |= dict.fromkeys(OPENAI_PATHS, self.openai_embeddings)
+        embedder.vectors(embedder.tokenizing([("a",)], "", CUT), 0)  # The first pass builds the kernels.
+
+    def _add_scorer(self, forward: Forward) -> None:
+        self._scorer = scorer = Scorer(forward, self._settings)
+        self._length, self._labels = scorer.tokenizing.length, self._pretrained.labels
+        numbers = {label: number for number, label in enumerate(self._labels)}
+        self._model_type = {self.noun: {"id2label": dict(enumerate(self._labels)), "label2id": numbers}}
+        self.posts["/predict"] = self.predict
+        if len(self._labels) == 1:
+            self._activation = score_function(self._pretrained)
+            rerank: dict[str, Route] = {"/rerank": self.rerank}
+            self.posts = rerank | self.posts if self.noun == "reranker" else self.posts | rerank
+        scorer.logits(scorer.tokenizing([("a",)], "", CUT))
+
+    def info(self) -> dict[str, Any]:
+        settings = self._settings
+        return {
+            "model_id": self._pretrained.name,
+            "model_dtype": settings.dtype,
+            "model_type": self._model_type,
+            "max_concurrent_requests": settings.max_requests,
+            "max_input_length": self._length,
+            "max_batch_tokens": self._batcher.tokens,
+            "max_client_batch_size": settings.max_texts,
+            "auto_truncate": settings.auto_truncate,
+            "tokenization_workers": 1,
+            "version": __version__,
+            "routes": list(self.posts),
+        }
+
+    def openai_models(self) -> dict[str, Any]:
+        model = {"id": self._pretrained.name, "object": "model", "created": 0, "owned_by": "mlx-mlm"}
+        return {"object": "list", "data": [model]}
+
+    async def _run(self, work: Work, pieces: Sequence[Piece]) -> np.ndarray:
+        return np.array(await self._batcher.results(work, pieces, [len(piece.ids) for piece in pieces]))
+
+    async def _vectors(self, body: Body, name: str, value: Any, *, normalize: bool) -> tuple[np.ndarray, int]:
+        """The vectors of texts or lists of token ids, and the number of tokens that were read."""
+        embedder = self._embedder
+        is_ids = isinstance(value, list) and value and type(value[0]) is int
+        inputs = body.listed(name, [value] if is_ids else value)
+        texts = [(checked_text(name, each),) for each in inputs if not isinstance(each, list)]
+        width, truncation = body.count("dimensions", embedder.width, embedder.width), body.truncation()
+        prompt, skipped = embedder.prompt(body.get("prompt_name", str))
+
+        def tokenize() -> list[Piece]:
+            of_texts, of_ids = iter(embedder.tokenizing(texts, prompt, truncation)), embedder.tokenizing.of_ids
+            return [of_ids(each, prompt, truncation) if isinstance(each, list) else next(of_texts) for each in inputs]
+
+        pieces = await _prepared(body, tokenize)
+        vectors = (await self._run(Work(embedder.vectors, (skipped,)), pieces))[:, :width]
+        if normalize:
+            vectors = vectors / np.sqrt(np.maximum(np.square(vectors).sum(axis=1, keepdims=True), 1e-24))
+        return np.ascontiguousarray(vectors), sum(len(piece.ids) for piece in pieces)
+
+    def _normalizes(self, body: Body) -> bool:
+        """Both APIs give vectors of length 1 by default, whatever the model's own way is."""
+        return bool(body.get("normalize", bool, self._settings.normalize is not False))
+
+    async def embed(self, body: Body) -> Any:
+        inputs = body.fields.get("inputs")
+        if isinstance(inputs, dict):  # huggingface_hub's client posts this to / too.
+            return await self.similarity(body)
+        return (await self._vectors(body, "inputs", inputs, normalize=self._normalizes(body)))[0]
+
+    async def openai_embeddings(self, body: Body) -> Any:
+        as_base64 = body.choice("encoding_format", ("float", "base64")) == "base64"
+        vectors, tokens = await self._vectors(body, "input", body.fields.get("input"), normalize=self._normalizes(body))
+        embeddings = [base64.b64encode(vector.data).decode() for vector in vectors] if as_base64 else vectors
+        data = [{"object": "embedding", "embedding": each, "index": index} for index, each in enumerate(embeddings)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self._pretrained.name, "usage": usage}
+
+    async def similarity(self, body: Body) -> Any:
+        inputs = body.get("inputs", dict, {})
+        source = checked_text("source_sentence", inputs.get("source_sentence"))
+        texts = [source, *body.texts("sentences", inputs.get("sentences"))]
+        vectors, _ = await self._vectors(body, "inputs", texts, normalize=True)
+        return (vectors[1:] * vectors[0]).sum(axis=1)
+
+    async def _logits(self, body: Body, inputs: Sequence[Texts]) -> np.ndarray:
+        scorer, truncation = self._scorer, body.truncation()
+        pieces = await _prepared(body, lambda: scorer.tokenizing(inputs, scorer.prompt, truncation))
+        return await self._run(Work(scorer.logits), pieces)
+
+    async def rerank(self, body: Body) -> Any:
+        query, texts = checked_text("query", body.fields.get("query")), body.texts("texts", body.get("texts", list))
+        is_raw, with_text = body.get("raw_scores", bool), body.get("return_text", bool)
+        body.check_repeated(query, len(texts))
+        logits = (await self._logits(body, [(query, text) for text in texts]))[:, 0]
+        ranks = []
+        for index in np.argsort(-logits, kind="stable").tolist():
+            score = float(logits[index] if is_raw else self._activation(logits[index]))
+            ranks.append({"index": index, "score": score} | ({"text": texts[index]} if with_text else {}))
+        return ranks
+
+    async def predict(self, body: Body) -> Any:
+        """huggingface_hub's client expects a list of lists even for one text."""
+        inputs, is_batch = _texts_or_pairs(body)
+        problem = self._pretrained.config_keys.get("problem_type")
+        function = body.choice("function_to_apply", ("none", "sigmoid", "softmax"))
+        if body.get("raw_scores", bool) or (function is None and problem == "regression"):
+            function = "none"
+        elif function is None:
+            is_multi_label = problem == "multi_label_classification" or len(self._labels) == 1
+            function = "sigmoid" if is_multi_label else "softmax"
+        top_k = body.count("top_k", 2**31, len(self._labels))
+        scores = logits = await self._logits(body, inputs)
+        if function == "sigmoid":
+            scores = sigmoid(logits)
+        elif function == "softmax":
+            scores = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        orders = np.argsort(-logits, axis=1, kind="stable")[:, :top_k].tolist()
+        results = [
+            [{"score": row[index], "label": self._labels[index]} for index in order]
+            for row, order in zip(scores.tolist(), orders, strict=True)
+        ]
+        return results if is_batch or body.has_parameters else results[0]
+
+    async def predict_task(self, body: Body) -> Any:
+        """A tagger's entities have the keys of transformers' pipeline. Other results are those of ``predict``."""
+        inputs, is_batch = _texts_or_pairs(body)
+        sizes = [1 + sum(map(len, texts)) // _CHARACTERS_PER_TOKEN for texts in inputs]
+        results = [
+            _entities(result) if isinstance(result, Tagged) else dataclasses.asdict(result)
+            for result in await self._batcher.results(self._predict, inputs, sizes)
+        ]
+        return results if is_batch else results[0]
+
+    async def fill_mask(self, body: Body) -> Any:
+        """As in transformers' pipeline, the list of texts and the list of masks are left out where there is one."""
+        given = body.fields.get("inputs")
+        texts = body.texts("inputs", given)
+        top_k = body.count("top_k", MAX_FILLS, FillMaskSettings.top_k)
+        targets = tuple(body.texts("targets", body.fields["targets"])) if body.fields.get("targets") else ()
+        if len(targets) > MAX_FILLS or any(len(target) > MAX_FILLS for target in targets):
+            raise Refusal(413, f'"targets" may have {MAX_FILLS} words, of {MAX_FILLS} characters each.', "targets")
+        tokenizer, abilities = self._pretrained.tokenizer, self._pretrained.config.abilities
+        spelling = SENTINEL_PATTERN if Ability.FILLS_SPANS in abilities else None
+        masked = await _prepared(body, lambda: [MaskedText(text, tokenizer, spelling) for text in texts])
+        if any(len(each.positions) > MAX_MASKS for each in masked):
+            raise Refusal(413, f"A text has over {MAX_MASKS} masks. Split it.", "inputs")
+        if (
+            sum(len(each.text) * len(each.positions) for each in masked) * (len(targets) or top_k)
+            > MAX_FILLED_CHARACTERS
+        ):
+            raise Refusal(413, f"The answer would have over {MAX_FILLED_CHARACTERS:,} characters. Send less text.")
+        work, results = Work(self._fill, (top_k, targets)), []
+        for filled in await self._batcher.results(work, texts, [len(each.ids) for each in masked]):
+            masks = [
+                [{"score": f.score, "token": f.token_id, "token_str": f.token, "sequence": f.sequence} for f in fills]
+                for fills in filled.masks
+            ]
+            results.append(masks if len(masks) > 1 else masks[0])
+        return results if isinstance(given, list) else results[0]
+
+
+async def _prepared(body: Body, prepare: Callable[[], T]) -> T:
+    return prepare() if body.size <= _SMALL_BODY else await asyncio.to_thread(prepare)
+
+
+def _texts_or_pairs(body: Body) -> tuple[list[Texts], bool]:
+    """The inputs of /predict, and whether they are a batch.
+
+    In text-embeddings-inference a list of two strings is one pair. With "parameters", a list is always a batch.
+    """
+    given = body.fields.get("inputs")
+    inputs = body.listed("inputs", given)
+    is_batch = isinstance(given, list) and (body.has_parameters or not isinstance(given[0], str))
+    found = []
+    for each in inputs if is_batch else [given]:
+        if isinstance(each, dict):
+            names = ("question", "context") if "question" in each else ("text", "text_pair")
+            each = [each[name] for name in names if name in each]
+        texts = each if isinstance(each, list) else [each]
+        if len(texts) not in (1, 2):
+            message = '"inputs" must be a text, a pair [text, text], or a batch such as [[text], [text], [text, text]].'
+            raise Refusal(422, message, "inputs")
+        found.append(tuple(checked_text("inputs", text) for text in texts))
+    return found, is_batch
+
+
+def _entities(tagged: Tagged) -> list[dict[str, Any]]:
+    return [
+        {"entity_group": each.label, "score": each.score, "word": each.text, "start": each.start, "end": each.end}
+        for each in tagged.entities
+    ]

@@ -1,0 +1,142 @@
+"""A loaded model as the server uses it. Texts are tokenized for each request, and run for many requests at once."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlx_mlm.data.labelled.examples import Piece, PieceEncoder, PromptedEncoder
+from mlx_mlm.inference.embed import _prompt, _recipe, _vectors
+from mlx_mlm.inference.fill_mask import FilledText, fill_mask
+from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.inputs import Texts, rows_of
+from mlx_mlm.inference.settings import EmbedSettings
+from mlx_mlm.ops.dispatch import warn_once
+from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.serving.bodies import Refusal, Truncation
+from mlx_mlm.serving.settings import ServeSettings
+from mlx_mlm.tasks import PredictSettings
+from mlx_mlm.tasks.base import Finetuning
+from mlx_mlm.tasks.classify.task import _row_logits
+
+
+class Tokenizing:
+    """Makes pieces of at most ``length`` tokens. It runs no MLX op, so any thread may call it."""
+
+    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
+        self.tokenizer, self.length = tokenizer, length
+        self._by_side = {tokenizer.conventions.truncation_side: tokenizer}
+
+    def __call__(self, inputs: Sequence[Texts], prompt: str, truncation: Truncation) -> list[Piece]:
+        encode = PieceEncoder(self._cutting(truncation.side), self.length, prompt)
+        pieces = encode(inputs)
+        if encode.cut and not truncation.allowed:
+            raise self._too_long()
+        return pieces
+
+    def _cutting(self, side: str | None) -> Tokenizer:
+        own = self.tokenizer
+        side = side or own.conventions.truncation_side
+        if side not in self._by_side:
+            conventions = dataclasses.replace(own.conventions, truncation_side=side)
+            self._by_side[side] = Tokenizer(copy.copy(own.backend), own.special_tokens, conventions)
+        return self._by_side[side]
+
+    def _too_long(self) -> Refusal:
+        return Refusal(
+            413,
+            f"An input has over {self.length:,} tokens, which is all that the model reads. Split it; or have it cut, "
+            'with "truncate": true or by starting the server with --auto-truncate.',
+        )
+
+    def of_ids(self, ids: list[Any], prompt: str, truncation: Truncation) -> Piece:
+        """The special tokens round a text are added if they are missing."""
+        tokenizer = self.tokenizer
+        if not ids or not all(type(each) is int and 0 <= each < tokenizer.size for each in ids):
+            raise Refusal(
+                422,
+                f"Token ids must be those of this model's tokenizer, from 0 to {tokenizer.size - 1:,}, and not those "
+                "of tiktoken. Send text in their place.",
+            )
+        prefix, suffix = list(tokenizer.prefix), list(tokenizer.suffix)
+        end = len(ids) - len(suffix)
+        if ids[: len(prefix)] == prefix and ids[end:] == suffix:
+            ids = ids[len(prefix) : end]
+        else:
+            warn_once(
+                "A client sends token ids without this model's special tokens. If they are tiktoken's, its vectors "
+                "mean nothing: make it send text."
+            )
+        room = self.length - len(prefix) - len(suffix)
+        if len(ids) > room:
+            if not truncation.allowed:
+                raise self._too_long()
+            ids = ids[-room:] if (truncation.side or tokenizer.conventions.truncation_side) == "left" else ids[:room]
+        if prompt:  # The prompt's last token may join the text's first.
+            return self([(tokenizer.backend.decode(ids, skip_special_tokens=False),)], prompt, truncation)[0]
+        return Piece(np.array([*prefix, *ids, *suffix], np.int32))
+
+
+class Embedder:
+    """Its vectors are neither cut nor normalised, so that requests that differ in those ways share a pass."""
+
+    def __init__(self, forward: Forward, settings: ServeSettings) -> None:
+        pretrained, own = forward.pretrained, settings.of(EmbedSettings)
+        recipe = _recipe(pretrained, own)
+        assert recipe.max_seq_length
+        tokenizer = pretrained.tokenizer.lower_casing() if recipe.lower_case else pretrained.tokenizer
+        self.tokenizing = Tokenizing(tokenizer, recipe.max_seq_length)
+        self.width = recipe.width(pretrained.config.hidden_size)
+        self.recipe = dataclasses.replace(recipe, normalize=False, truncate_dim=None)
+        self._forward, self._encode = forward, PromptedEncoder(pretrained.tokenizer, recipe)
+        default = _prompt(pretrained, recipe, own)
+        self._default = default, self._encode.skipped(default)
+
+    def prompt(self, name: str | None) -> tuple[str, int]:
+        """Its text, and how many tokens at the start of a piece the pooling leaves out."""
+        if name is None:
+            return self._default
+        if name not in self.recipe.prompts:
+            names = ", ".join(self.recipe.prompts) or "none"
+            raise Refusal(422, f'"prompt_name" must name one of the model\'s prompts: {names}.', "prompt_name")
+        return self.recipe.prompts[name], self._encode.skipped(self.recipe.prompts[name])
+
+    def vectors(self, pieces: Sequence[Piece], skipped: int) -> Any:
+        rows = rows_of(pieces, self.tokenizing.tokenizer.pad_id)
+        return np.concatenate([_vectors(self._forward, row, self.recipe, skipped) for row in rows])
+
+
+class Scorer:
+    """A classifier or a reranker."""
+
+    def __init__(self, forward: Forward, settings: ServeSettings) -> None:
+        pretrained = forward.pretrained
+        self.tokenizing = Tokenizing(pretrained.tokenizer, settings.of(PredictSettings).length(pretrained))
+        self.prompt, self._forward = pretrained.prompts.prompt(), forward
+
+    def logits(self, pieces: Sequence[Piece]) -> Any:
+        rows = rows_of(pieces, self.tokenizing.tokenizer.pad_id)
+        return np.concatenate([_row_logits(self._forward, row) for row in rows])
+
+
+def _cast_once(forward: Forward) -> Pretrained:
+    """The model with its weights as ``forward`` holds them, for a function that would cast them in every call."""
+    return dataclasses.replace(forward.pretrained, model=forward.model)
+
+
+def predicting(
+    task: type[Finetuning[Any]], forward: Forward, settings: ServeSettings
+) -> Callable[[Sequence[Texts]], list[Any]]:
+    """``predict``, for a task that reads long texts in windows."""
+    pretrained, own = _cast_once(forward), PredictSettings(dtype=settings.dtype, max_seq_length=settings.max_seq_length)
+    return lambda inputs: list(task.predict(pretrained, inputs, own))
+
+
+def filling(forward: Forward, settings: ServeSettings) -> Callable[..., list[FilledText]]:
+    pretrained = _cast_once(forward)
+    return lambda texts, top_k, targets: fill_mask(
+        texts, model=pretrained, top_k=top_k, targets=targets, dtype=settings.dtype
+    )
