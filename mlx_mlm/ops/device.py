@@ -19,7 +19,7 @@ def describe() -> str:
 
 
 def default_dtype(*, allow_float16: bool = False) -> str:
-    """The dtype of matrix products. A CPU gains nothing from 16 bits, and an M1 or M2 only emulates bfloat16.
+    """The dtype of matrix products. Few CPUs gain from 16 bits, and an M1 or M2 only emulates bfloat16.
 
     Allow float16 only where an overflow would be detected and handled.
     """
@@ -27,6 +27,14 @@ def default_dtype(*, allow_float16: bool = False) -> str:
         return "float32"
     emulates_bfloat16 = re.search(r"\bM[12]\b", str(mx.device_info().get("device_name", "")))
     return "float16" if allow_float16 and emulates_bfloat16 else "bfloat16"
+
+
+def array_dtype(dtype: str) -> mx.Dtype:
+    """The dtype of the arrays in training with products in ``dtype``.
+
+    If it differs, the native kernels round the operands themselves, under :func:`rounded_products`.
+    """
+    return mx.float32 if dtype == "bfloat16" and is_native() and native.has_bfloat16() else getattr(mx, dtype)
 
 
 def efficient_tokens() -> int:

@@ -29,6 +29,7 @@ _switched_off = {name.strip() for name in os.environ.get("MLX_MLM_REFERENCE", ""
 _logged: set[str] = set()
 seconds_choosing = 0.0  # spent so far on building, checking and racing Metal kernels
 _with_backward: ContextVar[bool] = ContextVar("with_backward", default=False)
+_rounds_products: ContextVar[bool] = ContextVar("rounds_products", default=False)
 _run_paths: ContextVar[dict[str, str] | None] = ContextVar("run_paths", default=None)
 # For tests: take a GPU's defaults and build a GPU's graph, on the CPU.
 pretend_gpu = os.environ.get("MLX_MLM_PRETEND_GPU") == "1"
@@ -128,6 +129,23 @@ def has_backward() -> bool:
     return _with_backward.get()
 
 
+@contextmanager
+def rounded_products(wanted: bool = True) -> Iterator[None]:
+    """Make the native kernels that are called inside round the operands of their large products to bfloat16.
+
+    Arrays stay float32. To apply to a backward pass, this must enclose the call that differentiates.
+    """
+    previous = _rounds_products.set(wanted)
+    try:
+        yield
+    finally:
+        _rounds_products.reset(previous)
+
+
+def rounds_products() -> bool:
+    return _rounds_products.get()
+
+
 def worth_a_kernel(tokens: int) -> bool:
     return has_backward() or tokens >= MIN_TOKENS
 
@@ -191,7 +209,8 @@ class Op:
     def _native_choice(self, function: Function) -> Choice:
         assert self.self_check
         try:
-            self._check(self.self_check, function)
+            with rounded_products(False):
+                self._check(self.self_check, function)
         except Exception as error:  # A failed build can raise any type of exception.
             return self._fall_back("native", error)
         return Choice("native", "self-check passed", function)

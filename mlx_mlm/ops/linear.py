@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_mlm.ops.cpu import blas, native
-from mlx_mlm.ops.dispatch import Op, sample, warn_once, with_gradients
+from mlx_mlm.ops.dispatch import Op, rounded_products, sample, warn_once, with_gradients
 from mlx_mlm.ops.gradients import custom_function, delay_until
 from mlx_mlm.ops.matrices import native_product, product_dtype
 
@@ -51,6 +51,8 @@ def _native(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool) 
 
 def _self_check(function: Any) -> list[mx.array]:
     results = with_gradients(lambda *arrays: function(*arrays, False), sample(5, 19), sample(7, 19), sample(7))
+    with rounded_products():  # Small whole numbers are exact in bfloat16.
+        results.append(function(sample(7, 19).round(), sample(21, 19).round(), sample(21), False))
     halves = (sample(7, 20).astype(dtype) for dtype in (mx.float16, mx.bfloat16))
     return [*results, *(function(sample(5, 20), weight, None, False) for weight in halves)]
 

@@ -156,9 +156,9 @@ class Loop:
     def _tally(self, rows: RowSource) -> Any:
         """This machine's share of an evaluation."""
         run = self.run
-        tally = total_over(
-            run.objective, rows, run.plan.micro_batch_size, slice(run.cluster.rank, None, run.cluster.size)
-        )
+        share = slice(run.cluster.rank, None, run.cluster.size)
+        with run.stepper.precision.products():
+            tally = total_over(run.objective, rows, run.plan.micro_batch_size, share)
         device.check_work()
         return tally
 

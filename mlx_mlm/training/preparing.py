@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlx_mlm import __version__
@@ -18,6 +17,7 @@ from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.layers import compute_in
+from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import task_for
@@ -233,7 +233,7 @@ def prepare(
     settings = task.settings
     assert settings.batch_size
     batch_size = min(settings.batch_size, len(train_rows))
-    compute_in(pretrained.model, getattr(mx, dtype))
+    compute_in(pretrained.model, device.array_dtype(dtype))
     objective = task.objective(pretrained, corpus)
     models = [objective.model, *(companion.model for companion in task.companions.values())]
     precision = Precision(dtype, models, state)

@@ -95,13 +95,15 @@ struct SerialBlas {
 
 class Native : public mx::Primitive {
  public:
-  Native(const std::string& name, std::vector<bool> present, std::vector<double> numbers, size_t overwrite)
+  Native(const std::string& name, std::vector<bool> present, std::vector<double> numbers, size_t overwrite,
+         bool bfloat16)
       : mx::Primitive(mx::default_stream(mx::Device::cpu)),
         name_(name),
         kernel_(kernels().at(name)),
         present_(std::move(present)),
         numbers_(std::move(numbers)),
-        overwrite_(overwrite) {}
+        overwrite_(overwrite),
+        bfloat16_(bfloat16) {}
 
   // MLX would queue the work and go on allocating the outputs of dozens of later ops. Waiting for the queue and
   // working here keeps only live arrays in memory, and lets each buffer be used again while it is still in cache.
@@ -130,6 +132,7 @@ class Native : public mx::Primitive {
         allocate(outputs[i]);
       call.out.push_back(tensor(outputs[i], outputs[i].data<void>()));
     }
+    products_in_bfloat16 = bfloat16_;
     kernel_(call);
   }
 
@@ -145,10 +148,12 @@ class Native : public mx::Primitive {
   std::vector<bool> present_;
   std::vector<double> numbers_;
   size_t overwrite_;
+  bool bfloat16_;
 };
 
 std::vector<mx::array> run(const std::string& name, const std::vector<std::optional<mx::array>>& inputs,
-                           const std::vector<std::vector<int>>& shapes, std::vector<double> numbers, size_t overwrite) {
+                           const std::vector<std::vector<int>>& shapes, std::vector<double> numbers, size_t overwrite,
+                           bool bfloat16) {
   std::vector<mx::array> arrays;
   std::vector<bool> present;
   for (const auto& input : inputs) {
@@ -158,7 +163,8 @@ std::vector<mx::array> run(const std::string& name, const std::vector<std::optio
   }
   std::vector<mx::Shape> sizes;
   for (const auto& shape : shapes) sizes.emplace_back(shape.begin(), shape.end());
-  const auto primitive = std::make_shared<Native>(name, std::move(present), std::move(numbers), overwrite);
+  const bool rounded = bfloat16 && multiply_in_bfloat16;
+  const auto primitive = std::make_shared<Native>(name, std::move(present), std::move(numbers), overwrite, rounded);
   return mx::array::make_arrays(std::move(sizes), std::vector(shapes.size(), mx::float32), primitive, arrays);
 }
 
@@ -185,6 +191,7 @@ bool add_kernel(const char* name, Kernel kernel) { return kernels().emplace(name
 
 NB_MODULE(mlx_mlm_kernels, module) {
   module.def("run", &run);
+  module.def("has_bfloat16", [] { return multiply_in_bfloat16 != nullptr; });
   module.def("map_file", &map_file);
   module.def("release", [] { arena().release(); });
   // The array is there to prove that MLX's Python objects can be read by this build of nanobind.

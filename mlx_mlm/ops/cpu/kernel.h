@@ -69,5 +69,12 @@ void multiply(Size m, Size n, Size k, View a, View b, float* c, Size stride, boo
 // The same on all threads, for a contiguous c. Unless `add`, each row of c starts from `bias`, if there is one.
 void multiply_in_parallel(Size m, Size n, Size k, View a, View b, float* c, bool add, const float* bias = nullptr);
 
+// The same with a and b rounded to bfloat16. It is null if the processor has no instructions for that.
+using Product = void (*)(Size m, Size n, Size k, View a, View b, float* c, bool add, const float* bias);
+extern const Product multiply_in_bfloat16;
+
+// Whether multiply_in_parallel rounds to bfloat16. It is set for each call of a kernel.
+inline bool products_in_bfloat16 = false;
+
 // Adds each column of x (rows, columns) to sums.
 void add_columns(const float* x, Size rows, Size columns, float* sums);

@@ -18,7 +18,7 @@ import mlx.core as mx
 
 from mlx_mlm.ops.cpu.blas import openblas_path
 from mlx_mlm.ops.cpu.toolchain import BuildError, cached_library, compile_with, find_compiler
-from mlx_mlm.ops.dispatch import OPS, UnavailableError
+from mlx_mlm.ops.dispatch import OPS, UnavailableError, rounds_products
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,13 @@ def run(
     module = _load()
     if isinstance(module, str):
         raise UnavailableError(f"The native CPU kernels are off, so this run is several times slower: {module}.")
-    return module.run(kernel, list(inputs), list(shapes), [float(number) for number in numbers], overwrite)
+    floats = [float(number) for number in numbers]
+    return module.run(kernel, list(inputs), list(shapes), floats, overwrite, rounds_products())
+
+
+def has_bfloat16() -> bool:
+    """Whether the kernels run, on a processor that has instructions for products in bfloat16."""
+    return OPS["linear"].choice().path == "native" and not isinstance(module := _load(), str) and module.has_bfloat16()
 
 
 def map_file(path: Path) -> mx.array | None:

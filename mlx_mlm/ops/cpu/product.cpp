@@ -12,6 +12,7 @@ void multiply(Size m, Size n, Size k, View a, View b, float* c, Size stride, boo
 }
 
 void multiply_in_parallel(Size m, Size n, Size k, View a, View b, float* c, bool add, const float* bias) {
+  if (products_in_bfloat16 && m && n && k) return multiply_in_bfloat16(m, n, k, a, b, c, add, bias);
   // A tile for each thread, as square as can be, since a thread packs all the rows and columns that its tile meets.
   const Size tiles = std::clamp<Size>(m * n * k >> 19, 1, thread_count());
   Size down = 1;
