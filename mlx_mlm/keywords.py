@@ -310,7 +310,7 @@ class _Run(_Reading, total=False):
 class Train(_Run, total=False):
     model: PathLike | None
     from_scratch: str | PathLike | None
-    architecture: Literal["modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra", "deberta-v2", "t5"] | None
+    architecture: Literal["modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra", "deberta-v2", "mpnet", "nomic_bert", "gte", "t5"] | None
     tokenizer: PathLike | None
     vocab_size: int | None
     masking: Literal["token", "word", "span", "ngram", "pmi", "terms"]

@@ -40,8 +40,9 @@ class Embeddings(nn.Module):
             # All tokens use the same row, so its gradient is a sum and not a scatter.
             types = inputs.types if self.config.type_vocab_size > 1 else None
             x = x + self.types(mx.zeros(1, mx.int32) if types is None else types)
-        x = self.norm(x + self.positions(inputs.layout.positions(self.config.first_position)))
-        x = dropout(x, Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
+        if "positions" in self:
+            x = x + self.positions(inputs.layout.positions(self.config.first_position))
+        x = dropout(self.norm(x), Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
         return self.projection(x).astype(mx.float32) if "projection" in self else x
 
 
@@ -64,6 +65,11 @@ class Layer(nn.Module):
         heads = self.config.num_attention_heads
         return attention(projections, inputs.layout, heads=heads, selection=inputs.selection, dropout=drop)
 
+    def feed_forward(self, x: mx.array, _noise: mx.array | None, /) -> mx.array:
+        # The activation is the widest array of the layer, and is cheap to recompute.
+        activation = self.config.hidden_act
+        return recomputed(lambda wide: self.mlp_out(activate(wide, activation)), [self.mlp_out], self.mlp_in(x))
+
     def __call__(self, x: mx.array, inputs: Inputs, *shared: mx.array) -> mx.array:
         """``shared`` holds any further inputs of an architecture's attention."""
         config, noise = self.config, inputs.selected_noise
@@ -75,8 +81,7 @@ class Layer(nn.Module):
         rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0
         y = dropout(self.attention_out(attended), Dropout.at(self.site + 1, rate, noise))
         x = self.attention_norm(residual + y)
-        # The activation is the widest array of the layer, and is cheap to recompute.
-        y = recomputed(lambda wide: self.mlp_out(activate(wide, config.hidden_act)), [self.mlp_out], self.mlp_in(x))
+        y = self.feed_forward(x, noise)
         rate = config.hidden_dropout_prob if config.drop_mlp_output else 0.0
         return self.mlp_norm(x + dropout(y, Dropout.at(self.site + 2, rate, noise)))
 

@@ -79,6 +79,25 @@ class BertConfig(EncoderConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MPNetConfig(BertConfig):
+    # transformers uses these whatever the config says.
+    buckets: ClassVar[int] = 32
+    max_distance: ClassVar[int] = 128
+
+    relative_attention_num_buckets: int = 32  # rows of the table
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryBertConfig(BertConfig):
+    """Nomic BERT and GTE."""
+
+    rope_theta: float
+    rope_factor: float = 1.0  # Every angle is divided by it.
+    layer_bias: bool  # attention's projections and the MLP's output have biases
+    drop_gate: bool  # dropout after the MLP's gate
+
+
+@dataclass(frozen=True, kw_only=True)
 class DebertaConfig(BertConfig):
     """DeBERTa-v2 and v3."""
 

@@ -17,6 +17,7 @@ from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from mlx_mlm.ops.metal.flash import HEAD_SIZE, flash_attention
 from mlx_mlm.ops.native_attention import native_attention, native_cross_attention
+from mlx_mlm.ops.rotary import Theta
 
 _received: ContextVar[list[mx.array] | None] = ContextVar("received", default=None)
 
@@ -28,7 +29,7 @@ def attention(
     heads: int,
     selection: Selection | None = None,
     radius: int | None = None,
-    theta: float | None = None,
+    theta: Theta | None = None,
     dropout: Dropout | None = None,
     scale: float | None = None,
     causal: bool = False,
@@ -157,7 +158,7 @@ def _classify(
     heads: int,
     _selection: Selection | None,
     radius: int | None,
-    theta: float | None,
+    theta: Theta | None,
     dropout: Dropout | None,
 ) -> _Class | None:
     # With under 8 queries, MLX would build a variant of the kernel that was not checked.

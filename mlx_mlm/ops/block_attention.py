@@ -18,7 +18,7 @@ from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.gradients import as_list, custom_function, delay_until
 from mlx_mlm.ops.layout import BLOCK, CrossLayout, Layout, Selection
 from mlx_mlm.ops.matrices import matmul
-from mlx_mlm.ops.rotary import rotate, rotation_table, token_rotations
+from mlx_mlm.ops.rotary import Theta, rotate, rotation_table, token_rotations
 
 # (scaled queries, keys, table, distances) -> what to add to the scores. A distance is the key's position minus the
 # query's, and the distances are (spans or 1, queries, keys).
@@ -43,7 +43,7 @@ def block_attention(
     heads: int,
     selection: Selection | None,
     radius: int | None,
-    theta: float | None,
+    theta: Theta | None,
     dropout: Dropout | None,
     scoring: ScoreOptions = PLAIN,
 ) -> mx.array:

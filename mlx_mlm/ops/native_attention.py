@@ -12,7 +12,7 @@ from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.gradients import as_list, custom_function
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
-from mlx_mlm.ops.rotary import rotation_table, token_rotations
+from mlx_mlm.ops.rotary import Theta, rotation_table, token_rotations
 
 UNLIMITED = 2**31  # as a radius
 
@@ -23,7 +23,7 @@ def native_attention(
     heads: int,
     selection: Selection | None,
     radius: int | None,
-    theta: float | None,
+    theta: Theta | None,
     dropout: Dropout | None,
     scoring: ScoreOptions = PLAIN,
     kernel: str = "attention",

@@ -1,6 +1,7 @@
 """Rotary positions."""
 
 import functools
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
@@ -10,15 +11,27 @@ from mlx_mlm.ops.layout import Layout
 COPY_BASE = 10000.0
 
 
+@dataclass(frozen=True)
+class Scaled:
+    """A base of rotary positions with linear scaling: every angle is divided by ``factor``."""
+
+    base: float
+    factor: float = 1.0
+
+
+Theta = float | Scaled
+
+
 @functools.lru_cache(maxsize=16)
-def rotation_table(length: int, size: int, theta: float) -> mx.array:
+def rotation_table(length: int, size: int, theta: Theta) -> mx.array:
     """(length, size): cosines, then sines. The angles are rounded to float32 as in the reference models."""
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
-    angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
+    scaled = theta if isinstance(theta, Scaled) else Scaled(theta)
+    frequencies = 1 / np.float32(scaled.base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
+    angles = np.arange(length, dtype=np.float32)[:, None] * (frequencies / np.float32(scaled.factor))
     return mx.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
 
-def token_rotations(layout: Layout, size: int, theta: float) -> mx.array:
+def token_rotations(layout: Layout, size: int, theta: Theta) -> mx.array:
     """One row for each token, by its position. ``layout.copies`` adds a rotation to the low-frequency pairs."""
     rotations = rotation_table(layout.max_distance + 1, size, theta)[layout.offsets]
     if layout.copies is None:

@@ -40,11 +40,13 @@ def read_config(path: Path) -> tuple[EncoderConfig, dict[str, Any]]:
         model_type = stems.get(kind.split("For")[0].removesuffix("Model"))
     if model_type is None:
         raise MlxMlmError(f'{path} has no "model_type". Add it: one of {", ".join(FAMILIES)}.')
+    model_type = next((name for name, family in FAMILIES.items() if family.published_type == model_type), model_type)
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise MlxMlmError(
             f"{path}: models of type {model_type!r} are not supported. Choose one of type {', '.join(FAMILIES)}."
         )
     try:
+        source = FAMILIES[model_type].respell(source)
         return _parse(model_type, source), source
     except BadValue as error:
         raise MlxMlmError(f"{path}: {error}. Correct it, or choose another checkpoint.") from None

@@ -184,7 +184,7 @@ def load_for(
         expect_adapters(network, listing)
     shapes = {key: value.shape for key, value in named_parameters(network).items()}
     tensors = matching.parameters(shapes, task, same_classes=same_classes)
-    missing = {key.partition(".")[0] for key in shapes.keys() - tensors.keys()}
+    missing = {key.partition(".")[0] for key in shapes.keys() - tensors.keys() - {*stored.family.zeros_if_absent}}
     if "head" in missing and not training:
         raise _no_head(name, folder)
     if missing and not training:

@@ -100,6 +100,7 @@ class Matching:
             absent = theirs not in self.tensors and not (same_classes and task == self.stored.task)
             if ours.startswith("classifier.") and (absent or (ours.startswith("classifier.out.") and not same_classes)):
                 expected.remove(theirs)
+        expected -= {name for name in expected - self.tensors.keys() if wanted[name] in self.family.zeros_if_absent}
         for name in sorted(expected & self.tensors.keys()):
             self._check_dtype(name)
         self._check_fit({name: wanted[name] for name in expected}, shapes)

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.arrays import read_arrays
 from mlx_mlm.pretrained.families.base import BadValue, Family, checked
-from mlx_mlm.pretrained.tensor_names import BIAS, DECODER, EMBEDDING, first_names, with_prefix
+from mlx_mlm.pretrained.tensor_names import BIAS, DECODER, EMBEDDING, as_loaded, first_names
 from mlx_mlm.pretrained.text_files import GET_AGAIN, read_object
 from mlx_mlm.pretrained.weight_files import FLOATS, PEFT_CONFIG, PEFT_WEIGHT_FILES, Stored, list_file
 
@@ -87,16 +87,18 @@ class Adapter:
             elif re.search(r"\.(lora_|modules_to_save\.|original_module\.|token_adapter\.)", name):
                 raise MlxMlmError(f"{weights} has {key[:120]!r}, which plain LoRA does not save. {MERGE_WITH_PEFT}")
             else:
-                self.replaced[with_prefix(name, family)] = tensor
+                self.replaced.update(as_loaded(name, tensor, family))
         if not factors:
             raise MlxMlmError(f"{weights} holds no LoRA matrices. Save the adapter again with save_pretrained().")
         try:
-            self.updates = {
-                with_prefix(f"{module}.weight", family): self._update(module, pair, transposed)
-                for (module, transposed), pair in factors.items()
-            }
+            updates = {module: self._update(module, pair, table) for (module, table), pair in factors.items()}
         except BadValue as error:
             raise MlxMlmError(f"{self.files[0]}: {error}. Correct it.") from None
+        self.updates = {
+            name: update._replace(b=rows)
+            for module, update in updates.items()
+            for name, rows in as_loaded(f"{module}.weight", update.b, family)
+        }
 
     def _update(self, module: str, pair: Mapping[str, Stored], transposed: bool) -> Update:
         rank = checked("r", self._setting_for(module, "rank_pattern", "r"), int)

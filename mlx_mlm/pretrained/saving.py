@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -26,7 +27,7 @@ from mlx_mlm.pretrained.model_folder import rewriting_model, writing_model
 from mlx_mlm.pretrained.model_names import local_name, located
 from mlx_mlm.pretrained.sentence_files import replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
-from mlx_mlm.pretrained.tensor_names import BIAS
+from mlx_mlm.pretrained.tensor_names import BIAS, as_written
 from mlx_mlm.pretrained.text_files import to_json
 from mlx_mlm.pretrained.tokenizer_files import TOKENIZER, TOKENIZER_CONFIG, tokenizer_config_json
 from mlx_mlm.pretrained.weight_files import (
@@ -102,9 +103,17 @@ def _hf_layout(pretrained: Pretrained, merge: bool) -> tuple[dict[str, Tensor], 
     if family.bias_alias and family.hf_name(BIAS) in tensors and not pretrained.config.tie_word_embeddings:
         # transformers 5 unties the bias with the matrix, and would fill a missing decoder bias with zeros.
         tensors[family.bias_alias] = tensors[family.hf_name(BIAS)]
+    tensors = {name: _joined([tensors[part] for part in parts]) for name, parts in as_written(tensors, family).items()}
     if pretrained.task == ENCODER and not carried.prefixed:
         tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
     return tensors, {"format": "pt"}
+
+
+def _joined(parts: list[Any]) -> Tensor:
+    """One tensor with the rows of all."""
+    if len(parts) == 1:
+        return parts[0]
+    return lambda: mx.concatenate([part if isinstance(part, mx.array) else part() for part in parts])
 
 
 def _floats(model: MaskedLM, merge: bool) -> dict[str, Tensor]:

@@ -40,7 +40,8 @@ def stored_task(family: Family, keys: Keys, tensors: Mapping[str, Stored]) -> st
         return named
     if named == MASKED_LM and has_head:
         return MASKED_LM
-    if all(map(family.is_in_encoder, tensors)):
+    # gte-multilingual-base is an embedder with a second head, and names a class for each.
+    if all(map(family.is_in_encoder, tensors)) or (named == ENCODER and len(keys["architectures"]) > 1):
         return MASKED_LM if has_head else ENCODER
     heads = {
         task: head

@@ -1,13 +1,14 @@
 """Give a checkpoint's tensors the names that transformers uses today, whatever wrote the file."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, Family, Keys
-from mlx_mlm.pretrained.weight_files import CARRIED, HEAD_KEY, PREFIX_KEY, Listing, Stored
+from mlx_mlm.pretrained.weight_files import CARRIED, HEAD_KEY, ITEM_SIZES, PREFIX_KEY, Listing, Stored
 
 EMBEDDING, DECODER, BIAS = "embeddings.tokens.weight", "head.decoder.weight", "head.bias"
 _BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")
@@ -33,6 +34,52 @@ def with_prefix(name: str, family: Family) -> str:
     return family.prefix + name if name.startswith(family.roots) else name
 
 
+def _parts(name: str, family: Family) -> tuple[str, str, str, str]:
+    """A tensor's prefix if it has one, its module with {} for the layer's number, that number, and the last name."""
+    prefix = family.prefix if name.startswith(family.prefix) else ""
+    module, _, leaf = name.removeprefix(prefix).rpartition(".")
+    layer = re.search(r"(?<=\.)\d+(?=\.)", module)
+    if layer is None:
+        return prefix, module, "", leaf
+    return prefix, f"{module[: layer.start()]}{{}}{module[layer.end() :]}", layer[0], leaf
+
+
+def _with_own_prefix(name: str, family: Family) -> str:
+    published = family.published_prefix
+    return family.prefix + name.removeprefix(published) if published and name.startswith(published) else name
+
+
+def as_loaded(name: str, tensor: Stored, family: Family) -> Iterator[tuple[str, Stored]]:
+    """A file's tensor as transformers holds it once loaded: with the prefix, and in parts if the file joins several."""
+    prefix, module, layer, leaf = _parts(_with_own_prefix(name, family), family)
+    names = [with_prefix(f"{prefix}{part.format(layer)}.{leaf}", family) for part in family.in_files.get(module, ())]
+    if len(names) <= 1:
+        yield (names[0] if names else with_prefix(_with_own_prefix(name, family), family)), tensor
+        return
+    if not tensor.shape or tensor.shape[0] % len(names):  # It is reported as a tensor of the wrong shape.
+        yield from ((part, tensor) for part in names)
+        return
+    rows, *rest = tensor.shape
+    rows //= len(names)
+    row_bytes = ITEM_SIZES[tensor.dtype] * (tensor.strides[0] if tensor.strides else math.prod(rest))
+    for index, part in enumerate(names):
+        yield part, tensor._replace(offset=tensor.offset + index * rows * row_bytes, shape=(rows, *rest), key=None)
+
+
+def as_written(names: Iterable[str], family: Family) -> dict[str, list[str]]:
+    """The reverse of :func:`as_loaded`: each name in a file, with the tensors whose rows it joins."""
+    joined = {part: module for module, parts in family.in_files.items() for part in parts}
+    written = {}
+    for name in names:
+        prefix, module, layer, leaf = _parts(name, family)
+        if module in joined:
+            parts = [f"{prefix}{part.format(layer)}.{leaf}" for part in family.in_files[joined[module]]]
+            written[f"{prefix}{joined[module].format(layer)}.{leaf}"] = parts
+        else:
+            written[name] = [name]
+    return written
+
+
 def named_tensors(listing: Listing, family: Family, keys: Keys) -> Named:
     path = listing.files[0]
     if listing.mlx_layout:
@@ -45,8 +92,8 @@ def named_tensors(listing: Listing, family: Family, keys: Keys) -> Named:
     spellings = family.renamed_tensors(keys, originals.values())
     tensors: dict[str, Stored] = {}
     unread = set()
-    for key, original in originals.items():
-        name = with_prefix(original, family)
+    loaded = (item for key, original in originals.items() for item in as_loaded(original, listing.tensors[key], family))
+    for name, tensor in loaded:
         if name.startswith(family.unused) or (name.endswith(_BUFFERS) and family.is_in_encoder(name)):
             continue
         if start := next((start for start in spellings if name.startswith(start)), None):
@@ -57,10 +104,11 @@ def named_tensors(listing: Listing, family: Family, keys: Keys) -> Named:
         for old, new in _OLD_NORMS.items():
             if name.endswith(old) and name not in unread:
                 name = name.removesuffix(old) + new
-        if tensors.setdefault(name, listing.tensors[key]) != listing.tensors[key]:
+        if tensors.setdefault(name, tensor) != tensor:
             raise MlxMlmError(f"{path} holds {name!r} twice, under two spellings. Remove one.")
     same_names = all(key == original for key, original in originals.items())
-    portable = not listing.mlx_layout and same_names and not any(spellings.values())
+    # transformers may misread the config of a checkpoint that was published with code of its own.
+    portable = not (listing.mlx_layout or family.published_prefix) and same_names and not any(spellings.values())
     return Named(tensors, frozenset(unread), prefixed, portable)
 
 
@@ -79,7 +127,7 @@ def _unwrapped(tensors: Mapping[str, Stored], family: Family, path: Path) -> dic
 
     The token embeddings show where the model is. Tensors outside the wrapped model keep the rest of their names.
     """
-    names = {key: _INNER_WRAPPERS.sub("", key) for key in tensors}
+    names = {key: _with_own_prefix(_INNER_WRAPPERS.sub("", key), family) for key in tensors}
     table = family.hf_name(EMBEDDING, ENCODER)
     wrappers = {
         f".{name}".removesuffix(table).removesuffix(f".{family.prefix}").strip(".")

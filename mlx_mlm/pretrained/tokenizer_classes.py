@@ -40,6 +40,7 @@ _BERT = TokenizerClass("bert", models.WordPiece, ("vocab.txt",), token_types=Tru
 CLASSES = {
     **dict.fromkeys(("Bert", "Electra", "ConvBert", "MobileBert", "SqueezeBert"), _BERT),
     "DistilBert": _BERT._replace(token_types=False),
+    "MPNet": _BERT._replace(family="mpnet", token_types=False),
     "Roberta": TokenizerClass("roberta", models.BPE, ("vocab.json", "merges.txt")),
     "XLMRoberta": TokenizerClass("xlm-roberta", models.Unigram, ("sentencepiece.bpe.model",)),
     "Camembert": TokenizerClass("camembert", models.Unigram, ("sentencepiece.bpe.model",)),
@@ -48,6 +49,7 @@ CLASSES = {
     "T5": TokenizerClass("t5", models.Unigram, ("spiece.model",)),
 }
 _BY_MODEL_TYPE = {name.lower(): name for name in CLASSES} | {"xlm-roberta": "XLMRoberta", "deberta-v2": "DebertaV2"}
+_BY_MODEL_TYPE |= {"nomic_bert": "Bert", "gte": "XLMRoberta"}
 # These split text in Python, so no tokenizer.json describes them.
 _IN_PYTHON = (
     *("BertJapanese", "Phobert", "Bertweet", "Bartpho", "Flaubert", "XLM"),
@@ -216,7 +218,7 @@ def set_template(backend: tokenizers.Tokenizer, family: str, roles: Mapping[str,
     own, before = backend.post_processor, probe()
     if family == "t5":
         set_end_token(backend, with_id("eos_token")[0])
-    elif family == "roberta":
+    elif family in ("roberta", "mpnet"):
         spaced = getattr(backend.pre_tokenizer, "add_prefix_space", False)
         ends = with_id("sep_token"), with_id("cls_token")
         backend.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=spaced)

@@ -203,7 +203,8 @@ def _from_vocabulary(
             f"{sources[0].with_name(TOKENIZER_CONFIG)} sets do_basic_tokenize or never_split, which are not "
             "supported. Remove them, or add a tokenizer.json."
         )
-    return wordpiece(sources[0], options, named.get("unk_token", "[UNK]")), "bert"
+    family = chosen.known.family if chosen.known and chosen.known.model is models.WordPiece else "bert"
+    return wordpiece(sources[0], options, named.get("unk_token", "[UNK]")), family
 
 
 def _roles(backend: tokenizers.Tokenizer, named: Mapping[str, str], model_type: str, path: Path) -> dict[str, str]:

@@ -236,7 +236,7 @@ def generator_config(config: EncoderConfig, share: float | None) -> EncoderConfi
     width = 2 * heads * max(1, round(share * config.hidden_size / heads / 2))  # Rotary heads are of even width.
     inner = max(1, round(config.intermediate_size * width / config.hidden_size))
     sizes: dict[str, Any] = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": inner}
-    if isinstance(config, BertConfig):
+    if isinstance(config, BertConfig) and (bert_like or "embedding_size" not in family.fixed):
         sizes["embedding_size"] = config.embedding_width
         if bert_like:
             sizes |= {**FAMILIES["electra"].fixed, "model_type": "electra", "tie_word_embeddings": True}

@@ -118,6 +118,12 @@ def _trained_tokenizer(settings: TrainSettings, config: EncoderConfig) -> Tokeni
 
 def _fitted(config: EncoderConfig, tokenizer: Tokenizer, *, keep_padding: bool) -> EncoderConfig:
     """``config`` with the tokenizer's size and padding id. The maximum sequence length stays the same."""
+    pad_id = FAMILIES[config.model_type].fixed.get("pad_token_id", tokenizer.pad_id)
+    if pad_id != tokenizer.pad_id:
+        raise MlxMlmError(
+            f"A model of type {config.model_type} takes the id {pad_id} for padding, and this tokenizer pads with "
+            f"{tokenizer.pad_id}. Choose another --tokenizer, or leave it out."
+        )
     size = max(tokenizer.backend.get_vocab().values()) + 1
     if keep_padding and size <= config.vocab_size <= size + MAX_SPARE_ROWS:
         size = config.vocab_size

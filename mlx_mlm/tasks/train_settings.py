@@ -27,6 +27,9 @@ ARCHITECTURES = {
     "albert": "unigram",
     "electra": "wordpiece",
     "deberta-v2": "unigram",
+    "mpnet": "wordpiece",
+    "nomic_bert": "wordpiece",
+    "gte": "unigram",
     "t5": "unigram",
 }
 HEAD_WIDTH = 64

@@ -16,7 +16,7 @@ from tests.support.corpus import lines
 
 FAMILIES = (
     *("modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert"),
-    *("albert", "electra", "deberta-v2"),
+    *("albert", "electra", "deberta-v2", "mpnet", "nomic_bert", "gte"),
 )
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 56}
@@ -48,6 +48,10 @@ CONFIGS = {
     | {"max_position_embeddings": 160, "layer_norm_eps": 1e-3, "position_biased_input": False}
     | {"relative_attention": True, "pos_att_type": "p2c|c2p", "share_att_key": True, "norm_rel_ebd": "layer_norm"}
     | {"position_buckets": 16, "max_relative_positions": 70},
+    "mpnet": _SIZES | {"max_position_embeddings": 162, "layer_norm_eps": 1e-3, "hidden_act": "silu"},
+    "nomic_bert": _BERT | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+    "gte": _ROBERTA
+    | {"hidden_act": "relu", "rope_parameters": {"rope_type": "linear", "rope_theta": 80.0, "factor": 1.5}},
 }
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
 _BRACKETS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
@@ -81,7 +85,10 @@ def _byte_pairs(specials):
 def _tokenizer(family):
     import transformers
 
-    if family in ("bert", "distilbert", "electra"):
+    if family == "mpnet":
+        tokens = ["<s>", "<pad>", "</s>", *(t for t in _wordpiece_vocabulary() if t != "[PAD]"), "<mask>"]
+        return transformers.MPNetTokenizer(vocab={token: index for index, token in enumerate(tokens)})
+    if family in ("bert", "distilbert", "electra", "nomic_bert"):
         kind = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
         return kind(vocab=_wordpiece_vocabulary())
     if family == "modernbert":
@@ -113,7 +120,7 @@ def _tokenizer(family):
     if family == "deberta-v2":
         specials = [(token, 0.0) for token in ("[PAD]", "[CLS]", "[SEP]", "[UNK]")]
         return transformers.DebertaV2Tokenizer(vocab=[*specials, *pieces[4:-1]])
-    if family == "xlm-roberta":
+    if family in ("xlm-roberta", "gte"):
         return transformers.XLMRobertaTokenizer(vocab=pieces, mask_token=mask)
     return transformers.CamembertTokenizer(vocab=pieces, additional_special_tokens=[])
 

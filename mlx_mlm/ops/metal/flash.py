@@ -11,7 +11,7 @@ from mlx_mlm.ops.gradients import as_list, custom_function
 from mlx_mlm.ops.layout import Layout, Selection
 from mlx_mlm.ops.metal.launch import Output, launch
 from mlx_mlm.ops.metal.softmax_rows import dropout_inputs
-from mlx_mlm.ops.rotary import rotation_table
+from mlx_mlm.ops.rotary import Theta, rotation_table
 
 HEAD_SIZE = 64
 TILE = 32  # tokens that a threadgroup owns
@@ -24,7 +24,7 @@ def flash_attention(
     heads: int,
     selection: Selection | None,
     radius: int | None,
-    theta: float | None,
+    theta: Theta | None,
     dropout: Dropout | None,
 ) -> mx.array:
     dtype, width = projections[0].dtype, heads * HEAD_SIZE

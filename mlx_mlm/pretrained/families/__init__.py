@@ -5,7 +5,7 @@ To add a family, describe it in a file here and add it to ``FAMILIES``, under th
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import Ability
-from mlx_mlm.pretrained.families import bert, deberta, modernbert, t5
+from mlx_mlm.pretrained.families import bert, deberta, modernbert, rotary_bert, t5
 from mlx_mlm.pretrained.families.base import Family
 
 FAMILIES: dict[str, Family] = {
@@ -18,6 +18,9 @@ FAMILIES: dict[str, Family] = {
     "electra": bert.ELECTRA,
     "deberta-v2": deberta.DEBERTA,
     "modernbert": modernbert.MODERNBERT,
+    "mpnet": bert.MPNET,
+    "nomic_bert": rotary_bert.NOMIC_BERT,
+    "gte": rotary_bert.GTE,
     "t5": t5.T5,
 }
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlx_mlm.models.config import ACTIVATIONS, ClassifierConfig, EncoderConfig
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mlx_mlm.models.layers import MaskedLM
 
 Keys = Mapping[str, Any]  # those of a config.json
+C = TypeVar("C", bound=EncoderConfig)
 
 # The names of the heads that families define, because their layers differ from one family to the next.
 MASKED_LM = "masked-lm"
@@ -54,6 +55,14 @@ class Family:
     unused: tuple[str, ...] = ()  # name prefixes of tensors that no task reads, and that are never saved
     # Given config.json's keys and the tensors' names: a name prefix -> its replacement, or None if they are not read.
     renamed_tensors: Callable[[Keys, Collection[str]], Mapping[str, str | None]] = lambda source, names: {}
+    # A module's name in files -> transformers' names for it once loaded. Several share its rows equally, in order.
+    in_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    zeros_if_absent: tuple[str, ...] = ()  # our names of parameters that a checkpoint may lack
+    # For a family that was published with code of its own: that code's ``prefix`` and model_type, and a function from
+    # the keys of any config.json to those of transformers. The function refuses a key by raising BadValue.
+    published_prefix: str | None = None
+    published_type: str | None = None
+    respell: Callable[[Keys], dict[str, Any]] = dict
     defaults: Keys  # for fields that config.json leaves out
     keys: Mapping[str, str] = field(default_factory=dict)  # field -> its key in config.json, where they differ
     fixed: Keys = field(default_factory=dict)  # fields that are neither read from config.json nor written to it
@@ -174,6 +183,14 @@ def checked(key: str, value: Any, kind: Any) -> Any:
     elif value < 0 or (value == 0 and key not in _MAY_BE_ZERO):
         raise BadValue(key, value, "more than 0")
     return kind(value)
+
+
+def check_even_heads(config: C) -> C:
+    """Rotary positions turn pairs of a head's numbers."""
+    if config.hidden_size % (2 * config.num_attention_heads):
+        wanted = f"a number that splits the width {config.hidden_size} into equal heads of even width"
+        raise BadValue("num_attention_heads", config.num_attention_heads, wanted)
+    return config
 
 
 def rate(source: Mapping[str, Any], key: str, default: float) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mlx_mlm.models.config import BertConfig, ClassifierConfig
+from mlx_mlm.models.config import BertConfig, ClassifierConfig, MPNetConfig
 from mlx_mlm.pretrained.families.base import (
     BASE_SIZES,
     BRACKETS,
@@ -25,16 +25,16 @@ from mlx_mlm.pretrained.families.base import (
 if TYPE_CHECKING:
     from mlx_mlm.models.layers import MaskedLM
 
-_ROBERTA_TOKENS = {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
-_ROBERTA_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
-_WITH_TYPES = ("input_ids", "token_type_ids", "attention_mask")
-_EMBEDDINGS = {
+ROBERTA_TOKENS = {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
+ROBERTA_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+WITH_TYPES = ("input_ids", "token_type_ids", "attention_mask")
+EMBEDDINGS = {
     "embeddings.tokens": "embeddings.word_embeddings",
     "embeddings.positions": "embeddings.position_embeddings",
     "embeddings.types": "embeddings.token_type_embeddings",
     "embeddings.norm": "embeddings.LayerNorm",
 }
-_ENCODER = _EMBEDDINGS | layer_names(
+_ENCODER = EMBEDDINGS | layer_names(
     "encoder.layer.{}",
     query="attention.self.query",
     key="attention.self.key",
@@ -53,6 +53,12 @@ def _build(config: BertConfig) -> "MaskedLM":
     from mlx_mlm.models.bert import Bert
 
     return Bert(config)
+
+
+def _build_mpnet(config: MPNetConfig) -> "MaskedLM":
+    from mlx_mlm.models.mpnet import MPNet
+
+    return MPNet(config)
 
 
 def fixed_fields(*free: str, **changes: object) -> Keys:
@@ -77,6 +83,12 @@ def _check_sizes(config: BertConfig) -> BertConfig:
     return config
 
 
+def _check_buckets(config: MPNetConfig) -> MPNetConfig:
+    if config.relative_attention_num_buckets < config.buckets:
+        raise BadValue("relative_attention_num_buckets", config.relative_attention_num_buckets, "at least 32")
+    return config
+
+
 def _same_activation(config: BertConfig) -> BertConfig:
     return replace(config, head_act=config.hidden_act)
 
@@ -87,7 +99,7 @@ def _linear_classifier(config: BertConfig, keys: Keys) -> ClassifierConfig:
     return ClassifierConfig(dropout=rate(keys, key, default))
 
 
-def _pooler(config: BertConfig, keys: Keys) -> ClassifierConfig:
+def pooled_classifier(config: BertConfig, keys: Keys) -> ClassifierConfig:
     return replace(_linear_classifier(config, keys), activation="tanh")
 
 
@@ -99,7 +111,7 @@ def _two_layers(activation: str) -> Head:
     return Head("", _TWO_LAYERS, classifier)
 
 
-def _heads(stem: str, masked_lm: dict[str, str], sequence: Head) -> dict[str, Head]:
+def heads_named(stem: str, masked_lm: dict[str, str], sequence: Head) -> dict[str, Head]:
     return {
         MASKED_LM: Head(f"{stem}ForMaskedLM", {f"head.{ours}": theirs for ours, theirs in masked_lm.items()}),
         SEQUENCE: replace(sequence, architecture=f"{stem}ForSequenceClassification"),
@@ -118,7 +130,7 @@ BERT = Family(
     prefix="bert.",
     encoder=_ENCODER,
     heads=_with_sentences(
-        _heads(
+        heads_named(
             "Bert",
             {
                 "dense": "cls.predictions.transform.dense",
@@ -126,7 +138,7 @@ BERT = Family(
                 "decoder": "cls.predictions.decoder",
                 "bias": "cls.predictions.bias",
             },
-            Head("", classifier_names(dense="bert.pooler.dense", out="classifier"), _pooler),
+            Head("", classifier_names(dense="bert.pooler.dense", out="classifier"), pooled_classifier),
         ),
         Head(
             "BertForPreTraining",
@@ -141,7 +153,7 @@ BERT = Family(
     read=_read,
     resolve=lambda config: _same_activation(_check_sizes(config)),
     special_tokens=BRACKETS,
-    input_names=_WITH_TYPES,
+    input_names=WITH_TYPES,
 )
 
 
@@ -152,14 +164,14 @@ def _roberta(stem: str, **defaults: int) -> Family:
         config=BertConfig,
         prefix="roberta.",
         encoder=_ENCODER,
-        heads=_heads(stem, {ours: f"lm_head.{theirs}" for ours, theirs in names.items()}, _two_layers("tanh")),
+        heads=heads_named(stem, {ours: f"lm_head.{theirs}" for ours, theirs in names.items()}, _two_layers("tanh")),
         bias_alias="lm_head.decoder.bias",
         has_pooler=True,
         defaults=BASE_SIZES | {"pad_token_id": 1} | defaults,
         fixed=fixed_fields(positions_follow_padding=True),
         read=_read,
         resolve=_check_sizes,
-        special_tokens=_ROBERTA_TOKENS,
+        special_tokens=ROBERTA_TOKENS,
     )
 
 
@@ -167,7 +179,7 @@ DISTILBERT = Family(
     model=_build,
     config=BertConfig,
     prefix="distilbert.",
-    encoder=_EMBEDDINGS
+    encoder=EMBEDDINGS
     | layer_names(
         "transformer.layer.{}",
         query="attention.q_lin",
@@ -179,7 +191,7 @@ DISTILBERT = Family(
         mlp_out="ffn.lin2",
         mlp_norm="output_layer_norm",
     ),
-    heads=_heads(
+    heads=heads_named(
         "DistilBert",
         {
             "dense": "vocab_transform",
@@ -212,7 +224,7 @@ ALBERT = Family(
     model=_build,
     config=BertConfig,
     prefix="albert.",
-    encoder=_EMBEDDINGS
+    encoder=EMBEDDINGS
     | {"embeddings.projection": "encoder.embedding_hidden_mapping_in"}
     | layer_names(
         "encoder.albert_layer_groups.{}.albert_layers.0",
@@ -226,7 +238,7 @@ ALBERT = Family(
         mlp_norm="full_layer_layer_norm",
     ),
     heads=_with_sentences(
-        _heads(
+        heads_named(
             "Albert",
             {
                 "dense": "predictions.dense",
@@ -234,9 +246,13 @@ ALBERT = Family(
                 "decoder": "predictions.decoder",
                 "bias": "predictions.bias",
             },
-            Head("", classifier_names(dense="albert.pooler", out="classifier"), _pooler),
+            Head("", classifier_names(dense="albert.pooler", out="classifier"), pooled_classifier),
         ),
-        Head("AlbertForPreTraining", classifier_names(dense="albert.pooler", out="sop_classifier.classifier"), _pooler),
+        Head(
+            "AlbertForPreTraining",
+            classifier_names(dense="albert.pooler", out="sop_classifier.classifier"),
+            pooled_classifier,
+        ),
     ),
     bias_alias="predictions.decoder.bias",
     has_pooler=True,
@@ -249,14 +265,14 @@ ALBERT = Family(
     resolve=lambda config: _same_activation(_check_sizes(config)),
     scratch_fields=lambda fields: {"embedding_size": min(128, fields["hidden_size"]), "num_hidden_groups": 1},
     special_tokens=BRACKETS | {"pad_token": "<pad>", "unk_token": "<unk>"},
-    input_names=_WITH_TYPES,
+    input_names=WITH_TYPES,
 )
 ELECTRA = Family(
     model=_build,
     config=BertConfig,
     prefix="electra.",
     encoder=_ENCODER | {"embeddings.projection": "embeddings_project"},
-    heads=_heads(
+    heads=heads_named(
         "Electra",
         {
             "dense": "generator_predictions.dense",
@@ -281,9 +297,30 @@ ELECTRA = Family(
     resolve=_check_sizes,
     scratch_fields=lambda fields: {"embedding_size": 128 if fields["hidden_size"] < 768 else fields["hidden_size"]},
     special_tokens=BRACKETS,
-    input_names=_WITH_TYPES,
+    input_names=WITH_TYPES,
 )
 
 ROBERTA = _roberta("Roberta", vocab_size=50265)
 XLM_ROBERTA = _roberta("XLMRoberta")
 CAMEMBERT = _roberta("Camembert")
+MPNET = replace(
+    _roberta("MPNet", vocab_size=30527),
+    model=_build_mpnet,
+    config=MPNetConfig,
+    prefix="mpnet.",
+    encoder=_ENCODER
+    | {"embeddings.distances": "encoder.relative_attention_bias"}
+    | layer_names(
+        "encoder.layer.{}.attention",
+        query="attn.q",
+        key="attn.k",
+        value="attn.v",
+        attention_out="attn.o",
+        attention_norm="LayerNorm",
+    ),
+    # transformers takes the id 1 for padding whatever the config says.
+    fixed=fixed_fields(positions_follow_padding=True, type_vocab_size=0, pad_token_id=1),
+    read=lambda source: {},
+    resolve=_check_buckets,
+    special_tokens=ROBERTA_TOKENS | {"unk_token": "[UNK]"},
+)

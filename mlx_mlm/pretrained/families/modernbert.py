@@ -16,6 +16,7 @@ from mlx_mlm.pretrained.families.base import (
     Family,
     Head,
     Keys,
+    check_even_heads,
     checked,
     classifier_names,
     layer_names,
@@ -78,13 +79,6 @@ def _layer_types(source: Keys) -> tuple[str, ...]:
     return tuple(listed)
 
 
-def _resolve(config: ModernBertConfig) -> ModernBertConfig:
-    if config.hidden_size % (2 * config.num_attention_heads):
-        wanted = f"a number that splits the width {config.hidden_size} into equal heads of even width"
-        raise BadValue("num_attention_heads", config.num_attention_heads, wanted)
-    return config
-
-
 def _write(config: ModernBertConfig, keys: dict[str, Any]) -> None:
     keys["rope_parameters"] = {
         kind: {"rope_type": "default", "rope_theta": getattr(config, key)} for kind, key in _THETAS.items()
@@ -145,7 +139,7 @@ MODERNBERT = Family(
     },
     defaults=_DEFAULTS,
     read=lambda source: _thetas(source) | {"layer_types": _layer_types(source)},
-    resolve=_resolve,
+    resolve=check_even_heads,
     write=_write,
     scratch_fields=lambda fields: {"layer_types": _pattern(3, fields["num_hidden_layers"])},
     special_tokens=BRACKETS,
