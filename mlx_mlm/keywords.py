@@ -70,6 +70,7 @@ class ModelEmbed(ModelHiddenStates, total=False):
     pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None
     normalize: bool | None
     prompt: str | None
+    truncate_dim: int | None
     prompt_name: str | None
     output: PathLike | None
 
@@ -135,6 +136,7 @@ class EvaluateTask(_Reading, total=False):
     tag_names: str | None
     offsets: str | None
     negative_field: str | Sequence[str]
+    truncate_dim: int | None
     question_field: str | None
     window_overlap: int | None
     max_answer_length: int | None
@@ -358,6 +360,8 @@ class Finetune(_Run, total=False):
     pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None
     normalize: bool | None
     prompt: str | None
+    truncate_dim: int | None
+    matryoshka: str | Sequence[str] | None
     query_prompt: str | None
     document_prompt: str | None
     hard_negatives: int

@@ -117,7 +117,7 @@ def _recipe(pretrained: Pretrained, settings: EmbedSettings) -> Recipe:
     own = pretrained.recipe
     if own is None and not settings.pooling:
         log.info("%s does not say how to pool, so each vector is the mean of a text's states.", pretrained.name)
-    recipe = settings.applied_to(own or Recipe())
+    recipe = settings.applied_to(own or Recipe(), pretrained.config.hidden_size)
     own_length = None if settings.max_seq_length else recipe.max_seq_length
     length = own_length or settings.length(pretrained)
     return dataclasses.replace(recipe, max_seq_length=length)

@@ -263,14 +263,25 @@ class PoolingOptions(Settings):
     prompt: str | None = setting(
         None, "Put this before each text, such as 'query: '. Default: the model's.", parse=prompt_text, metavar="TEXT"
     )
+    truncate_dim: int | None = setting(
+        None, "Keep this many numbers of each vector. --normalize scales it again afterwards.", minimum=1
+    )
 
-    def applied_to(self, recipe: Recipe) -> Recipe:
-        """``recipe`` with the pooling and the normalisation that these flags ask for."""
-        return dataclasses.replace(
+    def applied_to(self, recipe: Recipe, hidden_size: int) -> Recipe:
+        """``recipe`` with the pooling, the normalisation and the width that these flags ask for."""
+        if self.pooling and recipe.dense and len(recipe.pooling) > 1:
+            poolings = " and ".join(recipe.pooling)
+            raise MlxMlmError(f"This model's Dense module reads the poolings {poolings}. Leave out --pooling.")
+        whole = dataclasses.replace(
             recipe,
             pooling=[self.pooling] if self.pooling else recipe.pooling,
             normalize=recipe.normalize if self.normalize is None else self.normalize,
+            truncate_dim=None,
         )
+        if self.truncate_dim and self.truncate_dim > (width := whole.width(hidden_size)):
+            raise MlxMlmError(f"--truncate-dim is {self.truncate_dim}, and the vectors have {width} numbers. Lower it.")
+        cut = self.truncate_dim or recipe.truncate_dim
+        return dataclasses.replace(whole, truncate_dim=cut, normalize_cut=bool(cut and self.normalize))
 
 
 @dataclass(frozen=True, kw_only=True)

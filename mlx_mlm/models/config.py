@@ -159,6 +159,17 @@ class ClassifierConfig:
     dropout: float = 0.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class DenseConfig:
+    """A Dense module of sentence-transformers: a linear layer, an activation, and perhaps the input added."""
+
+    in_features: int
+    out_features: int
+    bias: bool = True
+    activation: str = "tanh"  # or identity, sigmoid, relu, gelu or silu
+    use_residual: bool = False
+
+
 # The values that an activation's name may take.
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "relu", "silu", "swish")
 

@@ -156,6 +156,7 @@ class MaskedLM(nn.Module):
     layers: list[Any]
     head: Any
     classifier: Any
+    dense: list[Any]  # an embedder's Dense modules, if it has any
     truncation: float | None = None  # of the initial normal distribution, in standard deviations
     saved_activations: SavedActivations
 

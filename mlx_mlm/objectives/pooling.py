@@ -127,7 +127,10 @@ class Vectors(NamedTuple):
         states = model(self.inputs).astype(mx.float32)
         pooled = [part @ states if part.ndim == 2 else self._maxima(states, part) for part in self.parts]
         vectors = mx.concatenate(pooled, axis=1) if pooled else states
-        return (unit(vectors) if recipe.normalize else vectors)[:, : recipe.truncate_dim]
+        for module in model.dense if recipe.dense else ():
+            vectors = module(vectors)
+        vectors = (unit(vectors) if recipe.normalize else vectors)[:, : recipe.truncate_dim]
+        return unit(vectors) if recipe.normalize_cut else vectors
 
     def _maxima(self, states: mx.array, owners: mx.array) -> mx.array:
         """Max pooling. Tokens that are not pooled go to an extra slot, which is dropped."""

@@ -13,6 +13,7 @@ import numpy as np
 from mlx.utils import tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.models.dense import Dense
 from mlx_mlm.pretrained.arrays import read_arrays, read_bits
 from mlx_mlm.pretrained.carried import Carried
 from mlx_mlm.pretrained.config_files import CONFIG
@@ -55,12 +56,12 @@ class Interpolation:
         self.main = first if first.task == ENCODER != second.task else second
         if first.task != second.task:
             log.info("%s has no masked-LM head, so the result has none.", self.main.name)
+        self.files, self.module_weights = self._sentence_files()  # first, since it loads any Dense modules
         self.parameters = [named_parameters(model.model) for model in (first, second)]
         if "classifier" in second.model:
             self._check_configs(first.model.classifier.config, second.model.classifier.config)
             self._align_labels()
         self.carried = self._carried_pairs()
-        self.files, self.module_weights = self._sentence_files()
         self._warn_if_unrelated()
 
     def error(self, difference: str) -> MlxMlmError:
@@ -70,6 +71,8 @@ class Interpolation:
         """A new model, in which the second has the share ``weight``."""
         main, (ours, theirs) = self.main, self.parameters
         model = build(main.config, main.task, main.config_keys)
+        if "dense" in self.first.model and "dense" in self.second.model:
+            model.dense = [Dense(module.config) for module in self.second.model.dense]
         means = [(name, mean_of(ours[name], theirs[name], weight)) for name in named_parameters(model)]
         model.update(tree_unflatten(means))
         files = dict(self.files)
@@ -79,7 +82,10 @@ class Interpolation:
         carried = dataclasses.replace(main.carried, tensors=tensors, files=files)
         if main.carried.tensors.keys() - tensors.keys():  # Its class had other layers.
             carried = Carried(tensors=tensors, files=files, prefixed=carried.prefixed)
-        return dataclasses.replace(main, model=model, carried=carried)
+        merged = dataclasses.replace(main, model=model, carried=carried)
+        if "dense" in model:
+            merged.recipe = self.second.recipe
+        return merged
 
     def _check_configs(self, first: Any, second: Any) -> None:
         """Settings that only affect training may differ."""
@@ -146,9 +152,11 @@ class Interpolation:
         ours, theirs = (dataclasses.asdict(recipe) if recipe else {} for recipe in recipes)
         if ours.get("pooling") != theirs.get("pooling"):
             raise self.error(f"pool differently: {ours.get('pooling')} and {theirs.get('pooling')}")
+        if ours.get("dense") != theirs.get("dense"):
+            raise self.error("have different Dense modules")
         if different := [name for name in ours if ours[name] != theirs[name]]:
             log.info("The models differ in %s. The result follows %s.", ", ".join(different), second.name)
-        return second.carried.files, {}
+        return {} if theirs.get("dense") else second.carried.files, {}  # With Dense modules, `save` writes all.
 
     def _other_modules(self) -> tuple[Mapping[str, bytes], dict[str, tuple[Tensors, Tensors]]]:
         first, second = self.first, self.second

@@ -23,6 +23,7 @@ from mlx_mlm.ops.dispatch import check_process
 from mlx_mlm.pretrained.carried import Carried, pooler_of, rest_of
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.cross_encoder import follow_cross_encoder
+from mlx_mlm.pretrained.dense_weights import load_dense
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import MASKED_LM, SENTENCES, SEQUENCE
 from mlx_mlm.pretrained.hub import find_model
@@ -74,8 +75,15 @@ class Pretrained:
 
     @functools.cached_property
     def recipe(self) -> Recipe | None:
-        """How a sentence-transformers model makes its vectors. None for any other model."""
-        return SentenceFiles(self.name, self.folder).recipe(self.config.max_length)
+        """How a sentence-transformers model makes its vectors. None for any other model.
+
+        Reading this also gives ``model`` the recipe's Dense modules, so that the two are never used apart.
+        """
+        files = SentenceFiles(self.name, self.folder)
+        recipe = files.recipe(self.config.max_length)
+        if recipe and recipe.dense and "dense" not in self.model:
+            self.model.dense = load_dense(files, recipe.dense, self.config.hidden_size * len(recipe.pooling))
+        return recipe
 
     @functools.cached_property
     def fingerprint(self) -> str:

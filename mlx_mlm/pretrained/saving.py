@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing, write_text
@@ -25,7 +26,7 @@ from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.model_folder import rewriting_model, writing_model
 from mlx_mlm.pretrained.model_names import local_name, located
-from mlx_mlm.pretrained.sentence_files import replace_files
+from mlx_mlm.pretrained.sentence_files import dense_place, recipe_files, replace_files
 from mlx_mlm.pretrained.settings import ConvertSettings
 from mlx_mlm.pretrained.tensor_names import BIAS, as_written
 from mlx_mlm.pretrained.text_files import to_json
@@ -81,11 +82,26 @@ def save(
     for name, text in cross_encoder_files(pretrained).items():
         write_text(folder / name, text)
     replace_files(folder, pretrained.carried.files)
+    if "dense" in model:
+        _save_dense(pretrained, folder, getattr(mx, dtype) if dtype else None)
     write_text(folder / CONFIG, to_json(keys))
 
 
+def _save_dense(pretrained: Pretrained, folder: Path, dtype: mx.Dtype | None) -> None:
+    """In either layout, Dense modules have folders of their own, which the recipe's files name."""
+    assert pretrained.recipe
+    replace_files(folder, recipe_files(pretrained.recipe, pretrained.config.hidden_size))
+    for index, module in enumerate(pretrained.model.dense):
+        with replacing(folder / dense_place(index) / WEIGHTS) as temporary:
+            write_tensors(temporary, dict(tree_flatten(module.parameters())), {"format": "pt"}, dtype)
+
+
+def _without_dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("dense.")}
+
+
 def _mlx_layout(pretrained: Pretrained) -> tuple[dict[str, Tensor], dict[str, str]]:
-    tensors: dict[str, Tensor] = dict(named_parameters(pretrained.model))
+    tensors = _without_dense(named_parameters(pretrained.model))
     tensors |= {CARRIED + name: tensor for name, tensor in pretrained.carried.tensors.items()}
     metadata = {"format": "mlx", LAYOUT_KEY: str(LAYOUT_VERSION), HEAD_KEY: pretrained.task}
     if pretrained.carried.prefixed:
@@ -124,7 +140,7 @@ def _floats(model: MaskedLM, merge: bool) -> dict[str, Tensor]:
             tensors.pop(f"{name}.{part}", None)
         unadapted = functools.partial(dense, module.matrix, module.matrix.dtype)
         tensors[f"{name}.weight"] = module.merged if merge else unadapted
-    return tensors
+    return _without_dense(tensors)
 
 
 def _described(tensor: Tensor, dtype: mx.Dtype | None) -> tuple[str, tuple[int, ...]]:

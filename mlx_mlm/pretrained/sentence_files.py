@@ -11,6 +11,7 @@ from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import replacing
+from mlx_mlm.models.config import DenseConfig
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families.base import BadValue, checked
 from mlx_mlm.pretrained.hub import HubUnavailable, side_file
@@ -26,7 +27,15 @@ _OLD_ENCODER_FILES = tuple(
     for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_ORDER = ("Transformer", "Pooling", "Normalize")
+_WITHOUT_WEIGHTS = ("Transformer", "Pooling", "Normalize")  # in a folder of their own
+_DENSE_ACTIVATIONS = {  # by torch's class
+    "activation.Tanh": "tanh",
+    "linear.Identity": "identity",
+    "activation.Sigmoid": "sigmoid",
+    "activation.ReLU": "relu",
+    "activation.GELU": "gelu",
+    "activation.SiLU": "silu",
+}
 _MAX_MODULES = 32
 CROSS_ENCODER = "CrossEncoder"  # a model_type in MODEL_FILE
 
@@ -42,7 +51,7 @@ def _encoder_values(task: str, output: str, feature: str) -> dict[str, Any]:
 
 _EMBEDDER = _encoder_values("feature-extraction", "last_hidden_state", "token_embeddings")
 _SCORER = _encoder_values("sequence-classification", "logits", "scores")
-_NORMALIZE = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+_ON_THE_VECTOR = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 # Keys of the encoder module that hold arguments for transformers, and the arguments that change no result here.
 _ARGUMENTS = ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")
 _HARMLESS = ("trust_remote_code", "attn_implementation", "add_pooling_layer", "torch_dtype", "dtype", "use_fast")
@@ -84,6 +93,10 @@ class SentenceFiles:
             raise MlxMlmError(f"{path} must list modules, each with a type and the name of a folder. {GET_AGAIN}")
         return [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", kind), place) for kind, place in found]
 
+    @property
+    def dense_places(self) -> list[str]:
+        return [place for kind, place in self.modules if kind == "Dense"]
+
     def _keys(self, *files: str) -> dict[str, Any]:
         """The keys of the first of these files that has any."""
         return next(filter(None, (read_object(path) for file in files if (path := self.find(file)))), {})
@@ -102,23 +115,26 @@ class SentenceFiles:
         if not self.modules:
             return None
         kinds, places = zip(*self.modules, strict=True)
-        if kinds not in (_ORDER, _ORDER[:2]) or places[0]:
+        normalized = kinds[-1] == "Normalize"
+        if kinds != _kinds(len(self.dense_places), normalized) or places[0] or "" in self.dense_places:
             shown = ", ".join(ascii(kind[:80])[1:-1] for kind in kinds)
             raise MlxMlmError(
                 f"{self.name} has the modules {shown}. Only a Transformer in the model's own folder, then Pooling, "
-                "then Normalize or nothing, can be run. Choose another --model, or use sentence-transformers."
+                "then any Dense modules, then Normalize or nothing, can be run. Choose another --model, or use "
+                "sentence-transformers."
             )
         if not (pooling := self._keys(f"{places[1]}/{CONFIG}".lstrip("/"))):
             raise MlxMlmError(f"{self.name} lacks {places[1]}/{CONFIG}, which says how it pools. {GET_AGAIN}")
         encoder, model = self._encoder_keys(limit), self._keys(MODEL_FILE)
-        normalize = self._keys(f"{places[2]}/{CONFIG}") if places[2:] and places[2] else {}
+        normalize = self._keys(f"{places[-1]}/{CONFIG}") if normalized and places[-1] else {}
         with self._explaining():
-            _check_values(normalize, _NORMALIZE)
+            _check_values(normalize, _ON_THE_VECTOR)
             _check_values(model, {"model_type": "SentenceTransformer"})
             return Recipe(
                 pooling=_modes(pooling),
                 include_prompt=checked("include_prompt", pooling.get("include_prompt", True), bool),
-                normalize="Normalize" in kinds,
+                dense=[_dense(self._keys(f"{place}/{CONFIG}"), place) for place in self.dense_places],
+                normalize=normalized,
                 truncate_dim=model.get("truncate_dim") and checked("truncate_dim", model["truncate_dim"], int),
                 similarity_fn_name=str(model.get("similarity_fn_name") or "cosine"),
                 **_text_settings(encoder, _EMBEDDER, limit),
@@ -153,10 +169,44 @@ class SentenceFiles:
             return {}
         names = [MODEL_FILE, MODULES]
         for kind, place in self.modules:
-            wanted = (CONFIG, *(() if kind in _ORDER else _MODULE_WEIGHTS))
+            wanted = (CONFIG, *(() if kind in _WITHOUT_WEIGHTS else _MODULE_WEIGHTS))
             names += [f"{place}/{name}" for name in wanted if place]
         found = {name: read_bytes(path) for name in names if (path := self.find(name))}
         return found | {ENCODER_FILE: to_json(self._encoder_keys(limit)).encode()}
+
+
+def _kinds(dense: int, normalize: bool) -> tuple[str, ...]:
+    return ("Transformer", "Pooling", *["Dense"] * dense, *(["Normalize"] if normalize else []))
+
+
+def _dense(keys: Mapping[str, Any], place: str) -> DenseConfig:
+    _check_values(keys, _ON_THE_VECTOR)
+    named = keys.get("activation_function", "torch.nn.Tanh")
+    classes = {f"torch.nn.modules.{path}": name for path, name in _DENSE_ACTIVATIONS.items()}
+    classes |= {f"torch.nn.{path.partition('.')[2]}": name for path, name in _DENSE_ACTIVATIONS.items()}
+    if not isinstance(named, str) or named not in classes:
+        known = ", ".join(path.partition(".")[2] for path in _DENSE_ACTIVATIONS)
+        raise BadValue(f"activation_function of {place}", named, f"one of torch's {known}")
+    return DenseConfig(
+        in_features=checked(f"in_features of {place}", keys.get("in_features"), int),
+        out_features=checked(f"out_features of {place}", keys.get("out_features"), int),
+        bias=checked(f"bias of {place}", keys.get("bias", True), bool),
+        activation=classes[named],
+        use_residual=checked(f"use_residual of {place}", keys.get("use_residual", False), bool),
+    )
+
+
+def _dense_keys(config: DenseConfig) -> dict[str, Any]:
+    path = next(path for path, name in _DENSE_ACTIVATIONS.items() if name == config.activation)
+    keys = {"in_features": config.in_features, "out_features": config.out_features, "bias": config.bias}
+    # Releases before 5.7 refuse use_residual, even if it is false.
+    residual = {"use_residual": True} if config.use_residual else {}
+    return {**keys, "activation_function": f"torch.nn.modules.{path}", **residual}
+
+
+def dense_place(index: int) -> str:
+    """The folder that :func:`recipe_files` gives a Dense module."""
+    return f"{2 + index}_Dense"
 
 
 def _check_values(keys: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
@@ -198,7 +248,7 @@ def _prompts(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_files(recipe: Recipe, hidden_size: int) -> dict[str, bytes]:
-    """The files for ``recipe``, in the older format, which every release reads."""
+    """The files for ``recipe``, in the older format, which every release reads. Dense modules' weights are not here."""
     pooling: dict[str, Any] = {"word_embedding_dimension": hidden_size}
     if recipe.pooling == [mode for mode in POOLINGS if mode in recipe.pooling]:
         pooling |= {key: mode in recipe.pooling for mode, key in POOLINGS.items()}
@@ -208,11 +258,12 @@ def recipe_files(recipe: Recipe, hidden_size: int) -> dict[str, bytes]:
         pooling["include_prompt"] = False
     modules = [
         {"idx": n, "name": str(n), "path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
-        for n, kind in enumerate(_ORDER[: 2 + recipe.normalize])
+        for n, kind in enumerate(_kinds(len(recipe.dense), recipe.normalize))
     ]
     model = {key: getattr(recipe, key) for key in ("prompts", "default_prompt_name", "similarity_fn_name")}
     texts = {
         f"1_Pooling/{CONFIG}": to_json(pooling),
+        **{f"{dense_place(n)}/{CONFIG}": to_json(_dense_keys(each)) for n, each in enumerate(recipe.dense)},
         ENCODER_FILE: to_json({"max_seq_length": recipe.max_seq_length, "do_lower_case": recipe.lower_case}),
         MODEL_FILE: to_json(model | ({"truncate_dim": recipe.truncate_dim} if recipe.truncate_dim else {})),
         MODULES: json.dumps(modules, indent=2) + "\n",

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import setting
+from mlx_mlm.models.config import DenseConfig
 from mlx_mlm.pretrained.model_names import LocationSettings
 
 # sentence-transformers' poolings, each with its key in older config files. Those concatenate them in this order.
@@ -23,16 +24,23 @@ class Recipe:
 
     pooling: list[str] = field(default_factory=lambda: ["mean"])  # several are concatenated
     include_prompt: bool = True  # in the pooling
+    dense: list[DenseConfig] = field(default_factory=list)  # applied in turn, after the pooling
     normalize: bool = False
     truncate_dim: int | None = None  # The vector is cut to this width, after it is normalised.
+    normalize_cut: bool = False  # It is normalised again after that. No file can say so.
     max_seq_length: int | None = None
     lower_case: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     similarity_fn_name: str = "cosine"
 
+    def __post_init__(self) -> None:
+        """A recipe can be made again from its fields in JSON."""
+        dense = [DenseConfig(**each) if isinstance(each, dict) else each for each in self.dense]
+        object.__setattr__(self, "dense", dense)
+
     def width(self, hidden_size: int) -> int:
-        whole = hidden_size * len(self.pooling)
+        whole = self.dense[-1].out_features if self.dense else hidden_size * len(self.pooling)
         return min(whole, self.truncate_dim or whole)
 
     def prompt(self, *names: str) -> str:

@@ -10,7 +10,7 @@ from mlx_mlm.ops import device
 from mlx_mlm.pretrained.companion_files import with_sentence_files
 from mlx_mlm.pretrained.config_files import CONFIG, read_config
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import SEQUENCE
+from mlx_mlm.pretrained.families.base import ENCODER, SEQUENCE
 from mlx_mlm.pretrained.loading import Pretrained, load_for
 from mlx_mlm.pretrained.matrices import add_adapters, make_plain, quantization_of, quantize_model, targeted
 from mlx_mlm.pretrained.saving import BASE, MODEL_FILES, save, save_peft
@@ -68,6 +68,8 @@ def _frozen(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
             model.head.unfreeze()
         if "classifier" in model:
             model.classifier.unfreeze()
+        for module in model.get("dense", ()):
+            module.unfreeze()
     # Trained embeddings would need the backward pass through every frozen layer.
     if settings.freeze_embeddings or settings.freeze_layers:
         for part in (model.embeddings, *model.layers[: settings.freeze_layers or 0]):
@@ -93,7 +95,9 @@ def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
     named = read_config(folder / CONFIG)
     task = FAMILIES[named[0].model_type].task_named(named[1])
     pretrained = load_for(folder, task, training=True, dropout=settings.dropout)
-    if task != SEQUENCE:  # A cross-encoder's files are written from its prompts.
+    if task == ENCODER:
+        _ = pretrained.recipe  # It loads any Dense modules.
+    elif task != SEQUENCE:  # A cross-encoder's files are written from its prompts.
         with_sentence_files(pretrained)
     if settings.lora_rank:
         origin = read_object(folder / ORIGIN)

@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from mlx_mlm.tasks.base import Task
 
 
+def _sizes(text: str) -> str:
+    """The widths in "256,64", the largest first."""
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) > 32 or not all(part.isdecimal() and int(part) for part in parts):
+        raise ValueError("give up to 32 widths with commas between them, such as 256,128,64")
+    return ",".join(map(str, sorted(set(map(int, parts)), reverse=True)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class EmbedderSettings(PoolingOptions, SimilarityOptions, FinetuneSettings):
     """Learn vectors for texts: from pairs that belong together, from scored pairs, or from plain text."""
@@ -35,6 +43,18 @@ class EmbedderSettings(PoolingOptions, SimilarityOptions, FinetuneSettings):
     )
     normalize: bool | None = redeclared(
         PoolingOptions, "normalize", "The result's vectors have length 1. Default: as the model's have, or else yes."
+    )
+    truncate_dim: int | None = redeclared(
+        PoolingOptions, "truncate_dim", "Use only this many numbers of each vector. Default: as the model does."
+    )
+    matryoshka: str | None = setting(
+        None,
+        "Also train the first numbers of each vector to work alone, at these widths, such as 256,128,64.",
+        aliases=("matryoshka_dims",),
+        parse=_sizes,
+        joined=True,
+        metavar="WIDTHS",
+        group=PoolingOptions.group,
     )
     query_prompt: str | None = redeclared(PoolingOptions, "prompt", "A prompt for anchors alone, kept as 'query'.")
     document_prompt: str | None = redeclared(
@@ -69,6 +89,13 @@ TASK = TaskSpec(
     noun="embedder",
     head=ENCODER,
     recognizes=_has_recipe,
-    eval_settings=("pair_field", "label_field", "annotator", "negative_field"),
-    model_settings=(*declarations(PoolingOptions), "query_prompt", "document_prompt", "hard_negatives", "temperature"),
+    eval_settings=("pair_field", "label_field", "annotator", "negative_field", "truncate_dim"),
+    model_settings=(
+        *declarations(PoolingOptions),
+        "query_prompt",
+        "document_prompt",
+        "hard_negatives",
+        "temperature",
+        "matryoshka",
+    ),
 )

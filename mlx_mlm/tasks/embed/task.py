@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from mlx_mlm.objectives.pooling import Vectors, noise_of, slots_for, unit
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, config_of
-from mlx_mlm.pretrained.sentence_files import SentenceFiles, recipe_files, replace_files
+from mlx_mlm.pretrained.sentence_files import recipe_files, replace_files
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.embed import EmbedderSettings
@@ -46,6 +46,7 @@ class Embedding(Objective):
     """The held-out data decides the metrics, not the training loss. An example has at most ``max_texts`` texts."""
 
     selection_metrics = ("spearman", "mrr")
+    sizes: tuple[int, ...] = ()  # Matryoshka: the shorter widths at which the loss is taken too
 
     def __init__(
         self, model: MaskedLM, recipe: Recipe, max_texts: int, temperature: float, projection: Linear | None = None
@@ -81,6 +82,11 @@ class Embedding(Objective):
             vectors = mx.tanh(self.extras(vectors).astype(mx.float32))
         return gather(unit(vectors), arrays.slots.flatten()).reshape(*arrays.slots.shape, -1)
 
+    def mean_over_sizes(self, loss: Callable[[mx.array], mx.array], directions: mx.array) -> mx.array:
+        """The mean of ``loss`` for the whole vectors and for each shorter width, all at length 1."""
+        shorter = (loss(unit(directions[..., :size])) for size in self.sizes)
+        return sum(shorter, loss(directions)) / (1 + len(self.sizes))
+
     def passes(self, arrays: Arrays) -> list[Pass]:
         return [Pass.of(self.encoder, arrays.vectors.inputs)]
 
@@ -88,37 +94,56 @@ class Embedding(Objective):
         return unit(vectors(self.encoder, self.recipe))
 
     def tally(self, batches: Iterable[Batch]) -> list[tuple[Target, Any]]:
-        """Each example's target; with a scored pair's cosine, or else its vectors in base64."""
+        """Each example's target; with a scored pair's cosine at each width, or else its vectors in base64."""
         found = []
         for batch in batches:
             vectors, targets = batch.arrays
             ends = np.cumsum([len(target.texts) for target in targets])
             per_example = np.split(np.array(self.forward(self._unit_vectors, vectors))[: ends[-1]], ends[:-1])
             found += [
-                (target, b64encode(each.data).decode() if target.score is None else float(each[0] @ each[1]))
+                (target, b64encode(each.data).decode() if target.score is None else self._cosines(each))
                 for target, each in zip(targets, per_example, strict=True)
             ]
         return found
 
+    def _at_each_width(self, vectors: np.ndarray) -> Iterator[np.ndarray]:
+        """``vectors``, which have length 1, and then their shorter forms at length 1."""
+        yield vectors
+        for size in self.sizes:
+            yield vectors[:, :size] / np.maximum(np.linalg.norm(vectors[:, :size], axis=1, keepdims=True), 1e-12)
+
+    def _cosines(self, pair: np.ndarray) -> list[float]:
+        return [float(first @ second) for first, second in self._at_each_width(pair)]
+
     def evaluation(self, tallies: Sequence[Any]) -> dict[str, float]:
+        """The metrics of the whole vectors; and for each shorter width, one such as ``mrr_64``."""
         targets = [Target(*target) for tally in tallies for target, _ in tally]
         results = [result for tally in tallies for _, result in tally]
         if targets[0].score is not None:
-            cosines = np.array(results)
             scores = np.array([target.score for target in targets])
-            return {"loss": float(np.mean((cosines - scores) ** 2)), **correlations(cosines, scores)}
-        vectors = np.frombuffer(b"".join(map(b64decode, results)), np.float32)
-        width = self.recipe.width(self.encoder.config.hidden_size)
-        return retrieval([target.texts for target in targets], vectors.reshape(-1, width), self.temperature)
+            whole, *shorter = (
+                {"loss": float(np.mean((cosines - scores) ** 2)), **correlations(cosines, scores)}
+                for cosines in np.array(results).T
+            )
+        else:
+            width = self.recipe.width(self.encoder.config.hidden_size)
+            vectors = np.frombuffer(b"".join(map(b64decode, results)), np.float32).reshape(-1, width)
+            texts = [target.texts for target in targets]
+            whole, *shorter = (retrieval(texts, each, self.temperature) for each in self._at_each_width(vectors))
+        for size, metrics in zip(self.sizes, shorter, strict=True):
+            whole |= {f"{name}_{size}": metrics[name] for name in self.selection_metrics if name in metrics}
+        return whole
 
 
 class Cosine(Embedding):
     """The squared difference between a pair's cosine and its score."""
 
     def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
-        vectors = self.directions(arrays)
-        errors = (vectors[:, 0] * vectors[:, 1]).sum(axis=-1) - arrays.scores
-        return {"examples": (mx.square(errors) * (arrays.texts[:, 0] != ABSENT)).sum()}
+        def loss(vectors: mx.array) -> mx.array:
+            errors = (vectors[:, 0] * vectors[:, 1]).sum(axis=-1) - arrays.scores
+            return (mx.square(errors) * (arrays.texts[:, 0] != ABSENT)).sum()
+
+        return {"examples": self.mean_over_sizes(loss, self.directions(arrays))}
 
 
 class Contrastive(Embedding, Joint):
@@ -130,7 +155,10 @@ class Contrastive(Embedding, Joint):
         return self.directions(arrays), arrays.texts
 
     def joint_sums(self, values: mx.array, labels: mx.array) -> dict[str, mx.array]:
-        return {"examples": contrastive_loss(values, labels, self.temperature, self.label_smoothing)}
+        def loss(vectors: mx.array) -> mx.array:
+            return contrastive_loss(vectors, labels, self.temperature, self.label_smoothing)
+
+        return {"examples": self.mean_over_sizes(loss, values)}
 
 
 def contrastive_loss(vectors: mx.array, texts: mx.array, temperature: float, smoothing: float = 0.0) -> mx.array:
@@ -198,23 +226,32 @@ class Embed(Finetuning[EmbedderSettings]):
         if is_simcse and settings.dropout is None and not any(rates):
             logger.info("%s has no dropout, which SimCSE needs, so it gets %g.", settings.model, SIMCSE_DROPOUT)
             self.settings = dataclasses.replace(settings, dropout=SIMCSE_DROPOUT)
-        return self.load()
+        pretrained = self.load()
+        _ = pretrained.recipe  # It loads any Dense modules, which are trained too.
+        return pretrained
 
     def resolved(self, pretrained: Pretrained) -> EmbedderSettings:
         """Checkpoints do not store the pooling recipe, so ``resume_state`` does."""
         if "recipe" not in self.resume_state:
             self.resume_state["recipe"] = dataclasses.asdict(self._recipe(pretrained))
-        self.recipe = Recipe(**self.resume_state["recipe"])
+        self.recipe = pretrained.recipe = Recipe(**self.resume_state["recipe"])
+        self.sizes = self._sizes(self.recipe.width(pretrained.config.hidden_size))
         return dataclasses.replace(self.settings, max_seq_length=self.recipe.max_seq_length)
 
+    def _sizes(self, width: int) -> tuple[int, ...]:
+        """The widths of --matryoshka that are below the whole one."""
+        sizes = [int(size) for size in self.settings.matryoshka.split(",")] if self.settings.matryoshka else []
+        if sizes and max(sizes) > width:
+            raise MlxMlmError(f"--matryoshka has the width {max(sizes)}, and the vectors have {width}. Leave it out.")
+        return tuple(size for size in sizes if size < width)
+
     def _recipe(self, pretrained: Pretrained) -> Recipe:
-        settings, limit = self.settings, pretrained.config.max_length
-        own = SentenceFiles(pretrained.name, pretrained.folder).recipe(limit) or Recipe(normalize=True)
+        settings, own = self.settings, pretrained.recipe or Recipe(normalize=True)
         given = {"default": settings.prompt, "query": settings.query_prompt, "document": settings.document_prompt}
         # --prompt is for every text, so it replaces the model's own prompts for queries and documents.
         prompts = own.prompts if settings.prompt is None else dict.fromkeys([*own.prompts, *given], settings.prompt)
         return dataclasses.replace(
-            settings.applied_to(own),
+            settings.applied_to(own, pretrained.config.hidden_size),
             max_seq_length=(None if settings.max_seq_length else own.max_seq_length) or self.row_length(pretrained),
             prompts=prompts | {name: text for name, text in given.items() if text is not None},
             default_prompt_name=own.default_prompt_name if settings.prompt is None else "default",
@@ -273,23 +310,28 @@ class Embed(Finetuning[EmbedderSettings]):
         settings, recipe, config = self.settings, self.recipe, pretrained.config
         max_texts = max(len(example.pieces) for example in data.train.examples)
         if self.loss == "cosine":
-            return Cosine(pretrained.model, recipe, max_texts, settings.temperature)
+            cosine = Cosine(pretrained.model, recipe, max_texts, settings.temperature)
+            cosine.sizes = self.sizes
+            return cosine
         count = min(settings.batch_size, len(data.train))
         if count * (max_texts - 1) < 2:
             advice = "Raise --batch-size" if len(data.train) > 1 else "Give more examples"
             raise MlxMlmError(f"A step of one example has no negatives to learn from. {advice}.")
         projection = None
-        if self.loss == "simcse" and recipe.pooling == ["cls"]:
+        if self.loss == "simcse" and recipe.pooling == ["cls"] and not self.sizes:  # It would mix all the numbers.
             width = recipe.width(config.hidden_size)
             projection = Linear(width, width, bias=True, std=config.initializer_range)
             initialize(projection, settings.seed)
         objective = Contrastive(pretrained.model, recipe, max_texts, settings.temperature, projection)
         objective.label_smoothing = settings.label_smoothing
-        objective.other_memory["similarities"] = 4 * _MATRICES * count * count * (max_texts - 1)
+        objective.sizes = self.sizes
+        matrices = _MATRICES * (1 + len(self.sizes))
+        objective.other_memory["similarities"] = 4 * matrices * count * count * (max_texts - 1)
         return objective
 
     def describe(self) -> str:
-        return _DESCRIPTIONS[self.loss]
+        shorter = f", also at the widths {', '.join(map(str, self.sizes))}" if self.sizes else ""
+        return _DESCRIPTIONS[self.loss] + shorter
 
     def save_beside(self, pretrained: Pretrained, objective: Objective, folder: Path) -> None:
         replace_files(folder, recipe_files(self.recipe, pretrained.config.hidden_size))
