@@ -233,6 +233,7 @@ class Serve(TypedDict, total=False):
     pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None
     normalize: bool | None
     prompt: str | None
+    truncate_dim: int | None
     revision: str | None
     subfolder: str | None
     model: "PathLike | Pretrained"

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.exporting.source import Kind, Source, Weights
-from mlx_mlm.models.config import BertConfig, DebertaConfig, ModernBertConfig
+from mlx_mlm.models.config import BertConfig, DebertaConfig, ModernBertConfig, MPNetConfig, RotaryBertConfig
 from mlx_mlm.models.deberta import distance_rows
 from mlx_mlm.models.layers import LayerNorm
 from mlx_mlm.ops.activation import SYNONYMS
@@ -43,6 +43,7 @@ class Attention(NamedTuple):
     radius: int | None = None  # Only keys at most this far from the query are seen.
     theta: float | None = None  # of rotary positions, which pair number i of a head with number i + size / 2
     distances: Distances | None = None
+    rope_factor: float = 1.0  # Every angle of the rotary positions is divided by it.
 
 
 class Builder(Protocol):
@@ -65,7 +66,7 @@ class Builder(Protocol):
         """Layer normalisation."""
 
     def activation(self, x: Value, name: str) -> Value:
-        """``name`` is gelu, gelu_new (the tanh form), relu, silu or tanh."""
+        """``name`` is gelu, gelu_new (the tanh form), relu, silu, tanh or sigmoid."""
 
     def split(self, x: Value, sizes: Sequence[int]) -> Sequence[Value]:
         """Each vector, cut into parts of these sizes."""
@@ -110,7 +111,12 @@ class _Graph:
     def looked_up(self, embeddings: nn.Module, first_position: int = 0) -> Value:
         """The sum of the rows for each token's id, type and position, of those tables that the model has."""
         builder, source = self.builder, self.source
-        x, positions = builder.tokens(source.weights(embeddings.tokens)), None
+        tokens, positions = source.weights(embeddings.tokens), None
+        has_one_type = "types" in embeddings and not source.takes_types
+        if has_one_type and "positions" not in embeddings and source.kind is not Kind.MASKED_LM:
+            # That type's row can be a part of each token's, since no output matrix is tied to them.
+            return builder.tokens(tokens._replace(weight=tokens.weight + source.weights(embeddings.types).weight[0]))
+        x = builder.tokens(tokens)
         if "positions" in embeddings:
             positions = source.weights(embeddings.positions)
             positions = positions._replace(weight=positions.weight[first_position:])
@@ -133,18 +139,31 @@ def _post_norm_layer(graph: _Graph, x: Value, layer: nn.Module, attention: Atten
     query, key, value = (graph.linear(x, each) for each in (layer.query, layer.key, layer.value))
     attended = graph.linear(graph.builder.attention(query, key, value, attention), layer.attention_out)
     x = graph.norm(graph.builder.add(x, attended), layer.attention_norm)
-    wide = graph.activation(graph.linear(x, layer.mlp_in), layer.config.hidden_act)
+    if "mlp_gate" in layer:
+        gate = graph.activation(graph.linear(x, layer.mlp_gate), layer.config.hidden_act)
+        wide = graph.builder.multiply(gate, graph.linear(x, layer.mlp_up))
+    else:
+        wide = graph.activation(graph.linear(x, layer.mlp_in), layer.config.hidden_act)
     return graph.norm(graph.builder.add(x, graph.linear(wide, layer.mlp_out)), layer.mlp_norm)
 
 
-def _bert(graph: _Graph, model: nn.Module) -> Value:
+def _bert(graph: _Graph, model: nn.Module, **attention: Any) -> Value:
     embeddings = model.embeddings
     x = graph.norm(graph.looked_up(embeddings, model.config.first_position), embeddings.norm)
     if "projection" in embeddings:
         x = graph.linear(x, embeddings.projection)
     for layer in model.stack():
-        x = _post_norm_layer(graph, x, layer, graph.attention())
+        x = _post_norm_layer(graph, x, layer, graph.attention(**attention))
     return x
+
+
+def _mpnet(graph: _Graph, model: nn.Module) -> Value:
+    bias = graph.source.values(model.embeddings.bias(model.config.max_distance).T)
+    return _bert(graph, model, distances=Distances(np.arange(len(bias)), bias=Weights("embeddings.distances", bias)))
+
+
+def _rotary_bert(graph: _Graph, model: nn.Module) -> Value:
+    return _bert(graph, model, theta=model.config.rope_theta, rope_factor=model.config.rope_factor)
 
 
 def _deberta(graph: _Graph, model: nn.Module) -> Value:
@@ -206,6 +225,8 @@ ENCODERS: dict[type, Callable[[_Graph, Any], Value]] = {
     BertConfig: _bert,
     DebertaConfig: _deberta,
     ModernBertConfig: _modernbert,
+    MPNetConfig: _mpnet,
+    RotaryBertConfig: _rotary_bert,
 }
 
 
@@ -225,11 +246,22 @@ def _class_logits(graph: _Graph, x: Value) -> Value:
     return graph.linear(x, classifier.out)
 
 
+def _dense(graph: _Graph, x: Value, module: nn.Module) -> Value:
+    y = graph.linear(x, module.linear)
+    if module.config.activation != "identity":
+        y = graph.activation(y, module.config.activation)
+    if module.config.use_residual:
+        return graph.builder.add(y, graph.linear(x, module.residual) if "residual" in module else x)
+    return y
+
+
 def _embedding(graph: _Graph, states: Value) -> Output:
     builder, recipe = graph.builder, graph.source.recipe
     pooled = [builder.pool(states, mode) for mode in recipe.pooling]
     x = builder.concatenate(pooled) if len(pooled) > 1 else pooled[0]
     whole = graph.source.config.hidden_size * len(pooled)
+    for module in graph.source.model.dense if recipe.dense else ():
+        x, whole = _dense(graph, x, module), module.config.out_features
     if recipe.normalize:
         x = builder.unit(x)
     width = recipe.width(graph.source.config.hidden_size)

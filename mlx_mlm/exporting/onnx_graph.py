@@ -116,7 +116,7 @@ class OnnxBuilder:
                 return op("Mul", op("Mul", x, 0.5), op("Add", op("Tanh", inner), 1.0))
             case "silu":
                 return op("Mul", x, op("Sigmoid", x))
-        return op({"relu": "Relu", "tanh": "Tanh"}[name], x)
+        return op({"relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid"}[name], x)
 
     def split(self, x: str, sizes: Sequence[int]) -> list[str]:
         return self.ops("Split", len(sizes), x, sizes, axis=-1)
@@ -152,7 +152,9 @@ class OnnxBuilder:
         op, shape = self.op, [0, 0, attention.heads, attention.size]
         query, key, value = (op("Transpose", op("Reshape", x, shape), perm=[0, 2, 1, 3]) for x in (query, key, value))
         if attention.theta:
-            query, key = (self._rotated(x, attention.size, attention.theta) for x in (query, key))
+            query, key = (
+                self._rotated(x, attention.size, attention.theta, attention.rope_factor) for x in (query, key)
+            )
         scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
         if attention.distances:
             scores = functools.reduce(self.add, self._disentangled(query, key, shape, attention.distances), scores)
@@ -167,10 +169,10 @@ class OnnxBuilder:
         attended = op("Transpose", op("MatMul", weights, value), perm=[0, 2, 1, 3])
         return op("Reshape", attended, [0, 0, attention.heads * attention.size])
 
-    def _rotated(self, x: str, size: int, theta: float) -> str:
+    def _rotated(self, x: str, size: int, theta: float, factor: float) -> str:
         op = self.op
         frequencies = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
-        angles = op("Mul", op("Unsqueeze", self._float(self._places()), [1]), frequencies)
+        angles = op("Mul", op("Unsqueeze", self._float(self._places()), [1]), frequencies / np.float32(factor))
         cosines, sines = op("Cos", angles), op("Sin", angles)
         swapped = self.concatenate(self.split(x, [size // 2] * 2)[::-1])
         same = op("Mul", x, self.concatenate([cosines, cosines]))

@@ -79,7 +79,7 @@ class Source:
             raise MlxMlmError(f"{name} has a head for {pretrained.task}, which cannot be exported. Use it in mlx-mlm.")
         if kind is Kind.CLASSIFIER and heads.gives_one_score(pretrained.config_keys):
             kind = Kind.RERANKER
-        if kind is Kind.MASKED_LM and pretrained.recipe:
+        if kind in (Kind.MASKED_LM, Kind.EMBEDDER) and pretrained.recipe:  # It loads any Dense modules.
             kind = Kind.EMBEDDER
         return cls(pretrained, kind)
 

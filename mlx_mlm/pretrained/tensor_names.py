@@ -51,13 +51,14 @@ def _with_own_prefix(name: str, family: Family) -> str:
 
 def as_loaded(name: str, tensor: Stored, family: Family) -> Iterator[tuple[str, Stored]]:
     """A file's tensor as transformers holds it once loaded: with the prefix, and in parts if the file joins several."""
-    prefix, module, layer, leaf = _parts(_with_own_prefix(name, family), family)
+    name = _with_own_prefix(name, family)
+    prefix, module, layer, leaf = _parts(name, family)
     names = [with_prefix(f"{prefix}{part.format(layer)}.{leaf}", family) for part in family.in_files.get(module, ())]
-    if len(names) <= 1:
-        yield (names[0] if names else with_prefix(_with_own_prefix(name, family), family)), tensor
+    if len(names) == 1:
+        yield names[0], tensor
         return
-    if not tensor.shape or tensor.shape[0] % len(names):  # It is reported as a tensor of the wrong shape.
-        yield from ((part, tensor) for part in names)
+    if not names or not tensor.shape or tensor.shape[0] % len(names):  # Parts that it cannot give are reported missing.
+        yield with_prefix(name, family), tensor
         return
     rows, *rest = tensor.shape
     rows //= len(names)

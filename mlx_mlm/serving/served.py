@@ -90,7 +90,7 @@ class Embedder:
         tokenizer = pretrained.tokenizer.lower_casing() if recipe.lower_case else pretrained.tokenizer
         self.tokenizing = Tokenizing(tokenizer, recipe.max_seq_length)
         self.width = recipe.width(pretrained.config.hidden_size)
-        self.recipe = dataclasses.replace(recipe, normalize=False, truncate_dim=None)
+        self.recipe = dataclasses.replace(recipe, normalize=False, truncate_dim=None, normalize_cut=False)
         self._forward, self._encode = forward, PromptedEncoder(pretrained.tokenizer, recipe)
         default = _prompt(pretrained, recipe, own)
         self._default = default, self._encode.skipped(default)

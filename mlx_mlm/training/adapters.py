@@ -15,7 +15,7 @@ from mlx_mlm.pretrained.loading import Pretrained, load_for
 from mlx_mlm.pretrained.matrices import add_adapters, make_plain, quantization_of, quantize_model, targeted
 from mlx_mlm.pretrained.saving import BASE, MODEL_FILES, save, save_peft
 from mlx_mlm.pretrained.text_files import read_object, to_json
-from mlx_mlm.tasks.settings import DEFAULT_TARGETS, RunSettings
+from mlx_mlm.tasks.settings import DEFAULT_TARGETS, FinetuneSettings, RunSettings
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
     named = read_config(folder / CONFIG)
     task = FAMILIES[named[0].model_type].task_named(named[1])
     pretrained = load_for(folder, task, training=True, dropout=settings.dropout)
-    if task == ENCODER:
+    if task == ENCODER and isinstance(settings, FinetuneSettings):
         _ = pretrained.recipe  # It loads any Dense modules.
     elif task != SEQUENCE:  # A cross-encoder's files are written from its prompts.
         with_sentence_files(pretrained)

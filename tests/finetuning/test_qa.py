@@ -18,6 +18,7 @@ from mlx_mlm.tasks.qa.reading import reading
 from mlx_mlm.tasks.qa.task import squad_scores
 from tests.support.corpus import SCENES, lines
 from tests.support.runs import Job, assert_same_weights
+from tests.support.tiny import FAMILIES
 
 WHO, WHERE = "who is it", "what is the capital"
 
@@ -134,7 +135,10 @@ def test_a_resumed_run_ends_with_the_weights_and_the_config_of_an_unbroken_one(j
     assert (folder / "config.json").read_text() == (whole.output / "config.json").read_text()
 
 
-def test_checkpoints_go_to_and_from_transformers_with_the_same_answers(tiny, tmp_path):
+# transformers has no class for these two to answer questions.
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("nomic_bert", "gte")])
+def test_checkpoints_go_to_and_from_transformers_with_the_same_answers(family, tiny_of, tmp_path):
+    tiny = tiny_of(family)
     torch.manual_seed(0)
     theirs = transformers.AutoModelForQuestionAnswering.from_pretrained(tiny, initializer_range=0.5)
     theirs.save_pretrained(tmp_path / "theirs")

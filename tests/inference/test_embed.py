@@ -93,13 +93,6 @@ def test_converting_keeps_the_side_files_and_overwriting_drops_stale_ones(embedd
     np.testing.assert_array_equal(embed(TEXTS, model=tmp_path / "mlx"), embed(TEXTS, model=tiny_bert))
 
 
-def test_a_dense_module_is_refused_but_survives_converting(tiny_bert, tmp_path):
-    dense = make_embedder(tiny_bert, tmp_path / "dense", "mean", "Dense")
-    np.testing.assert_array_equal(their_vectors(convert(dense, tmp_path / "hf", to="hf")), their_vectors(dense))
-    with pytest.raises(MlxMlmError, match="the modules Transformer, Pooling, Dense"):
-        embed(TEXTS, model=dense)
-
-
 def test_files_and_json_hold_a_vector_for_each_record_in_order(embedder, tmp_path):
     texts = [*(f"{number} cat" for number in range(2100)), "", 'a "quoted" é']  # more than are held at once
     data = tmp_path / "texts.jsonl"

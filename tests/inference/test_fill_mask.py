@@ -99,7 +99,7 @@ def test_a_target_that_the_model_cannot_spell_is_refused(target, tiny_bert):
 
 def test_a_long_text_is_windowed_around_each_mask(tiny, caplog):
     tokenizer, probabilities = reference(tiny)
-    limit = {"modernbert": 512, "xlm-roberta": 161, "camembert": 161}.get(load(tiny).config.model_type, 160)
+    limit = {"modernbert": 512, "xlm-roberta": 161, "camembert": 161, "gte": 164}.get(load(tiny).config.model_type, 160)
     mask, filler, room = tokenizer.mask_token, " ".join(lines(30)), limit - 2
     text = f"The {mask} {filler} {mask} {filler} {mask}"
     first, *ids, last = tokenizer(text)["input_ids"]

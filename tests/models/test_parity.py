@@ -70,7 +70,7 @@ def test_a_document_of_the_greatest_length_matches(tiny):
     ("family", "rate"),
     [
         *[("bert", rate) for rate in ("hidden_dropout_prob", "attention_probs_dropout_prob")],
-        ("albert", "hidden_dropout_prob"),
+        *[(family, "hidden_dropout_prob") for family in ("albert", "nomic_bert", "gte")],
         *[("distilbert", rate) for rate in ("dropout", "attention_dropout")],
         *[("modernbert", rate) for rate in ("embedding_dropout", "attention_dropout", "mlp_dropout")],
     ],

@@ -23,7 +23,8 @@ RELEASE = "4.57.6"
 PACKAGES = [f"transformers=={RELEASE}", "tokenizers==0.22.*", "huggingface-hub==0.36.*"]
 PACKAGES += ["requests", "urllib3", "certifi", "charset-normalizer", "idna"]
 TEXT = "The cat unhappily sat in Paris, ok. Café {}."
-CASES = [*FAMILIES, "untied-bert", "untied-roberta", "untied-modernbert"]
+KNOWN = [family for family in FAMILIES if family not in ("nomic_bert", "gte")]  # These came with release 5.
+CASES = [*KNOWN, "untied-bert", "untied-roberta", "untied-modernbert"]
 PROGRAM = """
 import json, sys, torch, transformers
 from pathlib import Path

@@ -9,13 +9,14 @@ TEXTS = [*lines(6), "It", "The Cat sat in PARIS."]
 
 
 def make_embedder(encoder, folder, pooling="mean", *after, include_prompt=True, length=24, **model):
-    """``after`` names the modules that follow the pooling."""
+    """``after`` names the modules that follow the pooling. A dict is the arguments of a Dense module."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
     kinds = {"Normalize": modules.Normalize, "Dense": lambda: modules.Dense(32, 8)}
     parts = [modules.Transformer(str(encoder), max_seq_length=length), modules.Pooling(32, pooling, include_prompt)]
-    made = SentenceTransformer(modules=[*parts, *(kinds[name]() for name in after)], device="cpu", **model)
+    parts += [modules.Dense(**each) if isinstance(each, dict) else kinds[each]() for each in after]
+    made = SentenceTransformer(modules=parts, device="cpu", **model)
     made.save(str(folder), create_model_card=False)
     return folder
 

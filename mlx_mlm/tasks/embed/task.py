@@ -191,6 +191,7 @@ _MATRICES = 8  # similarity matrices (anchors, candidates) that the contrastive 
 
 
 class Embed(Finetuning[EmbedderSettings]):
+    sizes: tuple[int, ...] = ()  # see Embedding
     wording = Wording(
         name="fine-tuning as an embedder",
         pipeline_tag="sentence-similarity",

@@ -65,7 +65,7 @@ def assert_trains_as_the_reference(job, dtype, tolerance, caplog):
 @pytest.mark.parametrize("family", [*FAMILIES, "t5"])
 def test_each_family_trains_to_the_losses_of_the_reference(family, corpus, tmp_path, launched, caplog):
     assert_trains_as_the_reference(job_of(family, corpus, tmp_path), "float32", 1e-3, caplog)
-    own = {"t5": ROWS, "deberta-v2": ROWS | NORM}.get(family, FLASH | NORM)
+    own = {"t5": ROWS, "deberta-v2": ROWS | NORM, "mpnet": ROWS | NORM}.get(family, FLASH | NORM)
     assert launched == {"activation", "loss_rows", *own}
 
 
