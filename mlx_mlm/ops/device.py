@@ -42,6 +42,11 @@ def efficient_tokens() -> int:
     return 8192 if on_gpu() else 2048
 
 
+def uses_every_core() -> bool:
+    """Whether other work on the CPU slows a pass down."""
+    return not on_gpu()
+
+
 def typical_flops() -> float:
     """A rough rate of useful FLOPs in training, to size the steps of a timed run. It is assumed, not measured."""
     return 3e12 if on_gpu() else 5e10 * native.thread_count()

@@ -1,14 +1,16 @@
 """Hands inputs from the event loop to the model's thread, which runs those of many requests together."""
 
 import asyncio
-import contextlib
-import queue
+import collections
+import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlx_mlm.common.failures import failures_explained
 from mlx_mlm.ops import device
 
+WAIT_SHARE, MOST_WAIT = 0.25, 0.01  # A pass waits for jobs this share of the last one's time, up to these seconds.
 IDLE_SECONDS = 30  # after which the memory that is cached for the next pass is freed
 
 
@@ -30,18 +32,30 @@ Outcome = tuple[_Job, Sequence[Any] | Exception]
 
 
 class Batcher:
-    """No job waits for others: a pass takes those that came during the pass before it."""
+    """The event loop queues jobs, and the model's thread takes as many as fill a pass.
+
+    A client that has its answer often sends its next request at once. A pass has a fixed cost, so it waits briefly
+    for all the clients. On a GPU it waits for half, and runs while the event loop answers the other half; on a CPU,
+    the two would compete for the cores. A single client never waits.
+    """
 
     def __init__(self) -> None:
         self.tokens = device.efficient_tokens()
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._turns = 1 if device.uses_every_core() else 2
+        self._changed = threading.Condition()  # It guards the rest.
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self._waiting_tokens, self._wanted, self._is_closed = 0, 1, False
 
     async def results(self, work: Work, inputs: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
         """``sizes`` are the inputs' tokens. A large request is queued a part at a time, so others pass in between."""
         results: list[Any] = []
         for part, tokens in self._parts(inputs, sizes):
             future: asyncio.Future[Sequence[Any]] = asyncio.get_running_loop().create_future()
-            self._jobs.put(_Job(work, part, tokens, future))
+            with self._changed:
+                self._waiting.append(_Job(work, part, tokens, future))
+                self._waiting_tokens += tokens
+                if self._is_ready():
+                    self._changed.notify()
             results.extend(await future)
         return results
 
@@ -55,36 +69,46 @@ class Batcher:
         yield inputs[first:], tokens
 
     def close(self) -> None:
-        """Make :meth:`run` return. No job may follow."""
-        self._jobs.put(None)
+        """Make :meth:`run` return."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
 
     def run(self) -> None:
-        """Run jobs until :meth:`close`. MLX's streams belong to threads, so call it where the model was loaded."""
-        while (first := self._next()) is not None:
-            for jobs in self._with_waiting(first):
+        """Run passes until :meth:`close`. MLX's streams belong to threads, so call it where the model was loaded."""
+        answered, seconds = 0, 0.0
+        while not self._is_closed:
+            if not self._wait(answered, min(MOST_WAIT, WAIT_SHARE * seconds)):
+                device.release_memory()
+            began, answered = time.perf_counter(), 0
+            for jobs in self._take():
                 outcomes = _outcomes(jobs)
                 jobs[0].future.get_loop().call_soon_threadsafe(_settle, outcomes)
+                answered += len(jobs)
+            seconds = time.perf_counter() - began
 
-    def _next(self) -> _Job | None:
-        with contextlib.suppress(queue.Empty):
-            return self._jobs.get(timeout=IDLE_SECONDS)
-        device.release_memory()
-        return self._jobs.get()
+    def _is_ready(self) -> bool:
+        return len(self._waiting) >= self._wanted or self._waiting_tokens >= self.tokens or self._is_closed
 
-    def _with_waiting(self, job: _Job) -> list[list[_Job]]:
-        """``job`` and those behind it that fill a pass, grouped by work, without those whose client has left."""
+    def _wait(self, answered: int, seconds: float) -> bool:
+        """Wait up to ``seconds`` for enough jobs, and then for any. False if none comes for a long time."""
+        with self._changed:
+            self._wanted = max(1, (len(self._waiting) + answered) // self._turns)
+            self._changed.wait_for(self._is_ready, seconds)
+            self._wanted = 1
+            return self._changed.wait_for(self._is_ready, IDLE_SECONDS)
+
+    def _take(self) -> list[list[_Job]]:
+        """The jobs that fill a pass, grouped by their work, without those whose client has left."""
         groups: dict[Work, list[_Job]] = {}
         tokens = 0
-        while True:
-            if not job.future.cancelled():
-                groups.setdefault(job.work, []).append(job)
-                tokens += job.tokens
-            if tokens >= self.tokens or self._jobs.empty():
-                break
-            if (following := self._jobs.get()) is None:
-                self.close()
-                break
-            job = following
+        with self._changed:
+            while self._waiting and (not groups or tokens + self._waiting[0].tokens <= self.tokens):
+                job = self._waiting.popleft()
+                self._waiting_tokens -= job.tokens
+                if not job.future.cancelled():
+                    groups.setdefault(job.work, []).append(job)
+                    tokens += job.tokens
         return list(groups.values())
 
 

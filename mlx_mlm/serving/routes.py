@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mlx_mlm import __version__
-from mlx_mlm.data.labelled.examples import Piece
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Texts
 from mlx_mlm.inference.masked_text import MaskedText
@@ -19,8 +18,8 @@ from mlx_mlm.pretrained.cross_encoder import score_function
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN
 from mlx_mlm.serving.batching import Batcher, Work
-from mlx_mlm.serving.bodies import Body, Refusal, Truncation, checked_text
-from mlx_mlm.serving.served import Embedder, Scorer, filling, predicting
+from mlx_mlm.serving.bodies import Body, Refusal, checked_text
+from mlx_mlm.serving.served import Embedder, Prepared, Scorer, filling, predicting, size_of
 from mlx_mlm.serving.settings import ServeSettings
 from mlx_mlm.tasks.base import Finetuning
 from mlx_mlm.tasks.classify.task import sigmoid
@@ -35,9 +34,7 @@ MODEL_PATHS = (*OPENAI_PATHS, "/embed", "/similarity", "/rerank", "/predict", "/
 MAX_FILLS = 100  # top_k, or targets
 MAX_MASKS = 64  # in one text
 MAX_FILLED_CHARACTERS = 20_000_000  # in one answer, where each fill repeats its text
-CUT = Truncation(True, None)
 _SMALL_BODY = 8192  # bytes. A larger one is tokenized on another thread, so that the event loop goes on.
-_CHARACTERS_PER_TOKEN = 4  # to size a text that is tokenized later
 
 
 class Routes:
@@ -72,7 +69,7 @@ class Routes:
         self._model_type = {"embedding": {"pooling": ",".join(embedder.recipe.pooling)}}
         self.posts |= {"/embed": self.embed, "/similarity": self.similarity}
         self.posts |= dict.fromkeys(OPENAI_PATHS, self.openai_embeddings)
-        embedder.vectors(embedder.tokenizing([("a",)], "", CUT), 0)  # The first pass builds the kernels.
+        embedder.vectors([("a",)], 0)  # The first pass builds the kernels.
 
     def _add_scorer(self, forward: Forward) -> None:
         self._scorer = scorer = Scorer(forward, self._settings)
@@ -84,7 +81,7 @@ class Routes:
             self._activation = score_function(self._pretrained)
             rerank: dict[str, Route] = {"/rerank": self.rerank}
             self.posts = rerank | self.posts if self.noun == "reranker" else self.posts | rerank
-        scorer.logits(scorer.tokenizing([("a",)], "", CUT))
+        scorer.logits([("a",)])
 
     def info(self) -> dict[str, Any]:
         settings = self._settings
@@ -106,8 +103,8 @@ class Routes:
         model = {"id": self._pretrained.name, "object": "model", "created": 0, "owned_by": "mlx-mlm"}
         return {"object": "list", "data": [model]}
 
-    async def _run(self, work: Work, pieces: Sequence[Piece]) -> np.ndarray:
-        return np.array(await self._batcher.results(work, pieces, [len(piece.ids) for piece in pieces]))
+    async def _run(self, work: Work, inputs: Sequence[Prepared]) -> list[Any]:
+        return await self._batcher.results(work, inputs, [size_of(each) for each in inputs])
 
     async def _vectors(self, body: Body, name: str, value: Any, *, normalize: bool) -> tuple[np.ndarray, int]:
         """The vectors of texts or lists of token ids, and the number of tokens that were read."""
@@ -118,15 +115,15 @@ class Routes:
         width, truncation = body.count("dimensions", embedder.width, embedder.width), body.truncation()
         prompt, skipped = embedder.prompt(body.get("prompt_name", str))
 
-        def tokenize() -> list[Piece]:
-            of_texts, of_ids = iter(embedder.tokenizing(texts, prompt, truncation)), embedder.tokenizing.of_ids
+        def prepare() -> list[Prepared]:
+            of_texts, of_ids = iter(embedder.tokenizing.prepare(texts, prompt, truncation)), embedder.tokenizing.of_ids
             return [of_ids(each, prompt, truncation) if isinstance(each, list) else next(of_texts) for each in inputs]
 
-        pieces = await _prepared(body, tokenize)
-        vectors = (await self._run(Work(embedder.vectors, (skipped,)), pieces))[:, :width]
+        results = await self._run(Work(embedder.vectors, (skipped,)), await _prepared(body, prepare))
+        vectors = np.array([vector[:width] for vector, _ in results])
         if normalize:
-            vectors = vectors / np.sqrt(np.maximum(np.square(vectors).sum(axis=1, keepdims=True), 1e-24))
-        return np.ascontiguousarray(vectors), sum(len(piece.ids) for piece in pieces)
+            vectors /= np.sqrt(np.maximum(np.square(vectors).sum(axis=1, keepdims=True), 1e-24))
+        return vectors, sum(tokens for _, tokens in results)
 
     def _normalizes(self, body: Body) -> bool:
         """Both APIs give vectors of length 1 by default, whatever the model's own way is."""
@@ -155,8 +152,8 @@ class Routes:
 
     async def _logits(self, body: Body, inputs: Sequence[Texts]) -> np.ndarray:
         scorer, truncation = self._scorer, body.truncation()
-        pieces = await _prepared(body, lambda: scorer.tokenizing(inputs, scorer.prompt, truncation))
-        return await self._run(Work(scorer.logits), pieces)
+        prepared = await _prepared(body, lambda: scorer.tokenizing.prepare(inputs, scorer.prompt, truncation))
+        return np.array(await self._run(Work(scorer.logits), prepared))
 
     async def rerank(self, body: Body) -> Any:
         query, texts = checked_text("query", body.fields.get("query")), body.texts("texts", body.get("texts", list))
@@ -195,10 +192,9 @@ class Routes:
     async def predict_task(self, body: Body) -> Any:
         """A tagger's entities have the keys of transformers' pipeline. Other results are those of ``predict``."""
         inputs, is_batch = _texts_or_pairs(body)
-        sizes = [1 + sum(map(len, texts)) // _CHARACTERS_PER_TOKEN for texts in inputs]
         results = [
             _entities(result) if isinstance(result, Tagged) else dataclasses.asdict(result)
-            for result in await self._batcher.results(self._predict, inputs, sizes)
+            for result in await self._run(self._predict, inputs)
         ]
         return results if is_batch else results[0]
 

@@ -1,4 +1,4 @@
-"""A loaded model as the server uses it. Texts are tokenized for each request, and run for many requests at once."""
+"""A loaded model as the server uses it. Inputs are checked for each request, and run for many requests at once."""
 
 import copy
 import dataclasses
@@ -22,6 +22,16 @@ from mlx_mlm.tasks import PredictSettings
 from mlx_mlm.tasks.base import Finetuning
 from mlx_mlm.tasks.classify.task import _row_logits
 
+CUT = Truncation(allowed=True, side=None)
+Prepared = Piece | Texts  # Texts have their prompt, and are tokenized with the rest of their pass.
+_SHORT_TEXT = 1024  # characters
+_CHARACTERS_PER_TOKEN = 4  # to size a text that is tokenized later
+
+
+def size_of(prepared: Prepared) -> int:
+    """Its tokens, or an estimate."""
+    return len(prepared.ids) if isinstance(prepared, Piece) else 2 + sum(map(len, prepared)) // _CHARACTERS_PER_TOKEN
+
 
 class Tokenizing:
     """Makes pieces of at most ``length`` tokens. It runs no MLX op, so any thread may call it."""
@@ -30,7 +40,22 @@ class Tokenizing:
         self.tokenizer, self.length = tokenizer, length
         self._by_side = {tokenizer.conventions.truncation_side: tokenizer}
 
-    def __call__(self, inputs: Sequence[Texts], prompt: str, truncation: Truncation) -> list[Piece]:
+    def prepare(self, inputs: Sequence[Texts], prompt: str, truncation: Truncation) -> Sequence[Prepared]:
+        """Refuse what is too long. One short input that cannot be refused is left as text, which costs less."""
+        if len(inputs) == 1:
+            texts = (prompt + inputs[0][0], *inputs[0][1:])
+            size = sum(map(len, texts))
+            # An ASCII character gives at most two tokens: itself, and the mark of a word's start.
+            fits = all(map(str.isascii, texts)) and 2 * size + len(self.tokenizer.pair_ids) <= self.length
+            if fits or (truncation == CUT and size <= _SHORT_TEXT):
+                return [texts]
+        return self._encode(inputs, prompt, truncation)
+
+    def pieces(self, prepared: Sequence[Prepared]) -> list[Piece]:
+        found = iter(self._encode([each for each in prepared if not isinstance(each, Piece)], "", CUT))
+        return [each if isinstance(each, Piece) else next(found) for each in prepared]
+
+    def _encode(self, inputs: Sequence[Texts], prompt: str, truncation: Truncation) -> list[Piece]:
         encode = PieceEncoder(self._cutting(truncation.side), self.length, prompt)
         pieces = encode(inputs)
         if encode.cut and not truncation.allowed:
@@ -76,7 +101,7 @@ class Tokenizing:
                 raise self._too_long()
             ids = ids[-room:] if (truncation.side or tokenizer.conventions.truncation_side) == "left" else ids[:room]
         if prompt:  # The prompt's last token may join the text's first.
-            return self([(tokenizer.backend.decode(ids, skip_special_tokens=False),)], prompt, truncation)[0]
+            return self._encode([(tokenizer.backend.decode(ids, skip_special_tokens=False),)], prompt, truncation)[0]
         return Piece(np.array([*prefix, *ids, *suffix], np.int32))
 
 
@@ -104,9 +129,12 @@ class Embedder:
             raise Refusal(422, f'"prompt_name" must name one of the model\'s prompts: {names}.', "prompt_name")
         return self.recipe.prompts[name], self._encode.skipped(self.recipe.prompts[name])
 
-    def vectors(self, pieces: Sequence[Piece], skipped: int) -> Any:
+    def vectors(self, prepared: Sequence[Prepared], skipped: int) -> list[tuple[np.ndarray, int]]:
+        """Each input's vector, and its number of tokens."""
+        pieces = self.tokenizing.pieces(prepared)
         rows = rows_of(pieces, self.tokenizing.tokenizer.pad_id)
-        return np.concatenate([_vectors(self._forward, row, self.recipe, skipped) for row in rows])
+        vectors = (vector for row in rows for vector in _vectors(self._forward, row, self.recipe, skipped))
+        return [(vector, len(piece.ids)) for vector, piece in zip(vectors, pieces, strict=True)]
 
 
 class Scorer:
@@ -117,9 +145,9 @@ class Scorer:
         self.tokenizing = Tokenizing(pretrained.tokenizer, settings.of(PredictSettings).length(pretrained))
         self.prompt, self._forward = pretrained.prompts.prompt(), forward
 
-    def logits(self, pieces: Sequence[Piece]) -> Any:
-        rows = rows_of(pieces, self.tokenizing.tokenizer.pad_id)
-        return np.concatenate([_row_logits(self._forward, row) for row in rows])
+    def logits(self, prepared: Sequence[Prepared]) -> list[np.ndarray]:
+        rows = rows_of(self.tokenizing.pieces(prepared), self.tokenizing.tokenizer.pad_id)
+        return [logits for row in rows for logits in _row_logits(self._forward, row)]
 
 
 def _cast_once(forward: Forward) -> Pretrained:

@@ -42,7 +42,7 @@ def model(monkeypatch):
     def recorded(self, pieces, skipped):
         state.passes.append(len(pieces))
         assert state.free.wait(60)
-        if any(len(piece.ids) == state.fails_at for piece in pieces):
+        if any(len(piece.ids) == state.fails_at for piece in self.tokenizing.pieces(pieces)):
             raise ValueError("Zebulon " + "Quist")
         return vectors(self, pieces, skipped)
 
@@ -106,8 +106,23 @@ def test_a_large_request_lets_others_pass_and_a_client_that_left_costs_nothing(s
         model.free.set()
         assert client.answer(first)[0] == client.answer(small)[0] == 200
         vectors = client.answer(large)[1]
-    assert model.passes[:2] == [1, 10] and model.passes[2:] in ([1, 10, 5], [11, 5])
+    assert model.passes == [1, 10, 1, 10, 5]
     np.testing.assert_allclose(vectors, mlx_mlm.embed(texts, model=embedder), atol=1e-5)
+
+
+def test_a_pass_waits_for_the_clients_of_the_last_one_but_not_for_ever(serving, embedder, model, monkeypatch):
+    monkeypatch.setattr(device, "uses_every_core", lambda: True)
+    monkeypatch.setattr(batching, "WAIT_SHARE", 1e9)
+    for seconds, returns in ((60, True), (0.001, False)):
+        monkeypatch.setattr(batching, "MOST_WAIT", seconds)
+        with serving(embedder) as client:
+            first, waiting = model.busy(client), [model.queued(client, ONE) for _ in range(3)]
+            model.free.set()
+            client.answer(first)
+            if returns:
+                waiting.append(model.queued(client, ONE))
+            assert all(client.answer(each)[0] == 200 for each in waiting)
+        assert model.passes == [1, 3 + returns]
 
 
 def test_on_a_gpu_any_traffic_compiles_few_shapes(serving, embedder, as_on_gpu, monkeypatch):
