@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mlx_mlm import __version__
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Texts
 from mlx_mlm.inference.masked_text import MaskedText
@@ -21,6 +22,7 @@ from mlx_mlm.serving.batching import Batcher, Work
 from mlx_mlm.serving.bodies import Body, Refusal, checked_text
 from mlx_mlm.serving.served import Embedder, Prepared, Scorer, filling, predicting, size_of
 from mlx_mlm.serving.settings import ServeSettings
+from mlx_mlm.tasks import PredictSettings
 from mlx_mlm.tasks.base import Finetuning
 from mlx_mlm.tasks.classify.task import sigmoid
 from mlx_mlm.tasks.finetuned import own_task
@@ -44,10 +46,12 @@ class Routes:
         self._pretrained, self._settings, self._batcher = pretrained, settings, batcher
         self.posts: dict[str, Route] = {}
         task = own_task(pretrained)
+        if task and (flags := settings.embedding_flags()):
+            raise MlxMlmError(f"{pretrained.name} is a {task.noun}. Leave out {flags[0]}, which is for vectors.")
         is_embedder = task is None and pretrained.recipe is not None  # Reading the recipe completes the model.
         forward = Forward(pretrained, settings.dtype)
         self.noun = task.noun if task else "masked LM" if "head" in pretrained.model else "embedder"
-        self._length = pretrained.default_length
+        self._length = settings.of(PredictSettings).length(pretrained)
         self._model_type: dict[str, Any] = {}
         if task is None:
             self._add_embedder(forward)
@@ -58,7 +62,7 @@ class Routes:
             assert issubclass(kind, Finetuning)
             self._predict = Work(predicting(kind, forward, settings))
             self.posts["/predict"] = self.predict_task
-        if "head" in pretrained.model and "classifier" not in pretrained.model:
+        if task is None and "head" in pretrained.model:
             self._fill = filling(forward, settings)
             fill_mask = {"/fill-mask": self.fill_mask}
             self.posts = self.posts | fill_mask if is_embedder else fill_mask | self.posts

@@ -1,8 +1,10 @@
 """``serve``: the model runs on the caller's thread, and HTTP on another."""
 
+import asyncio
 import contextlib
 import dataclasses
 import importlib.util
+import resource
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +19,8 @@ from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.pretrained.model_names import is_folder
 from mlx_mlm.serving.batching import Batcher
 from mlx_mlm.serving.settings import ServeSettings
+
+_MOST_FILES = 10_240  # on macOS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,7 @@ def serve(*, ready: Callable[[Server], object] | None = None, **options: Unpack[
     from mlx_mlm.serving.routes import Routes
 
     access, batcher = Access(settings), Batcher()
+    _allow_connections(1024 + 2 * settings.max_requests)
     with access.listen() as listener, device.working_memory():
         pretrained = _without_path(loaded or load_for(settings.locate(settings.model), None))
         routes = Routes(pretrained, settings, batcher)
@@ -57,17 +62,30 @@ def serve(*, ready: Callable[[Server], object] | None = None, **options: Unpack[
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(handler.stopping.set)
 
-            task = loop.create_task(handler.run(listener))
-            http = thread.submit(loop.run_until_complete, task)
+            http = thread.submit(loop.run_until_complete, handler.run(listener))
             http.add_done_callback(lambda _: batcher.close())
             try:
                 with _stopping_on_signals(stop):
                     if ready:
                         ready(Server(url=url, model=pretrained.name, routes=list(routes.posts), stop=stop))
                     batcher.run()
-            finally:
-                loop.call_soon_threadsafe(task.cancel)
+            except BaseException:
+                loop.call_soon_threadsafe(_cancel_tasks)
+                raise
             http.result()
+
+
+def _cancel_tasks() -> None:
+    """No pass will run again, so no request may wait for one."""
+    for task in asyncio.all_tasks():
+        task.cancel()
+
+
+def _allow_connections(count: int) -> None:
+    """Each is an open file, and macOS starts a program with a limit of 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # The system allows no more.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, count, _MOST_FILES)), hard))
 
 
 def _without_path(pretrained: Pretrained) -> Pretrained:

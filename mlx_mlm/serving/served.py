@@ -11,7 +11,7 @@ from mlx_mlm.data.labelled.examples import Piece, PieceEncoder, PromptedEncoder
 from mlx_mlm.inference.embed import _prompt, _recipe, _vectors
 from mlx_mlm.inference.fill_mask import FilledText, fill_mask
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.inputs import Texts, rows_of
+from mlx_mlm.inference.inputs import Texts, chunks, rows_of
 from mlx_mlm.inference.settings import EmbedSettings
 from mlx_mlm.ops.dispatch import warn_once
 from mlx_mlm.pretrained.loading import Pretrained
@@ -24,6 +24,7 @@ from mlx_mlm.tasks.classify.task import _row_logits
 
 CUT = Truncation(allowed=True, side=None)
 Prepared = Piece | Texts  # Texts have their prompt, and are tokenized with the rest of their pass.
+_TEXTS_AT_ONCE = 64  # in the tokenizer, which keeps all that it cuts off
 _SHORT_TEXT = 1024  # characters
 _CHARACTERS_PER_TOKEN = 4  # to size a text that is tokenized later
 
@@ -57,9 +58,11 @@ class Tokenizing:
 
     def _encode(self, inputs: Sequence[Texts], prompt: str, truncation: Truncation) -> list[Piece]:
         encode = PieceEncoder(self._cutting(truncation.side), self.length, prompt)
-        pieces = encode(inputs)
-        if encode.cut and not truncation.allowed:
-            raise self._too_long()
+        pieces = []
+        for some in chunks(inputs, _TEXTS_AT_ONCE):
+            pieces += encode(some)
+            if encode.cut and not truncation.allowed:
+                raise self._too_long()
         return pieces
 
     def _cutting(self, side: str | None) -> Tokenizer:

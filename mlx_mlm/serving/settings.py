@@ -67,12 +67,20 @@ class ServeSettings(LocationSettings, PoolingOptions, DtypeSettings, LimitOption
     main = ("model", "host", "port", "api_key")
 
     model: str = model_setting(DEFAULT_EMBEDDER)
+    normalize: bool | None = redeclared(
+        PoolingOptions, "normalize", "Scale vectors to length 1, where a request does not say. Default: on."
+    )
     prompt_name: str | None = redeclared(
         EmbedSettings, "prompt_name", "The model's prompt for requests that name none, such as query.", group="Task"
     )
     max_seq_length: int | None = redeclared(
         EmbedSettings, "max_seq_length", "The most tokens of a text. Default: the model's own length.", group="Limits"
     )
+
+    def embedding_flags(self) -> list[str]:
+        """Those that were given, and that mean nothing to a model that gives no vectors."""
+        declared, names = declarations(type(self)), (*declarations(PoolingOptions), "prompt_name")
+        return [declared[name].flag for name in names if getattr(self, name) != declared[name].default]
 
     def of(self, kind: type[S]) -> S:
         """The settings of an inference command, with the values of the flags that ``serve`` shares with it."""

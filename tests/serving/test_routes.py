@@ -139,6 +139,8 @@ def test_a_reranker_sorts_as_a_cross_encoder_does(serving, tiny_bert, tmp_path):
 
 def test_a_tagger_finds_the_entities_of_predict(serving, tiny_bert, tmp_path):
     folder = untrained(tiny_bert, tmp_path, ["O", "B-X", "B-Y"], head=TOKEN)
+    with pytest.raises(mlx_mlm.MlxMlmError, match="Leave out --pooling"), serving(folder, pooling="cls"):
+        pass
     with serving(folder) as client:
         found = InferenceClient(client.url, api_key="none").token_classification(LONG * 9)
     entities = mlx_mlm.predict(LONG * 9, model=folder)[0].entities

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_CHARACTERS_PER_TOKEN = 50  # Real text averages fewer, so a long text can be cut before it is tokenized.
 _BATCH_TEXTS = 4096
+_SPARE_TOKENS = 32  # A word that is cut may get other tokens.
 
 
 class Piece(NamedTuple):
@@ -42,7 +43,7 @@ class PieceEncoder:
         self.length, self.cut = length, 0
         self.unknown = UnknownTokens(tokenizer)
         self._prompt, self._conventions = prompt, tokenizer.conventions
-        self._backend = tokenizer.truncating(length)
+        self._backend, self._whole = tokenizer.truncating(length), tokenizer.backend
 
     def __call__(self, texts: Sequence[tuple[str, ...]]) -> list[Piece]:
         """One piece for each text, or pair of texts."""
@@ -55,13 +56,31 @@ class PieceEncoder:
             raise MlxMlmError(f"A pair needs at least {minimum} tokens. Raise --max-seq-length.")
         for first in range(0, len(texts), _BATCH_TEXTS):
             prompted = [(self._prompt + each[0], *each[1:]) for each in texts[first : first + _BATCH_TEXTS]]
-            batch = [tuple(text[kept] for text in each) for each in prompted]
+            batch = [self._shortened(tuple(text[kept] for text in each)) for each in prompted]
             for encoding in self._backend.encode_batch_fast([each if len(each) > 1 else each[0] for each in batch]):
                 types = encoding.type_ids if self._conventions.token_types else []
                 pieces.append(Piece(np.array(encoding.ids, np.int32), types.index(1) if 1 in types else 0))
                 self.cut += bool(encoding.overflowing)
         self.unknown.add([piece.ids for piece in pieces])
         return pieces
+
+    def _shortened(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        """A long pair, cut to a few times the length. The longer text stays so, since it gets an odd token.
+
+        The tokenizer also pairs every part that it cuts off one text with every part of the other, which can take GBs.
+        """
+        if len(texts) == 1 or min(map(len, texts)) < self.length // 2 or sum(map(len, texts)) < 8 * self.length:
+            return texts
+        encodings = self._whole.encode_batch(list(texts), add_special_tokens=False)
+        longer = int(len(encodings[1]) >= len(encodings[0]))
+        shortened = []
+        for index, (text, encoding) in enumerate(zip(texts, encodings, strict=True)):
+            most = (self.length + _SPARE_TOKENS) * (2 if index == longer else 1)
+            if len(encoding) > most:
+                is_left = self._conventions.truncation_side == "left"
+                text = text[encoding.offsets[-most][0] :] if is_left else text[: encoding.offsets[most][0]]
+            shortened.append(text)
+        return tuple(shortened)
 
     def warn(self) -> None:
         """Say how many pieces were cut since the last time."""
