@@ -70,6 +70,7 @@ class ServeSettings(LocationSettings, PoolingOptions, DtypeSettings, LimitOption
     normalize: bool | None = redeclared(
         PoolingOptions, "normalize", "Scale vectors to length 1, where a request does not say. Default: on."
     )
+    truncate_dim: int | None = redeclared(PoolingOptions, "truncate_dim", "Keep this many numbers of each vector.")
     prompt_name: str | None = redeclared(
         EmbedSettings, "prompt_name", "The model's prompt for requests that name none, such as query.", group="Task"
     )

@@ -11,7 +11,7 @@ from huggingface_hub import InferenceClient
 import mlx_mlm
 from mlx_mlm.pretrained.families.base import TOKEN
 from tests.support.finetuned import untrained
-from tests.support.sentences import their_vectors
+from tests.support.sentences import make_embedder, their_vectors
 
 TEXTS = ["The cat sat.", "I eat pizza in France.", "ok"]
 LONG = "the cat " * 7 + "is not a pizza"
@@ -82,6 +82,13 @@ def test_the_servers_flags_are_the_defaults_of_requests(serving, embedder):
         assert client.call("/embed", {"inputs": LONG, "truncate": False})[0] == 413
         info = client.call("/info")[1]
     assert (info["max_input_length"], info["model_type"]) == (8, {"embedding": {"pooling": "max"}})
+
+
+def test_a_dense_module_is_applied_before_vectors_are_cut(serving, tiny_bert, tmp_path):
+    folder = make_embedder(tiny_bert, tmp_path, "mean", "Dense", "Normalize")
+    with serving(folder, truncate_dim=4, normalize=True) as client:
+        found = client.post("/embed", inputs=TEXTS)
+    assert_close(found, their_vectors(folder, TEXTS, truncate_dim=4, normalize_embeddings=True))
 
 
 def test_a_masked_lm_fills_masks_as_the_pipeline_does(serving, tiny_bert):

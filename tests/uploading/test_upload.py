@@ -11,11 +11,11 @@ from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
 from mlx_mlm.common.settings import TAGGER_KEY
 from mlx_mlm.pretrained.families.base import TOKEN
-from mlx_mlm.pretrained.sentence_files import recipe_files, replace_files
-from mlx_mlm.pretrained.settings import Recipe
+from mlx_mlm.pretrained.sentence_files import replace_files
 from tests.support.checkpoints import copy, edit_json, their_logits
 from tests.support.finetuned import untrained, write_jsonl
 from tests.support.runs import contents
+from tests.support.sentences import make_embedder
 
 REPO = "ann/notes"
 MODEL = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -85,8 +85,8 @@ def test_an_adapter_alone_names_its_base_on_the_hub(base, hub, run, tmp_path):
     assert (card.data.library_name, card.data.base_model) == ("peft", "acme/tiny")
 
 
-def test_an_embedder_keeps_its_modules_and_its_exports(hub, model, tmp_path):
-    replace_files(model, recipe_files(Recipe(pooling=["cls"], max_seq_length=20, prompts={"query": "/q/ "}), 32))
+def test_an_embedder_keeps_its_modules_and_its_exports(hub, tiny_bert, tmp_path):
+    model = make_embedder(tiny_bert, tmp_path / "model", "cls", "Dense", "Normalize", prompts={"query": "/q/ "})
     exports = ["m.gguf", "m.mlpackage/Manifest.json", "onnx/model.onnx", "onnx/model_quantized.onnx"]
     others = ["._m.gguf", "1_Pooling/texts.json", "m.mlpackage/notes.txt", "onnx/check.json"]
     replace_files(model, dict.fromkeys(exports + others, b"{}"))
