@@ -19,6 +19,8 @@ from measuring import Spread
 
 import mlx_mlm
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use to Microsoft.
+
 # Name: its module, and its arguments under --toy. A module is imported only when it is needed.
 BENCHMARKS = {
     "steps": ("steps", "--chemprot chemprot/train.txt --medquad text.txt --only bert-chemprot evaluation tiny-128"),
@@ -40,6 +42,7 @@ BENCHMARKS = {
     "score": ("inference", "pairs.jsonl --sentences 4"),
     "quantized-quality": ("inference", "text.txt --words 200"),
     "quantized-speed": ("inference", "text.txt --words 50 --forms 8bit"),
+    "export": ("exports", "text.txt --masks 20"),
     "tokenize": ("text", "text.txt --cases 0.1 line:0.1 --sample 0.05"),
     "documents": ("documents", "--files 16"),
     "duplicates": ("curating", "text.txt --megabytes 0.1"),

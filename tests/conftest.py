@@ -13,6 +13,8 @@ os.environ["MLX_MLM_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache"
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 # PyTorch's threads wait for each other after every op, which is slow while the other test process has a core.
 os.environ.setdefault("MKL_NUM_THREADS", "1")
+# ONNX Runtime, in Python and in Node, would report its use to Microsoft.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Without bytecode, each process that a test starts spends a third of its start on compiling the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -8,7 +8,7 @@ import mlx_mlm
 from mlx_mlm.cli.options import GroupedCommand, echo, json_option, print_json, settings_options
 from mlx_mlm.common.units import counted, format_size
 from mlx_mlm.data.files import printable
-from mlx_mlm.exporting import ExportSettings
+from mlx_mlm.exporting import ExportSettings, described
 
 
 @click.command("export", cls=GroupedCommand, settings=ExportSettings)
@@ -29,7 +29,7 @@ def export(model: str, dest: str, as_json: bool, **options: Any) -> None:
         size = format_size(file.bytes) if file.bytes >= 2**20 else f"{file.bytes / 2**10:.0f} KB"
         found = "not checked"
         if file.agreement is not None:
-            found = f"{result.measure} {file.agreement:.4f}, relative error {file.error:.1e}"
+            found = f"{described(str(result.measure), file.agreement)}, relative error {file.error:.2g}"
         echo(f"{printable(str(file.path))}: {size}, {found}")
-    echo(result.reason or f"Checked against mlx-mlm on {counted(result.texts, 'text')}.")
+    echo(f"Checked against mlx-mlm on {counted(result.texts, 'text')}." if result.checked else result.reason)
     echo(f"\n{result.usage}")

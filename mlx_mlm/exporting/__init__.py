@@ -27,3 +27,8 @@ class ExportSettings(LocationSettings, ReadOptions):
         path=True,
     )
     overwrite: bool = setting(False, "Replace an earlier export.")
+
+
+def described(measure: str, agreement: float) -> str:
+    """An agreement in words. Every measure but a cosine is a share."""
+    return f"{measure} {agreement:.6f}" if "cosine" in measure else f"{measure} {agreement:.1%}"

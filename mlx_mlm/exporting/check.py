@@ -81,6 +81,7 @@ class Check:
 
     def __init__(self, source: Source, samples: Sequence[Sample]) -> None:
         self.source, self.samples = source, samples
+        self._problem = source.pretrained.config_keys.get("problem_type")
         self._expected = list(self._our_rows())
 
     def _our_rows(self) -> Iterator[np.ndarray]:
@@ -118,16 +119,17 @@ class Check:
         if self.source.kind is Kind.MASKED_LM:  # An offset that all tokens share is no part of the answer.
             pairs = [(ours - ours.mean(1)[:, None], theirs - theirs.mean(1)[:, None]) for ours, theirs in pairs]
         size = np.mean([np.square(ours).mean() for ours, _ in pairs])
+        if self.source.kind in (Kind.CLASSIFIER, Kind.RERANKER) and self._problem != "regression":
+            size = np.maximum(size, 1)  # The logits of a few texts may all be near 0, where little error is no fault.
         error = np.sqrt(np.max([np.square(ours - theirs).mean() for ours, theirs in pairs]) / max(size, 1e-30))
         return Comparison(*self._agreement(pairs), float(error))
 
     def _agreement(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, str]:
-        kind = self.source.kind
+        kind, problem = self.source.kind, self._problem
         if kind is Kind.EMBEDDER:
             ours, theirs = (np.concatenate(side).astype(np.float64) for side in zip(*pairs, strict=True))
             lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
             return min(float(np.min((ours * theirs).sum(axis=1) / lengths)), 1.0), "lowest cosine"
-        problem = self.source.pretrained.config_keys.get("problem_type")
         if kind is Kind.RERANKER or (kind is Kind.CLASSIFIER and problem == "regression"):
             ours, theirs = (np.concatenate(side) for side in zip(*pairs, strict=True))
             same = (ours[:, None] > ours) == (theirs[:, None] > theirs)

@@ -13,7 +13,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.outputs import checked_file, checked_folder, writing_file, writing_folder
 from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.sources import check_sources
-from mlx_mlm.exporting import FORMATS, ExportSettings
+from mlx_mlm.exporting import FORMATS, ExportSettings, described
 from mlx_mlm.exporting.base import Format, NotChecked, Written
 from mlx_mlm.exporting.check import Check, read_check_texts, samples_of
 from mlx_mlm.exporting.source import Source
@@ -74,7 +74,9 @@ def export(model: PathLike, dest: PathLike, **options: Unpack[keywords.Export]) 
                 reason = str(why)
                 continue
             if not error <= written.tolerance:
-                raise _disagreement(name, settings, written, f"{measure}: {agreement:.4f}; error: {error:.2g}")
+                raise _disagreement(
+                    name, settings, written, f"{described(measure, agreement)}, relative error {error:.2g}"
+                )
             files.append(ExportedFile(final, size, agreement, error))
         lowest = None if reason else min(file.agreement or 0.0 for file in files)
         texts = 0 if reason else len(samples)

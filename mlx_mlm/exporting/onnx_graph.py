@@ -69,29 +69,31 @@ class OnnxBuilder:
 
     # Tables and matrices
 
-    def _rows(self, table: Weights, index: str) -> str:
-        return self.op("Gather", self._matrix(table), index)
+    def stored_matrix(self, name: str, values: np.ndarray, *, transposed: bool) -> str:
+        if not transposed:
+            return self.stored(f"{name}.weight", values)
+        if f"{name}.weight" in self._stored:  # A tied table. The runtime transposes it once, when it loads the graph.
+            return self.op("Transpose", f"{name}.weight")
+        return self.stored(f"{name}.transposed", values.T)
 
-    def _matrix(self, table: Weights) -> str:
-        return self.stored(f"{table.name}.weight", table.weight)
+    def matrix(self, layer: Weights, *, transposed: bool = False) -> str:
+        return self.stored_matrix(layer.name, layer.weight, transposed=transposed)
 
-    def _product(self, x: str, layer: Weights) -> str:
-        if f"{layer.name}.weight" in self._stored:  # a tied table, which the runtime transposes once
-            return self.op("MatMul", x, self.op("Transpose", self._matrix(layer)))
-        return self.op("MatMul", x, self.stored(f"{layer.name}.transposed", layer.weight.T))
+    def rows(self, table: Weights, index: str) -> str:
+        return self.op("Gather", self.matrix(table), index)
 
     def linear(self, x: str, layer: Weights) -> str:
-        y = self._product(x, layer)
+        y = self.op("MatMul", x, self.matrix(layer, transposed=True))
         return y if layer.bias is None else self.add(y, self.stored(f"{layer.name}.bias", layer.bias))
 
     def tokens(self, table: Weights) -> str:
-        return self._rows(table, self._ids)
+        return self.rows(table, self._ids)
 
     def types(self, table: Weights) -> str:
-        return self._rows(table, self._input("token_type_ids"))
+        return self.rows(table, self._input("token_type_ids"))
 
     def positions(self, table: Weights) -> str:
-        return self._rows(table, self.op("Mul", self.op("Sub", self._counts(), 1), self._mask))
+        return self.rows(table, self.op("Mul", self.op("Sub", self._counts(), 1), self._mask))
 
     # Arithmetic
 
@@ -129,7 +131,7 @@ class OnnxBuilder:
 
     # Across tokens. Padding may be on either side of a text.
 
-    def _float(self, x: str) -> str:
+    def as_float(self, x: str) -> str:
         return self.op("Cast", x, to=TensorProto.FLOAT)
 
     def _counts(self) -> str:
@@ -138,7 +140,7 @@ class OnnxBuilder:
 
     def _present(self) -> str:
         """(batch, length, 1): 1 for a token, and 0 for padding."""
-        return self.op("Unsqueeze", self._float(self._mask), [2])
+        return self.op("Unsqueeze", self.as_float(self._mask), [2])
 
     def _places(self) -> str:
         """(length,), counting from 0."""
@@ -158,12 +160,12 @@ class OnnxBuilder:
         scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
         if attention.distances:
             scores = functools.reduce(self.add, self._disentangled(query, key, shape, attention.distances), scores)
-        mask = op("Mul", op("Sub", 1.0, op("Unsqueeze", self._float(self._mask), [1, 2])), MASKED)
+        mask = op("Mul", op("Sub", 1.0, op("Unsqueeze", self.as_float(self._mask), [1, 2])), MASKED)
         if attention.radius is not None:
             far = op("Greater", op("Abs", self._distances()), attention.radius)
-            mask = self.add(mask, op("Mul", self._float(far), MASKED))
+            mask = self.add(mask, op("Mul", self.as_float(far), MASKED))
         if attention.distances and attention.distances.bias:
-            bias = self._rows(attention.distances.bias, self._distance_rows(attention.distances))
+            bias = self.rows(attention.distances.bias, self._distance_rows(attention.distances))
             mask = self.add(mask, op("Transpose", bias, perm=[2, 0, 1]))
         weights = op("Softmax", self.add(op("Mul", scores, attention.scale), mask), axis=-1)
         attended = op("Transpose", op("MatMul", weights, value), perm=[0, 2, 1, 3])
@@ -172,7 +174,7 @@ class OnnxBuilder:
     def _rotated(self, x: str, size: int, theta: float, factor: float) -> str:
         op = self.op
         frequencies = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
-        angles = op("Mul", op("Unsqueeze", self._float(self._places()), [1]), frequencies / np.float32(factor))
+        angles = op("Mul", op("Unsqueeze", self.as_float(self._places()), [1]), frequencies / np.float32(factor))
         cosines, sines = op("Cos", angles), op("Sin", angles)
         swapped = self.concatenate(self.split(x, [size // 2] * 2)[::-1])
         same = op("Mul", x, self.concatenate([cosines, cosines]))
@@ -190,7 +192,7 @@ class OnnxBuilder:
         square = op("Concat", op("Shape", query, end=3), op("Shape", self._places()), axis=0)
 
         def scores(x: str, table: Weights, rows: str) -> str:
-            by_head = op("Transpose", op("Reshape", self._matrix(table), shape[1:]), perm=[1, 2, 0])
+            by_head = op("Transpose", op("Reshape", self.matrix(table), shape[1:]), perm=[1, 2, 0])
             return op("GatherElements", op("MatMul", x, by_head), op("Expand", rows, square), axis=3)
 
         if distances.keys:
@@ -206,16 +208,16 @@ class OnnxBuilder:
         return self.op("Gather", padded, self.op("Add", self._places(), after), axis=1)
 
     def pool(self, x: str, mode: str) -> str:
-        op, mask = self.op, self._float(self._mask)
+        op, mask = self.op, self.as_float(self._mask)
         if mode == "max":
             return op(
                 "ReduceMax", self.add(x, op("Mul", op("Sub", 1.0, self._present()), MASKED)), axes=[1], keepdims=0
             )
         if mode in ("cls", "lasttoken"):
             place = 1 if mode == "cls" else op("ReduceSum", self._mask, [1])
-            weights = self.multiply(mask, self._float(op("Equal", self._counts(), place)))
+            weights = self.multiply(mask, self.as_float(op("Equal", self._counts(), place)))
         else:
-            weights = self.multiply(mask, self._float(self._counts())) if mode == "weightedmean" else mask
+            weights = self.multiply(mask, self.as_float(self._counts())) if mode == "weightedmean" else mask
             total = op("Max", op("ReduceSum", weights, [1]), 1.0)
             weights = op("Div", weights, op("Sqrt", total) if mode == "mean_sqrt_len_tokens" else total)
         return op("Squeeze", op("MatMul", op("Unsqueeze", weights, [1]), x), [1])

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -137,8 +138,11 @@ class Source:
     def values(self, array: mx.array) -> np.ndarray:
         return finite(array, self.name)
 
-    def write_side_files(self, folder: Path) -> None:
-        """The config, the tokenizer and any files of sentence-transformers, with no training text or local path."""
+    def write_side_files(self, folder: Path, added: Mapping[str, heads.Keys] | None = None) -> None:
+        """The config, the tokenizer and any files of sentence-transformers, with no training text or local path.
+
+        ``added`` holds more keys for some of those files, by the file's name.
+        """
         pretrained, is_embedder = self.pretrained, self.kind is Kind.EMBEDDER
         task = heads.ENCODER if is_embedder else pretrained.task
         texts = {
@@ -151,5 +155,5 @@ class Source:
             files |= SentenceFiles(pretrained.name, pretrained.folder).contents(self.config.max_length)
         for name, content in files.items():
             if name.endswith(".json") and content.lstrip().startswith(b"{"):
-                files[name] = to_json(shareable_keys(json.loads(content))).encode()
+                files[name] = to_json({**shareable_keys(json.loads(content)), **(added or {}).get(name, {})}).encode()
         replace_files(folder, files | {TOKENIZER: self.tokenizer.backend.to_str().encode()})

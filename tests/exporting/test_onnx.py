@@ -7,7 +7,10 @@ import torch
 import transformers
 
 import mlx_mlm
+from mlx_mlm.pretrained.settings import POOLINGS
+from tests.support.checkpoints import read_json
 from tests.support.exports import HEADS, TEXTS, run_onnx, with_head
+from tests.support.sentences import make_embedder, their_vectors
 from tests.support.tiny import make_tiny
 
 
@@ -27,10 +30,20 @@ def assert_as_transformers(model, folder, *, pairs=False):
 
 
 def test_a_masked_lm_of_every_family_gives_the_logits_of_transformers(tiny, tmp_path):
-    result = mlx_mlm.export(tiny, tmp_path, to="onnx")
-    assert result.checked and result.agreement > 0.99
-    onnx.checker.check_model(tmp_path / "onnx" / "model.onnx", full_check=True)
+    plain, quantized = mlx_mlm.export(tiny, tmp_path, to="onnx", quantize=8).files
+    for file in (plain, quantized):
+        onnx.checker.check_model(file.path, full_check=True)
     assert_as_transformers(transformers.AutoModelForMaskedLM.from_pretrained(tiny).eval(), tmp_path, pairs=True)
+
+    # In 8 bits the logits are close, and a text's do not depend on the rest of its batch.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    (expected,), (alone,) = (
+        run_onnx(tmp_path, tokenizer(TEXTS[:1]), f.path.name)["logits"] for f in (plain, quantized)
+    )
+    in_batch = run_onnx(tmp_path, tokenizer(TEXTS, padding=True, truncation=True), quantized.path.name)["logits"]
+    assert 1e-3 < np.linalg.norm(alone - expected) / np.linalg.norm(expected) < 0.04
+    assert np.linalg.norm(alone - in_batch[0, : len(alone)]) < np.linalg.norm(alone - expected) / 2
+    assert quantized.bytes < 0.8 * plain.bytes
 
 
 @pytest.mark.parametrize(
@@ -58,3 +71,35 @@ def test_debertas_other_options(options, tmp_path):
     folder = make_tiny("deberta-v2", tmp_path / "model", **options)
     mlx_mlm.export(folder, tmp_path / "out")
     assert_as_transformers(transformers.AutoModelForMaskedLM.from_pretrained(folder).eval(), tmp_path / "out")
+
+
+def test_an_embedder_pools_in_the_graph_as_sentence_transformers_does(tiny_bert, tmp_path):
+    model = make_embedder(tiny_bert, tmp_path / "model", list(POOLINGS), "Normalize", truncate_dim=190)
+    assert mlx_mlm.export(model, tmp_path / "out").agreement > 0.99999
+    tokenizer, expected = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), their_vectors(model, TEXTS)
+    for side in ("right", "left"):
+        outputs = run_onnx(tmp_path / "out", tokenizer(TEXTS, padding=True, padding_side=side, truncation=True))
+        np.testing.assert_allclose(outputs["sentence_embedding"], expected, atol=1e-5)
+        assert outputs["last_hidden_state"].shape == (len(TEXTS), 24, 32)
+    for name in ("modules.json", "1_Pooling/config.json"):
+        assert read_json(tmp_path / "out" / name) == read_json(model / name)
+
+
+def test_an_embedder_that_skips_its_prompt_gives_only_states(tiny_bert, tmp_path):
+    model = make_embedder(tiny_bert, tmp_path / "model", include_prompt=False, length=100, prompts={"query": "Is it: "})
+    assert "outputs.last_hidden_state" in mlx_mlm.export(model, tmp_path / "out").usage
+    outputs = run_onnx(tmp_path / "out", transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(TEXTS[:1]))
+    assert outputs.keys() == {"last_hidden_state"}
+    expected = their_vectors(model, TEXTS[0], output_value="token_embeddings")
+    np.testing.assert_allclose(outputs["last_hidden_state"][0], expected, atol=1e-4)
+
+
+def test_weights_beyond_the_limit_of_protobuf_go_in_a_second_file(tiny_bert, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlx_mlm.exporting.to_onnx.MAX_BYTES", 1000)
+    (file,) = mlx_mlm.export(tiny_bert, tmp_path / "out").files
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    graph, weights = ((moved / "onnx" / name).stat().st_size for name in ("model.onnx", "model.onnx_data"))
+    assert graph < weights and file.bytes == graph + weights
+    options = read_json(moved / "config.json")["transformers.js_config"]
+    assert options["use_external_data_format"] == {"model.onnx": True}
+    assert_as_transformers(transformers.AutoModelForMaskedLM.from_pretrained(tiny_bert).eval(), moved)
