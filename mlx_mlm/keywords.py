@@ -33,6 +33,7 @@ class _Reading(TypedDict, total=False):
 
 class ModelFillMask(TypedDict, total=False):
     dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
     top_k: int
     targets: str | Sequence[str]
     joint: bool
@@ -42,6 +43,7 @@ class ModelFillMask(TypedDict, total=False):
 
 class ModelScore(_Reading, total=False):
     dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
     data: PathLike | Sequence[PathLike]
     method: Literal["pll", "pll-word-l2r", "aul", "aula", "crows"]
     per_token: bool
@@ -56,6 +58,7 @@ class Score(ModelScore, total=False):
 
 class ModelHiddenStates(_Reading, total=False):
     dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
     data: PathLike | Sequence[PathLike]
     max_seq_length: int | None
 
@@ -104,6 +107,7 @@ class Predict(ModelPredict, total=False):
 
 class ScorePairs(_Reading, total=False):
     dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
     revision: str | None
     subfolder: str | None
     model: "PathLike | Pretrained"
@@ -116,6 +120,7 @@ class Evaluate(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None
     dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
     revision: str | None
     subfolder: str | None
     model: "PathLike | Pretrained"
@@ -125,6 +130,7 @@ class EvaluateTask(_Reading, total=False):
     max_seq_length: int | None
     batch_size: int | None
     dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
     revision: str | None
     subfolder: str | None
     model: PathLike

@@ -17,7 +17,7 @@ class UnknownTokens:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._unknown_id = tokenizer.unk_id
-        self._others = list(tokenizer.special_ids - {tokenizer.unk_id})
+        self._others = np.array(sorted(tokenizer.special_ids - {tokenizer.unk_id}), int)
         self.unknown = self.tokens = 0
 
     def add(self, texts: Sequence[Sequence[int] | np.ndarray]) -> None:
@@ -25,7 +25,7 @@ class UnknownTokens:
         if texts and self._unknown_id is not None:
             ids = np.concatenate(texts)
             self.unknown += int((ids == self._unknown_id).sum())
-            self.tokens += int(np.isin(ids, self._others, invert=True).sum())
+            self.tokens += int((self._others.searchsorted(ids) == self._others.searchsorted(ids, "right")).sum())
 
     def warn(self) -> None:
         if self.unknown > UNKNOWN_SHARE_TO_WARN * self.tokens:

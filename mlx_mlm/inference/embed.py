@@ -55,7 +55,8 @@ def stream_vectors(
     path = checked_file(settings.output, reads=settings.data, is_ours=_is_vector_file) if settings.output else None
     pretrained = loaded or load_for(settings.locate(settings.model), ENCODER, mapped=True)
     recipe = _recipe(pretrained, settings)
-    forward, encode = Forward(pretrained, settings.dtype), PromptedEncoder(pretrained.tokenizer, recipe)
+    forward = Forward(pretrained, settings.dtype, settings.quantize)
+    encode = PromptedEncoder(pretrained.tokenizer, recipe)
     prompt, width, count = _prompt(pretrained, recipe, settings), recipe.width(pretrained.config.hidden_size), 0
     skipped = encode.skipped(prompt)
     inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
@@ -87,7 +88,7 @@ def hidden_states(
     settings, loaded = settings_and_model(InputSettings, options)
     given = given_texts(texts, settings)
     pretrained = loaded or load_for(settings.locate(settings.model or DEFAULT_MODEL), None, mapped=True)
-    forward = Forward(pretrained, settings.dtype)
+    forward = Forward(pretrained, settings.dtype, settings.quantize)
     encode = PieceEncoder(pretrained.tokenizer, settings.length(pretrained))
     inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
     results: list[np.ndarray] = []

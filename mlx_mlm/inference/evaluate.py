@@ -65,11 +65,16 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
     pretrained = as_masked_lm(settings.locate(loaded or settings.model))
     length = settings.row_length(pretrained.config.max_length)
     documents = load_documents(settings.data, pretrained.tokenizer, settings)
-    return evaluate_documents(pretrained, documents, length, settings.batch_size, settings.dtype)
+    return evaluate_documents(pretrained, documents, length, settings.batch_size, settings.dtype, settings.quantize)
 
 
 def evaluate_documents(
-    pretrained: Pretrained, documents: Documents, length: int, batch_size: int | None, dtype: str = "float32"
+    pretrained: Pretrained,
+    documents: Documents,
+    length: int,
+    batch_size: int | None,
+    dtype: str = "float32",
+    quantize: int | None = None,
 ) -> Evaluation:
     """:func:`evaluate` for text that is read already, in rows of ``length`` tokens."""
     rows = pack(documents, pretrained.tokenizer, length, "documents")
@@ -77,7 +82,7 @@ def evaluate_documents(
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
         check_rows(rows, "this text")
-    forward = Forward(pretrained, dtype)
+    forward = Forward(pretrained, dtype, quantize)
 
     def measure() -> Evaluation:
         if fills_spans:

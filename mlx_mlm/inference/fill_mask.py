@@ -20,7 +20,6 @@ from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch
 from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN, check_sentinels
@@ -68,6 +67,7 @@ def fill_mask(
     max_pieces: int | None = FillMaskSettings.max_pieces,
     beams: int = FillMaskSettings.beams,
     dtype: str = FillMaskSettings.dtype,
+    quantize: int | None = FillMaskSettings.quantize,
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> list[FilledText]:
@@ -76,13 +76,14 @@ def fill_mask(
     Each mask gets its ``top_k`` likeliest ordinary tokens, or else all ``targets``, while the others stay masked.
     ``max_pieces`` lets a mask become a whole word of several tokens. With ``joint``, a search that keeps ``beams``
     candidates fills the masks from left to right, and the k-th fill of every mask belongs to the k-th best sentence.
-    A text that is too long for the model is cut to a window around each mask. ``dtype`` is for matrix products.
+    A text that is too long for the model is cut to a window around each mask. ``dtype`` is for matrix products,
+    and ``quantize=8`` runs the layers in 8 bits.
 
     A T5 model fills each mask with any text of up to ``max_pieces`` tokens, and always jointly.
     """
     target = (targets,) if isinstance(targets, str) else tuple(targets)
     settings = FillMaskSettings(
-        top_k=top_k, target=target, joint=joint, max_pieces=max_pieces, beams=beams, dtype=dtype
+        top_k=top_k, target=target, joint=joint, max_pieces=max_pieces, beams=beams, dtype=dtype, quantize=quantize
     )
     texts = listed_texts(texts)
     for text in (*texts, *settings.target):
@@ -97,7 +98,7 @@ def fill_mask(
     unknown = UnknownTokens(pretrained.tokenizer)
     unknown.add([item.ids for item in masked])
     unknown.warn()
-    forward = Forward(pretrained, settings.dtype)
+    forward = Forward(pretrained, settings.dtype, settings.quantize)
     if fills_spans:
         return _results(masked, _gaps(GapSearch(forward, settings, _window(pretrained)), masked, wanted))
     longest = max((len(word.ids) for masks in wanted for words in masks for word in words), default=settings.max_pieces)
@@ -200,7 +201,7 @@ class _BatchLogits:
     def __call__(self, first: int) -> np.ndarray:
         if self.features.dtype != self.forward.model.dtype:
             self.features = self.forward(features, self.inputs)
-        logits = linear(self.features[self.slots[first : first + LOGIT_ROWS]], *self.forward.vocabulary)
+        logits = self.forward.logits(self.features[self.slots[first : first + LOGIT_ROWS]])
         return shifted(in_numpy(logits), self.forward.pretrained.name)
 
 

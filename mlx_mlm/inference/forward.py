@@ -3,6 +3,8 @@
 import copy
 import functools
 import itertools
+import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,14 +18,17 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, MatrixModule
 from mlx_mlm.ops import device
 from mlx_mlm.ops.compiling import compiles, rounded
-from mlx_mlm.ops.dispatch import warn_once
+from mlx_mlm.ops.dispatch import forward_only, rounded_products, warn_once
 from mlx_mlm.ops.layout import BLOCK, Selection
+from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.loading import Pretrained
+from mlx_mlm.pretrained.matrices import use_integer_products
 
 T = TypeVar("T")
 LENGTHS_TRIED = 12
 FULL = 0.98  # The search for a row length stops once rows are this full.
 SHORTEST_ROW = 32  # when row lengths are rounded for compiling
+_copies_in_8_bits: weakref.WeakKeyDictionary[Pretrained, Any] = weakref.WeakKeyDictionary()
 
 
 class NotFiniteError(MlxMlmError):
@@ -46,11 +51,19 @@ def finite(values: mx.array, name: str, what: str = "values") -> np.ndarray:
 
 
 class Forward:
-    """Runs a model in ``dtype``. If that changes the model, ``model`` is a copy, and ``pretrained`` is untouched."""
+    """Runs a model in ``dtype``, and in 8 bits with ``quantize``.
 
-    def __init__(self, pretrained: Pretrained, dtype: str = "float32") -> None:
+    If that changes the model, ``model`` is a copy, and the one in ``pretrained`` is untouched.
+    """
+
+    def __init__(self, pretrained: Pretrained, dtype: str = "float32", quantize: int | None = None) -> None:
         self.pretrained = pretrained
-        self.model = _computing_in(pretrained.model, getattr(mx, dtype))
+        self._source = _in_8_bits(pretrained) if quantize else pretrained.model
+        self._set_dtype(dtype)
+
+    def _set_dtype(self, dtype: str) -> None:
+        self.model = _computing_in(self._source, device.array_dtype(dtype))
+        self._rounds = self.model.dtype != getattr(mx, dtype)
 
     @functools.cached_property
     def vocabulary(self) -> tuple[mx.array, mx.array | None]:
@@ -60,7 +73,13 @@ class Forward:
     def __call__(self, function: Callable[..., T], arrays: Any, *constants: Any) -> T:
         """``function(arrays, model, *constants)``. Traces are cached by function, so it must not be a closure."""
         model, name = self.model, (function, repr(constants))
-        return self.pretrained.traces.run(name, model, lambda arrays: function(arrays, model, *constants), arrays)
+        with rounded_products(self._rounds):
+            return self.pretrained.traces.run(name, model, lambda arrays: function(arrays, model, *constants), arrays)
+
+    def logits(self, features: mx.array) -> mx.array:
+        """The scores of the whole vocabulary, for each row of ``model.features``."""
+        with forward_only(), rounded_products(self._rounds):
+            return linear(features, *self.vocabulary)
 
     def values(self, function: Callable[..., mx.array], arrays: Any, *constants: Any) -> np.ndarray:
         """Call ``function``, and return its result as float32 in NumPy, checked to be finite."""
@@ -69,14 +88,16 @@ class Forward:
     def without_overflow(self, work: Callable[..., T], *arguments: Any) -> T:
         """``work(*arguments)``. If float16 gives a :class:`NotFiniteError`, this and all later work is in bfloat16."""
         try:
-            return work(*arguments)
+            with rounded_products(self._rounds):
+                return work(*arguments)
         except NotFiniteError:
             if self.model.dtype != mx.float16:
                 raise
         vars(self).pop("vocabulary", None)
         del self.model  # so that two 16-bit copies never exist at once
-        self.model = _computing_in(self.pretrained.model, mx.bfloat16)
-        result = work(*arguments)
+        self._set_dtype("bfloat16")
+        with rounded_products(self._rounds):
+            result = work(*arguments)
         warn_once(
             f"{self.pretrained.name} overflows float16, so the work was done again in bfloat16. "
             "Give --dtype bfloat16 to start with it."
@@ -101,6 +122,23 @@ def _computing_in(model: MaskedLM, dtype: mx.Dtype) -> MaskedLM:
     return model
 
 
+def _in_8_bits(pretrained: Pretrained) -> MaskedLM:
+    """Quantising costs as much as many passes, so the copy is kept for as long as the model has the same arrays."""
+    if kept := _copies_in_8_bits.get(pretrained):
+        source, contents, model = kept
+        if source is pretrained.model and all(_holds(module, values) for module, values in contents):
+            return model
+    model = _sharing_arrays(pretrained.model)
+    use_integer_products(model)
+    contents = [(module, list(module.values())) for module in pretrained.model.modules()]
+    _copies_in_8_bits[pretrained] = pretrained.model, contents, model
+    return model
+
+
+def _holds(module: nn.Module, values: list[Any]) -> bool:
+    return len(module) == len(values) and all(map(operator.is_, module.values(), values))
+
+
 def _sharing_arrays(part: Any) -> Any:
     """A copy of a tree of modules, with the same arrays."""
     if isinstance(part, list):
@@ -108,6 +146,7 @@ def _sharing_arrays(part: Any) -> Any:
     if not isinstance(part, nn.Module):
         return part
     module = copy.copy(part)
+    module._no_grad = set(part._no_grad)
     for key, value in part.items():
         module[key] = _sharing_arrays(value)
     return module

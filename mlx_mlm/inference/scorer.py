@@ -215,7 +215,7 @@ class Scorer:
         self.tokenizer = pretrained.tokenizer
         require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
         length = length_within(settings.max_seq_length, pretrained.config.max_length)
-        self.forward = Forward(pretrained, settings.dtype)
+        self.forward = Forward(pretrained, settings.dtype, settings.quantize)
         self.copier = Copier(settings.method, self.tokenizer, length)
 
     def inspect(self, texts: Iterable[Text]) -> int:

@@ -36,6 +36,13 @@ class DtypeSettings(Settings):
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class PrecisionSettings(DtypeSettings):
+    quantize: int | None = setting(
+        None, "Run the layers in this many bits. On a Linux CPU it is about twice as fast.", choices=(8,)
+    )
+
+
 def length_within(wanted: int | None, limit: int) -> int:
     """Check ``--max-seq-length`` against the model's ``limit``, which is also the default."""
     if wanted and wanted > limit:
@@ -83,7 +90,7 @@ class BatchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(LocationSettings, DtypeSettings, BatchSettings, CorpusSettings):
+class EvalSettings(LocationSettings, PrecisionSettings, BatchSettings, CorpusSettings):
     """Every setting of ``evaluate``."""
 
     model: str = model_setting()
@@ -132,7 +139,7 @@ class MergeSettings(LocationSettings, BatchSettings, CorpusSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FillMaskSettings(LocationSettings, DtypeSettings):
+class FillMaskSettings(LocationSettings, PrecisionSettings):
     model: str = model_setting()
     top_k: int = setting(5, "How many fills to give for each mask.", aliases=("top_k",), minimum=1)
     target: tuple[str, ...] = setting(
@@ -165,7 +172,7 @@ class FillMaskSettings(LocationSettings, DtypeSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(LocationSettings, DtypeSettings, ReadOptions):
+class ScoreSettings(LocationSettings, PrecisionSettings, ReadOptions):
     """Every setting of ``score`` and ``score_pairs``."""
 
     model: str = model_setting()
@@ -207,7 +214,7 @@ class ScoreSettings(LocationSettings, DtypeSettings, ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputSettings(LocationSettings, DtypeSettings, ReadOptions):
+class InputSettings(LocationSettings, PrecisionSettings, ReadOptions):
     """The settings of commands that give one result for each text."""
 
     model: str | None = model_setting(None)

@@ -16,7 +16,6 @@ from mlx_mlm.inference.masked_text import SPACE_MARKS, MaskedText, Word, excerpt
 from mlx_mlm.inference.settings import GAP_PIECES, FillMaskSettings
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.t5 import T5, CachedDecoder
-from mlx_mlm.ops.linear import linear
 from mlx_mlm.pretrained.tokenizer import sentinel_ids
 
 LOGIT_ROWS = 128  # beams whose logits exist at once
@@ -96,7 +95,7 @@ class GapSearch:
         """For each beam, the log-probability of every id to come next."""
         features = decoder.features([self._decoder_ids(beam) for beam in beams])
         for first in range(0, len(beams), LOGIT_ROWS):
-            logits = linear(features[first : first + LOGIT_ROWS], *self.forward.vocabulary)
+            logits = self.forward.logits(features[first : first + LOGIT_ROWS])
             yield from log_softmax(shifted(in_numpy(logits), self.forward.pretrained.name))
 
     def _next(self, pieces: tuple[int, ...], targets: list[Word]) -> np.ndarray:

@@ -5,10 +5,20 @@ import mlx.nn as nn
 
 from mlx_mlm.models.config import BertConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, SavedActivations, recomputed, selected
+from mlx_mlm.models.layers import (
+    Embedding,
+    LayerNorm,
+    Linear,
+    MaskedLM,
+    SavedActivations,
+    each_of,
+    recomputed,
+    selected,
+)
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dropout import Dropout, dropout
+from mlx_mlm.ops.residual import add
 
 
 def _linear(config: BertConfig, inputs: int, outputs: int) -> Linear:
@@ -39,9 +49,9 @@ class Embeddings(nn.Module):
         if self.config.type_vocab_size:
             # All tokens use the same row, so its gradient is a sum and not a scatter.
             types = inputs.types if self.config.type_vocab_size > 1 else None
-            x = x + self.types(mx.zeros(1, mx.int32) if types is None else types)
+            x = add(x, self.types(mx.array([0]) if types is None else types))
         if "positions" in self:
-            x = x + self.positions(inputs.layout.positions(self.config.first_position))
+            x = add(x, self.positions(inputs.layout.positions(self.config.first_position)))
         x = dropout(self.norm(x), Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
         return self.projection(x).astype(mx.float32) if "projection" in self else x
 
@@ -74,16 +84,18 @@ class Layer(nn.Module):
         """``shared`` holds any further inputs of an architecture's attention."""
         config, noise = self.config, inputs.selected_noise
         residual = selected(x, inputs)
-        cast = x.astype(self.key.dtype)
-        projections = [self.query(cast if residual is x else residual), self.key(cast), self.value(cast)]
+        if residual is x:
+            projections = each_of([self.query, self.key, self.value], x)
+        else:
+            projections = [self.query(residual), *each_of([self.key, self.value], x)]
         drop = Dropout.at(self.site, config.attention_probs_dropout_prob, noise)
         attended = self.attend(projections, inputs, drop, *shared)
         rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0
         y = dropout(self.attention_out(attended), Dropout.at(self.site + 1, rate, noise))
-        x = self.attention_norm(residual + y)
+        x = self.attention_norm(add(residual, y))
         y = self.feed_forward(x, noise)
         rate = config.hidden_dropout_prob if config.drop_mlp_output else 0.0
-        return self.mlp_norm(x + dropout(y, Dropout.at(self.site + 2, rate, noise)))
+        return self.mlp_norm(add(x, dropout(y, Dropout.at(self.site + 2, rate, noise))))
 
 
 class Head(nn.Module):

@@ -2,17 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.ops.dispatch import is_forward_only
 from mlx_mlm.ops.dropout import random_bits
 from mlx_mlm.ops.frozen_linear import LowRank, frozen_linear
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.gradients import checkpoint
+from mlx_mlm.ops.integer_linear import integer_linear
 from mlx_mlm.ops.layer_norm import layer_norm
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.ops.matrices import Matrix, Quantized, dense, rows_of
@@ -55,6 +57,7 @@ class Linear(MatrixModule):
         super().__init__(outputs, inputs, std)
         self.dtype = mx.float32
         self.lora_scale = 0.0
+        self.integers = False  # The matrix has 8 bits and no adapter, and the input may be rounded to 8 bits too.
         if bias:
             self.bias = mx.zeros((outputs,))
 
@@ -83,9 +86,19 @@ class Linear(MatrixModule):
         if outputs is not None:
             matrix, bias = rows_of(matrix, outputs), None if bias is None else bias[outputs]
             adapter = None if adapter is None else adapter._replace(b=adapter.b[outputs])
+        if self.integers and isinstance(matrix, Quantized):
+            return integer_linear(x, [(matrix, bias)])[0]
         if isinstance(matrix, Quantized) or adapter is not None:
             return frozen_linear(x, matrix, bias, adapter)
         return linear(x, matrix, bias, frozen="weight" in self._no_grad)
+
+
+def each_of(layers: Sequence[Linear], x: mx.array) -> list[mx.array]:
+    """Several layers' results for one input, which is cast or rounded only once."""
+    x = x.astype(layers[0].dtype)
+    if all(layer.integers for layer in layers):
+        return integer_linear(x, [(cast(Quantized, layer.matrix), layer.get("bias")) for layer in layers])
+    return [layer(x) for layer in layers]
 
 
 class Embedding(MatrixModule):
@@ -117,6 +130,8 @@ def recomputed(function: Callable[..., Any], modules: Sequence[nn.Module], *arra
 
     ``modules`` must hold every parameter that the function uses: any other parameter gets no gradient.
     """
+    if is_forward_only():
+        return function(*arrays)
 
     def with_parameters(parameters: list[dict[str, Any]], *arrays: mx.array) -> Any:
         outer = [module.trainable_parameters() for module in modules]

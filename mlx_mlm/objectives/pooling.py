@@ -11,6 +11,7 @@ from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.ops.compiling import compiles, rounded
 from mlx_mlm.ops.layout import Layout, Selection
+from mlx_mlm.ops.linear import weighted_sums
 from mlx_mlm.pretrained.settings import Recipe
 
 
@@ -55,7 +56,7 @@ class Pooled(NamedTuple):
     def vectors(self, model: MaskedLM) -> mx.array:
         """(slots, width). With "cls" pooling, the last layer computes only the first token of each piece."""
         states = model(self.inputs)
-        return states if self.shares is None else self.shares @ states
+        return states if self.shares is None else weighted_sums(self.shares, states)
 
     def scores(self, model: MaskedLM) -> mx.array:
         """The classifier's outputs, (slots, labels)."""
@@ -125,7 +126,7 @@ class Vectors(NamedTuple):
     def __call__(self, model: MaskedLM, recipe: Recipe) -> mx.array:
         """float32 (slots, width)."""
         states = model(self.inputs).astype(mx.float32)
-        pooled = [part @ states if part.ndim == 2 else self._maxima(states, part) for part in self.parts]
+        pooled = [weighted_sums(part, states) if part.ndim == 2 else self._maxima(states, part) for part in self.parts]
         vectors = mx.concatenate(pooled, axis=1) if pooled else states
         for module in model.dense if recipe.dense else ():
             vectors = module(vectors)

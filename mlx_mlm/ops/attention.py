@@ -118,9 +118,10 @@ def small_case() -> tuple[Layout, Selection, Dropout]:
 
 def _self_check(function: Any) -> list[mx.array]:
     layout, selection, drop = small_case()
-    return with_gradients(
-        lambda *arrays: function(arrays, layout, 2, selection, 3, 100.0, drop), sample(8, 16), sample(24, 32)
-    )
+    arrays = sample(8, 16), sample(24, 32)
+    with dispatch.forward_only():
+        inferred = function(arrays, layout, 2, selection, 3, 100.0, None)
+    return [inferred, *with_gradients(lambda *arrays: function(arrays, layout, 2, selection, 3, 100.0, drop), *arrays)]
 
 
 def _self_check_general(function: Any) -> list[mx.array]:

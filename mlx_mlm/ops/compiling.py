@@ -1,4 +1,4 @@
-"""Forward passes under ``mx.compile``, on devices where that is faster, and rounding of their shapes."""
+"""Forward passes that are traced once and then repeated, where that is faster, and rounding of their shapes."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -6,14 +6,18 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
-from mlx_mlm.ops.dispatch import on_gpu
+from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.dispatch import OPS, backend, forward_only, is_any_switched_off, on_gpu, rounds_products
 
 T = TypeVar("T")
 
 UNCOMPILED_PASSES = 2  # A shape runs uncompiled this many times first, because tracing pays off only if it repeats.
 MAX_TRACES = 32  # MLX keeps a trace for as long as its function, and Metal limits the number of buffers
+MAX_RECORDINGS = 128
+MAX_RECORDED_SIZE = 128  # of any input, which limits the tokens
+MAX_STRUCTURES = 8  # forms of one model, such as with other dtypes or adapters
 
 
 def compiles() -> bool:
@@ -28,37 +32,88 @@ def rounded(size: int, steps: int = 2) -> int:
 
 
 class Traces:
-    """The compiled passes of one model. They hold none of its weights."""
+    """The traced passes of one model. They hold none of its weights.
+
+    A GPU's passes are compiled. With the native kernels, a short text's pass is recorded and replayed, because
+    building its graph in Python would take as long as running it.
+    """
 
     def __init__(self) -> None:
         self._passes: Counter[Hashable] = Counter()
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces: dict[Hashable, _Trace | _Recording] = {}
+        self._structures: list[list[Any]] = []
 
+    @forward_only()
     def run(self, name: Hashable, model: nn.Module, function: Callable[[Any], T], arrays: Any) -> T:
-        """``function(arrays)``, with the weights that ``model`` has now.
+        """``function(arrays)``, with the weights that ``model`` has now. No gradient can be taken of it.
 
         ``arrays`` is a tree of arrays and constants. ``name`` must identify everything else that affects the result.
         """
-        if not compiles():
+        result = self._lazy_result(name, model, function, arrays)
+        if backend() == "native":
+            native.run_kernels(_arrays_in(result))
+        return result
+
+    def _lazy_result(self, name: Hashable, model: nn.Module, function: Callable[[Any], T], arrays: Any) -> T:
+        inputs = _arrays_in(arrays)
+        if not (compiles() or _is_worth_recording(inputs)):
             return function(arrays)
-        weights = model.parameters()
-        key = name, _settings(model), _shapes([weights, arrays])
-        if key not in self._traces:
-            if len(self._traces) >= MAX_TRACES:
+        contents = _Contents(model)
+        if contents.structure not in self._structures:
+            if len(self._structures) >= MAX_STRUCTURES:
                 return function(arrays)
-            self._passes[hash(key)] += 1  # A key is long, and most are never compiled.
+            self._structures.append(contents.structure)
+        key = name, compiles(), rounds_products(), self._structures.index(contents.structure), _shapes(arrays)
+        if key not in self._traces:
+            if len(self._traces) >= (MAX_TRACES if compiles() else MAX_RECORDINGS):
+                return function(arrays)
+            self._passes[hash(key)] += 1  # A key is long, and most are never traced.
             if self._passes[hash(key)] <= UNCOMPILED_PASSES:
                 return function(arrays)
-            self._traces[key] = _Trace()
+            self._traces[key] = _Trace() if compiles() else _Recording()
 
-        def with_weights(given: Any, arrays: Any) -> T:
-            model.update(given)
+        def of_arrays(given: list[mx.array]) -> T:
+            contents.place(given[len(inputs) :])
             try:
-                return function(arrays)
+                return function(_with_arrays(arrays, given))
             finally:
-                model.update(weights)
+                contents.place(contents.weights)
 
-        return self._traces[key](with_weights, weights, arrays)
+        return self._traces[key](of_arrays, [*inputs, *contents.weights])
+
+
+def _is_worth_recording(inputs: list[mx.array]) -> bool:
+    if backend() != "native" or is_any_switched_off() or any(array.size > MAX_RECORDED_SIZE for array in inputs):
+        return False
+    return OPS["linear"].choice().path == "native"
+
+
+class _Contents:
+    """A model's weights, and its ``structure``: all else that a trace depends on, such as shapes and dtypes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.weights: list[mx.array] = []
+        self.structure: list[Any] = []
+        self._places: list[tuple[Any, Any]] = []
+        self._add(model)
+
+    def _add(self, part: Any) -> None:
+        if isinstance(part, nn.Module):
+            self.structure += type(part), vars(part).copy()
+        for key, value in part.items() if isinstance(part, dict) else enumerate(part):
+            if isinstance(value, mx.array):
+                self.weights.append(value)
+                self.structure += key, value.shape, value.dtype
+                self._places.append((part, key))
+            elif isinstance(value, dict | list):
+                self.structure += key, len(value)
+                self._add(value)
+            else:
+                self.structure += key, value
+
+    def place(self, weights: list[mx.array]) -> None:
+        for (part, key), array in zip(self._places, weights, strict=True):
+            part[key] = array
 
 
 class _Trace:
@@ -69,26 +124,44 @@ class _Trace:
         self._running = running
         self._compiled = mx.compile(lambda arrays: running[-1](arrays))
 
-    def __call__(self, function: Callable[..., T], *trees: Any) -> T:
-        def of_arrays(arrays: list[mx.array]) -> T:
-            remaining = iter(arrays)
-            return function(*tree_map(lambda leaf: next(remaining) if isinstance(leaf, mx.array) else leaf, trees))
-
-        self._running.append(of_arrays)
+    def __call__(self, function: Callable[[list[mx.array]], T], arrays: list[mx.array]) -> T:
+        self._running.append(function)
         try:
-            return self._compiled([leaf for leaf in dict(tree_flatten(trees)).values() if isinstance(leaf, mx.array)])
+            return self._compiled(arrays)
         finally:
-            self._running.remove(of_arrays)
+            self._running.remove(function)
 
 
-def _settings(model: nn.Module) -> str:
-    """A model's attributes other than its weights, such as the dtype of its products and its adapters' scale."""
-    public = (
-        (type(module), [item for item in vars(module).items() if not item[0].startswith("_")])
-        for module in model.modules()
-    )
-    return repr(list(public))
+class _Recording:
+    """The same for the native kernels."""
+
+    def __init__(self) -> None:
+        self._graph: Any = None
+        self._result: Any = None  # the result's tree, with an empty array for each of its arrays
+
+    def __call__(self, function: Callable[[list[mx.array]], T], arrays: list[mx.array]) -> T:
+        def flat(placeholders: list[mx.array]) -> list[mx.array]:
+            outputs = _arrays_in(result := function(placeholders))
+            self._result = _with_arrays(result, [mx.array([])] * len(outputs))
+            return outputs
+
+        self._graph = self._graph or native.record(flat, arrays)
+        return _with_arrays(self._result, self._graph.replay(arrays))
 
 
-def _shapes(tree: Any) -> str:
-    return repr(tree_map(lambda leaf: (leaf.shape, leaf.dtype) if isinstance(leaf, mx.array) else leaf, tree))
+def _arrays_in(tree: Any) -> list[mx.array]:
+    if isinstance(tree, dict | list | tuple):
+        return [array for part in (tree.values() if isinstance(tree, dict) else tree) for array in _arrays_in(part)]
+    return [tree] if isinstance(tree, mx.array) else []
+
+
+def _with_arrays(tree: Any, arrays: list[mx.array]) -> Any:
+    """The tree with the first of ``arrays`` in the places of its own."""
+    remaining = iter(arrays)
+    return tree_map(lambda leaf: next(remaining) if isinstance(leaf, mx.array) else leaf, tree)
+
+
+def _shapes(tree: Any) -> Hashable:
+    if isinstance(tree, dict | list | tuple):
+        return type(tree), *map(_shapes, tree.items() if isinstance(tree, dict) else tree)
+    return (tree.shape, tree.dtype) if isinstance(tree, mx.array) else repr(tree)

@@ -30,7 +30,7 @@ def default_dtype(*, allow_float16: bool = False) -> str:
 
 
 def array_dtype(dtype: str) -> mx.Dtype:
-    """The dtype of the arrays in training with products in ``dtype``.
+    """The dtype of the arrays, for products in ``dtype``.
 
     If it differs, the native kernels round the operands themselves, under :func:`rounded_products`.
     """

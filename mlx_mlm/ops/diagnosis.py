@@ -23,8 +23,10 @@ def every_op() -> list[Op]:
         disentangled_attention,
         frozen_linear,
         gather,
+        integer_linear,
         layer_norm,
         masked_loss,
+        residual,
         teacher_loss,
     )
 

@@ -30,6 +30,7 @@ _logged: set[str] = set()
 seconds_choosing = 0.0  # spent so far on building, checking and racing Metal kernels
 _with_backward: ContextVar[bool] = ContextVar("with_backward", default=False)
 _rounds_products: ContextVar[bool] = ContextVar("rounds_products", default=False)
+_forward_only: ContextVar[bool] = ContextVar("forward_only", default=False)
 _run_paths: ContextVar[dict[str, str] | None] = ContextVar("run_paths", default=None)
 # For tests: take a GPU's defaults and build a GPU's graph, on the CPU.
 pretend_gpu = os.environ.get("MLX_MLM_PRETEND_GPU") == "1"
@@ -115,6 +116,10 @@ def reference_path(*names: str) -> Iterator[None]:
         _switched_off.difference_update(added)
 
 
+def is_any_switched_off() -> bool:
+    return bool(_switched_off - {""})
+
+
 @contextmanager
 def with_backward(wanted: bool = True) -> Iterator[None]:
     """Declare that the ops called inside will be differentiated, so that checks and races include the backward pass."""
@@ -144,6 +149,23 @@ def rounded_products(wanted: bool = True) -> Iterator[None]:
 
 def rounds_products() -> bool:
     return _rounds_products.get()
+
+
+@contextmanager
+def forward_only(wanted: bool = True) -> Iterator[None]:
+    """Declare that no gradient will be taken, except within :func:`with_backward`.
+
+    Ops then prepare nothing for a backward pass, and some have other native kernels.
+    """
+    previous = _forward_only.set(wanted)
+    try:
+        yield
+    finally:
+        _forward_only.reset(previous)
+
+
+def is_forward_only() -> bool:
+    return _forward_only.get() and not _with_backward.get()
 
 
 def worth_a_kernel(tokens: int) -> bool:
@@ -264,10 +286,11 @@ class Op:
         return result
 
     def _check(self, self_check: Callable[[Function], Sequence[mx.array]], fast: Function) -> None:
-        results = self_check(fast)
-        with reference_path():
-            for got, expected in zip(results, self_check(self.reference), strict=True):
-                _compare(got, expected)
+        with forward_only(False):
+            results = self_check(fast)
+            with reference_path():
+                for got, expected in zip(results, self_check(self.reference), strict=True):
+                    _compare(got, expected)
 
     def _fall_back(self, path: str, error: Exception) -> Choice:
         if isinstance(error, UnavailableError):

@@ -85,13 +85,14 @@ def _native(x: mx.array, matrix: Matrix, bias: mx.array | None, *factors: mx.arr
 
 
 def _self_check(function: Any) -> list[mx.array]:
-    def run(matrix: Matrix, rows: int) -> list[mx.array]:
-        arrays = sample(rows, 32), sample(7), sample(2, 32), sample(7, 2)
+    def run(matrix: Matrix) -> list[mx.array]:
+        arrays = sample(5, 32), sample(7), sample(2, 32), sample(7, 2)
         return with_gradients(lambda x, *rest: function(x, matrix, *rest), *arrays)
 
-    # The kernel has one path for few rows and another for many.
-    four, eight = (quantize(sample(7, 32), bits, 32) for bits in BITS)
-    return [*run(sample(7, 32), 5), *run(four, 5), *run(eight, 65)]
+    matrices: list[Matrix] = [sample(7, 32), *(quantize(sample(7, 32), bits, 32) for bits in BITS)]
+    with dispatch.forward_only():
+        results = [function(sample(5, 32), matrix, sample(7)) for matrix in matrices]
+    return [*results, *(result for matrix in matrices for result in run(matrix))]
 
 
 _op = Op("frozen_linear", _reference, _self_check, native=_native)

@@ -1,14 +1,23 @@
 """Tools for writing a backward pass by hand, and for recomputing activations in it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
-from mlx_mlm.ops.dispatch import has_backward, with_backward
+from mlx_mlm.ops.dispatch import has_backward, is_forward_only, with_backward
 
-custom_function: Any = mx.custom_function  # MLX's type stubs say that calling one returns `object`.
+
+class _WithoutGradient(functools.partial[Any]):
+    def vjp(self, _function: Callable[..., Any]) -> None:
+        """No gradient will be taken."""
+
+
+def custom_function(function: Callable[..., Any]) -> Any:
+    """``mx.custom_function``, which costs more than a small kernel does, unless no gradient will be taken."""
+    return _WithoutGradient(function) if is_forward_only() else mx.custom_function(function)
 
 
 def as_list(arrays: Any) -> list[mx.array]:

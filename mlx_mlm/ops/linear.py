@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_mlm.ops.cpu import blas, native
-from mlx_mlm.ops.dispatch import Op, rounded_products, sample, warn_once, with_gradients
+from mlx_mlm.ops.dispatch import Op, forward_only, is_forward_only, rounded_products, sample, warn_once, with_gradients
 from mlx_mlm.ops.gradients import custom_function, delay_until
 from mlx_mlm.ops.matrices import native_product, product_dtype
 
@@ -18,6 +18,14 @@ def linear(x: mx.array, weight: mx.array, bias: mx.array | None = None, *, froze
     if _op.choice().path == "reference" and blas.problem:
         warn_once(blas.problem)
     return _op(x, weight, bias, frozen)
+
+
+def weighted_sums(weights: mx.array, x: mx.array) -> mx.array:
+    """``weights @ x``. In inference the native kernel does it, since OpenBLAS's own threads would go on spinning."""
+    if is_forward_only() and weights.dtype == x.dtype == mx.float32 and _op.choice().path == "native":
+        with rounded_products(False):
+            return product(weights, x, False, False)
+    return weights @ x
 
 
 def plain_linear(x: mx.array, weight: mx.array, bias: mx.array | None, frozen: bool = False) -> mx.array:
@@ -54,6 +62,8 @@ def _self_check(function: Any) -> list[mx.array]:
     with rounded_products():  # Small whole numbers are exact in bfloat16.
         results.append(function(sample(7, 19).round(), sample(21, 19).round(), sample(21), False))
     halves = (sample(7, 20).astype(dtype) for dtype in (mx.float16, mx.bfloat16))
+    with forward_only():
+        results.append(function(sample(7, 19), sample(66, 19), sample(66), False))
     return [*results, *(function(sample(5, 20), weight, None, False) for weight in halves)]
 
 

@@ -10,7 +10,8 @@ from mlx_mlm.ops.dispatch import Op, sample
 
 BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128)
-_HALF_CODES = {mx.float16: 16, mx.bfloat16: 17}  # as in narrow.cpp; a quantised matrix's code is its bits
+_HALF_CODES = {mx.float16: 16, mx.bfloat16: 17}  # as in narrow.h; a quantised matrix's code is its bits
+_FLOAT32_CODE = 32
 
 
 class Quantized(NamedTuple):
@@ -73,10 +74,12 @@ def matmul(a: mx.array, b: mx.array) -> mx.array:
 def native_product(x: mx.array, matrix: Matrix, bias: mx.array | None, *, transposed: bool) -> mx.array:
     """``x`` times ``matrix``, transposed if ``transposed``, plus ``bias``; no float32 copy of the matrix is kept."""
     shape = (x.shape[0], matrix.shape[not transposed])
-    if isinstance(matrix, Quantized) or _packs_in_pairs(matrix):
-        arrays, code = _for_kernels(matrix)
+    arrays, code = for_kernels(matrix)
+    if transposed and dispatch.is_forward_only() and not dispatch.rounds_products():
+        return native.run("panel_product", [*arrays, x, bias], [shape], [code])[0]
+    if code != _FLOAT32_CODE:
         return native.run("narrow_product", [*arrays, x, bias], [shape], [code, transposed])[0]
-    return native.run("product", [x, matrix.astype(mx.float32), bias], [shape], [False, transposed])[0]
+    return native.run("product", [x, arrays[0], bias], [shape], [False, transposed])[0]
 
 
 def _packs_in_pairs(matrix: mx.array) -> bool:
@@ -84,12 +87,15 @@ def _packs_in_pairs(matrix: mx.array) -> bool:
     return matrix.dtype in _HALF_CODES and matrix.shape[1] % 2 == 0
 
 
-def _for_kernels(matrix: Matrix) -> tuple[list[mx.array | None], int]:
+def for_kernels(matrix: Matrix) -> tuple[list[mx.array | None], int]:
+    """The words, scales and biases that a native kernel reads, and the code of their format."""
     if isinstance(matrix, Quantized):
         if matrix.scales.shape != matrix.biases.shape or len(matrix.scales) != len(matrix.words):
             raise ValueError(f"Expected scales and biases for {len(matrix.words)} rows, got {matrix.scales.shape}.")
         return [matrix.words, *native.as_float32(matrix.scales, matrix.biases)], matrix.bits
-    return [matrix.view(mx.uint32), None, None], _HALF_CODES[matrix.dtype]
+    if _packs_in_pairs(matrix):
+        return [matrix.view(mx.uint32), None, None], _HALF_CODES[matrix.dtype]
+    return [matrix.astype(mx.float32), None, None], _FLOAT32_CODE
 
 
 def _reference(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
@@ -108,7 +114,7 @@ def _reference(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
 
 
 def _native(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
-    arrays, code = _for_kernels(matrix)
+    arrays, code = for_kernels(matrix)
     return native.run("widen", arrays, [matrix.shape], [code])[0].astype(dtype)
 
 

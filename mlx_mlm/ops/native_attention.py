@@ -1,5 +1,6 @@
 """Calling the attention kernels. cpu/attention.h names their inputs and numbers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from mlx_mlm.ops.block_attention import PLAIN, ScoreOptions
 from mlx_mlm.ops.blocks import columns_of
 from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.dispatch import is_forward_only
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.gradients import as_list, custom_function
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
@@ -36,6 +38,10 @@ def native_attention(
     index, noise = None if selection is None else selection.index, None if dropout is None else dropout.noise
     context = [layout.ends, index, rotations, noise, layout.offsets if positioned else None, None, entries]
     numbers = [*_numbers(heads, size, radius, scoring, dropout), *extra_numbers]
+    if is_forward_only() and dropout is None and scoring.table is None and size % 4 == 0:
+        numbers[3] *= math.log2(math.e)
+        inputs, shape = [*context, None, *native.as_float32(*projections)], (len(projections[0]), heads * size)
+        return native.run("inference_attention", inputs, [shape], numbers)[0].astype(projections[0].dtype)
     return _run(kernel, projections, scoring.table, heads, context, numbers)
 
 
@@ -48,7 +54,7 @@ def native_cross_attention(
 
 
 def _numbers(heads: int, size: int, radius: int | None, scoring: ScoreOptions, dropout: Dropout | None) -> list[float]:
-    scale = np.float32(1) / np.sqrt(np.float32(size)) if scoring.scale is None else scoring.scale
+    scale = float(np.float32(1) / np.sqrt(np.float32(size))) if scoring.scale is None else scoring.scale
     drop = dropout.numbers if dropout else [0, 0, 1]
     return [heads, UNLIMITED if radius is None else radius, scoring.causal, scale, *drop]
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.models.layers import Linear, MaskedLM
+from mlx_mlm.models.layers import Linear, MaskedLM, MatrixModule
 from mlx_mlm.ops.frozen_linear import LowRank
 from mlx_mlm.ops.matrices import BITS, GROUP_SIZES, Quantized, dense, quantize
 from mlx_mlm.pretrained.weight_files import LORA_SCALE_KEY, Listing, damaged
@@ -17,7 +17,8 @@ from mlx_mlm.pretrained.weight_files import LORA_SCALE_KEY, Listing, damaged
 log = logging.getLogger(__name__)
 
 # The tables of positions and types, a classifier and the head's dense layer are small, so they stay floats.
-_QUANTIZED = ("layers.", "decoder_layers.", "embeddings.tokens", "head.decoder")
+_LAYERS = ("layers.", "decoder_layers.")
+_QUANTIZED = (*_LAYERS, "embeddings.tokens", "head.decoder")
 _CROSS_ATTENTION = ("cross_query", "cross_key", "cross_value", "cross_out")
 _GROUPS = {
     "attention": ("query", "key", "value", "qkv", "attention_out", *_CROSS_ATTENTION),
@@ -38,7 +39,7 @@ def quantize_model(model: MaskedLM, bits: int, *, head: bool = True) -> None:
     """A matrix stays in floats if the group size does not divide its rows. ``head=False`` skips the head."""
     width = model.config.hidden_size
     if width % 32:
-        raise MlxMlmError(f"--quantize needs a width that is a multiple of 32, and this model's is {width}. Omit it.")
+        raise _too_narrow(model)
     if present := quantization_of(model):
         if present["bits"] == bits:
             return
@@ -47,11 +48,41 @@ def quantize_model(model: MaskedLM, bits: int, *, head: bool = True) -> None:
     for name, module in model.matrices().items():
         wanted = name.startswith(_QUANTIZED) and (head or not name.startswith("head."))
         if wanted and module.matrix.shape[1] % group_size == 0:
-            values = dense(module.matrix, module.matrix.dtype)
-            if not mx.isfinite(values.astype(mx.float32).sum()):  # quantising would hide it
-                raise MlxMlmError(f"{name} holds NaN or infinity, so the weights are damaged. Choose another model.")
-            module.set_matrix(quantize(values, bits, group_size))
-            mx.eval(module.parameters())
+            _set_quantized(name, module, dense(module.matrix, module.matrix.dtype), bits, group_size)
+
+
+def use_integer_products(model: MaskedLM) -> None:
+    """Put the layers' matrices in 8 bits, with any adapters merged, and let their inputs be rounded too.
+
+    A matrix of 4 bits stays as it is, and so does one whose width is no multiple of 32.
+    """
+    group_size = 32 if model.config.hidden_size % 64 else 64
+    for name, module in model.matrices().items():
+        if not isinstance(module, Linear) or not name.startswith(_LAYERS) or module.bits == 4:
+            continue
+        if (width := module.matrix.shape[1]) % 32:
+            continue
+        if module.bits is None or module.adapter is not None:
+            _set_quantized(name, module, module.merged(), 8, 32 if width % 64 else group_size)
+            module.set_adapter(None)
+        # The kernels read float32, and would otherwise cast these in every pass.
+        module.update({key: module[key].astype(mx.float32) for key in ("scales", "biases", "bias") if key in module})
+        mx.eval(module.parameters())
+        module.integers = True
+    if not any(module.bits for module in model.matrices().values()):
+        raise _too_narrow(model)
+
+
+def _too_narrow(model: MaskedLM) -> MlxMlmError:
+    width = model.config.hidden_size
+    return MlxMlmError(f"--quantize needs a width that is a multiple of 32, and this model's is {width}. Omit it.")
+
+
+def _set_quantized(name: str, module: MatrixModule, values: mx.array, bits: int, group_size: int) -> None:
+    if not mx.isfinite(values.astype(mx.float32).sum()):  # quantising would hide it
+        raise MlxMlmError(f"{name} holds NaN or infinity, so the weights are damaged. Choose another model.")
+    module.set_matrix(quantize(values, bits, group_size))
+    mx.eval(module.parameters())
 
 
 def make_plain(model: MaskedLM) -> None:

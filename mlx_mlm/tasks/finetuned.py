@@ -144,7 +144,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
             f"{given.model} is not fine-tuned for a task. Give --task: one of {', '.join(FINETUNING_TASKS)}."
         )
     kind = settings_of(task)
-    eval_only = ("task", "batch_size", "dtype", "mistakes")
+    eval_only = ("task", "batch_size", "dtype", "quantize", "mistakes")
     chosen = {name: value for name, value in values.items() if value not in (None, ()) and name not in eval_only}
     if unknown := chosen.keys() - declarations(kind).keys():
         raise MlxMlmError(f"--{unknown.pop().replace('_', '-')} means nothing to the task {task}. Leave it out.")
@@ -161,7 +161,7 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
     size = given.batch_size or max(
         1, round(device.efficient_tokens() / (examples.mean_to_peak_tokens * examples.length))
     )
-    forward = Forward(pretrained, given.dtype)
+    forward = Forward(pretrained, given.dtype, given.quantize)
 
     def measure() -> TaskMetrics:
         objective = job.objective(dataclasses.replace(pretrained, model=forward.model), labelled)

@@ -52,8 +52,8 @@ def test_products_get_matrices_that_are_cast_already(jobs, name, monkeypatch):
         return linear(x, weight, *rest, **options)
 
     monkeypatch.setattr(layers, "linear", noting)
-    jobs.run(name, jobs.load(name), dtype="bfloat16")
-    assert seen == {mx.bfloat16}
+    jobs.run(name, jobs.load(name), dtype="float16")
+    assert seen == {mx.float16}
 
 
 def test_the_command_writes_float32_vectors_near_those_of_sentence_transformers(tiny_bert, tmp_path):

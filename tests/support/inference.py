@@ -53,7 +53,7 @@ class Jobs:
 
     def __init__(self, source, root):
         self.source, self.root = source, root
-        (root / "text.txt").write_text("\n".join(lines(8)))
+        (root / "text.txt").write_text("\n".join(lines(9)))
         labelled = [{"text": text, "label": ("B-ONE", "B-TWO")[n % 2]} for n, text in enumerate(TEXTS)]
         (root / "labelled.jsonl").write_text("\n".join(map(json.dumps, labelled)))
 

@@ -105,12 +105,12 @@ class Row(NamedTuple):
         lengths = np.array([len(piece.ids) for piece in pieces], np.int64)
         starts = np.cumsum(lengths) - lengths
         used = int(lengths.sum())
-        padding = (0, (length or used) - used)
+        padding = (length or used) - used
         owners = np.repeat(np.arange(len(pieces)), lengths)
         seconds = starts + np.array([piece.second or len(piece.ids) for piece in pieces], np.int64)
-        ids = np.concatenate([*(piece.ids for piece in pieces), np.full(padding[1], pad_id, np.int32)])
-        types = np.pad(np.arange(used) >= seconds[owners], padding).astype(np.int32)
-        owners = np.pad(owners, padding, constant_values=PADDING)
+        ids = np.concatenate([*(piece.ids for piece in pieces), np.full(padding, pad_id, np.int32)])
+        types = np.concatenate([np.arange(used) >= seconds[owners], np.zeros(padding, np.int32)])
+        owners = np.concatenate([owners, np.full(padding, PADDING)])
         return cls(ids[None], types[None], owners[None], starts, lengths, longest or int(lengths.max(initial=1)))
 
     @property
@@ -132,13 +132,15 @@ class PromptedEncoder:
 
     def skipped(self, prompt: str) -> int:
         """How many tokens at the start of a piece the pooling leaves out."""
+        if not prompt:
+            return 0
         size = len(self([""], prompt)[0].ids)
         if size >= self._encode.length:
             raise MlxMlmError(
                 f"The prompt fills all {self._encode.length} tokens that are read. "
                 "Shorten it, or raise --max-seq-length."
             )
-        return size - bool(self._tokenizer.suffix) if prompt and not self._recipe.include_prompt else 0
+        return size - bool(self._tokenizer.suffix) if not self._recipe.include_prompt else 0
 
 
 # Rows are padded to a few lengths, so that few graphs are compiled. These are in standard deviations from a batch's

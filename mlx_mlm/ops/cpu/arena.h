@@ -9,10 +9,12 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <utility>
 
 class Arena {
  public:
-  static constexpr size_t GRAIN = 4096;  // Sizes are multiples of it.
+  static constexpr size_t GRAIN = 4096;    // Sizes are multiples of it.
+  static constexpr size_t KEPT = 4 << 20;  // Enough for a short text, whose every call would otherwise clear pages.
 
   // Address space only. If the system refuses even that, take() always fails.
   Arena() {
@@ -20,7 +22,8 @@ class Arena {
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return;
     madvise(start, size, MADV_HUGEPAGE);
-    gaps_[static_cast<char*>(start)] = size;
+    first_ = static_cast<char*>(start);
+    gaps_[first_] = size;
   }
 
   char* take(size_t size) {
@@ -35,6 +38,7 @@ class Arena {
 
   void give(char* start, size_t size) {
     const std::lock_guard lock(mutex_);
+    freed_more_ |= start + size > first_ + KEPT;
     auto next = gaps_.lower_bound(start);
     if (next != gaps_.end() && next->first == start + size) {
       size += next->second;
@@ -46,17 +50,21 @@ class Arena {
       gaps_[start] = size;
   }
 
-  // Hands the pages of every gap back to the system.
+  // Hands the pages of every gap back to the system, except in the first KEPT bytes.
   void release() {
     const std::lock_guard lock(mutex_);
+    if (!std::exchange(freed_more_, false)) return;
     const uintptr_t page = sysconf(_SC_PAGESIZE);
     for (const auto& [start, size] : gaps_) {
-      const uintptr_t from = (uintptr_t(start) + page - 1) & -page, to = (uintptr_t(start) + size) & -page;
+      const uintptr_t from = (uintptr_t(std::max(start, first_ + KEPT)) + page - 1) & -page;
+      const uintptr_t to = (uintptr_t(start) + size) & -page;
       if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
     }
   }
 
  private:
   std::mutex mutex_;
+  char* first_ = nullptr;
+  bool freed_more_ = false;  // than the first KEPT bytes, since the last release
   std::map<char*, size_t> gaps_;
 };

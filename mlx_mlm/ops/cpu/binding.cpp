@@ -6,12 +6,15 @@
 
 #include <map>
 #include <mutex>
+#include <unordered_set>
 
 #include "arena.h"
 #include "kernel.h"
 #include "mlx/allocator.h"
 #include "mlx/primitives.h"
+#include "mlx/transforms.h"
 #include "mlx/utils.h"
+#include "recording.h"
 
 namespace mx = mlx::core;
 
@@ -109,6 +112,10 @@ class Native : public mx::Primitive {
   // working here keeps only live arrays in memory, and lets each buffer be used again while it is still in cache.
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     mx::synchronize(stream());
+    compute(inputs, outputs);
+  }
+
+  void compute(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) const {
     static std::mutex one_at_a_time;
     const std::lock_guard lock(one_at_a_time);
     const SerialBlas serial;
@@ -168,6 +175,20 @@ std::vector<mx::array> run(const std::string& name, const std::vector<std::optio
   return mx::array::make_arrays(std::move(sizes), std::vector(shapes.size(), mx::float32), primitive, arrays);
 }
 
+// Runs the kernels that `array` depends on, and leaves the rest of its graph to MLX. mx::eval would wake the thread of
+// its stream twice for each kernel, which takes longer than a kernel does on a short text.
+void run_kernels(mx::array& array, std::unordered_set<std::uintptr_t>& seen) {
+  if (array.status() != mx::array::unscheduled || !seen.insert(array.id()).second) return;
+  for (mx::array& input : array.inputs()) run_kernels(input, seen);
+  const auto native = std::dynamic_pointer_cast<Native>(array.primitive_ptr());
+  if (!native) return;
+  if (!std::ranges::all_of(array.inputs(), &mx::array::is_available)) mx::eval(array.inputs());
+  std::vector<mx::array> outputs = array.outputs();
+  native->compute(array.inputs(), outputs);
+  for (const mx::array& output : outputs) output.set_status(mx::array::available);
+  array.detach();
+}
+
 // A file from its ninth byte on, as float32. Its first eight bytes stand where MLX expects a buffer's size.
 std::optional<mx::array> map_file(int descriptor, size_t size) {
   if (!buffers_are_as_expected() || size < 12 || size / 4 > INT32_MAX) return std::nullopt;
@@ -192,6 +213,15 @@ bool add_kernel(const char* name, Kernel kernel) { return kernels().emplace(name
 NB_MODULE(mlx_mlm_kernels, module) {
   module.def("run", &run);
   module.def("has_bfloat16", [] { return multiply_in_bfloat16 != nullptr; });
+  module.def("run_kernels", [](std::vector<mx::array> arrays) {
+    const nanobind::gil_scoped_release others_may_run;
+    std::unordered_set<std::uintptr_t> seen;
+    for (mx::array& array : arrays) run_kernels(array, seen);
+  });
+  module.def("placeholder", [](const mx::array& like) { return mx::array(like.shape(), like.dtype(), nullptr, {}); });
+  nanobind::class_<Recording>(module, "Recording")
+      .def(nanobind::init<const std::vector<mx::array>&, const std::vector<mx::array>&>())
+      .def("replay", &Recording::replay);
   module.def("map_file", &map_file);
   module.def("release", [] { arena().release(); });
   // The array is there to prove that MLX's Python objects can be read by this build of nanobind.

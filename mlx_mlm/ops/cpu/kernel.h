@@ -1,4 +1,4 @@
-// What a kernel sees: plain row-major buffers, threads and matrix products. Only binding.cpp knows about MLX.
+// What a kernel sees: plain row-major buffers, threads and matrix products. Only the binding knows about MLX.
 #pragma once
 
 #include <algorithm>

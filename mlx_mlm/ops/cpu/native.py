@@ -9,10 +9,11 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import mlx.core as mx
 
@@ -60,6 +61,20 @@ def map_file(path: Path) -> mx.array | None:
         return None
     with path.open("rb") as file:
         return module.map_file(file.fileno(), os.fstat(file.fileno()).st_size)
+
+
+def run_kernels(arrays: Sequence[mx.array]) -> None:
+    """Run every kernel that the arrays depend on, faster than ``mx.eval`` would. Not within a gradient or a trace."""
+    if _load.cache_info().currsize and not isinstance(module := _load(), str):
+        module.run_kernels(arrays)
+
+
+def record(function: Callable[[list[mx.array]], list[mx.array]], like: Sequence[mx.array]) -> Any:
+    """Trace ``function`` once. The result's ``replay(arrays)`` builds its graph again, with no Python."""
+    module = _load()
+    assert not isinstance(module, str), module
+    placeholders = [module.placeholder(array) for array in like]
+    return module.Recording(placeholders, function(placeholders))
 
 
 def release() -> None:

@@ -360,7 +360,7 @@ class Classify(Finetuning[ClassifySettings]):
 def logits_of(
     pretrained: Pretrained, inputs: Iterable[Texts], settings: InputSettings
 ) -> Iterator[tuple[Texts, np.ndarray]]:
-    forward = Forward(pretrained, settings.dtype)
+    forward = Forward(pretrained, settings.dtype, settings.quantize)
     tokenizer = pretrained.tokenizer
     encode = PieceEncoder(tokenizer, settings.length(pretrained), pretrained.prompts.prompt())
     for chunk in chunks(inputs):

@@ -82,7 +82,7 @@ def find_entities(pretrained: Pretrained, given: Iterable[Texts], settings: Inpu
     encoder = TextEncoder(pretrained.tokenizer, preprocessing)
     tags = Scheme(pretrained.labels).tags
     length = window_length(pretrained, preprocessing, settings)
-    forward = Forward(pretrained, settings.dtype)
+    forward = Forward(pretrained, settings.dtype, settings.quantize)
     unknown = UnknownTokens(pretrained.tokenizer)
     for chunk in _chunks(_as_text(texts, pretrained.name) for texts in given):
         parts = encoder.parts(chunk)

@@ -263,7 +263,7 @@ class Qa(Finetuning[QaSettings]):
             raise MlxMlmError("--question is empty. Give a question.")
         pairs = (_pair(texts, settings.question, pretrained.name) for texts in inputs)
         tokenizer, decoding = pretrained.tokenizer, Decoding.of(pretrained, settings)
-        windows, forward = Windows(tokenizer, decoding), Forward(pretrained, settings.dtype)
+        windows, forward = Windows(tokenizer, decoding), Forward(pretrained, settings.dtype, settings.quantize)
         unknown = UnknownTokens(tokenizer)
         for some in chunks(pairs):
             questions, texts = zip(*some, strict=True)
