@@ -236,6 +236,7 @@ class Serve(TypedDict, total=False):
     max_requests: int
     auto_truncate: bool
     dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
     pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None
     normalize: bool | None
     prompt: str | None

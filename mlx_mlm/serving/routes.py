@@ -49,7 +49,7 @@ class Routes:
         if task and (flags := settings.embedding_flags()):
             raise MlxMlmError(f"{pretrained.name} is a {task.noun}. Leave out {flags[0]}, which is for vectors.")
         is_embedder = task is None and pretrained.recipe is not None  # Reading the recipe completes the model.
-        forward = Forward(pretrained, settings.dtype)
+        forward = Forward(pretrained, settings.dtype, settings.quantize)
         self.noun = task.noun if task else "masked LM" if "head" in pretrained.model else "embedder"
         self._length = settings.of(PredictSettings).length(pretrained)
         self._model_type: dict[str, Any] = {}

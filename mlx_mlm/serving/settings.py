@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Settings, declarations, redeclared, setting
-from mlx_mlm.inference.settings import DEFAULT_EMBEDDER, DtypeSettings, EmbedSettings, PoolingOptions, model_setting
+from mlx_mlm.inference.settings import DEFAULT_EMBEDDER, EmbedSettings, PoolingOptions, PrecisionSettings, model_setting
 from mlx_mlm.pretrained.model_names import LocationSettings
 
 S = TypeVar("S", bound=Settings)
@@ -63,7 +63,7 @@ class LimitOptions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(LocationSettings, PoolingOptions, DtypeSettings, LimitOptions, AccessOptions):
+class ServeSettings(LocationSettings, PoolingOptions, PrecisionSettings, LimitOptions, AccessOptions):
     main = ("model", "host", "port", "api_key")
 
     model: str = model_setting(DEFAULT_EMBEDDER)

@@ -271,3 +271,10 @@ def test_sigterm_lets_the_command_answer_a_request_that_is_still_arriving(embedd
             assert process.wait(60) == 0 and not process.stderr.read()
         finally:
             process.kill()
+
+
+def test_a_server_in_8_bits_answers_as_embed_does_in_8_bits(serving, embedder):
+    with serving(embedder, quantize=8) as client:
+        found = np.array(client.post("/embed", inputs=lines(3), normalize=False))
+    np.testing.assert_allclose(found, mlx_mlm.embed(lines(3), model=embedder, quantize=8), atol=1e-5)
+    assert np.abs(found - mlx_mlm.embed(lines(3), model=embedder)).max() > 1e-4
