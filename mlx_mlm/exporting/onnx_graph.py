@@ -12,15 +12,16 @@ from onnx import TensorProto, helper, numpy_helper
 from mlx_mlm.exporting.graph import Attention, Distances, Output
 from mlx_mlm.exporting.source import Weights
 
-OPSET, IR_VERSION = 17, 8  # The first with LayerNormalization. Older runtimes refuse newer versions.
 AXES = ("batch_size", "sequence_length")
 MASKED = -1e30  # Twice this is still finite, so a query that sees no key gives no NaN.
 
 
 class OnnxBuilder:
+    opset, ir_version = 18, 8  # No newer than needed, since a runtime refuses versions that it does not know.
+
     def __init__(self) -> None:
-        self.model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="mlx-mlm")
-        self.model.opset_import.add(domain="", version=OPSET)
+        self.model = onnx.ModelProto(ir_version=self.ir_version, producer_name="mlx-mlm")
+        self.model.opset_import.add(domain="", version=self.opset)
         self.graph = self.model.graph
         self.graph.name = "encoder"
         self.bytes = 0  # of the weights
@@ -127,11 +128,11 @@ class OnnxBuilder:
         return self.op("Concat", *parts, axis=-1)
 
     def unit(self, x: str) -> str:
-        return self.op("Div", x, self.op("Max", self.op("ReduceL2", x, axes=[-1]), 1e-12))
+        return self.op("Div", x, self.op("Max", self.op("ReduceL2", x, [-1]), 1e-12))
 
     # Across tokens. Padding may be on either side of a text.
 
-    def as_float(self, x: str) -> str:
+    def _float(self, x: str) -> str:
         return self.op("Cast", x, to=TensorProto.FLOAT)
 
     def _counts(self) -> str:
@@ -140,7 +141,7 @@ class OnnxBuilder:
 
     def _present(self) -> str:
         """(batch, length, 1): 1 for a token, and 0 for padding."""
-        return self.op("Unsqueeze", self.as_float(self._mask), [2])
+        return self.op("Unsqueeze", self._float(self._mask), [2])
 
     def _places(self) -> str:
         """(length,), counting from 0."""
@@ -160,10 +161,10 @@ class OnnxBuilder:
         scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
         if attention.distances:
             scores = functools.reduce(self.add, self._disentangled(query, key, shape, attention.distances), scores)
-        mask = op("Mul", op("Sub", 1.0, op("Unsqueeze", self.as_float(self._mask), [1, 2])), MASKED)
+        mask = op("Mul", op("Sub", 1.0, op("Unsqueeze", self._float(self._mask), [1, 2])), MASKED)
         if attention.radius is not None:
             far = op("Greater", op("Abs", self._distances()), attention.radius)
-            mask = self.add(mask, op("Mul", self.as_float(far), MASKED))
+            mask = self.add(mask, op("Mul", self._float(far), MASKED))
         if attention.distances and attention.distances.bias:
             bias = self.rows(attention.distances.bias, self._distance_rows(attention.distances))
             mask = self.add(mask, op("Transpose", bias, perm=[2, 0, 1]))
@@ -174,7 +175,7 @@ class OnnxBuilder:
     def _rotated(self, x: str, size: int, theta: float, factor: float) -> str:
         op = self.op
         frequencies = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
-        angles = op("Mul", op("Unsqueeze", self.as_float(self._places()), [1]), frequencies / np.float32(factor))
+        angles = op("Mul", op("Unsqueeze", self._float(self._places()), [1]), frequencies / np.float32(factor))
         cosines, sines = op("Cos", angles), op("Sin", angles)
         swapped = self.concatenate(self.split(x, [size // 2] * 2)[::-1])
         same = op("Mul", x, self.concatenate([cosines, cosines]))
@@ -208,16 +209,14 @@ class OnnxBuilder:
         return self.op("Gather", padded, self.op("Add", self._places(), after), axis=1)
 
     def pool(self, x: str, mode: str) -> str:
-        op, mask = self.op, self.as_float(self._mask)
+        op, mask = self.op, self._float(self._mask)
         if mode == "max":
-            return op(
-                "ReduceMax", self.add(x, op("Mul", op("Sub", 1.0, self._present()), MASKED)), axes=[1], keepdims=0
-            )
+            return op("ReduceMax", self.add(x, op("Mul", op("Sub", 1.0, self._present()), MASKED)), [1], keepdims=0)
         if mode in ("cls", "lasttoken"):
             place = 1 if mode == "cls" else op("ReduceSum", self._mask, [1])
-            weights = self.multiply(mask, self.as_float(op("Equal", self._counts(), place)))
+            weights = self.multiply(mask, self._float(op("Equal", self._counts(), place)))
         else:
-            weights = self.multiply(mask, self.as_float(self._counts())) if mode == "weightedmean" else mask
+            weights = self.multiply(mask, self._float(self._counts())) if mode == "weightedmean" else mask
             total = op("Max", op("ReduceSum", weights, [1]), 1.0)
             weights = op("Div", weights, op("Sqrt", total) if mode == "mean_sqrt_len_tokens" else total)
         return op("Squeeze", op("MatMul", op("Unsqueeze", weights, [1]), x), [1])
