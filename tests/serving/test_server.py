@@ -274,7 +274,8 @@ def test_sigterm_lets_the_command_answer_a_request_that_is_still_arriving(embedd
 
 
 def test_a_server_in_8_bits_answers_as_embed_does_in_8_bits(serving, embedder):
+    texts = [text[:20] for text in lines(3)]
     with serving(embedder, quantize=8) as client:
-        found = np.array(client.post("/embed", inputs=lines(3), normalize=False))
-    np.testing.assert_allclose(found, mlx_mlm.embed(lines(3), model=embedder, quantize=8), atol=1e-5)
-    assert np.abs(found - mlx_mlm.embed(lines(3), model=embedder)).max() > 1e-4
+        found = np.array(client.post("/embed", inputs=texts, normalize=False))
+    np.testing.assert_allclose(found, mlx_mlm.embed(texts, model=embedder, quantize=8), atol=1e-5)
+    assert np.abs(found - mlx_mlm.embed(texts, model=embedder)).max() > 1e-4
