@@ -8,6 +8,7 @@ import yaml
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.ownership import CARD
+from mlx_mlm.ops.dispatch import warn_once
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families.base import class_named, gives_one_score
 from mlx_mlm.pretrained.model_names import HubName, is_folder
@@ -39,6 +40,10 @@ def hub_card(chosen: Chosen, repository: str, licence: str | None) -> str:
     """The card's own metadata stays, except where the files show it to be wrong."""
     own = chosen.files.get(CARD)
     metadata, text = _parts(own) if isinstance(own, Path) else ({}, "")
+    if "dataset_size:" in str(metadata.get("tags")):  # The trainer of sentence-transformers gives this tag.
+        warn_once(f"{own} is the card of a sentence-transformers run, which quotes its data. A short one goes instead.")
+        metadata.pop("widget", None)
+        text = ""
     library, pipeline = _library_and_pipeline(chosen)
     code = _code(library, pipeline)
     if not text.strip():

@@ -125,6 +125,13 @@ def test_a_users_card_keeps_all_but_its_local_paths(model):
         mlx_mlm.upload(model, REPO, dry_run=True)
 
 
+def test_the_examples_in_the_card_of_sentence_transformers_trainer_stay_here(model):
+    header = "license: mit\ntags: [dataset_size:100]\nwidget: [{source_sentence: Zebulon}]"
+    (model / "README.md").write_text(f"---\n{header}\n---\nSamples: Zebulon\n")
+    card = mlx_mlm.upload(model, REPO, dry_run=True).card
+    assert "Zebulon" not in card and "license: mit" in card
+
+
 def test_the_card_of_a_converted_run_does_not_claim_that_transformers_loads_it(run, tmp_path):
     folder = mlx_mlm.convert(run, tmp_path / "mlx")
     card = ModelCard(mlx_mlm.upload(folder, REPO, dry_run=True, license="apache-2.0").card)
