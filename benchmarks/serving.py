@@ -131,10 +131,11 @@ def _resident_megabytes(pid):
 @click.option("--model", default="sentence-transformers/all-MiniLM-L6-v2")
 @click.option("--clients", type=COUNT, default=32)
 @click.option("--requests", "count", type=COUNT, default=2000, help="In a round.")
+@click.option("--quantize", type=click.Choice(["8"]), help="On both sides.")
 @rounds_option(5)
-def serve(text, model, clients, count, rounds):
+def serve(text, model, clients, count, quantize, rounds):
     """Clients that each send one random line of TEXT at a time, against embed with all those lines in one call."""
-    options = {}
+    options = {"quantize": int(quantize)} if quantize else {}
     lines = sorted(set(read_lines(text)))
     texts = random.Random(0).sample(lines, min(count, len(lines)))
     with _server(model, options) as (pid, port), worker("serving.Batch", model, options) as batch:

@@ -54,10 +54,10 @@ def stream_vectors(
         raise MlxMlmError("embed takes single texts, and these are pairs. Give a flat list of texts.")
     path = checked_file(settings.output, reads=settings.data, is_ours=_is_vector_file) if settings.output else None
     pretrained = loaded or load_for(settings.locate(settings.model), ENCODER, mapped=True)
-    recipe = _recipe(pretrained, settings)
+    recipe = recipe_of(pretrained, settings)
     forward = Forward(pretrained, settings.dtype, settings.quantize)
     encode = PromptedEncoder(pretrained.tokenizer, recipe)
-    prompt, width, count = _prompt(pretrained, recipe, settings), recipe.width(pretrained.config.hidden_size), 0
+    prompt, width, count = prompt_of(pretrained, recipe, settings), recipe.width(pretrained.config.hidden_size), 0
     skipped = encode.skipped(prompt)
     inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
     with device.working_memory(), ExitStack() as stack:
@@ -65,7 +65,7 @@ def stream_vectors(
         write = stack.enter_context(vector_file(path, width, as_npy=as_npy)) if path else None
         for batch in chunks(text for (text,) in inputs):
             rows = rows_of(encode(batch, prompt), pretrained.tokenizer.pad_id)
-            vectors = np.concatenate([_vectors(forward, row, recipe, skipped) for row in rows])
+            vectors = np.concatenate([row_vectors(forward, row, recipe, skipped) for row in rows])
             count += len(batch)
             if write:
                 write(batch, vectors)
@@ -102,7 +102,7 @@ def hidden_states(
     return results
 
 
-def _vectors(forward: Forward, row: Row, recipe: Recipe, skipped: int) -> np.ndarray:
+def row_vectors(forward: Forward, row: Row, recipe: Recipe, skipped: int) -> np.ndarray:
     vectors = Vectors.of(forward.model, row, recipe, skipped, slots_for(row))
     # The texts are already truncated. Without the length, calls with different lengths share a compiled graph.
     pooling = dataclasses.replace(recipe, max_seq_length=None)
@@ -114,7 +114,7 @@ def _column(table: Table, settings: InputSettings) -> Key:
     return named or table.only("text", "--text-field", table.free(is_prose) or table.free(has_words))
 
 
-def _recipe(pretrained: Pretrained, settings: EmbedSettings) -> Recipe:
+def recipe_of(pretrained: Pretrained, settings: EmbedSettings) -> Recipe:
     own = pretrained.recipe
     if own is None and not settings.pooling:
         log.info("%s does not say how to pool, so each vector is the mean of a text's states.", pretrained.name)
@@ -124,7 +124,7 @@ def _recipe(pretrained: Pretrained, settings: EmbedSettings) -> Recipe:
     return dataclasses.replace(recipe, max_seq_length=length)
 
 
-def _prompt(pretrained: Pretrained, recipe: Recipe, settings: EmbedSettings) -> str:
+def prompt_of(pretrained: Pretrained, recipe: Recipe, settings: EmbedSettings) -> str:
     if (name := settings.prompt_name) is None:
         return recipe.prompt() if settings.prompt is None else settings.prompt
     if name not in recipe.prompts:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlx_mlm.data.labelled.examples import Piece, PieceEncoder, PromptedEncoder
-from mlx_mlm.inference.embed import _prompt, _recipe, _vectors
+from mlx_mlm.inference.embed import prompt_of, recipe_of, row_vectors
 from mlx_mlm.inference.fill_mask import FilledText, fill_mask
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Texts, chunks, rows_of
@@ -113,14 +113,14 @@ class Embedder:
 
     def __init__(self, forward: Forward, settings: ServeSettings) -> None:
         pretrained, own = forward.pretrained, settings.of(EmbedSettings)
-        recipe = _recipe(pretrained, own)
+        recipe = recipe_of(pretrained, own)
         assert recipe.max_seq_length
         tokenizer = pretrained.tokenizer.lower_casing() if recipe.lower_case else pretrained.tokenizer
         self.tokenizing = Tokenizing(tokenizer, recipe.max_seq_length)
         self.width = recipe.width(pretrained.config.hidden_size)
         self.recipe = dataclasses.replace(recipe, normalize=False, truncate_dim=None, normalize_cut=False)
         self._forward, self._encode = forward, PromptedEncoder(pretrained.tokenizer, recipe)
-        default = _prompt(pretrained, recipe, own)
+        default = prompt_of(pretrained, recipe, own)
         self._default = default, self._encode.skipped(default)
 
     def prompt(self, name: str | None) -> tuple[str, int]:
@@ -136,7 +136,7 @@ class Embedder:
         """Each input's vector, and its number of tokens."""
         pieces = self.tokenizing.pieces(prepared)
         rows = rows_of(pieces, self.tokenizing.tokenizer.pad_id)
-        vectors = (vector for row in rows for vector in _vectors(self._forward, row, self.recipe, skipped))
+        vectors = (vector for row in rows for vector in row_vectors(self._forward, row, self.recipe, skipped))
         return [(vector, len(piece.ids)) for vector, piece in zip(vectors, pieces, strict=True)]
 
 

@@ -144,13 +144,15 @@ def test_a_reranker_sorts_as_a_cross_encoder_does(serving, tiny_bert, tmp_path):
     assert "text" not in raw[0]
 
 
-def test_a_tagger_finds_the_entities_of_predict(serving, tiny_bert, tmp_path):
+@pytest.mark.parametrize("quantize", [None, 8])
+def test_a_tagger_finds_the_entities_of_predict(quantize, serving, tiny_bert, tmp_path):
     folder = untrained(tiny_bert, tmp_path, ["O", "B-X", "B-Y"], head=TOKEN)
     with pytest.raises(mlx_mlm.MlxMlmError, match="Leave out --pooling"), serving(folder, pooling="cls"):
         pass
-    with serving(folder) as client:
+    with serving(folder, quantize=quantize) as client:
         found = InferenceClient(client.url, api_key="none").token_classification(LONG * 9)
-    entities = mlx_mlm.predict(LONG * 9, model=folder)[0].entities
+    entities = mlx_mlm.predict(LONG * 9, model=folder, quantize=quantize)[0].entities
+    assert_close([each.score for each in found], [each.score for each in entities])
     assert entities and [(each.entity_group, each.word, each.start, each.end) for each in found] == [
         (each.label, each.text, each.start, each.end) for each in entities
     ]
