@@ -39,6 +39,7 @@ BENCHMARKS = {
     "fill-mask": ("inference", ""),
     "embed": ("embedding", "text.txt --model google-bert/bert-base-uncased --texts 4"),
     "serve": ("serving", "text.txt --model google-bert/bert-base-uncased --requests 64"),
+    "search": ("searching", "--passages 300 --queries 2 --kinds topics"),
     "score": ("inference", "pairs.jsonl --sentences 4"),
     "quantized-quality": ("inference", "text.txt --words 200"),
     "quantized-speed": ("inference", "text.txt --words 50 --forms 8bit"),

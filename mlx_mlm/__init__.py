@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from mlx_mlm.common.cache import CacheUsage, cache_usage, clear_cache
     from mlx_mlm.data.selection import Selection, select
     from mlx_mlm.exporting.export import Exported, export
+    from mlx_mlm.indexing.build import Indexed, index
+    from mlx_mlm.indexing.search import Hit, SearchIndex, SearchResult, search
     from mlx_mlm.inference.compare import Comparison, compare
     from mlx_mlm.inference.embed import embed, hidden_states, stream_vectors
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
@@ -54,6 +56,8 @@ __all__ = [
     "Extension",
     "Fill",
     "FilledText",
+    "Hit",
+    "Indexed",
     "Inspection",
     "LossSums",
     "Merged",
@@ -63,6 +67,8 @@ __all__ = [
     "Passage",
     "Prediction",
     "ScoredText",
+    "SearchIndex",
+    "SearchResult",
     "Selection",
     "Server",
     "Spread",
@@ -85,6 +91,7 @@ __all__ = [
     "fill_mask",
     "finetune",
     "hidden_states",
+    "index",
     "inspect",
     "load",
     "load_finetuned",
@@ -93,6 +100,7 @@ __all__ = [
     "predict",
     "score",
     "score_pairs",
+    "search",
     "select",
     "serve",
     "stream_predictions",
@@ -127,6 +135,10 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.inference import fill_mask as module
         case "score" | "stream_scores" | "score_pairs" | "ScoredText" | "PairScores":
             from mlx_mlm.inference import score as module
+        case "index" | "Indexed":
+            from mlx_mlm.indexing import build as module
+        case "search" | "SearchIndex" | "SearchResult" | "Hit":
+            from mlx_mlm.indexing import search as module
         case "merge" | "Merged":
             from mlx_mlm.inference import merge as module
         case "audit" | "Audit":

@@ -134,7 +134,13 @@ class EvaluateTask(_Reading, total=False):
     revision: str | None
     subfolder: str | None
     model: PathLike
-    task: Literal["classify", "ner", "embed", "rerank", "qa"] | None
+    task: Literal["classify", "ner", "embed", "rerank", "qa", "search"] | None
+    query_prompt: str | None
+    document_prompt: str | None
+    truncate_dim: int | None
+    passage_length: int | None
+    language: str | None
+    mode: Literal["hybrid", "dense", "lexical"] | None
     pair_field: str | None
     label_field: str | Sequence[str] | None
     annotator: str | None
@@ -142,7 +148,6 @@ class EvaluateTask(_Reading, total=False):
     tag_names: str | None
     offsets: str | None
     negative_field: str | Sequence[str]
-    truncate_dim: int | None
     question_field: str | None
     window_overlap: int | None
     max_answer_length: int | None
@@ -205,6 +210,44 @@ class Audit(_Reading, total=False):
     max_seq_length: int | None
 
 
+class Index(_Reading, total=False):
+    dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
+    revision: str | None
+    subfolder: str | None
+    model: "PathLike | Pretrained"
+    query_prompt: str | None
+    document_prompt: str | None
+    truncate_dim: int | None
+    passage_length: int | None
+    language: str | None
+    output: PathLike
+
+
+class IndexSearch(TypedDict, total=False):
+    top_k: int
+    mode: Literal["hybrid", "dense", "lexical"]
+    rerank: PathLike | None
+    rerank_depth: int
+
+
+class OpenIndex(TypedDict, total=False):
+    dtype: Literal["float32", "float16", "bfloat16"]
+    quantize: Literal[8] | None
+    revision: str | None
+    subfolder: str | None
+    model: "PathLike | Pretrained"
+    max_seq_length: int | None
+
+
+class Search(HiddenStates, total=False):
+    top_k: int
+    mode: Literal["hybrid", "dense", "lexical"]
+    rerank: PathLike | None
+    rerank_depth: int
+    index: PathLike
+
+
 class Merge(_Reading, total=False):
     data: PathLike | Sequence[PathLike]
     max_seq_length: int | None
@@ -225,7 +268,7 @@ class Export(_Reading, total=False):
     overwrite: bool
 
 
-class Serve(TypedDict, total=False):
+class Serve(OpenIndex, total=False):
     host: str
     port: int
     api_key: str | None
@@ -235,17 +278,11 @@ class Serve(TypedDict, total=False):
     max_texts: int
     max_requests: int
     auto_truncate: bool
-    dtype: Literal["float32", "float16", "bfloat16"]
-    quantize: Literal[8] | None
     pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None
     normalize: bool | None
     prompt: str | None
     truncate_dim: int | None
-    revision: str | None
-    subfolder: str | None
-    model: "PathLike | Pretrained"
     prompt_name: str | None
-    max_seq_length: int | None
 
 
 class TrainTokenizer(_Reading, total=False):

@@ -9,6 +9,7 @@ from mlx_mlm.exporting import ExportSettings
 from mlx_mlm.inference import settings as inference
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.privacy.settings import AuditSettings
+from mlx_mlm.retrieval.settings import IndexSettings, RankingOptions, SearchSettings
 from mlx_mlm.serving.settings import ServeSettings
 from mlx_mlm.tasks import FINETUNING_TASKS, InspectSettings, PredictSettings, TaskOptions, TrainSettings
 from mlx_mlm.vocabulary.settings import ExtendSettings, TokenizerSettings
@@ -91,6 +92,10 @@ def tables():
         "Select": keywords(SelectSettings, without=["data"]),
         "Compare": keywords(inference.CompareSettings, without=["data"]),
         "Audit": keywords(AuditSettings, without=["data"]),
+        "Index": keywords(IndexSettings, without=["data", "max_seq_length"]) | LOADED,
+        "IndexSearch": keywords(RankingOptions),
+        "OpenIndex": keywords(inference.InputSettings, without=["data", *found["_Reading"]]) | LOADED,
+        "Search": keywords(SearchSettings) | LOADED,
         "Merge": keywords(inference.MergeSettings),
         "Export": keywords(ExportSettings),
         "Serve": keywords(ServeSettings) | LOADED,

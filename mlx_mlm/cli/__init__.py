@@ -15,7 +15,8 @@ from mlx_mlm.common.terminal import escaped
 
 COMMANDS = (
     *("demo", "inspect", "select", "train", "eval", "compare", "audit", "fill-mask", "score", "finetune"),
-    *("predict", "embed", "mask", "merge", "convert", "export", "upload", "serve", "tokenizer", "cache", "doctor"),
+    *("predict", "embed", "index", "search", "mask", "merge", "convert", "export", "upload", "serve"),
+    *("tokenizer", "cache", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
 
@@ -39,6 +40,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.audit import audit
 
             return audit
+        case "index" | "search":
+            from mlx_mlm.cli.search import index, search
+
+            return {"index": index, "search": search}[name]
         case "merge":
             from mlx_mlm.cli.merge import merge
 

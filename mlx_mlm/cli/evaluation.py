@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import aligned, echo, json_option, print_json, settings_options
+from mlx_mlm.cli.options import aligned, echo, json_option, print_json, settings_options, typed
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.common.units import counted, format_metric
 from mlx_mlm.data.files import printable
@@ -32,12 +32,17 @@ def evaluate(as_json: bool, mistakes: int, **options: Any) -> None:
     """Measure a model's loss and accuracy on text, with the same 15% masked every time.
 
     For a fine-tuned model, give its task's metrics on labelled data, and its scores and mistakes by class.
+    With --task search, measure how well an embedder finds documents, beside BM25.
     """
     task_options = {name: options.pop(name) for name in declarations(TaskOptions)}
     settings = EvalSettings(**options)
     from mlx_mlm.data.sources import check_sources
 
     check_sources(settings.data)
+    if task_options["task"] == "search":
+        metrics = mlx_mlm.evaluate_task(**typed(options | task_options))
+        _print_search(metrics, task_options["mode"] or "dense", as_json=as_json)
+        return
     if any(task_options.values()) or mlx_mlm.task_of(settings.locate(settings.model)):
         _print_task(mlx_mlm.evaluate_task(**options, **task_options, mistakes=mistakes), as_json=as_json)
         return
@@ -49,6 +54,18 @@ def evaluate(as_json: bool, mistakes: int, **options: Any) -> None:
     echo(f"Perplexity  {result.perplexity:.2f}")
     echo(f"Accuracy    {result.accuracy:.2%}")
     echo(f"{result.targets:,} targets among {result.tokens:,} tokens in {result.documents:,} documents")
+
+
+def _print_search(metrics: "TaskMetrics", mode: str, *, as_json: bool) -> None:
+    if as_json:
+        echo(json.dumps(metrics.as_dict() | {"mode": mode}))
+        return
+    names = {"ndcg_at_10": "nDCG@10", "recall_at_100": "Recall@100", "mrr_at_10": "MRR@10"}
+    prefixes = {"BM25": "bm25_"} if mode == "lexical" else {mode.capitalize(): "", "BM25": "bm25_"}
+    rows = [[title, *(f"{metrics[prefix + name]:.2%}" for name in names)] for title, prefix in prefixes.items()]
+    echo("\n".join(aligned([["", *names.values()], *rows])))
+    proxy = " (a proxy: the queries were made from the documents)" if metrics["proxy"] else ""
+    echo(f"Queries: {metrics['queries']:,}. Documents: {metrics['documents']:,}{proxy}.")
 
 
 def _print_task(metrics: "TaskMetrics", *, as_json: bool) -> None:

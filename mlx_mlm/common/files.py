@@ -15,7 +15,7 @@ from typing import Any
 from mlx_mlm.common.errors import MlxMlmError
 
 PARTIAL = ".partial"
-LOCK = ".mlx-mlm.lock"  # Every run folder has this file, so readers of a corpus know to skip the folder.
+LOCK = ".mlx-mlm.lock"  # Every run folder and index has this file, so readers of a corpus know to skip the folder.
 MANIFEST = ".mlx-mlm.json"  # lists the files that a command wrote in a folder
 _TEMPORARY_NAME = re.compile(rf"\..*{re.escape(PARTIAL)}-[0-9a-f]{{12}}(\.[^.]*)?", re.DOTALL)
 

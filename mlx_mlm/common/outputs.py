@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK, PARTIAL, is_temporary_name, locked, remove_folder, replacing, temporary_prefix
-from mlx_mlm.common.ownership import RUN, OwnFiles
+from mlx_mlm.common.ownership import INDEX, RUN, OwnFiles
 from mlx_mlm.common.settings import PathLike
 
 _STAGING = f".result{PARTIAL}-"
@@ -121,7 +121,7 @@ def locked_folder(folder: Path) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError, MlxMlmError):
-                if OwnFiles(folder).kind != RUN:
+                if OwnFiles(folder).kind not in (RUN, INDEX):
                     (folder / LOCK).unlink()
                     for path in made:
                         path.rmdir()

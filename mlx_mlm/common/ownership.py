@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 CARD = "README.md"  # Users are meant to edit a model card, so theirs is kept and stops no command.
 RUN, MODEL, TOKENIZER = "training run", "model", "tokenizer"  # kinds of folder
+INDEX, INDEX_RECORD = "search index", "index.json"  # An index has no manifest. That file names its kind.
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
@@ -144,6 +145,8 @@ _SENTENCE_FILES = (
 
 def _recognised(folder: Path) -> tuple[str | None, list[str]]:
     """The kind of a folder that has no manifest, and the names of our files in it."""
+    if _json(folder / INDEX_RECORD).get("kind") == INDEX:
+        return INDEX, []
     model = _model_files(folder)
     record = _json(folder / "run.json")
     is_run = {"mlx_mlm", "settings", "fingerprints"} <= record.keys()

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import LOCK
+from mlx_mlm.common.ownership import INDEX_RECORD
 from mlx_mlm.data.extraction.reading import batched
 from mlx_mlm.data.files import File, listing, printable, require
 from mlx_mlm.data.splits import looks_held_out, parts_of_card, size_of, split_named, splits_of_files, splits_of_parts
@@ -196,7 +197,8 @@ def _files(name: str, roots: Sequence[Path]) -> tuple[list[File], dict[str, list
             if _SYSTEM_FILE.fullmatch(path.name) and not (path in roots and path.is_dir()):
                 skipped.setdefault("hidden and system files", []).append(path)
             elif path not in roots and path.is_dir() and (path / LOCK).exists():
-                skipped.setdefault("folders of training runs", []).append(path)
+                kind = "search indexes" if (path / INDEX_RECORD).exists() else "folders of training runs"
+                skipped.setdefault(kind, []).append(path)
             elif not path.is_dir() and not path.is_file():
                 skipped.setdefault("broken links and special files", []).append(path)
             elif (real := path.resolve()) not in seen:

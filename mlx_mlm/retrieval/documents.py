@@ -1,14 +1,17 @@
 """Reads files as the documents of a search: each has an id, and each of its paragraphs has a place."""
 
+import dataclasses
 import itertools
-import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.outputs import is_within
 from mlx_mlm.common.progress import progress
 from mlx_mlm.data.fields import cell_text, field
 from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.data.labelled.beir import collection_of
 from mlx_mlm.data.labelled.cells import is_empty
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import cleaned, read_texts
@@ -46,41 +49,54 @@ class _Text(NamedTuple):
     title: str
 
 
-def read_documents(sources: Sequence[str], options: ReadOptions) -> Iterator[Document]:
-    """The documents of every file of ``sources``, whatever its split."""
+def read_documents(sources: Sequence[str], options: ReadOptions, outside: Path | None = None) -> Iterator[Document]:
+    """The documents of every file of ``sources``, whatever its split. The files lie ``outside`` that folder."""
     check_sources(sources)
     for name in sources:
         with open_source(name) as source:
-            yield from documents_of(source, options)
+            if outside and source.is_pattern:
+                files = [file for file in source.files if not is_within(file.path, outside)]
+                source = dataclasses.replace(source, files=files)
+            yield from documents_of(source, options, short_ids=len(sources) == 1)
 
 
-def documents_of(source: Source, options: ReadOptions) -> Iterator[Document]:
-    notes, is_empty_source = Notes(), True
+def documents_of(source: Source, options: ReadOptions, *, short_ids: bool = True) -> Iterator[Document]:
+    """With ``short_ids``, the id of a file is its path within the source."""
+    files = [file for file in source.files if not _is_queries_or_judgements(file)]
+    notes, has_text = Notes(), False
     notes.keeps_records = True
-    with progress(f"Reading {printable(source.name)}", sum(file.stat().st_size for file in source.files)) as advance:
-        texts = (_located(text, source, notes) for text in read_texts(source.files, options, notes, advance))
+    with progress(f"Reading {printable(source.name)}", sum(file.stat().st_size for file in files)) as advance:
+        texts = (_located(text, files, notes) for text in read_texts(files, options, notes, advance))
         for number, found in itertools.groupby(texts, lambda text: text.file):
-            is_empty_source = False
-            file = source.files[number]
-            name = printable(str(file.path.relative_to(source.folder)), 1000) if source.folder else _base_name(file)
+            has_text = True
+            file = files[number]
+            name = _name_within(source, file) if short_ids else file.name
             yield from _documents(found, name, file.name, options.split_by)
     if options.split_by == "auto":  # These notes describe the documents of training, which are smaller.
         notes.entries = {what: entry for what, entry in notes.entries.items() if "a document per" not in what}
-    notes.show(source.files, source.name)
-    if is_empty_source:
+    notes.count("skipped files of BEIR's queries and judgements", len(source.files) - len(files), warning=False)
+    notes.show(files, source.name)
+    if not has_text:
         raise MlxMlmError(f"There is no text in {printable(source.name)}. Point --data at files that hold some.")
 
 
-def _base_name(file: File) -> str:
-    return file.name.rpartition("/")[2]
+def _is_queries_or_judgements(file: File) -> bool:
+    is_queries = file.path.name.startswith("queries.") and any(file.path.parent.glob("corpus.*"))
+    return file.optional and (is_queries or collection_of(file) is not None)
 
 
-def _located(text: str, source: Source, notes: Notes) -> _Text:
+def _name_within(source: Source, file: File) -> str:
+    if source.folder is None:
+        return file.name.rpartition("/")[2]
+    return printable(str(file.path.relative_to(source.folder)), 1000)
+
+
+def _located(text: str, files: Sequence[File], notes: Notes) -> _Text:
     """``text`` has just been read, so ``notes`` say where it is."""
     if notes.record is None:
         return _Text(notes.file, text, notes.line, notes.place, False, "", "")
-    name = _cell(source.files[notes.file], notes, _ID_COLUMNS)
-    title = _cell(source.files[notes.file], notes, ("title",))
+    name = _cell(files[notes.file], notes, _ID_COLUMNS)
+    title = _cell(files[notes.file], notes, ("title",))
     return _Text(notes.file, text, notes.line, "", True, name, "" if title == text else title)
 
 
@@ -115,8 +131,3 @@ def _is_list(texts: Sequence[_Text]) -> bool:
 def _paragraph(text: _Text, number: int) -> Paragraph:
     place = text.section or (f"line {text.line}" if text.line else f"paragraph {number}")
     return Paragraph(text.text, place, text.section)
-
-
-def is_heading(text: str) -> bool:
-    """Whether it is a heading in Markdown."""
-    return re.match(r"#{1,6} ", text) is not None

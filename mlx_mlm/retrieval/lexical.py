@@ -1,6 +1,7 @@
 """BM25 search, by Tantivy, in memory or in a folder."""
 
 import re
+import tempfile
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.retrieval.libraries import require
 from mlx_mlm.retrieval.ranking import DEPTH, Ranking
 from mlx_mlm.retrieval.settings import LANGUAGES
@@ -56,18 +58,25 @@ class LexicalIndex:
         schema = tantivy.SchemaBuilder()
         schema.add_text_field("text", tokenizer_name="words", index_option="freq")
         schema.add_integer_field("number", fast=True)
-        index = tantivy.Index(schema.build(), path=str(folder) if folder else None)
-        index.register_tokenizer("words", _analyzer(language))
-        writer = index.writer(_WRITER_BYTES, num_threads=1)  # One thread keeps the texts in order.
-        for number, text in enumerate(texts):
-            writer.add_document(tantivy.Document(text=_normalised(text), number=number))
-        writer.commit()
-        writer.wait_merging_threads()
+        try:
+            index = tantivy.Index(schema.build(), path=str(folder) if folder else None)
+            index.register_tokenizer("words", _analyzer(language))
+            writer = index.writer(_WRITER_BYTES, num_threads=1)  # One thread keeps the texts in order.
+            for number, text in enumerate(texts):
+                writer.add_document(tantivy.Document(text=_normalised(text), number=number))
+            writer.commit()
+            writer.wait_merging_threads()
+        except ValueError as error:  # This is how Tantivy reports a full disk.
+            raise MlxMlmError(f"The index of words cannot be written: {error}. Check the disk's free space.") from None
         return cls(index, language)
 
     @classmethod
     def open(cls, folder: Path, language: str) -> "LexicalIndex":
-        return cls(require("tantivy").Index.open(str(folder)), language)
+        """Tantivy writes a lock file even to read. It is given links, so that ``folder`` may be read-only."""
+        with tempfile.TemporaryDirectory(prefix="mlx-mlm-") as links:
+            for path in folder.absolute().glob("[!.]*"):
+                Path(links, path.name).symlink_to(path)
+            return cls(require("tantivy").Index.open(links), language)
 
     def search(self, query: str, count: int = DEPTH) -> Ranking:
         """The best texts among those that share a word with ``query``. No character of it has a special meaning."""

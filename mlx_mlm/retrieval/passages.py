@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mlx_mlm.pretrained.tokenizer import Tokenizer
-from mlx_mlm.retrieval.documents import Document, Paragraph, is_heading
+from mlx_mlm.retrieval.documents import Document, Paragraph
+from mlx_mlm.retrieval.settings import PASSAGE_TOKENS as PASSAGE_TOKENS
 
-PASSAGE_TOKENS = 256  # A vector of a longer text matches a query about one part of it less well.
 SENTENCE_END = re.compile(r"""[.!?…؟।]["'”’»)\]]*\s+|[。！？]["'”’」』）]*\s*|\n+""")
+_HEADING_ALONE = re.compile(r"#{1,6} .{0,80}[^.。]")
 _BLOCK_CHARACTERS = 100_000  # of a paragraph, tokenized at once
 _BATCH_CHARACTERS = 1_000_000
 _SPARE_TOKENS = 2  # A word may have other tokens at the start of a text than inside it.
@@ -54,7 +55,7 @@ def cut_documents(documents: Iterable[Document], tokenizer: Tokenizer, tokens: i
         encodings = tokenizer.backend.encode_batch_fast(
             [text[:_BLOCK_CHARACTERS] for text in texts], add_special_tokens=False
         )
-        sizes = map(len, encodings)
+        sizes: Iterator[int] = map(len, encodings)
         for document, number in zip(batch, numbers, strict=False):
             title, title_size = document.title, next(sizes)
             if title_size > tokens // 2:
@@ -86,9 +87,9 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
 def _parts(paragraph: Paragraph, size: int, tokenizer: Tokenizer, room: int) -> Iterator[_Part]:
     text, place, section = paragraph
     if size <= room and len(text) <= _BLOCK_CHARACTERS:
-        yield _Part(text, size, place, section, is_heading(text))
+        yield _Part(text, size, place, section, _has_heading(text))
         return
-    first = 0
+    first, numbers = 0, itertools.count(1)
     while first < len(text):
         end = _block_end(text, first)
         block = text[first:end]
@@ -97,8 +98,15 @@ def _parts(paragraph: Paragraph, size: int, tokenizer: Tokenizer, room: int) -> 
         bounds = [0, *(starts[cut] for cut in cuts[1:-1]), len(block)]
         for (start, stop), (low, high) in zip(itertools.pairwise(bounds), itertools.pairwise(cuts), strict=True):
             if piece := block[start:stop].strip():
-                yield _Part(piece, high - low + _SPARE_TOKENS, place, section, first + start > 0)
+                number = next(numbers)
+                exact_place = place if section or number == 1 else f"{place}, part {number}"
+                yield _Part(piece, high - low + _SPARE_TOKENS, exact_place, section, number > 1 or _has_heading(piece))
         first = end
+
+
+def _has_heading(text: str) -> bool:
+    """Whether it starts with a heading of Markdown."""
+    return re.match(r"#{1,6} ", text) is not None
 
 
 def _block_end(text: str, first: int) -> int:
@@ -128,7 +136,7 @@ def _joined(parts: Sequence[_Part], room: int) -> Iterator[list[_Part]]:
     group: list[_Part] = []
     size = 0
     for part in parts:
-        follows_heading = bool(group) and is_heading(group[-1].text)
+        follows_heading = bool(group) and _HEADING_ALONE.fullmatch(group[-1].text)
         is_new = part.starts_passage and not follows_heading
         if group and (is_new or part.section != group[0].section or size + part.tokens > room):
             yield group

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-MODES = ("hybrid", "dense", "lexical")
 DEPTH = 1000  # how much of each ranking a hybrid ranking is made from
 _SCORES_AT_ONCE = 2**24
 
@@ -56,3 +55,9 @@ def by_document(ranking: Ranking, documents: Sequence[int] | np.ndarray) -> Rank
     """Documents, each scored by its best passage. ``documents`` gives the document of each passage."""
     numbers, first = np.unique(np.asarray(documents)[ranking.numbers], return_index=True)
     return Ranking.of(numbers, ranking.scores[first])
+
+
+def best_of_groups(ranking: Ranking, groups: np.ndarray) -> Ranking:
+    """The ranking with only the best passage of each group. ``groups`` gives the group of each passage."""
+    kept = np.sort(np.unique(groups[ranking.numbers], return_index=True)[1])
+    return Ranking(ranking.numbers[kept], ranking.scores[kept])

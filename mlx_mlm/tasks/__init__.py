@@ -11,6 +11,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import Declaration, Settings, declarations, redeclared, setting
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference.settings import InputSettings, TableOutputSettings
+from mlx_mlm.retrieval.settings import SearchEvalOptions
 from mlx_mlm.tasks import classify, embed, ner, qa, rerank
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings
 from mlx_mlm.tasks.spec import TaskSpec
@@ -110,7 +111,9 @@ def _predict_settings() -> type[TableOutputSettings]:
 def _task_options() -> type[Settings]:
     """What ``eval`` takes for a fine-tuned model: ``--task``, and every task's ``eval_settings``, unset by default."""
     about = "Give this task's metrics, on labelled data. Default: what the model was fine-tuned for."
-    fields: dict[str, Any] = {"task": ("task", str | None, setting(None, about, choices=tuple(FINETUNING_TASKS)))}
+    tasks = tuple(dict.fromkeys([*FINETUNING_TASKS, "search"]))
+    fields: dict[str, Any] = {"task": ("task", str | None, setting(None, about, choices=tasks))}
+    fields |= {name: _unset_field(SearchEvalOptions, item) for name, item in declarations(SearchEvalOptions).items()}
     for spec in FINETUNING_TASKS.values():
         for name in (*spec.eval_settings, "data_checks"):
             fields.setdefault(name, _unset_field(spec.settings, declarations(spec.settings)[name]))

@@ -143,6 +143,8 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
         raise MlxMlmError(
             f"{given.model} is not fine-tuned for a task. Give --task: one of {', '.join(FINETUNING_TASKS)}."
         )
+    if task == "search":
+        return _evaluate_search(values, TaskEvalSettings.canonical(options).keys())
     kind = settings_of(task)
     eval_only = ("task", "batch_size", "dtype", "quantize", "mistakes")
     chosen = {name: value for name, value in values.items() if value not in (None, ()) and name not in eval_only}
@@ -176,3 +178,15 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
 
     with device.working_memory():
         return forward.without_overflow(measure)
+
+
+def _evaluate_search(values: dict[str, Any], given: Iterable[str]) -> TaskMetrics:
+    """``given`` names the settings that the caller chose. Search has another default model than other tasks."""
+    from mlx_mlm.retrieval.evaluation import evaluate_search
+    from mlx_mlm.retrieval.settings import SearchEvalSettings
+
+    names = {"data", *given} - {"task", "mistakes"}
+    chosen = {name: values[name] for name in names if values[name] not in (None, ())}
+    if unknown := chosen.keys() - declarations(SearchEvalSettings).keys():
+        raise MlxMlmError(f"--{unknown.pop().replace('_', '-')} means nothing to the task search. Leave it out.")
+    return TaskMetrics(evaluate_search(SearchEvalSettings(**chosen)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 MAX_UNJUDGED = 200_000  # the documents without a judgement that are kept, to take negatives from
 _COLUMNS = ("query-id", "corpus-id", "score")
 _MISSING = "skipped judgements whose query or document is missing or empty"
+
+Texts = dict[str, str]  # by id
 
 
 class Collection(NamedTuple):
@@ -75,12 +78,7 @@ def read_queries(
     queries = _texts(collection.queries, options, {each.query for each in judgements}, 0)
     judged = {each.document for each in judgements}
     documents = _texts(collection.corpus, options, judged, MAX_UNJUDGED if mine_negatives else 0)
-    known = [each for each in judgements if each.query in queries and each.document in documents]
-    if len(known) < len(judgements) / 2:
-        raise MlxMlmError(
-            f"{file.name}: {len(judgements) - len(known):,} of {len(judgements):,} judgements name an id that has no "
-            f"text in {collection.queries.name} or {collection.corpus.name}. Give the files of one collection."
-        )
+    _check_ids(file, collection, judgements, queries, documents)
     found: dict[str, Query] = {}
     for line, query, document, relevance in judgements:
         if query in queries and document in documents:
@@ -91,6 +89,39 @@ def read_queries(
         notes.add("took negatives from the corpus, since only relevant documents are listed", warning=False)
         return mined_negatives(list(found.values()), list(documents.values()))
     return iter(found.values())
+
+
+def read_collection(file: File, options: ReadOptions) -> tuple[Texts, Texts, dict[str, dict[str, float]]]:
+    """All the documents, the queries that ``file`` judges, and each of those queries' grades by document."""
+    collection, notes, options = collection_of(file), Notes(), ReadOptions(encoding=options.encoding)
+    assert collection
+    judgements = list(_judgements(file, options, notes))
+    if not judgements:
+        raise MlxMlmError(f"{file.name} holds no judgements. Add some, or remove the file.")
+    queries = _texts(collection.queries, options, {each.query for each in judgements}, 0)
+    documents = _texts(collection.corpus, options, set(), sys.maxsize)
+    _check_ids(file, collection, judgements, queries, documents)
+    grades: dict[str, dict[str, float]] = {}
+    for line, query, document, relevance in judgements:
+        if query not in queries:
+            notes.add("skipped judgements whose query is missing or empty", line=line)
+            continue
+        grades.setdefault(query, {})[document] = relevance
+        if document not in documents:
+            notes.add("judgements whose document is missing or empty, and so is never found", line=line)
+    notes.show([file], file.name)
+    return documents, queries, grades
+
+
+def _check_ids(
+    file: File, collection: Collection, judgements: list[_Judgement], queries: Texts, documents: Texts
+) -> None:
+    known = [each for each in judgements if each.query in queries and each.document in documents]
+    if len(known) < len(judgements) / 2:
+        raise MlxMlmError(
+            f"{file.name}: {len(judgements) - len(known):,} of {len(judgements):,} judgements name an id that has no "
+            f"text in {collection.queries.name} or {collection.corpus.name}. Give the files of one collection."
+        )
 
 
 def _judgements(file: File, options: ReadOptions, notes: Notes) -> Iterator[_Judgement]:

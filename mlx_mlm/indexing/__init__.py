@@ -1,0 +1,1 @@
+"""An index on disk: ``index`` writes it, and ``search`` reads it."""
