@@ -41,7 +41,7 @@ def hub_card(chosen: Chosen, repository: str, licence: str | None) -> str:
     own = chosen.files.get(CARD)
     metadata, text = _parts(own) if isinstance(own, Path) else ({}, "")
     if "dataset_size:" in str(metadata.get("tags")):  # The trainer of sentence-transformers gives this tag.
-        warn_once(f"{own} is the card of a sentence-transformers run, which quotes its data. A short one goes instead.")
+        warn_once(f"{CARD} is the card of a sentence-transformers run, and quotes its data. A short one goes instead.")
         metadata.pop("widget", None)
         text = ""
     library, pipeline = _library_and_pipeline(chosen)
