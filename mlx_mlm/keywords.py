@@ -262,10 +262,11 @@ class Merge(_Reading, total=False):
 class Export(_Reading, total=False):
     revision: str | None
     subfolder: str | None
-    to: Literal["onnx"]
+    to: Literal["onnx", "gguf", "coreml"]
     quantize: Literal[8] | None
     data: PathLike | Sequence[PathLike]
     overwrite: bool
+    max_seq_length: int | None
 
 
 class Serve(OpenIndex, total=False):

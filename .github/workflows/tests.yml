@@ -45,6 +45,13 @@ jobs:
           assert "self-check passed" in ops["masked_loss"]["reason"], ops["masked_loss"]
           PYTHON
           .venv/bin/mlx-mlm doctor --benchmark
+      - name: Export real models to Core ML, and check them in it
+        if: ${{ runner.os == 'macOS' && !cancelled() }}
+        run: |
+          for model in sentence-transformers/all-MiniLM-L6-v2 answerdotai/ModernBERT-base; do
+            .venv/bin/mlx-mlm export "$model" "$RUNNER_TEMP/${model##*/}" --to coreml --json | tee export.json
+            .venv/bin/python -c 'import json; assert json.load(open("export.json"))["checked"]'
+          done
 
   checks:
     runs-on: ubuntu-latest
@@ -54,4 +61,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
       - run: .ci/run

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import setting
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.pretrained.model_names import LocationSettings
@@ -9,6 +10,8 @@ from mlx_mlm.pretrained.model_names import LocationSettings
 # Each format's subclass of ``Format``. Its libraries are in the extra of the same name, and are imported with it.
 FORMATS = {
     "onnx": "mlx_mlm.exporting.to_onnx:Onnx",
+    "gguf": "mlx_mlm.exporting.to_gguf:Gguf",
+    "coreml": "mlx_mlm.exporting.to_coreml:CoreMl",
 }
 
 
@@ -27,6 +30,14 @@ class ExportSettings(LocationSettings, ReadOptions):
         path=True,
     )
     overwrite: bool = setting(False, "Replace an earlier export.")
+    max_seq_length: int | None = setting(
+        None, "Core ML: the longest input, in tokens. Default: the model's own, but at most 512.", minimum=8
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_seq_length and self.to != "coreml":
+            raise MlxMlmError("Only Core ML has fixed lengths. Leave out --max-seq-length, or give --to coreml.")
 
 
 def described(measure: str, agreement: float) -> str:

@@ -96,8 +96,8 @@ class Output(NamedTuple):
 class _Graph:
     """A builder, with shorthands that take the model's modules."""
 
-    def __init__(self, builder: Builder, source: Source) -> None:
-        self.builder, self.source = builder, source
+    def __init__(self, builder: Builder, source: Source, residual_scale: float) -> None:
+        self.builder, self.source, self.residual_scale = builder, source, residual_scale
 
     def linear(self, x: Value, layer: nn.Module) -> Value:
         return self.builder.linear(x, self.source.weights(layer))
@@ -205,19 +205,31 @@ def _convolved(graph: _Graph, x: Value) -> Value:
 
 
 def _modernbert(graph: _Graph, model: nn.Module) -> Value:
-    builder, config = graph.builder, model.config
-    x = graph.norm(graph.looked_up(model.embeddings), model.embeddings.norm)
+    """``x`` is the residual stream times ``residual_scale``. Every layer that reads it undoes that."""
+    builder, config, scale = graph.builder, model.config, graph.residual_scale
+
+    def into_stream(module: nn.Module) -> Weights:
+        name, weight, bias = graph.source.weights(module)
+        return Weights(name, weight * scale, None if bias is None else bias * scale)
+
+    def normalised(x: Value, norm: LayerNorm) -> Value:
+        return builder.norm(x, graph.source.weights(norm), norm.eps * scale**2)
+
+    x = builder.norm(graph.looked_up(model.embeddings), into_stream(model.embeddings.norm), model.embeddings.norm.eps)
     for layer in model.layers:
-        y = graph.norm(x, layer.attention_norm) if isinstance(layer.attention_norm, LayerNorm) else x
-        query, key, value = builder.split(graph.linear(y, layer.qkv), [config.hidden_size] * 3)
+        qkv = graph.source.weights(layer.qkv)
+        if isinstance(layer.attention_norm, LayerNorm):
+            y = builder.linear(normalised(x, layer.attention_norm), qkv)
+        else:
+            y = builder.linear(x, qkv._replace(weight=qkv.weight / scale))
+        query, key, value = builder.split(y, [config.hidden_size] * 3)
         y = builder.attention(query, key, value, graph.attention(radius=layer.radius, theta=layer.theta))
-        x = builder.add(x, graph.linear(y, layer.attention_out))
-        y, gate = builder.split(
-            graph.linear(graph.norm(x, layer.mlp_norm), layer.mlp_in), [config.intermediate_size] * 2
-        )
+        x = builder.add(x, builder.linear(y, into_stream(layer.attention_out)))
+        wide = graph.linear(normalised(x, layer.mlp_norm), layer.mlp_in)
+        y, gate = builder.split(wide, [config.intermediate_size] * 2)
         y = builder.multiply(graph.activation(y, config.hidden_activation), gate)
-        x = builder.add(x, graph.linear(y, layer.mlp_out))
-    return graph.norm(x, model.final_norm)
+        x = builder.add(x, builder.linear(y, into_stream(layer.mlp_out)))
+    return normalised(x, model.final_norm)
 
 
 # By the exact class of the config.
@@ -274,9 +286,12 @@ def require_description(source: Source) -> None:
         raise MlxMlmError(f"{source.name} is a {source.config.model_type} model, which cannot be exported yet.")
 
 
-def describe(builder: Builder, source: Source) -> dict[str, Output]:
-    """Build the whole model. Its outputs have the names that transformers and sentence-transformers give them."""
-    graph, config = _Graph(builder, source), source.config
+def describe(builder: Builder, source: Source, *, residual_scale: float = 1.0) -> dict[str, Output]:
+    """Build the whole model. Its outputs have the names that transformers and sentence-transformers give them.
+
+    A pre-norm encoder's residual stream is kept at ``residual_scale`` times its size, which changes no output.
+    """
+    graph, config = _Graph(builder, source, residual_scale), source.config
     states = ENCODERS[type(config)](graph, source.model)
     match source.kind:
         case Kind.MASKED_LM:

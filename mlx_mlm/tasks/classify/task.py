@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import PAIR_TASK
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.cells import number_of
 from mlx_mlm.data.labelled.columns import text_columns
@@ -252,6 +253,8 @@ class Classify(Finetuning[ClassifySettings]):
         numbers = self.problem == reading.REGRESSION
         pretrained = self.load(("score",) if numbers else reading.labels_of(self.items.given, self.problem))
         pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
+        if len(self.items.given[0].texts) > 1:
+            pretrained.config_keys["finetuning_task"] = PAIR_TASK
         return pretrained
 
     def read_test_data(self) -> None:
