@@ -9,7 +9,7 @@ import click
 import numpy as np
 from measuring import COUNT, benchmark, resident_peak, worker
 
-from mlx_mlm.indexing.folder import VECTORS, Record, new_data_folder, synced_sizes
+from mlx_mlm.indexing.folder import VECTORS, Record, new_data_folder, with_data
 from mlx_mlm.indexing.passage_files import StoredPassages, write_passages
 from mlx_mlm.indexing.vectors import STORED, write_codes
 from mlx_mlm.retrieval.lexical import LexicalIndex
@@ -83,10 +83,10 @@ class Builder:
             ),
             "building_peak_mb": resident_peak() / MEGABYTE,
         }
-        sizes = synced_sizes(data)
         no_model = {"model": "", "relative_model": "", "fingerprint": "", "options": {}, "query_prompt": ""}
-        Record(**no_model, width=width, language="english", data=data.name, sizes=sizes).write(folder)
-        return queries, best, figures | {"disk_mb": sum(sizes.values()) / MEGABYTE}
+        record = with_data(Record(**no_model, width=width, language="english"), data)
+        record.write(folder)
+        return queries, best, figures | {"disk_mb": sum(record.sizes.values()) / MEGABYTE}
 
 
 class Searcher:

@@ -154,11 +154,8 @@ def _write_data(
     sample = [passages[number].titled for number in range(0, count, max(1, count // LANGUAGE_SAMPLE))]
     language = record.options.get("language") or detect_language(sample)
     LexicalIndex.build(_with_progress(passages), language, data / LEXICAL)
-    sizes = folders.synced_sizes(data)
-    finished = dataclasses.replace(
-        record, data=data.name, documents=documents, passages=count, language=language, sizes=sizes
-    )
-    return finished, embedded
+    finished = dataclasses.replace(record, documents=documents, passages=count, language=language)
+    return folders.with_data(finished, data), embedded
 
 
 def _with_progress(passages: StoredPassages) -> Iterator[str]:

@@ -14,7 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import check_version, is_finder_file, is_temporary_name, remove_folder, sync, write_text
+from mlx_mlm.common.files import (
+    check_version,
+    checksum,
+    is_finder_file,
+    is_temporary_name,
+    remove_folder,
+    sync,
+    write_text,
+)
 from mlx_mlm.common.ownership import INDEX, INDEX_RECORD
 from mlx_mlm.retrieval.settings import RetrievalOptions
 
@@ -22,6 +30,7 @@ FORMAT_VERSION = 1
 PASSAGES, OFFSETS = "passages.jsonl", "offsets.bin"
 VECTORS, KEYS, CODES = "vectors.bin", "keys.bin", "codes.faiss"
 LEXICAL = "lexical"
+_CHECKED_BYTES = 128_000_000  # Every search reads a file up to this size, to check it.
 _DATA_NAME = re.compile(r"data-[0-9a-f]{12}")
 
 
@@ -40,6 +49,7 @@ class Record:
     documents: int = 0
     passages: int = 0
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the files of the data
+    checksums: dict[str, int] = dataclasses.field(default_factory=dict)  # CRC-32, of those that are quick to read
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
@@ -47,9 +57,9 @@ class Record:
         try:
             keys = json.loads(path.read_bytes())
             check_version(path, keys, FORMAT_VERSION)
-            record = cls(**{field.name: keys[field.name] for field in dataclasses.fields(cls)})
+            record = cls(**{field.name: keys[field.name] for field in dataclasses.fields(cls) if field.name in keys})
             texts = (record.model, record.relative_model, record.fingerprint, record.query_prompt, record.data)
-            numbers = (record.width, record.passages, *record.sizes.values())
+            numbers = (record.width, record.passages, *record.sizes.values(), *record.checksums.values())
             if not (all(isinstance(each, str) for each in texts) and all(isinstance(each, int) for each in numbers)):
                 raise TypeError
             if record.data and not _DATA_NAME.fullmatch(record.data):
@@ -81,12 +91,22 @@ def data_folders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _DATA_NAME.fullmatch(path.name) and not path.is_symlink())
 
 
-def synced_sizes(data: Path) -> dict[str, int]:
-    """Flush the data to the disk, and give the size of each of its files, other than Tantivy's locks."""
+def with_data(record: Record, data: Path) -> Record:
+    """Flush the finished ``data`` to the disk, and record its files, other than Tantivy's locks."""
     files = [path for path in sorted(data.rglob("*")) if path.is_file() and not is_finder_file(path.name)]
     for path in (*files, data / LEXICAL, data, data.parent):
         sync(path)
-    return {path.relative_to(data).as_posix(): path.stat().st_size for path in files if not path.name.startswith(".")}
+    sizes = {str(path.relative_to(data)): path.stat().st_size for path in files if not path.name.startswith(".")}
+    checksums = {name: checksum(data / name) for name, size in sizes.items() if size <= _CHECKED_BYTES}
+    return dataclasses.replace(record, data=data.name, sizes=sizes, checksums=checksums)
+
+
+def check_data(record: Record, data: Path) -> None:
+    """Raise ValueError or OSError if a file is not as it was written."""
+    for name, size in record.sizes.items():
+        path = data / name
+        if path.stat().st_size != size or (name in record.checksums and checksum(path) != record.checksums[name]):
+            raise ValueError(f"{name} has changed")
 
 
 def remove_data(data: Path, *, keep_vectors: bool = False) -> None:

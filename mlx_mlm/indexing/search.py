@@ -16,7 +16,7 @@ from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.fields import Key
 from mlx_mlm.data.labelled.columns import Table, has_words, is_prose
 from mlx_mlm.indexing.build import model_of
-from mlx_mlm.indexing.folder import LEXICAL, Record, damaged
+from mlx_mlm.indexing.folder import LEXICAL, Record, check_data, damaged
 from mlx_mlm.indexing.passage_files import StoredPassages
 from mlx_mlm.indexing.vectors import VectorIndex
 from mlx_mlm.inference.inputs import chunks, file_texts, given_texts
@@ -97,9 +97,7 @@ class SearchIndex:
             # An update has replaced the data while it was being opened.
 
     def _open_data(self, data: Path) -> None:
-        for name, size in self._record.sizes.items():
-            if (data / name).stat().st_size != size:
-                raise ValueError(f"{name} has changed its size")
+        check_data(self._record, data)
         self._passages = StoredPassages(data)
         self._vectors = VectorIndex(data, self._record.width)
         self._words = LexicalIndex.open(data / LEXICAL, self._record.language)

@@ -24,6 +24,7 @@ _UNSPACED = re.compile(
 # Vowel points of Hebrew and Arabic, which most writers leave out, the tatweel, and the dot that folding İ leaves.
 _OPTIONAL_MARKS = re.compile(r"[\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u064b-\u0652\u0640\u0670\u0307\u00ad]")
 _LONGEST_WORD = 100  # bytes
+_QUERY_WORDS = 1024  # The rest of a longer query is not read.
 _WRITER_BYTES = 200_000_000
 LANGUAGE_SAMPLE = 200  # texts
 
@@ -81,7 +82,7 @@ class LexicalIndex:
     def search(self, query: str, count: int = DEPTH) -> Ranking:
         """The best texts among those that share a word with ``query``. No character of it has a special meaning."""
         tantivy = require("tantivy")
-        words = self._analyzer.analyze(_normalised(query))
+        words = self._analyzer.analyze(_normalised(query))[:_QUERY_WORDS]
         terms = [tantivy.Query.term_query(self._schema, "text", word, index_option="freq") for word in words]
         any_term = tantivy.Query.boolean_query([(tantivy.Occur.Should, term) for term in terms])
         hits = self._searcher.search(any_term, max(1, min(count, self._searcher.num_docs)), count=False).hits

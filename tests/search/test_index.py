@@ -259,10 +259,10 @@ def test_damage_is_reported_and_indexing_again_mends_it(built, index):
     expected = hits(index)
     for pattern in ("vectors.bin", "passages.jsonl", "lexical/*.idx"):
         [path] = index.glob(f"data-*/{pattern}")
-        path.write_bytes(bytes(4) + path.read_bytes()[4:-1])
+        path.write_bytes(bytes(4) + path.read_bytes()[4:])
         with pytest.raises(MlxMlmError, match=r"is damaged.*Run `mlx-mlm index` again"):
             hits(index)
-        assert mlx_mlm.index(built / "rows.jsonl", output=index).embedded == 2 * (pattern == "vectors.bin")
+        assert mlx_mlm.index(built / "rows.jsonl", output=index).embedded == (pattern == "vectors.bin")
         assert [hit.id for hit in hits(index)] == [hit.id for hit in expected]
 
 
