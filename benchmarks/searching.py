@@ -1,5 +1,6 @@
 """The recall, speed and memory of searching a large index."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-from measuring import COUNT, benchmark, resident_peak, worker
+from measuring import COUNT, benchmark, resident_peak, seconds_of, worker
 
 from mlx_mlm.indexing.folder import VECTORS, Record, new_data_folder, with_data
 from mlx_mlm.indexing.passage_files import StoredPassages, write_passages
@@ -96,27 +97,26 @@ class Searcher:
 
         index, figures = SearchIndex(folder), {}
         texts = list(made_up_texts(len(vectors), QUERY_WORDS, 2))
-        figures["first_query_ms"] = 1000 * processor_seconds(index._hits, texts[0], vectors[0], "dense", TOP)
-        for mode in modes:
-            seconds, used, found = [], [], 0
-            for text, vector, best in zip(texts, vectors, exact, strict=True):
-                began, began_using = time.perf_counter(), time.process_time()
-                hits = index._hits(text, vector, mode, TOP)
-                seconds.append(time.perf_counter() - began)
-                used.append(time.process_time() - began_using)
-                found += len({int(hit.id) for hit in hits} & set(best.tolist()))
+        figures["first_query_ms"] = 1000 * seconds_of(index._hits, texts[0], vectors[0], "dense", TOP)
+        seconds, found = {mode: [] for mode in modes}, []
+        # The modes take turns, each with queries of its own, so that none reads what another has just read.
+        for mode, text, vector, best in zip(itertools.cycle(modes), texts[1:], vectors[1:], exact[1:]):
+            began = time.perf_counter()
+            hits = index._hits(text, vector, mode, TOP)
+            seconds[mode].append(time.perf_counter() - began)
             if mode == "dense":
-                figures["recall_at_10"] = found / exact.size
-            figures[f"{mode}_ms"] = 1000 * statistics.median(seconds)
-            figures[f"{mode}_processor_ms"] = 1000 * statistics.median(used)
-            figures[f"{mode}_processor_ms_99th"] = 1000 * float(np.percentile(used, 99))
+                found += np.isin(best, [int(hit.id) for hit in hits]).tolist()
+        figures["recall_at_10"] = statistics.mean(map(float, found))
+        for mode in modes:
+            figures[f"{mode}_ms"] = 1000 * statistics.median(seconds[mode])
+            figures[f"{mode}_ms_99th_percentile"] = 1000 * float(np.percentile(seconds[mode], 99))
         return figures | {"searching_peak_mb": resident_peak() / MEGABYTE}
 
 
 @benchmark
 @click.option("--passages", type=COUNT, default=1_000_000)
 @click.option("--width", type=COUNT, default=384)
-@click.option("--queries", type=COUNT, default=200)
+@click.option("--queries", type=COUNT, default=200, help="How many each mode gets.")
 @click.option("--kinds", type=click.Choice(list(KINDS)), multiple=True, default=list(KINDS), help="The vectors.")
 def search(passages, width, queries, kinds):
     """Searching made-up vectors, against exact search. Only "topics" has whole passages, for BM25 and the hybrid."""
@@ -124,7 +124,7 @@ def search(passages, width, queries, kinds):
         words, modes = (PASSAGE_WORDS, ("dense", "lexical", "hybrid")) if kind == "topics" else (1, ("dense",))
         with tempfile.TemporaryDirectory() as name:
             with worker("searching.Builder") as side:
-                vectors, exact, figures = side.build(Path(name), kind, passages, width, queries, words)
+                vectors, exact, figures = side.build(Path(name), kind, passages, width, 1 + queries * len(modes), words)
             with worker("searching.Searcher") as side:
                 figures |= side.measure(Path(name), vectors, exact, modes)
         yield {"case": f"{passages:,} vectors of {width}, {kind}", **figures}

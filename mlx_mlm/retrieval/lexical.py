@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.tokenizer import is_word_character
 from mlx_mlm.retrieval.libraries import require
 from mlx_mlm.retrieval.ranking import DEPTH, Ranking
 from mlx_mlm.retrieval.settings import LANGUAGES
@@ -99,15 +100,27 @@ def _analyzer(language: str) -> Any:
         if language == "english":
             filters.append(tantivy.Filter.custom_stopword(_QUESTION_WORDS.split()))
         filters.append(tantivy.Filter.stemmer(language))
-    builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.regex(r"[\p{L}\p{M}\p{N}]+"))
+    builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.whitespace())
     for each in (*filters, tantivy.Filter.ascii_fold()):
         builder = builder.filter(each)
     return builder.build()
 
 
+class _Separators(dict[int, int]):
+    """A table for ``str.translate``, with a space for every character that is no part of a word."""
+
+    def __missing__(self, code: int) -> int:
+        self[code] = code if is_word_character(chr(code)) else ord(" ")
+        return self[code]
+
+
+# Tantivy's simple tokenizer cuts words at combining marks, and its regular expressions take twice as long as this.
+_SEPARATORS = _Separators()
+
+
 def _normalised(text: str) -> str:
-    """Lower case. Where a script has no spaces, each character and each two neighbours become a word."""
-    if text.isascii():
-        return text.lower()
-    text = _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFKC", text).lower())
-    return _UNSPACED.sub(lambda run: " ".join(["", *run[0], *map(str.__add__, run[0], run[0][1:]), ""]), text)
+    """Words in lower case, between spaces. In a script without spaces, each character and each pair is a word."""
+    if not text.isascii():
+        text = _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFKC", text).lower())
+        text = _UNSPACED.sub(lambda run: " ".join(["", *run[0], *map(str.__add__, run[0], run[0][1:]), ""]), text)
+    return text.lower().translate(_SEPARATORS)
