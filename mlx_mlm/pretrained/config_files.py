@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,9 +30,27 @@ _NOT_SAVED = (
 )
 
 
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        raise MlxMlmError(f"{path}: {error}. Correct it, or choose another checkpoint.") from None
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """The keys of a config.json as transformers spells them, whatever code it was published with."""
+    source = read_object(path)
+    for name, family in FAMILIES.items():
+        if source.get("model_type") in (name, family.published_type or name):
+            with _explaining(path):
+                return family.respell(source)
+    return source
+
+
 def read_config(path: Path) -> tuple[EncoderConfig, dict[str, Any]]:
     """The config, and the file's own keys, which :func:`config_json` writes back."""
-    source = read_object(path)
+    source = read_keys(path)
     model_type = source.get("model_type")
     if model_type is None:
         # Early checkpoints name their class only.
@@ -40,16 +59,14 @@ def read_config(path: Path) -> tuple[EncoderConfig, dict[str, Any]]:
         model_type = stems.get(kind.split("For")[0].removesuffix("Model"))
     if model_type is None:
         raise MlxMlmError(f'{path} has no "model_type". Add it: one of {", ".join(FAMILIES)}.')
-    model_type = next((name for name, family in FAMILIES.items() if family.published_type == model_type), model_type)
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise MlxMlmError(
             f"{path}: models of type {model_type!r} are not supported. Choose one of type {', '.join(FAMILIES)}."
         )
-    try:
-        source = FAMILIES[model_type].respell(source)
+    with _explaining(path):
+        # One that has no model_type has not been respelled yet.
+        source = source if source.get("model_type") else FAMILIES[model_type].respell(source)
         return _parse(model_type, source), source
-    except BadValue as error:
-        raise MlxMlmError(f"{path}: {error}. Correct it, or choose another checkpoint.") from None
 
 
 def _parse(model_type: str, source: Mapping[str, Any]) -> EncoderConfig:

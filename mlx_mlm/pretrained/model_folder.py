@@ -13,7 +13,7 @@ from mlx_mlm.common.files import check_version, remove_folder, write_text
 from mlx_mlm.common.outputs import check_kind, expanded, locked_folder, staging_folder, writing_folder
 from mlx_mlm.common.ownership import MODEL, OwnFiles
 from mlx_mlm.common.settings import PathLike
-from mlx_mlm.pretrained.config_files import CONFIG
+from mlx_mlm.pretrained.config_files import CONFIG, read_keys
 from mlx_mlm.pretrained.sentence_files import ENCODER_FILE, MODEL_FILE, MODULES
 from mlx_mlm.pretrained.text_files import read_object, to_json
 from mlx_mlm.pretrained.tokenizer_files import OLD_SIDE_FILES
@@ -109,7 +109,7 @@ class _Weights(NamedTuple):
     def of(cls, folder: Path) -> "_Weights | None":
         """None if the folder holds no model that can be read."""
         try:
-            listing, keys = list_weights(folder), read_object(folder / CONFIG)
+            listing, keys = list_weights(folder), read_keys(folder / CONFIG)
         except (MlxMlmError, FileNotFoundError):
             return None
         values = Counter[str]()

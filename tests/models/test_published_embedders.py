@@ -96,6 +96,14 @@ def test_a_published_gte_is_read_and_converted_to_one_that_needs_no_code(keys, t
     assert "auto_map" not in caplog.text + (back / "config.json").read_text()
 
 
+def test_a_conversion_is_not_replaced_by_a_narrower_copy_of_its_published_source(tmp_path):
+    published = published_gte(tmp_path, GTE)[1]
+    converted = mlx_mlm.convert(published, tmp_path / "hf", to="hf")
+    write_tensors(published, {name: tensor.half() for name, tensor in read_tensors(published).items()})
+    with pytest.raises(MlxMlmError, match="float32"):
+        mlx_mlm.convert(published, converted, to="hf", overwrite=True)
+
+
 def test_gtes_second_head_does_not_make_it_a_tagger(tmp_path):
     theirs, published = published_gte(tmp_path, GTE)
     encoder = {name: tensor for name, tensor in read_tensors(published).items() if name.startswith("new.")}

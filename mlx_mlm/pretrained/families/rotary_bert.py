@@ -4,6 +4,7 @@ Both spellings are read. What is written is what transformers writes: its own co
 """
 
 import json
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -94,17 +95,19 @@ def _size(keys: Keys, key: str, default: int) -> int:
     return default if keys.get(key) is None else checked(key, keys[key], int)
 
 
-def _common_keys(source: Keys, options: dict[str, tuple[Any, ...]], theta: float, *classes: str) -> dict[str, Any]:
-    """``source`` without the published code's ``auto_map``, and with every rotary setting in ``rope_parameters``.
+def _class_name(published: str) -> str:
+    name = re.sub(r"^New(?=Model$|For[A-Z])", "Gte", published)
+    return "NomicBertForMaskedLM" if name == "NomicBertForPreTraining" else name
 
-    ``classes`` are a part of that code's class names, and what transformers has in its place.
-    """
+
+def _common_keys(source: Keys, options: dict[str, tuple[Any, ...]], theta: float) -> dict[str, Any]:
+    """``source`` without the published code's ``auto_map``, and with every rotary setting in ``rope_parameters``."""
     for key, allowed in options.items():
         if source.get(key) is not None and source[key] not in allowed:
             raise BadValue(key, source[key], f"{' or '.join(map(json.dumps, allowed))}, since no other is supported")
     keys = {key: value for key, value in source.items() if key not in ("auto_map", "rope_scaling", "rope_theta")}
     if isinstance(named := keys.get("architectures"), list):
-        keys["architectures"] = [str(name).replace(*classes) for name in named]  # type: ignore[arg-type]
+        keys["architectures"] = [_class_name(str(name)) for name in named]
     key = "rope_scaling" if source.get("rope_scaling") else "rope_parameters"  # as in transformers
     given = source.get(key) or {}
     if not isinstance(given, dict):
@@ -116,7 +119,7 @@ def _common_keys(source: Keys, options: dict[str, tuple[Any, ...]], theta: float
 
 def _nomic_keys(source: Keys) -> dict[str, Any]:
     theta = source.get("rotary_emb_base") or _NOMIC_THETA
-    keys = _common_keys(source, _NOMIC_OPTIONS, theta, "ForPreTraining", "ForMaskedLM")
+    keys = _common_keys(source, _NOMIC_OPTIONS, theta)
     if "n_embd" not in source:
         return keys
     for key, published in _NOMIC_KEYS.items():
@@ -137,7 +140,7 @@ def _nomic_keys(source: Keys) -> dict[str, Any]:
 def _gte_keys(source: Keys) -> dict[str, Any]:
     if source.get("model_type") == "new":
         source = {**_NEW_DEFAULTS, **source, "model_type": "gte"}
-    keys = _common_keys(source, _GTE_OPTIONS, _GTE_THETA, "New", "Gte")
+    keys = _common_keys(source, _GTE_OPTIONS, _GTE_THETA)
     rotary = keys["rope_parameters"]
     if rotary["rope_type"] == "ntk":
         # This scaling holds at every length. It multiplies the base, and slows all rotations a little more.
