@@ -48,7 +48,7 @@ def is_share(metric: str) -> bool:
 
 def in_percent(metric: str) -> bool:
     """Whether to show a metric as a percentage. Correlations are shown as plain numbers."""
-    return is_share(metric) and metric not in ("spearman", "pearson")
+    return is_share(metric) and not metric.startswith(("spearman", "pearson"))
 
 
 def format_metric(name: str, value: float) -> str:

@@ -5,7 +5,7 @@ import mlx.core as mx
 from mlx_mlm.models import bert
 from mlx_mlm.models.config import RotaryBertConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Linear, MaskedLM, SavedActivations, recomputed
+from mlx_mlm.models.layers import Linear, MaskedLM, SavedActivations, each_of, recomputed
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dropout import Dropout, dropout
@@ -44,8 +44,7 @@ class Layer(bert.Layer):
         def project_down(gate: mx.array, up: mx.array) -> mx.array:
             return self.mlp_out(dropout(activate(gate, config.hidden_act) * up, drop))
 
-        x = x.astype(self.mlp_up.dtype)
-        return recomputed(project_down, [self.mlp_out], self.mlp_gate(x), self.mlp_up(x))
+        return recomputed(project_down, [self.mlp_out], *each_of([self.mlp_gate, self.mlp_up], x))
 
 
 class RotaryBert(MaskedLM):

@@ -53,6 +53,7 @@ def test_dense_modules_give_the_librarys_vectors_in_either_layout_and_in_onnx(de
     np.testing.assert_array_equal(mlx_mlm.load(converted).embed(TEXTS), expected)
     np.testing.assert_allclose(their_vectors(mlx_mlm.convert(converted, tmp_path / "hf", to="hf")), expected, atol=2e-5)
     np.testing.assert_allclose(mlx_mlm.embed(TEXTS, model=dense, dtype="bfloat16"), expected, atol=0.05)
+    np.testing.assert_allclose(mlx_mlm.embed(TEXTS, model=dense, quantize=8), expected, atol=0.05)
     assert mlx_mlm.export(dense, tmp_path / "onnx", to="onnx").checked
     inputs = SentenceTransformer(str(dense), device="cpu").preprocess(TEXTS)
     np.testing.assert_allclose(run_onnx(tmp_path / "onnx", inputs)["sentence_embedding"], expected, atol=2e-5)

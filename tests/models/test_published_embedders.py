@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import mlx_mlm
 from mlx_mlm import MlxMlmError
@@ -198,6 +199,30 @@ def test_ettin_and_mmbert_are_modernberts(keys, tiny_modernbert, tmp_path):
     assert_same_logits_and_gradients(mlx_mlm.load(folder), reference, np.random.default_rng(0).integers(5, 99, (2, 80)))
 
 
+def test_a_modernbert_with_gemmas_kind_of_tokenizer_fills_masks_and_trains(tiny_modernbert, corpus, tmp_path):
+    """mmBERT's has other special tokens, marks spaces with ▁, and falls back to bytes."""
+    roles = {"pad": "<pad>", "eos": "<eos>", "bos": "<bos>", "unk": "<unk>", "mask": "<mask>"}
+    merges = [("▁", "c"), ("a", "t"), ("▁c", "at")]
+    tokens = [*roles.values(), *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehist", *map("".join, merges)]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    backend.normalizer, backend.pre_tokenizer = normalizers.Replace(" ", "▁"), pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_special_tokens([AddedToken(token, lstrip=token == "<mask>") for token in roles.values()])
+    backend.post_processor = processors.TemplateProcessing(
+        "<bos> $A <eos>", "<bos> $A <eos> $B <eos>", [("<bos>", 2), ("<eos>", 1)]
+    )
+    named = {f"{role}_token": token for role, token in (roles | {"cls": "<bos>", "sep": "<eos>"}).items()}
+    folder = copy(tiny_modernbert, tmp_path / "model")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named).save_pretrained(folder)
+    edit_json(folder / "config.json", **{key: value for key, value in MMBERT.items() if key.endswith("_token_id")})
+
+    output, text = Job(folder, corpus, tmp_path, steps=1, valid_fraction=0)().output, "The <mask> é sat."
+    (expected,) = transformers.pipeline("fill-mask", str(output), device="cpu")(text, targets=["▁cat"])
+    (found,) = mlx_mlm.fill_mask(text, model=output, targets=["cat"])[0].masks[0]
+    assert (found.token_id, found.score) == (vocabulary["▁cat"], pytest.approx(expected["score"], rel=1e-3))
+
+
 @pytest.mark.parametrize("family", ["mpnet", "nomic_bert", "gte"])
 def test_peft_loads_the_adapter_of_a_run_with_checkpointed_activations(family, tiny_of, corpus, tmp_path):
     job = Job(tiny_of(family), corpus, tmp_path, steps=2, lora_rank=2, grad_checkpoint=True, valid_fraction=0)
@@ -247,6 +272,7 @@ def test_a_gte_learns_to_answer_questions(tiny_of, tmp_path):
         tiny_of("gte"), tmp_path / "qa.jsonl", tmp_path, "qa", steps=12, valid_fraction=0, dropout=0.0
     )().output
     assert mlx_mlm.predict("The cat sat.", question="Who?", model=output)[0].answer == "cat"
+    assert "AutoModelForQuestionAnswering" not in (output / "README.md").read_text()
     inputs = transformers.AutoTokenizer.from_pretrained(output)("Who?", "The cat sat.", return_tensors="pt")
     states = transformers.AutoModel.from_pretrained(output)(**inputs).last_hidden_state[0]
     best = (states @ read_tensors(output)["qa_outputs.weight"].T).argmax(0)

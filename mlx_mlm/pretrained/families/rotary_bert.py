@@ -120,13 +120,13 @@ def _common_keys(source: Keys, options: dict[str, tuple[Any, ...]], theta: float
 def _nomic_keys(source: Keys) -> dict[str, Any]:
     theta = source.get("rotary_emb_base") or _NOMIC_THETA
     keys = _common_keys(source, _NOMIC_OPTIONS, theta)
+    size, multiple = _size(source, "vocab_size", 30528), _size(source, "pad_vocab_size_multiple", 1)
     if "n_embd" not in source:
         return keys
     for key, published in _NOMIC_KEYS.items():
         keys.setdefault(key, source.get(published))
     keys.setdefault("hidden_act", "gelu" if source.get("activation_function") == "geglu" else "silu")
     if "hidden_size" not in source:  # The published code pads the vocabulary, and transformers does not.
-        size, multiple = _size(source, "vocab_size", 30528), _size(source, "pad_vocab_size_multiple", 1)
         keys["vocab_size"] = size + -size % multiple
     rotary, length = keys["rope_parameters"], _size(source, "max_position_embeddings", 1)
     if source.get("rotary_scaling_factor") and rotary["rope_type"] == "default":

@@ -173,6 +173,9 @@ class Answer(Result):
         return {"": self.answer, "_score": self.score, "_start": self.start, "_end": self.end}
 
 
+_WITHOUT_A_CLASS = ("nomic_bert", "gte")  # transformers cannot load their question-answering models.
+
+
 class Qa(Finetuning[QaSettings]):
     """Each window of a long context is an example of its own."""
 
@@ -194,6 +197,9 @@ class Qa(Finetuning[QaSettings]):
         return self.load()
 
     def resolved(self, pretrained: Pretrained) -> QaSettings:
+        if pretrained.config.model_type in _WITHOUT_A_CLASS:
+            python = ("import mlx_mlm", "", 'model = mlx_mlm.load("path/to/this/folder")')
+            self.wording = self.wording._replace(python=python, library="mlx")
         settings, train = self.settings, self.items.train
         if train and settings.abstain is None and settings.abstain_threshold is None:
             settings = dataclasses.replace(settings, abstain=any(not item.value.texts for item in train))
