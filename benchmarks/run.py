@@ -51,6 +51,7 @@ BENCHMARKS = {
     "masking-speed": ("text", "text.txt --terms terms.txt"),
     "masking-quality": ("quality", "text.txt --mentions ncbi-disease/train.tsv --output comparison --steps 1"),
     "finetune": ("quality", ". --seeds 0"),
+    "search-tuning": ("search_tuning", "squad.json --model google-bert/bert-base-uncased --seeds 1"),
     "defaults": ("learning", "text.txt --held-out terms.txt --time 3s --seeds 1"),
     "time-to-loss": ("learning", "text.txt --held-out terms.txt --first-tokens 512 --most-tokens 512"),
     "adapting": ("learning", ". --epochs 1 --shares 1 --seeds 2"),

@@ -47,6 +47,8 @@ def _make_data():
     write_lines("text.txt", [*lines(200), *long_lines])
     write_lines("terms.txt", [f"{verb} in the {place}" for _, verb, place in SCENES])
     write_lines("pairs.jsonl", [json.dumps({"good": sentence(rng), "bad": sentence(rng)}) for _ in range(8)])
+    paragraphs = [{"context": text, "qas": [{"id": text, "question": sentence(rng)}]} for text in lines(40)]
+    write_lines("squad.json", [json.dumps({"data": [{"paragraphs": paragraphs}]})])
     for folder in ("chemprot", "ncbi-disease", "stsb", "trecqa"):
         Path(folder).mkdir()
     for split in ("train", "test"):

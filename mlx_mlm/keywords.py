@@ -310,6 +310,8 @@ class _Run(_Reading, total=False):
     max_seq_length: int | None
     revision: str | None
     subfolder: str | None
+    generator: PathLike | None
+    teacher: PathLike | None
     lora_rank: int | None
     lora_alpha: float | None
     lora_targets: str | Sequence[str]
@@ -372,14 +374,12 @@ class Train(_Run, total=False):
     pmi_size: int | None
     objective: Literal["mlm", "electra", "mae-lm", "exlm", "spanbert", "span-corruption"]
     sentence_task: Literal["nsp", "sop"] | None
-    generator: PathLike | None
     generator_size: float | None
     embedding_sharing: Literal["shared", "disentangled", "none"] | None
     discriminator_weight: float | None
     decoder_layers: int | None
     mask_states: int | None
     mean_span_length: float | None
-    teacher: PathLike | None
     teacher_weight: float | None
     temperature: float | None
     hidden_weight: float | None
@@ -417,3 +417,10 @@ class Finetune(_Run, total=False):
     max_answer_length: int | None
     abstain: bool | None
     abstain_threshold: float | None
+    passage_length: int | None
+    language: str | None
+    max_passages: int | None
+    generator_prompt: str | None
+    queries_per_passage: int | None
+    embedding_rate: float
+    weight: float

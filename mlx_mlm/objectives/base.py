@@ -86,6 +86,7 @@ class Objective(abc.ABC):
         self.encoder, self.extras = encoder, extras
         self.model: nn.Module = encoder if extras is None else _EncoderAndExtras(encoder, extras)
         self.other_memory: dict[str, int] = {}  # for the memory plan: bytes held outside ``model``, by name
+        self.rate_factors: dict[str, float] = {}  # for matrices that have a multiple of the learning rate, by name
         self.traces = Traces()
 
     @abc.abstractmethod

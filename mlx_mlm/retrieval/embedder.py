@@ -44,7 +44,7 @@ class Embedder:
         self.width = options.truncate_dim or whole
         if self.width > whole:
             raise MlxMlmError(f"--truncate-dim is {self.width}, but the model's vectors have only {whole} numbers.")
-        self._is_cosine = _is_cosine(self.recipe, pretrained.name)
+        self.is_cosine = _is_cosine(self.recipe, pretrained.name)
         own_length = embed_options.get("max_seq_length") or self.recipe.max_seq_length or pretrained.default_length
         self.passage_length = options.passage_length or min(PASSAGE_TOKENS, own_length)
         if self.passage_length > pretrained.config.max_length:
@@ -66,7 +66,7 @@ class Embedder:
     def fingerprint(self) -> str:
         """A hash of the model's files, pooling and Dense modules. Indexes store it, so no release may change it."""
         recipe = self.recipe
-        pooling = [recipe.pooling, recipe.include_prompt, recipe.normalize, recipe.lower_case, self._is_cosine]
+        pooling = [recipe.pooling, recipe.include_prompt, recipe.normalize, recipe.lower_case, self.is_cosine]
         digest = hashlib.sha256(json.dumps([self.pretrained.fingerprint, *pooling]).encode())
         for number, config in enumerate(recipe.dense):
             digest.update(json.dumps([config.activation, config.use_residual]).encode())
@@ -93,7 +93,7 @@ class Embedder:
     def _batches(self, texts: Sequence[str], **options: Any) -> Iterator[np.ndarray]:
         for _, vectors in stream_vectors(texts, **(self._options | options)):
             vectors = vectors[:, : self.width]
-            yield unit_length(vectors) if self._is_cosine else vectors
+            yield unit_length(vectors) if self.is_cosine else vectors
 
 
 def _is_cosine(recipe: Recipe, name: str) -> bool:

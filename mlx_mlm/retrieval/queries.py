@@ -1,8 +1,10 @@
 """Makes queries from documents, for a collection that has none."""
 
+import textwrap
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +15,57 @@ from mlx_mlm.retrieval.passages import SENTENCE_END, Passage
 
 PROXY_QUERIES = 500
 _QUERY_BYTES = range(30, 400)  # Bytes, so that a sentence of a few Chinese characters is long enough.
+_PIECE_BYTES = 200
+
+
+class Query(NamedTuple):
+    text: str
+    passage: int  # the number of the passage that it was made from
 
 
 def sentences(text: str) -> list[str]:
+    """One that is too long for a query, as in a transcript with no punctuation, is cut between words."""
     ends = [match.end() for match in SENTENCE_END.finditer(text)]
     found = (text[start:end].strip() for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
-    return [sentence for sentence in found if sentence]
+    return [piece for sentence in found if sentence for piece in _pieces(sentence)]
+
+
+def _pieces(sentence: str) -> list[str]:
+    size = len(sentence.encode())
+    if size < _QUERY_BYTES.stop:
+        return [sentence]
+    return textwrap.wrap(sentence, _PIECE_BYTES * len(sentence) // size, break_on_hyphens=False)
+
+
+def _usable_sentences(split: Sequence[list[str]]) -> list[list[str]]:
+    """Of each passage's sentences, those of a query's length that occur nowhere else."""
+    times = Counter(sentence for each in split for sentence in each)
+    return [[each for each in own if times[each] == 1 and len(each.encode()) in _QUERY_BYTES] for own in split]
+
+
+def training_queries(passages: Sequence[Passage], per_passage: int | None = None) -> list[Query]:
+    """Each title, for the first passage that has it, and each sentence. ``per_passage`` keeps only the first few."""
+    usable = _usable_sentences([sentences(passage.text) for passage in passages])
+    queries: dict[str, Query] = {}
+    for number, (passage, own) in enumerate(zip(passages, usable, strict=True)):
+        new = [text for text in (passage.title, *own) if text and text not in queries]
+        queries |= {text: Query(text, number) for text in new[:per_passage]}
+    return list(queries.values())
+
+
+def hold_out(passages: Sequence[Passage], count: int = PROXY_QUERIES, seed: int = 0) -> dict[int, tuple[str, Passage]]:
+    """For up to ``count`` passages, by number: a sentence, and the passage without it."""
+    split = [sentences(passage.text) for passage in passages]
+    usable = _usable_sentences(split)
+    draws = mix(seed, np.array([zlib.crc32(passage.titled.encode()) for passage in passages], np.uint64))
+    found: dict[int, tuple[str, Passage]] = {}
+    for number in np.argsort(draws, kind="stable").tolist():
+        passage = passages[number]
+        choices = [each for each in usable[number] if 2 * len(each) <= len(passage.titled)]
+        if choices and len(found) < count:
+            query = choices[int(draws[number]) % len(choices)]
+            found[number] = query, passage._replace(text=" ".join(each for each in split[number] if each != query))
+    return found
 
 
 def held_out_queries(passages: Sequence[Passage], count: int = PROXY_QUERIES, seed: int = 0) -> Collection:
@@ -26,22 +73,11 @@ def held_out_queries(passages: Sequence[Passage], count: int = PROXY_QUERIES, se
 
     A document of the result is a passage, and its id is the passage's number. A sentence that occurs twice is not used.
     """
-    split = [sentences(passage.text) for passage in passages]
-    times = Counter(sentence for each in split for sentence in each)
     texts = [passage.titled for passage in passages]
-    draws = mix(seed, np.array([zlib.crc32(text.encode()) for text in texts], np.uint64))
-    queries: list[JudgedQuery] = []
-    for number in np.argsort(draws, kind="stable").tolist():
-        passage = passages[number]
-        usable = [
-            each
-            for each in split[number]
-            if times[each] == 1 and len(each.encode()) in _QUERY_BYTES and 2 * len(each) <= len(passage.titled)
-        ]
-        if usable and len(queries) < count:
-            query = usable[int(draws[number]) % len(usable)]
-            texts[number] = passage._replace(text=" ".join(each for each in split[number] if each != query)).titled
-            queries.append(JudgedQuery(str(number), query, {str(number): 1}))
+    queries = []
+    for number, (query, rest) in hold_out(passages, count, seed).items():
+        texts[number] = rest.titled
+        queries.append(JudgedQuery(str(number), query, {str(number): 1}))
     if not queries:
         raise MlxMlmError(
             "No query can be made from these documents, since none has two sentences. "

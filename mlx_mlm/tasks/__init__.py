@@ -12,7 +12,7 @@ from mlx_mlm.common.settings import Declaration, Settings, declarations, redecla
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference.settings import InputSettings, TableOutputSettings
 from mlx_mlm.retrieval.settings import SearchEvalOptions
-from mlx_mlm.tasks import classify, embed, ner, qa, rerank
+from mlx_mlm.tasks import classify, embed, ner, qa, rerank, search
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings
 from mlx_mlm.tasks.spec import TaskSpec
 from mlx_mlm.tasks.train_settings import TrainSettings
@@ -83,8 +83,10 @@ TASKS = {
     "embed": embed.TASK,
     "rerank": rerank.TASK,
     "qa": qa.TASK,
+    "search": search.TASK,
 }
 FINETUNING_TASKS = {name: spec for name, spec in TASKS.items() if issubclass(spec.settings, FinetuneSettings)}
+LABELLED_TASKS = {name: spec for name, spec in FINETUNING_TASKS.items() if spec.reads_labels}
 
 
 def settings_of(task: str) -> type[RunSettings]:
@@ -111,8 +113,7 @@ def _predict_settings() -> type[TableOutputSettings]:
 def _task_options() -> type[Settings]:
     """What ``eval`` takes for a fine-tuned model: ``--task``, and every task's ``eval_settings``, unset by default."""
     about = "Give this task's metrics, on labelled data. Default: what the model was fine-tuned for."
-    tasks = tuple(dict.fromkeys([*FINETUNING_TASKS, "search"]))
-    fields: dict[str, Any] = {"task": ("task", str | None, setting(None, about, choices=tasks))}
+    fields: dict[str, Any] = {"task": ("task", str | None, setting(None, about, choices=tuple(FINETUNING_TASKS)))}
     fields |= {name: _unset_field(SearchEvalOptions, item) for name, item in declarations(SearchEvalOptions).items()}
     for spec in FINETUNING_TASKS.values():
         for name in (*spec.eval_settings, "data_checks"):
@@ -125,12 +126,12 @@ def _inspect_settings() -> type[Settings]:
     about = "Read labelled data, as `finetune` does for this task. Default: plain text, as `train` reads it."
     fields: dict[str, Any] = {
         "data": ("data", tuple[str, ...], redeclared(RunSettings, "data")),
-        "task": ("task", str | None, setting(None, about, choices=tuple(FINETUNING_TASKS))),
+        "task": ("task", str | None, setting(None, about, choices=tuple(LABELLED_TASKS))),
         "samples": ("samples", int, setting(3, "How many examples to show.", minimum=0)),
     }
     common = (*declarations(ReadOptions), "valid_data", "valid_fraction")
     owners: list[tuple[type, Iterable[str]]] = [(RunSettings, common), (FinetuneSettings, ["data_checks"])]
-    for spec in FINETUNING_TASKS.values():
+    for spec in LABELLED_TASKS.values():
         left_out = {*declarations(FinetuneSettings), *spec.model_settings}
         owners.append((spec.settings, [name for name in declarations(spec.settings) if name not in left_out]))
     for settings, names in owners:

@@ -309,6 +309,11 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         return 1
 
     @property
+    def trained_shares(self) -> tuple[float, ...]:
+        """The shares of the trained weights to try, in a mix with the starting ones. If empty, nothing is mixed."""
+        return ()
+
+    @property
     def length(self) -> str:
         """How long the run is, as a flag."""
         if self.steps or self.time:

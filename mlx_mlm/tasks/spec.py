@@ -45,3 +45,7 @@ class TaskSpec:
     predict_settings: type[InputSettings] | None = None  # its flags for ``predict``; None if it does not predict
     eval_settings: tuple[str, ...] = ()  # the names of its own ``settings`` that ``eval`` also takes
     model_settings: tuple[str, ...] = ()  # those that play no part in reading. ``inspect`` takes all the others.
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.reading is not _no_examples

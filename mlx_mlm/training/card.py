@@ -60,6 +60,7 @@ def model_card(run: Run, result: TrainResult) -> str:
     adapted = not settings.get("from_scratch")
     wording = run.task.wording
     on_hub = adapted and settings["model"] == run.record["settings"]["model"]
+    mixed = "" if result.weight in (None, 1) else f", with a share of {result.weight:g} in a mix with the starting ones"
     lines = [
         "---",
         f"library_name: {wording.library}",
@@ -73,7 +74,7 @@ def model_card(run: Run, result: TrainResult) -> str:
         f"{_origin(run, settings)} by {wording.name} with mlx-mlm "
         f"{run.record['mlx_mlm']}. The training text has {len(corpus.train):,} {wording.text}s and "
         f"{corpus.train.tokens:,} tokens. These are the weights after step {result.result_step:,} of "
-        f"{result.steps:,}.",
+        f"{result.steps:,}{mixed}.",
         "",
         ("The base model's licence applies. " if adapted else "")
         + "A model can repeat its training text: share it as you would share that text.",

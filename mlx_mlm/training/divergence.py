@@ -116,19 +116,23 @@ def restore_weights(run: Run, checkpoint: Checkpoint) -> None:
     checkpoint.restore_extras(run.objective)
 
 
-def _restore_start(run: Run) -> None:
-    """Build the starting weights again. Keeping a copy would cost every run memory or disk."""
+def starting_parameters(run: Run) -> dict[str, mx.array]:
+    """Build the trained weights again as they began. Keeping a copy would cost every run memory or disk."""
     task = copy.copy(run.task)
     task.companions = dict(task.companions)
+    pretrained = adapted(task.starting_model(), task.settings)
+    task.resolve_settings(pretrained)
+    return dict(tree_flatten(task.objective(pretrained, run.corpus).model.trainable_parameters()))
+
+
+def _restore_start(run: Run) -> None:
     try:
-        pretrained = adapted(task.starting_model(), task.settings)
+        run.stepper.set_parameters(starting_parameters(run))
     except MlxMlmError as error:  # A resumed run has not needed it until now.
         raise MlxMlmError(
-            f"Training diverged, and the run cannot go back to {task.settings.origin}. {error} "
+            f"Training diverged, and the run cannot go back to {run.settings.origin}. {error} "
             "Give its new place with --resume --model."
         ) from None
-    task.resolve_settings(pretrained)
-    run.stepper.set_parameters(dict(tree_flatten(task.objective(pretrained, run.corpus).model.trainable_parameters())))
     optimizer = run.stepper.optimizer
     optimizer.state = {name: mx.zeros_like(value) for name, value in optimizer.state.items()}
 

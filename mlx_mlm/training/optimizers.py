@@ -1,7 +1,8 @@
 """Optimizers, over flat dictionaries of float32 arrays."""
 
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import mlx.core as mx
 
@@ -26,7 +27,10 @@ class AdamW:
         eps: float,
         weight_decay: float,
         peak_rate: float = 1.0,
+        rate_factors: Mapping[str, float] | None = None,
     ) -> None:
+        """``rate_factors`` multiply the learning rates of the matrices that they name, but not their decay."""
+        self.rate_factors = rate_factors or {}
         self.betas = betas
         self.eps = eps
         self.weight_decay = self._decay_per_rate(weight_decay, peak_rate)
@@ -44,13 +48,15 @@ class AdamW:
 
     def update(self, parameters: Arrays, gradients: Arrays, *, step: int, learning_rate: float, scale: float) -> Arrays:
         """The parameters after update number ``step``, counted from 1, with the gradients multiplied by ``scale``."""
+        factors = functools.partial(adamw_factors, step=step, betas=self.betas, eps=self.eps, scale=scale)
         plain, decayed = (
-            adamw_factors(
-                step=step, learning_rate=learning_rate, betas=self.betas, eps=self.eps, weight_decay=decay, scale=scale
-            )
-            for decay in (0.0, self.weight_decay)
+            factors(learning_rate=learning_rate, weight_decay=decay) for decay in (0.0, self.weight_decay)
         )
-        parameters, self.state = self._update(parameters, self.state, gradients, plain, decayed)
+        own = {
+            name: factors(learning_rate=factor * learning_rate, weight_decay=self.weight_decay / factor)
+            for name, factor in self.rate_factors.items()
+        }
+        parameters, self.state = self._update(parameters, self.state, gradients, plain, decayed, own)
         return parameters
 
 
@@ -80,12 +86,13 @@ def _update(
     gradients: Arrays,
     plain: mx.array,
     decayed: mx.array,
+    own: Arrays,
 ) -> tuple[Arrays, Arrays]:
     updated, moments = {}, {}
     for name, value in parameters.items():
         mean = f"mean.{name}"
         square = f"square.{name}"
-        factors = decayed if value.ndim > 1 else plain
+        factors = own.get(name, decayed) if value.ndim > 1 else plain
         updated[name], moments[mean], moments[square] = rule(
             value, state[mean], state[square], gradients[name], factors
         )

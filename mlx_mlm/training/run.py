@@ -76,6 +76,7 @@ class TrainResult:
     after: dict[str, float] | None = None
     stopped_early: bool = False
     general: GeneralChange | None = field(default=None, kw_only=True)  # on rank 0, if general text was measured
+    weight: float | None = field(default=None, kw_only=True)  # on rank 0: the trained weights' share, if it is chosen
     estimate: Estimate | None = None
     try_it: str = field(default="", compare=False)  # a command that uses the model
     seeds: dict[str, Spread] | None = None
@@ -86,6 +87,8 @@ class TrainResult:
             return self.estimate.as_dict()
         left_out = ("estimate", "try_it", *([] if self.seeds else ["seeds"]))
         values = {name: value for name, value in asdict(self).items() if name not in left_out}
+        if self.weight is None:
+            del values["weight"]
         return values | {"output": str(self.output)}
 
 

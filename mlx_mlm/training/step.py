@@ -149,6 +149,7 @@ class Stepper:
             eps=settings.adam_epsilon,
             weight_decay=settings.weight_decay or 0.0,
             peak_rate=settings.learning_rate or 0.0,
+            rate_factors=objective.rate_factors,
         )
         self._compile()
 

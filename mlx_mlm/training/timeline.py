@@ -186,6 +186,7 @@ class Timeline:
         reading_best = self._save_seconds() if self.settings.keep_best else 0.0
         ending = self.state.evaluation_seconds + self._save_seconds() + result + reading_best
         ending += self.state.general_seconds
+        ending += self.state.evaluation_seconds * sum(share < 1 for share in self.settings.trained_shares)
         return (1 - RESERVED_SHARE) * self.budget - self.elapsed() - MARGIN * ending - START_AND_EXIT
 
     def check_time(self) -> None:

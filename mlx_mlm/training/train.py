@@ -35,6 +35,7 @@ from mlx_mlm.training.adapters import save_result
 from mlx_mlm.training.card import model_card
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.forgetting import measure_after
+from mlx_mlm.training.interpolation import interpolate
 from mlx_mlm.training.loop import Loop, deferred_stop, estimate, resume_command, saving_after_gpu_failure
 from mlx_mlm.training.preparing import prepare
 from mlx_mlm.training.reporters import make_reporters
@@ -264,7 +265,8 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
         result = _write_result(run, result)
     for reporter in reporters:
         reporter.finish(run, result)
-    divergence.warn_if_worse(run, result.after, resume_command(run, " --keep-best"))
+    if run.cluster.is_rank_zero or not run.settings.trained_shares:  # Only rank 0 has evaluated a mix of weights.
+        divergence.warn_if_worse(run, result.after, resume_command(run, " --keep-best"))
     return result
 
 
@@ -276,6 +278,7 @@ def _write_result(run: Run, result: TrainResult) -> TrainResult:
             flag = " --no-keep-best" if run.settings.keep_best else " --no-recover"
             raise MlxMlmError(f"The best checkpoint is lost. For the last one: {resume_command(run, flag)}")
         divergence.restore_weights(run, checkpoint)
+    result = interpolate(run, result)
     run.objective.write_back_weights()
     result = dataclasses.replace(result, general=measure_after(run))
     with run.folder.writing_result() as staging:

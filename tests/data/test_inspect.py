@@ -15,7 +15,7 @@ from mlx_mlm.data import observing
 from mlx_mlm.data.corpus import load_corpus
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.tokenizing import as_tokenizer
-from mlx_mlm.tasks import FINETUNING_TASKS
+from mlx_mlm.tasks import LABELLED_TASKS
 from tests.support.finetuned import write_jsonl
 
 TEXTS = [f"The cat saw {'many ' * (n % 7)}birds on day {n}." for n in range(30)]
@@ -91,7 +91,7 @@ LABELS = {
 
 @pytest.mark.parametrize("case", RECORDS)
 def test_each_task_gives_its_examples_and_labels(tmp_path, case):
-    assert {task for task, *_ in RECORDS.values()} == set(FINETUNING_TASKS)
+    assert {task for task, *_ in RECORDS.values()} == set(LABELLED_TASKS)
     task, record, count = RECORDS[case]
     data = write_jsonl(tmp_path / "data.jsonl", [record(n, text) for n, text in enumerate(TEXTS)])
     found = json.loads(inspected("--data", data, "--task", task, "--json").stdout)
@@ -154,7 +154,7 @@ def test_it_needs_no_mlx(tmp_path):
     program = f"""
 import sys, mlx_mlm.cli
 sys.modules["mlx"] = None
-for task in {list(FINETUNING_TASKS)}:
+for task in {list(LABELLED_TASKS)}:
     mlx_mlm.inspect({str(data)!r}, task=task)
 mlx_mlm.cli.main(["inspect", "--data", {str(data)!r}])
 """

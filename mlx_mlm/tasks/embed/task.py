@@ -6,7 +6,7 @@ import logging
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -28,6 +28,9 @@ from mlx_mlm.tasks.base import Finetuning, Wording
 from mlx_mlm.tasks.embed import EmbedderSettings
 from mlx_mlm.tasks.embed.reading import LOSSES, SCORED, Target, common_shape, loss_for, shape_of
 
+if TYPE_CHECKING:
+    from mlx_mlm.tasks.search import SearchTuningSettings
+
 logger = logging.getLogger(__name__)
 
 ABSENT = -1
@@ -45,7 +48,7 @@ class Arrays(NamedTuple):
 class Embedding(Objective):
     """The held-out data decides the metrics, not the training loss. An example has at most ``max_texts`` texts."""
 
-    selection_metrics = ("spearman", "mrr")
+    selection_metrics: tuple[str, ...] = ("spearman", "mrr")
     sizes: tuple[int, ...] = ()  # Matryoshka: the shorter widths at which the loss is taken too
 
     def __init__(
@@ -90,7 +93,7 @@ class Embedding(Objective):
     def passes(self, arrays: Arrays) -> list[Pass]:
         return [Pass.of(self.encoder, arrays.vectors.inputs)]
 
-    def _unit_vectors(self, vectors: Vectors) -> mx.array:
+    def held_out_vectors(self, vectors: Vectors) -> mx.array:
         return unit(vectors(self.encoder, self.recipe))
 
     def tally(self, batches: Iterable[Batch]) -> list[tuple[Target, Any]]:
@@ -99,7 +102,7 @@ class Embedding(Objective):
         for batch in batches:
             vectors, targets = batch.arrays
             ends = np.cumsum([len(target.texts) for target in targets])
-            per_example = np.split(np.array(self.forward(self._unit_vectors, vectors))[: ends[-1]], ends[:-1])
+            per_example = np.split(np.array(self.forward(self.held_out_vectors, vectors))[: ends[-1]], ends[:-1])
             found += [
                 (target, b64encode(each.data).decode() if target.score is None else self._cosines(each))
                 for target, each in zip(targets, per_example, strict=True)
@@ -190,6 +193,21 @@ _ONLY_FOR = {"temperature": ("contrastive", "simcse")} | dict.fromkeys(
 _MATRICES = 8  # similarity matrices (anchors, candidates) that the contrastive loss and its gradient hold at once
 
 
+def recipe_to_train(pretrained: Pretrained, settings: "EmbedderSettings | SearchTuningSettings", length: int) -> Recipe:
+    """The model's recipe as the flags change it. ``length`` is --max-seq-length, or its default."""
+    own = pretrained.recipe or Recipe(normalize=True)
+    given = {"default": settings.prompt, "query": settings.query_prompt, "document": settings.document_prompt}
+    # --prompt is for every text, so it replaces the model's own prompts for queries and documents.
+    prompts = own.prompts if settings.prompt is None else dict.fromkeys([*own.prompts, *given], settings.prompt)
+    return dataclasses.replace(
+        settings.applied_to(own, pretrained.config.hidden_size),
+        max_seq_length=(None if settings.max_seq_length else own.max_seq_length) or length,
+        prompts=prompts | {name: text for name, text in given.items() if text is not None},
+        default_prompt_name=own.default_prompt_name if settings.prompt is None else "default",
+        similarity_fn_name="cosine",
+    )
+
+
 class Embed(Finetuning[EmbedderSettings]):
     sizes: tuple[int, ...] = ()  # see Embedding
     wording = Wording(
@@ -234,7 +252,9 @@ class Embed(Finetuning[EmbedderSettings]):
     def resolved(self, pretrained: Pretrained) -> EmbedderSettings:
         """Checkpoints do not store the pooling recipe, so ``resume_state`` does."""
         if "recipe" not in self.resume_state:
-            self.resume_state["recipe"] = dataclasses.asdict(self._recipe(pretrained))
+            self.resume_state["recipe"] = dataclasses.asdict(
+                recipe_to_train(pretrained, self.settings, self.row_length(pretrained))
+            )
         self.recipe = pretrained.recipe = Recipe(**self.resume_state["recipe"])
         self.sizes = self._sizes(self.recipe.width(pretrained.config.hidden_size))
         return dataclasses.replace(self.settings, max_seq_length=self.recipe.max_seq_length)
@@ -245,19 +265,6 @@ class Embed(Finetuning[EmbedderSettings]):
         if sizes and max(sizes) > width:
             raise MlxMlmError(f"--matryoshka has the width {max(sizes)}, and the vectors have {width}. Leave it out.")
         return tuple(size for size in sizes if size < width)
-
-    def _recipe(self, pretrained: Pretrained) -> Recipe:
-        settings, own = self.settings, pretrained.recipe or Recipe(normalize=True)
-        given = {"default": settings.prompt, "query": settings.query_prompt, "document": settings.document_prompt}
-        # --prompt is for every text, so it replaces the model's own prompts for queries and documents.
-        prompts = own.prompts if settings.prompt is None else dict.fromkeys([*own.prompts, *given], settings.prompt)
-        return dataclasses.replace(
-            settings.applied_to(own, pretrained.config.hidden_size),
-            max_seq_length=(None if settings.max_seq_length else own.max_seq_length) or self.row_length(pretrained),
-            prompts=prompts | {name: text for name, text in given.items() if text is not None},
-            default_prompt_name=own.default_prompt_name if settings.prompt is None else "default",
-            similarity_fn_name="cosine",
-        )
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
         loss = self.loss if training else LOSSES[common_shape(items)]

@@ -167,6 +167,10 @@ def _notes(view: View) -> list[str]:
     notes = []
     if result and result.result_step != result.steps:
         notes.append(f"The saved model is that of step {result.result_step:,}, which had {view.run.task.wording.best}.")
+    if result and result.weight not in (None, 1):
+        notes.append(
+            f"The saved model is a mix with the starting one. The trained weights' share is {result.weight:g}."
+        )
     if result and result.before and result.after and result.after["loss"] > result.before["loss"]:
         notes.append("The held-out loss rose. Try a lower learning rate, fewer steps or more text.")
     if result and result.general and result.general.much_forgotten:
