@@ -91,7 +91,7 @@ class Handler:
         raise Refusal(424, f"{path} is for another kind of model. {own}") if path in MODEL_PATHS else Refusal(404, own)
 
     async def _accepted(self, request: web.BaseRequest, route: Route) -> Any:
-        """Limits are checked before the body is read. One of unknown length counts as the largest."""
+        """Limits are checked before the body is read. Until then, one of unknown length counts as the largest."""
         limits = self._limits
         size = limits.max_body_bytes if request.content_length is None else request.content_length
         self._check_size(size)
@@ -100,7 +100,10 @@ class Handler:
         self._requests += 1
         self._bytes += size
         try:
-            return await route(Body(await self._read(request), limits))
+            data = await self._read(request)
+            self._bytes -= size - len(data)
+            size = len(data)
+            return await route(Body(data, limits))
         finally:
             self._requests -= 1
             self._bytes -= size

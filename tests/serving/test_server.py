@@ -150,6 +150,16 @@ def test_a_full_queue_gets_429_while_the_model_is_still_busy(serving, embedder, 
         assert client.call("/embed", ONE)[0] == 200
 
 
+def test_a_body_that_is_sent_in_chunks_counts_at_its_own_size(serving, embedder, model, monkeypatch):
+    monkeypatch.setattr(handling, "FULL_BODIES", 2)
+    with serving(embedder, max_body_bytes=1000) as client:
+        accepted = [model.busy(client), *(model.queued(client, iter([json.dumps(ONE).encode()])) for _ in range(3))]
+        accepted.append(model.queued(client, json.dumps(ONE).ljust(1000).encode()))
+        assert client.call("/embed", json.dumps(ONE).ljust(1000).encode())[0] == 429
+        model.free.set()
+        assert [client.answer(each)[0] for each in accepted] == [200] * 5
+
+
 @pytest.mark.parametrize(
     ("body", "status"),
     [
