@@ -11,8 +11,8 @@ from mlx_mlm.common.settings import TAGGER_KEY
 log = logging.getLogger(__name__)
 
 _LOCAL_PATH = re.compile(r"(file:/+|/|~[\w.-]*/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)[^/\\\s]")
-# transformers records where it loaded a model from. A relative path there looks like a Hub id.
-_ORIGIN_KEYS = ("_name_or_path", "name_or_path")
+# transformers saves the arguments with which a model was loaded: paths, which may be relative, and any Hub token.
+_LOADING_KEY = re.compile(r"_?name_or_path|\w+_(file|dir)|(use_auth_|hf_)?token")
 # These hold text that the model needs, which may look like a path: /person/artist is a label of some taggers.
 _TEXT_KEY = re.compile(r"id2label|label2id|labels|prompts|.*_tokens?|added_tokens_decoder|mlx_mlm_tagger")
 # A common word of each built-in list of ``tasks/ner/words.py``.
@@ -33,7 +33,7 @@ def shareable_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     shared = {
         key: value if _TEXT_KEY.fullmatch(key) else _shareable(value)
         for key, value in keys.items()
-        if key not in _ORIGIN_KEYS
+        if not (isinstance(value, str) and _LOADING_KEY.fullmatch(key))
     }
     if isinstance(rules := shared.get(TAGGER_KEY), dict) and "exceptions" in rules:
         shared[TAGGER_KEY] = _without_words(rules)

@@ -1,4 +1,4 @@
-"""The model card of an upload: the folder's own without its local paths, or else a new one."""
+"""The model card of an upload: the folder's own without its local paths and file names, or else a new one."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ import yaml
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.ownership import CARD
+from mlx_mlm.common.settings import declarations
 from mlx_mlm.ops.dispatch import warn_once
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families.base import class_named, gives_one_score
@@ -16,11 +17,19 @@ from mlx_mlm.pretrained.sharing import is_local_path, last_name
 from mlx_mlm.pretrained.text_files import read_text
 from mlx_mlm.pretrained.tokenizer_files import MODULES
 from mlx_mlm.pretrained.weight_files import LAYOUT_KEY, PEFT_CONFIG, WEIGHTS, first_weight_file, list_file
+from mlx_mlm.tasks import TASKS
 from mlx_mlm.uploading.files import Chosen
 
 _HEADER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
 _THIS_FOLDER = "path/to/this/folder"  # in the code of a run's card
 _OUR_CODE = re.compile(rf"```python\n[^`]*{_THIS_FOLDER}[^`]*```")
+# The parts of a run's card that name files. ``training/card.py`` writes them.
+_RUN_TITLE = re.compile(r"\A\s*# `.*`$", re.MULTILINE)
+_RUN_SUMMARY = re.compile(r"^.* with mlx-mlm \S+ The training text has ", re.MULTILINE)
+_RUN_SETTING = re.compile(r"^\| ([a-z-]+) \| (`.*`) \|$\n?", re.MULTILINE)
+_CODE_SPAN = re.compile(r"(?<!`)(`+)(?!`).+?(?<!`)\1(?!`)")
+# The trainers of sentence-transformers, SetFit and SpanMarker quote their data in the card, and give these tags.
+_QUOTING_TAGS = re.compile(r"dataset_size:|generated_from_(setfit|span_marker)_trainer")
 # Other paths that start with a slash may be links or routes, unless their first folder exists on this machine.
 _ROOTS = {"Users", "Volumes", "private", "home", "root", "tmp", "var", "mnt", "media", "content", "workspace"}
 _START = r"(?:file://)?(?:/([^/\s`'\"]+)/|~[\w.-]*/|\.\./|[A-Za-z]:[/\\]|\\\\(?=\w+\\))"
@@ -34,14 +43,15 @@ _PIPELINES = {
     "ForQuestionAnswering": "question-answering",
     "ForConditionalGeneration": "text-generation",
 }
+_WITHOUT_PIPELINE = ("question-answering", "text-generation")  # transformers 5 has none for QA, or for T5
 
 
 def hub_card(chosen: Chosen, repository: str, licence: str | None) -> str:
     """The card's own metadata stays, except where the files show it to be wrong."""
     own = chosen.files.get(CARD)
     metadata, text = _parts(own) if isinstance(own, Path) else ({}, "")
-    if "dataset_size:" in str(metadata.get("tags")):  # The trainer of sentence-transformers gives this tag.
-        warn_once(f"{CARD} is the card of a sentence-transformers run, and quotes its data. A short one goes instead.")
+    if _QUOTING_TAGS.search(str(metadata.get("tags"))):
+        warn_once(f"{CARD} was written by a trainer that quotes its data there. A short card goes instead.")
         metadata.pop("widget", None)
         text = ""
     library, pipeline = _library_and_pipeline(chosen)
@@ -51,11 +61,11 @@ def hub_card(chosen: Chosen, repository: str, licence: str | None) -> str:
     elif library not in ("transformers", "sentence-transformers"):  # The run's card was copied with the model.
         text = _OUR_CODE.sub(lambda _: code, text)
         metadata["library_name"] = library
-    text = text.replace(f"# `{chosen.folder.name}`\n", f"# {repository}\n", 1).replace(_THIS_FOLDER, repository)
 
     bases = metadata.pop("base_model", None) or chosen.keys(PEFT_CONFIG).get("base_model_name_or_path")
     if bases := [base for base in (bases if isinstance(bases, list) else [bases]) if _is_on_hub(base)]:
         metadata["base_model"] = bases if len(bases) > 1 else bases[0]
+    text = _without_file_names(text, repository, bases).replace(_THIS_FOLDER, repository)
     found = {"library_name": library, "pipeline_tag": pipeline, "tags": ["mlx-mlm"]}
     metadata = found | _cleaned(metadata, chosen.folder) | ({"license": licence} if licence else {})
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value is not None}, sort_keys=False)
@@ -82,6 +92,33 @@ def _is_on_hub(name: object) -> bool:
     if not isinstance(name, str) or is_local_path(name) or is_folder(name):
         return False
     return HubName.parse(name) == HubName(name)
+
+
+def _without_file_names(text: str, repository: str, bases: list[str]) -> str:
+    """A run's card names the files and folders that it read and wrote, and a file may be named after a patient."""
+    path_flags = {item.flag for spec in TASKS.values() for item in declarations(spec.settings).values() if item.path}
+
+    def is_on_hub(code: str) -> bool:
+        """The card has only the last name of a path, so a name with a slash is a Hub id."""
+        return all(
+            name.startswith("hf:") or ("/" in name and _is_on_hub(repo)) or repo in bases
+            for name in code.strip("` ").split(", ")
+            for repo in re.split("[@:]", name)[:1]
+        )
+
+    def source(code: re.Match[str]) -> str:
+        if is_on_hub(code[0]):
+            return code[0]
+        return "A local model" if code.start() == 0 else "local files"
+
+    def summary(sentence: re.Match[str]) -> str:
+        return _CODE_SPAN.sub(source, sentence[0]).replace("local files and local files", "local files")
+
+    def setting(row: re.Match[str]) -> str:
+        return "" if f"--{row[1]}" in path_flags and not is_on_hub(row[2]) else row[0]
+
+    text = _RUN_TITLE.sub(lambda _: f"# {repository}", text)
+    return _RUN_SETTING.sub(setting, _RUN_SUMMARY.sub(summary, text))
 
 
 def _cleaned(value: Any, folder: Path) -> Any:
@@ -129,7 +166,7 @@ def _code(library: str | None, pipeline: str | None) -> str:
     if library == "sentence-transformers":
         kind = "CrossEncoder" if pipeline == "text-ranking" else "SentenceTransformer"
         lines = f'from sentence_transformers import {kind}\n\nmodel = {kind}("{_THIS_FOLDER}")'
-    elif library == "transformers" and pipeline != "text-generation":
+    elif library == "transformers" and pipeline not in _WITHOUT_PIPELINE:
         lines = f'from transformers import pipeline\n\nmodel = pipeline("{pipeline}", model="{_THIS_FOLDER}")'
     elif library in ("transformers", "mlx", "peft"):
         lines = f'import mlx_mlm\n\nmodel = mlx_mlm.load("{_THIS_FOLDER}")'

@@ -58,7 +58,7 @@ def choose_files(model: Path) -> Chosen:
         raise MlxMlmError(f"The folder {model} holds no model's weights. Give the folder that has them.")
     for path in weights if is_export else [*weights, *_beside_weights(model)]:
         _add(chosen, path)
-    if not is_export:
+    if model.is_dir():
         chosen.left_out = list(_others(chosen, model))
     return chosen
 
@@ -70,8 +70,12 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _exports(paths: list[Path]) -> Iterator[Path]:
+    """``export`` puts the config and the tokenizer inside a Core ML package that it was asked to write alone."""
     for path in paths:
-        yield from [path / name for name in _CORE_ML if (path / name).exists()] if path.is_dir() else [path]
+        if not path.is_dir():
+            yield path
+        elif parts := [path / name for name in _CORE_ML if (path / name).exists()]:
+            yield from (*parts, *_beside_weights(path))
 
 
 def _checkpoint(folder: Path) -> Iterator[Path]:
@@ -133,13 +137,14 @@ def _base_keys(keys: dict[str, Any], folder: Path, name: str) -> dict[str, Any]:
         return {}
     if cached := _IN_HUB_CACHE.search(base):
         return {"base_model_name_or_path": cached[1].replace("--", "/"), "revision": cached[2]}
+    place = PurePosixPath(name).with_name(BASE)
     if last_name(base) != BASE or not (folder / BASE).is_dir():
         log.warning(
             "The base of the adapter is a folder that is not uploaded. To use the adapter, a reader needs a copy of "
-            "that folder beside %s.",
-            name,
+            "it at %s.",
+            place,
         )
-    return {"base_model_name_or_path": f"./{PurePosixPath(name).with_name(last_name(base) or BASE)}"}
+    return {"base_model_name_or_path": f"./{place}"}
 
 
 def _others(chosen: Chosen, folder: Path) -> Iterator[str]:

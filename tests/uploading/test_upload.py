@@ -10,7 +10,7 @@ import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
 from mlx_mlm.common.settings import TAGGER_KEY
-from mlx_mlm.pretrained.families.base import TOKEN
+from mlx_mlm.pretrained.families.base import SEQUENCE, TOKEN
 from mlx_mlm.pretrained.sentence_files import replace_files
 from tests.support.checkpoints import copy, edit_json, their_logits
 from tests.support.finetuned import untrained, write_jsonl
@@ -25,8 +25,12 @@ ADAPTER = ["adapter/adapter_config.json", "adapter/adapter_model.safetensors"]
 @pytest.fixture(scope="module")
 def run(tiny_bert, corpus, tmp_path_factory):
     """A LoRA run from a local base, with things that a user might leave in its folder."""
-    folder = tmp_path_factory.mktemp("Client Acme") / "run"
-    mlx_mlm.train(corpus, model=tiny_bert, output=folder, steps=1, max_seq_length=32, lora_rank=2)
+    folder = tmp_path_factory.mktemp("Client Acme") / "Acme-run"
+    base, data = copy(tiny_bert, folder.parent / "Acme-base"), shutil.copy(corpus, folder.parent / "Zebulon, Q.txt")
+    terms = folder.parent / "Zebulon's terms.txt"
+    terms.write_text("cat\n")
+    options = {"masking": "terms", "terms": terms, "lora_rank": 2}
+    mlx_mlm.train([data], model=base, output=folder, steps=1, max_seq_length=32, **options)
     for name in ("predictions.csv", "notes.txt", "train.log", ".env", "vocab.txt", "adapter/notes.json"):
         (folder / name).write_text("Zebulon Quist")
     return folder
@@ -57,6 +61,7 @@ def test_a_run_goes_privately_without_its_text_or_paths_and_loads_in_transformer
     card = ModelCard(result["card"])
     assert (card.data.library_name, card.data.pipeline_tag, card.data.base_model) == ("transformers", "fill-mask", None)
     assert f'pipeline("fill-mask", model="{REPO}")' in card.text and "## Result" in card.text
+    assert "A local model, adapted to local files by" in card.text and "| lora-rank | `2` |" in card.text
 
 
 def test_a_dry_run_lists_the_same_files_and_asks_the_hub_nothing(hub, run):
@@ -87,7 +92,8 @@ def test_an_adapter_alone_names_its_base_on_the_hub(base, hub, run, tmp_path):
 
 def test_an_embedder_keeps_its_modules_and_its_exports(hub, tiny_bert, tmp_path):
     model = make_embedder(tiny_bert, tmp_path / "model", "cls", "Dense", "Normalize", prompts={"query": "/q/ "})
-    exports = ["m.gguf", "m.mlpackage/Manifest.json", "onnx/model.onnx", "onnx/model_quantized.onnx"]
+    package = ["m.mlpackage/Manifest.json", "m.mlpackage/tokenizer.json"]
+    exports = ["m.gguf", *package, "onnx/model.onnx", "onnx/model_quantized.onnx"]
     others = ["._m.gguf", "1_Pooling/texts.json", "m.mlpackage/notes.txt", "onnx/check.json"]
     replace_files(model, dict.fromkeys(exports + others, b"{}"))
     files = mlx_mlm.upload(model, REPO).files
@@ -95,13 +101,16 @@ def test_an_embedder_keeps_its_modules_and_its_exports(hub, tiny_bert, tmp_path)
     vectors = (mlx_mlm.embed("a cat", model=each, prompt_name="query") for each in (model, downloaded(hub, tmp_path)))
     np.testing.assert_array_equal(*vectors)
     assert mlx_mlm.upload(model / "m.gguf", REPO, dry_run=True).files == ["README.md", "m.gguf"]
+    alone = mlx_mlm.upload(model / "m.mlpackage", REPO, dry_run=True)
+    assert (alone.files, alone.left_out) == (["README.md", *package], ["m.mlpackage/notes.txt"])
 
 
 def test_an_early_taggers_words_and_a_configs_paths_stay_here(hub, tiny_bert, tmp_path):
     folder = untrained(tiny_bert, tmp_path / "tagger", ["O", "B-/person/artist"], head=TOKEN)
     rules = {"joins": [], "exceptions": ["Zorb."], "abbreviations": ["Zorb"], "window": 32}
     edit_json(folder / "config.json", _name_or_path="/Users/ann/base", **{TAGGER_KEY: rules})
-    edit_json(folder / "tokenizer_config.json", tokenizer_file="/Users/ann/tokenizer.json")
+    loading = {"tokenizer_file": "/Users/ann/Zorb.json", "vocab_file": "Zorb/vocab.txt", "use_auth_token": "hf_Zorb"}
+    edit_json(folder / "tokenizer_config.json", origin="/Users/ann/base", **loading)
     assert ModelCard(mlx_mlm.upload(folder, REPO).card).data.pipeline_tag == "token-classification"
     sent = b"".join(hub.files[REPO].values())
     assert b"Zorb" not in sent and b"/Users" not in sent
@@ -125,8 +134,9 @@ def test_a_users_card_keeps_all_but_its_local_paths(model):
         mlx_mlm.upload(model, REPO, dry_run=True)
 
 
-def test_the_examples_in_the_card_of_sentence_transformers_trainer_stay_here(model):
-    header = "license: mit\ntags: [dataset_size:100]\nwidget: [{source_sentence: Zebulon}]"
+@pytest.mark.parametrize("tag", ["dataset_size:100", "generated_from_setfit_trainer"])
+def test_the_examples_that_another_trainer_put_in_its_card_stay_here(tag, model):
+    header = f"license: mit\ntags: [{tag}]\nwidget: [{{source_sentence: Zebulon}}]"
     (model / "README.md").write_text(f"---\n{header}\n---\nSamples: Zebulon\n")
     card = mlx_mlm.upload(model, REPO, dry_run=True).card
     assert "Zebulon" not in card and "license: mit" in card
@@ -137,6 +147,25 @@ def test_the_card_of_a_converted_run_does_not_claim_that_transformers_loads_it(r
     card = ModelCard(mlx_mlm.upload(folder, REPO, dry_run=True, license="apache-2.0").card)
     assert (card.data.library_name, card.data.license) == ("mlx", "apache-2.0")
     assert f'mlx_mlm.load("{REPO}")' in card.text and "import pipeline" not in card.text
+    assert card.text.strip().startswith(f"# {REPO}\n") and "Acme" not in card.text and "Zebulon" not in card.text
+
+
+def test_a_runs_card_keeps_the_names_of_what_is_on_the_hub(run, model):
+    card = (run / "README.md").read_text().replace("tags:", 'base_model: "bert-base-cased"\ntags:')
+    card = card.replace("Acme-base", "bert-base-cased@v1").replace("Zebulon, Q.txt", "hf:acme/notes")
+    (model / "README.md").write_text(card + "| teacher | `acme/large` |\n| valid-data | `hf:acme/a, Zebulon.txt` |\n")
+    text = mlx_mlm.upload(model, REPO, dry_run=True).card
+    assert "`bert-base-cased@v1`, adapted to `hf:acme/notes` by" in text and "| data | `hf:acme/notes` |" in text
+    assert "| teacher | `acme/large` |" in text and "Zebulon" not in text
+
+
+@pytest.mark.parametrize("head", [SEQUENCE, TOKEN, "question answering"])
+def test_the_code_in_a_new_card_runs(head, tiny_bert, tmp_path):
+    folder = untrained(tiny_bert, tmp_path, ["O", "B-X"] if head != "question answering" else None, head=head)
+    code = mlx_mlm.upload(folder, REPO, dry_run=True).card.split("```")[1].removeprefix("python")
+    names = {}
+    exec(code.replace(REPO, str(folder)), names)
+    assert names["model"] is not None
 
 
 def test_a_link_is_never_followed(hub, model, tmp_path):
