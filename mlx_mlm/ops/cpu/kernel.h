@@ -69,9 +69,14 @@ void multiply(Size m, Size n, Size k, View a, View b, float* c, Size stride, boo
 // The same on all threads, for a contiguous c. Unless `add`, each row of c starts from `bias`, if there is one.
 void multiply_in_parallel(Size m, Size n, Size k, View a, View b, float* c, bool add, const float* bias = nullptr);
 
-// The same with a and b rounded to bfloat16. It is null if the processor has no instructions for that.
+// Ways to do those two, for sizes that are not zero. Each is null if the processor lacks its instructions.
+using SerialProduct = void (*)(Size m, Size n, Size k, View a, View b, float* c, Size stride, bool add);
 using Product = void (*)(Size m, Size n, Size k, View a, View b, float* c, bool add, const float* bias);
-extern const Product multiply_in_bfloat16;
+extern const SerialProduct multiply_alone_with_avx512;
+extern const Product multiply_with_avx512, multiply_in_bfloat16;
+
+// Whether products in float32 may use AVX-512. They follow OpenBLAS, which OPENBLAS_CORETYPE=Haswell holds to AVX2.
+bool may_use_avx512();
 
 // Whether multiply_in_parallel rounds to bfloat16. It is set for each call of a kernel.
 inline bool products_in_bfloat16 = false;

@@ -1,10 +1,21 @@
-// Matrix products. OpenBLAS does the arithmetic; the threads are ours, so that two pools never compete for the cores.
+// Matrix products. Without AVX-512, OpenBLAS does the arithmetic. The threads are always ours, so that two pools never
+// compete for the cores.
+#include <string_view>
+
 #include "kernel.h"
 
 extern "C" void scipy_cblas_sgemm(int, int, int, int, int, int, float, const float*, int, const float*, int, float,
                                   float*, int);
+extern "C" const char* scipy_openblas_get_corename();
+
+bool may_use_avx512() {
+  static const std::string_view core = scipy_openblas_get_corename();
+  static const bool allowed = core == "SkylakeX" || core == "Cooperlake" || core == "SapphireRapids";
+  return allowed && multiply_with_avx512;
+}
 
 void multiply(Size m, Size n, Size k, View a, View b, float* c, Size stride, bool add) {
+  if (m > 0 && n > 0 && k > 0 && may_use_avx512()) return multiply_alone_with_avx512(m, n, k, a, b, c, stride, add);
   constexpr int row_major = 101, no_transpose = 111;
   if (m > 0 && n > 0)
     scipy_cblas_sgemm(row_major, no_transpose + a.transposed, no_transpose + b.transposed, m, n, k, 1, a.data,
@@ -13,6 +24,7 @@ void multiply(Size m, Size n, Size k, View a, View b, float* c, Size stride, boo
 
 void multiply_in_parallel(Size m, Size n, Size k, View a, View b, float* c, bool add, const float* bias) {
   if (products_in_bfloat16 && m && n && k) return multiply_in_bfloat16(m, n, k, a, b, c, add, bias);
+  if (m * n * k >> 20 && may_use_avx512()) return multiply_with_avx512(m, n, k, a, b, c, add, bias);
   // A tile for each thread, as square as can be, since a thread packs all the rows and columns that its tile meets.
   const Size tiles = std::clamp<Size>(m * n * k >> 19, 1, thread_count());
   Size down = 1;
