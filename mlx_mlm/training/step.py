@@ -19,6 +19,7 @@ from mlx_mlm.models.layers import compute_in
 from mlx_mlm.objectives.base import Batch, Draw, Joint, Objective
 from mlx_mlm.ops import device
 from mlx_mlm.ops.adamw import global_norm
+from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import rounded_products, with_backward
 from mlx_mlm.tasks.settings import RunSettings
 from mlx_mlm.training.checkpoints import Checkpoint, State
@@ -300,6 +301,7 @@ def _weighted_loss(sums: Arrays, factors: Arrays) -> tuple[mx.array, Arrays]:
 def _with_gradients(loss: Callable[[Arrays, Any, Any], tuple[mx.array, Arrays]]) -> Gradient:
     def sums_and_gradients(parameters: Arrays, arrays: Any, weights: Any) -> tuple[Arrays, Arrays]:
         (_, sums), gradients = mx.value_and_grad(loss)(parameters, arrays, weights)
+        native.take_over_sums([*sums.values(), *gradients.values()])
         return sums, gradients
 
     return mx.compile(sums_and_gradients)
@@ -307,4 +309,5 @@ def _with_gradients(loss: Callable[[Arrays, Any, Any], tuple[mx.array, Arrays]])
 
 def _added(total: tuple[Arrays, Arrays], part: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
     sums, gradients = ({name: a[name] + b[name] for name in a} for a, b in zip(total, part, strict=True))
+    native.take_over_sums(list(gradients.values()))
     return sums, gradients

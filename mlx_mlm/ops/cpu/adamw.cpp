@@ -1,4 +1,4 @@
-// The optimizer's two passes.
+// Passes over whole gradients: the optimizer's two, and scaling.
 #include <numeric>
 
 #include "kernel.h"
@@ -14,6 +14,16 @@ KERNEL(global_norm) {
   std::vector<double> squares(pieces.size());
   parallel(pieces.size(), [&](Size i) { squares[i] = dot(pieces[i].first, pieces[i].first, pieces[i].second); });
   *call.out[0].row() = std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
+}
+
+// in: x, and one number to multiply it by.
+KERNEL(scale) {
+  parallel_ranges(call.in[0].size(), 1, [&](Size begin, Size end) {
+    const float *x = call.in[0].row(), factor = *call.in[1].row();
+    float* y = call.out[0].row();
+#pragma omp simd
+    for (Size i = begin; i < end; i++) y[i] = x[i] * factor;
+  });
 }
 
 // in: weight, mean, square, gradient, and the array from adamw_factors. out: weight, mean, square.

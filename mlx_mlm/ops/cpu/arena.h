@@ -23,8 +23,11 @@ class Arena {
     if (start == MAP_FAILED) return;
     madvise(start, size, MADV_HUGEPAGE);
     first_ = static_cast<char*>(start);
+    end_ = first_ + size;
     gaps_[first_] = size;
   }
+
+  bool holds(const char* address) const { return first_ <= address && address < end_; }
 
   char* take(size_t size) {
     const std::lock_guard lock(mutex_);
@@ -64,7 +67,7 @@ class Arena {
 
  private:
   std::mutex mutex_;
-  char* first_ = nullptr;
+  char *first_ = nullptr, *end_ = nullptr;
   bool freed_more_ = false;  // than the first KEPT bytes, since the last release
   std::map<char*, size_t> gaps_;
 };

@@ -68,25 +68,22 @@ void allocate(mx::array& array) {
   if (!block) return array.set_data(mx::allocator::malloc(array.nbytes()));
   auto* header = reinterpret_cast<size_t*>(block + line) - 1;  // The data start on a cache line.
   *header = array.nbytes();
-  array.set_data(mx::allocator::Data(mx::allocator::Buffer(header), nullptr));
-  // MLX works in place only in buffers that it owns, and has no public way to lend it one. So this one is marked as
-  // owned for as long as it is in use, which is why this file is built with -fno-access-control.
-  auto& data = array.array_desc_->data;
-  data->owned_ = true;
-  data = {data.get(), [holder = data, block, size](mx::allocator::Data* lent) {
-            lent->owned_ = false;
-            arena().give(block, size);
-          }};
+  // MLX does not own this memory, so its own ops never work in place in it. See take_over_sums.
+  const auto give_back = [block, size](mx::allocator::Buffer) { arena().give(block, size); };
+  array.set_data(mx::allocator::Data(mx::allocator::Buffer(header), give_back));
 }
 
-// Like is_donatable, which is never true for an op with several outputs, since each of them holds the inputs.
-bool can_overwrite(const mx::array& input, const std::vector<mx::array>& outputs) {
-  const auto holds = [&](const mx::array& output) {
-    return std::ranges::any_of(output.inputs(), [&](const mx::array& held) { return held.id() == input.id(); });
-  };
-  const auto& data = input.data_shared_ptr();
-  return input.array_desc_.use_count() == std::ranges::count_if(outputs, holds) && data.use_count() == 1 &&
-         data->is_owned() && input.flags().row_contiguous;
+// Whether only this op can still read its input. is_donatable is never true for the arena's memory, or for an op with
+// several outputs. So the op trades the input for a view of it, and then sees whether the view alone holds the data.
+bool can_overwrite(size_t index, std::vector<mx::array>& outputs) {
+  const mx::array& input = outputs[0].inputs()[index];
+  const bool writable = input.data_shared_ptr()->is_owned() || arena().holds(input.data<char>());
+  if (!writable || !input.flags().row_contiguous || outputs[0].is_tracer()) return false;
+  mx::array view(input.shape(), input.dtype(), nullptr, {});
+  view.copy_shared_buffer(input);
+  view.set_status(mx::array::available);
+  for (mx::array& output : outputs) output.inputs()[index] = view;
+  return view.data_shared_ptr().use_count() == 1;
 }
 
 // The kernels divide the work themselves, so each product inside one must stay on its thread.
@@ -133,7 +130,7 @@ class Native : public mx::Primitive {
       call.in.push_back(tensor(array, ready ? array.data<void>() : copies.emplace_back(contiguous_copy(array)).data()));
     }
     for (size_t i = 0; i < outputs.size(); i++) {
-      if (i < overwrite_ && can_overwrite(inputs[i], outputs) && inputs[i].shape() == outputs[i].shape())
+      if (i < overwrite_ && inputs[i].shape() == outputs[i].shape() && can_overwrite(i, outputs))
         outputs[i].copy_shared_buffer(inputs[i]);
       else
         allocate(outputs[i]);
@@ -189,6 +186,44 @@ void run_kernels(mx::array& array, std::unordered_set<std::uintptr_t>& seen) {
   array.detach();
 }
 
+bool is_made_by(const mx::array& array, std::string_view primitive) {
+  return array.status() == mx::array::unscheduled && array.has_primitive() && array.primitive().name() == primitive;
+}
+
+// Gives a large sum, or a product with a scalar, to a kernel.
+void take_over(mx::array& array) {
+  const bool sum = is_made_by(array, "Add");
+  if (!(sum || is_made_by(array, "Multiply")) || array.dtype() != mx::float32 || array.size() < 16384) return;
+  const auto become = [&](const char* kernel, std::vector<mx::array> inputs) {
+    const std::vector present(inputs.size(), true);
+    array.primitive_ptr() = std::make_shared<Native>(kernel, present, std::vector<double>{}, 1, false);
+    array.inputs() = std::move(inputs);
+  };
+  mx::array x = array.inputs()[0], y = array.inputs()[1];
+  if (is_made_by(x, "Broadcast") || is_made_by(x, "gather_backward")) std::swap(x, y);
+  if (is_made_by(y, "Broadcast")) {
+    if (!sum && y.inputs()[0].size() == 1) become("scale", {x, y.inputs()[0]});
+  } else if (sum && is_made_by(y, "gather_backward")) {
+    become("add_rows", {x, y.inputs()[0], y.inputs()[1]});
+  } else if (sum) {
+    become("add", {x, y});
+  }
+}
+
+// In a graph that is not yet evaluated, kernels take over MLX's large sums, such as those that join the gradients of a
+// residual connection or of a tied table. They work in place, in the arena and on all threads, and MLX would do none
+// of that. They have no gradients, so the graph must not be differentiated afterwards.
+void take_over_sums(std::vector<mx::array> pending) {
+  std::unordered_set<std::uintptr_t> seen;
+  while (!pending.empty()) {
+    mx::array array = std::move(pending.back());
+    pending.pop_back();
+    if (array.status() != mx::array::unscheduled || !seen.insert(array.id()).second) continue;
+    take_over(array);
+    pending.insert(pending.end(), array.inputs().begin(), array.inputs().end());
+  }
+}
+
 // A file from its ninth byte on, as float32. Its first eight bytes stand where MLX expects a buffer's size.
 std::optional<mx::array> map_file(int descriptor, size_t size) {
   if (!buffers_are_as_expected() || size < 12 || size / 4 > INT32_MAX) return std::nullopt;
@@ -212,6 +247,7 @@ bool add_kernel(const char* name, Kernel kernel) { return kernels().emplace(name
 
 NB_MODULE(mlx_mlm_kernels, module) {
   module.def("run", &run);
+  module.def("take_over_sums", &take_over_sums);
   module.def("has_bfloat16", [] { return multiply_in_bfloat16 != nullptr; });
   module.def("run_kernels", [](std::vector<mx::array> arrays) {
     const nanobind::gil_scoped_release others_may_run;

@@ -16,14 +16,16 @@ KERNEL(gather) {
   });
 }
 
-// in: dy, index. Each task owns a range of the table, so sums need no atomics and always have the same order.
-KERNEL(gather_backward) {
-  const Tensor &dy = call.in[0], &table = call.out[0];
-  const int32_t* index = call.in[1].row<int32_t>();
+// Adds each row of dy to the table's row at its index. The table starts from `start`, or from zero if that is absent.
+// Each task owns a range of the table, so sums need no atomics and always have the same order.
+static void scatter(const Tensor& start, const Tensor& dy, const int32_t* index, const Tensor& table) {
   const Size tasks = std::min<Size>(table.rows, 4 * thread_count()), width = table.columns;
   parallel(tasks, [&](Size task) {
     const Size begin = table.rows * task / tasks, end = table.rows * (task + 1) / tasks;
-    std::fill(table.row(begin), table.row(end), 0.0f);
+    if (!start.data)
+      std::fill(table.row(begin), table.row(end), 0.0f);
+    else if (start.data != table.data)
+      std::copy(start.row(begin), start.row(end), table.row(begin));
     for (Size row = 0; row < dy.rows; row++) {
       if (index[row] < begin || index[row] >= end) continue;
       float* sum = table.row(index[row]);
@@ -33,3 +35,9 @@ KERNEL(gather_backward) {
     }
   });
 }
+
+// in: dy, index.
+KERNEL(gather_backward) { scatter({}, call.in[0], call.in[1].row<int32_t>(), call.out[0]); }
+
+// A gradient of the table, plus gather_backward. in: that gradient, dy, index.
+KERNEL(add_rows) { scatter(call.in[0], call.in[1], call.in[2].row<int32_t>(), call.out[0]); }

@@ -55,6 +55,15 @@ def has_bfloat16() -> bool:
     return OPS["linear"].choice().path == "native" and not isinstance(module := _load(), str) and module.has_bfloat16()
 
 
+def take_over_sums(arrays: Sequence[mx.array]) -> None:
+    """Let the kernels do the large sums in the graph of ``arrays``, which must not be differentiated afterwards.
+
+    MLX would do them on one thread and in new memory, since it works in place only in memory of its own.
+    """
+    if OPS["linear"].choice().path == "native" and not isinstance(module := _load(), str):
+        module.take_over_sums(list(arrays))
+
+
 def map_file(path: Path) -> mx.array | None:
     """A file from its ninth byte on as float32, with no copy; or None where that cannot be done."""
     if OPS["linear"].choice().path != "native" or isinstance(module := _load(), str):
@@ -127,7 +136,7 @@ def _build(output: Path) -> None:
     includes = [python, mlx / "include", nanobind / "include", nanobind / "ext/robin_map/include"]
     binding = ["-O1", "-fno-strict-aliasing", "-DNB_DOMAIN=mlx", *(f"-I{folder}" for folder in includes)]
     kernel = [*_KERNEL_FLAGS, *_PROCESSOR_FLAGS.get(platform.machine(), [])]
-    units = {nanobind / "src/nb_combined.cpp": binding, SOURCES / "binding.cpp": [*binding, "-fno-access-control"]}
+    units = {nanobind / "src/nb_combined.cpp": binding, SOURCES / "binding.cpp": binding}
     units |= {source: kernel for source in sorted(SOURCES.glob("[!.]*.cpp")) if source not in units}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(thread_count(), 8)) as pool:
         objects = {source: Path(folder) / f"{source.stem}.o" for source in units}

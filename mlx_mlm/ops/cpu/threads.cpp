@@ -41,12 +41,22 @@ void work(Job& job) {
 #endif
 }
 
-void serve() {
+// Waits a short time, and keeps the core. A thread that sleeps is slow to wake, and one that yields to another program
+// is gone for milliseconds.
+template <class Condition>
+void spin_until(Condition done) {
   using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::microseconds(500);
+  while (!done() && Clock::now() < deadline) {
+#if defined(__x86_64__)
+    _mm_pause();
+#endif
+  }
+}
+
+void serve() {
   for (int seen = 0;;) {
-    // The next op usually follows at once, and waking from sleep is slow.
-    const auto deadline = Clock::now() + std::chrono::microseconds(300);
-    while (generation == seen && Clock::now() < deadline) std::this_thread::yield();
+    spin_until([&] { return generation != seen; });  // The next op usually follows at once.
     generation.wait(seen);
     seen = generation;
     helping++;
@@ -74,6 +84,7 @@ void parallel(Size count, const std::function<void(Size)>& task) {
   work(job);
   if (shared) {
     current = nullptr;
+    spin_until([] { return !helping; });
     while (helping) std::this_thread::yield();
   }
   if (job.error) std::rethrow_exception(job.error);
