@@ -5,13 +5,13 @@ import re
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_mlm.ops.cpu import native
-from mlx_mlm.ops.dispatch import OPS, on_gpu
+from mlx_mlm.ops.cpu import blas, native
+from mlx_mlm.ops.dispatch import OPS, on_gpu, rounded_products
 
 
 def describe() -> str:
@@ -35,6 +35,17 @@ def array_dtype(dtype: str) -> mx.Dtype:
     If it differs, the native kernels round the operands themselves, under :func:`rounded_products`.
     """
     return mx.float32 if dtype == "bfloat16" and is_native() and native.has_bfloat16() else getattr(mx, dtype)
+
+
+@contextmanager
+def training_products(dtype: str) -> Iterator[None]:
+    """The context for a step or an evaluation of a run in ``dtype``.
+
+    With the native kernels, only small products are left to MLX, such as those of ExLM's alignments.
+    """
+    rounded = array_dtype(dtype) != getattr(mx, dtype)
+    with rounded_products(rounded), blas.on_one_thread() if is_native() else nullcontext():
+        yield
 
 
 def efficient_tokens() -> int:

@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -163,9 +164,12 @@ class Checkpoints:
             write_tensors(partial / OPTIMIZER, optimizer, {"format": "mlx"}, None)
             device.check_work()
             files = sorted(path for path in partial.rglob("*") if path.is_file() and not is_finder_file(path.name))
-            for path in files:
-                sync(path)
-            _write_manifest(partial, state, {path.relative_to(partial).as_posix(): checksum(path) for path in files})
+            with ThreadPoolExecutor(2) as pool:  # They read the files back while this thread waits for the disk.
+                checksums = pool.map(checksum, files)
+                for path in files:
+                    sync(path)
+            names = (path.relative_to(partial).as_posix() for path in files)
+            _write_manifest(partial, state, dict(zip(names, checksums, strict=True)))
             partial.rename(final)
             sync(self.folder)
             sync(self.folder.parent)

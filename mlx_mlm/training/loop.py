@@ -157,7 +157,7 @@ class Loop:
         """This machine's share of an evaluation."""
         run = self.run
         share = slice(run.cluster.rank, None, run.cluster.size)
-        with run.stepper.precision.products():
+        with device.training_products(run.stepper.precision.dtype):
             tally = total_over(run.objective, rows, run.plan.micro_batch_size, share)
         device.check_work()
         return tally
@@ -177,6 +177,7 @@ class Loop:
                 raise MlxMlmError(run.task.wording.no_targets)
             if state.latest_step != state.step:
                 self.evaluate()
+            device.release_memory()  # The system's cache of the files can take its place.
             self.save()
         except OtherMachineError:
             self.save_after_failure()

@@ -5,7 +5,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -20,7 +19,7 @@ from mlx_mlm.objectives.base import Batch, Draw, Joint, Objective
 from mlx_mlm.ops import device
 from mlx_mlm.ops.adamw import global_norm
 from mlx_mlm.ops.cpu import native
-from mlx_mlm.ops.dispatch import rounded_products, with_backward
+from mlx_mlm.ops.dispatch import with_backward
 from mlx_mlm.tasks.settings import RunSettings
 from mlx_mlm.training.checkpoints import Checkpoint, State
 from mlx_mlm.training.cluster import Cluster
@@ -109,10 +108,6 @@ class Precision:
         self.dtype = dtype
         for model in self.models:
             compute_in(model, device.array_dtype(dtype))
-
-    def products(self) -> AbstractContextManager[None]:
-        """The context for a step or an evaluation, in which a CPU's kernels round their operands if they should."""
-        return rounded_products(device.array_dtype(self.dtype) != getattr(mx, self.dtype))
 
     def fall_back(self, what: str) -> None:
         """Leave float16 for the rest of the run, because ``what`` is not finite in it."""
@@ -213,7 +208,7 @@ class Stepper:
             name: mx.array(scale * self.cluster.size * weight / max(1, batch.counts.get(name, 0)))
             for name, weight in self.objective.weights.items()
         }
-        with self.precision.products():
+        with device.training_products(self.precision.dtype):
             if isinstance(self.objective, Joint) and len(batch.parts) * self.cluster.size > 1:
                 sums, feature_gradients = self._joint(self.objective, batch, factors)
                 gradients = self._accumulated(self._cached, batch, feature_gradients)[1]

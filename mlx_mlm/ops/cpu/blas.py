@@ -5,9 +5,12 @@ MLX's CPU wheel bundles the reference BLAS, some fifty times slower than OpenBLA
 """
 
 import ctypes
+import functools
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlx_mlm.ops.cpu.toolchain import BuildError, cached_library, compile_with, find_compiler
@@ -23,6 +26,11 @@ def openblas_path() -> Path:
     if not found:
         raise BuildError("the package scipy-openblas32 is not installed")
     return found[0]
+
+
+@functools.cache
+def _openblas() -> ctypes.CDLL:
+    return ctypes.CDLL(str(openblas_path()))
 
 
 def _forwarder() -> Path:
@@ -42,9 +50,21 @@ def _forward_products() -> None:
 
     Another copy of OpenBLAS, such as PyTorch's on Arm, would then call into this one and crash.
     """
-    sgemm = ctypes.cast(ctypes.CDLL(str(openblas_path())).scipy_cblas_sgemm, ctypes.c_void_p)
+    sgemm = ctypes.cast(_openblas().scipy_cblas_sgemm, ctypes.c_void_p)
     forwarder = ctypes.CDLL(str(_forwarder()), mode=ctypes.RTLD_GLOBAL)
     ctypes.c_void_p.in_dll(forwarder, "mlx_mlm_sgemm").value = sgemm.value
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Keep OpenBLAS's own threads asleep. After a product they spin for a while, on cores that the kernels need."""
+    library = _openblas()
+    before = library.scipy_openblas_get_num_threads()
+    library.scipy_openblas_set_num_threads(1)
+    try:
+        yield
+    finally:
+        library.scipy_openblas_set_num_threads(before)
 
 
 def install() -> None:

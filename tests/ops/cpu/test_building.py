@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -185,14 +186,37 @@ def test_arrays_keep_their_values_while_memory_around_them_is_reused_and_release
     assert all((np.array(array) == value).all() for value, array in alive.items())
 
 
-@pytest.mark.parametrize("threads", [1, 6])
-def test_any_number_of_threads_gives_the_right_product(threads):
-    program = """
+PRODUCTS = """
 import mlx_mlm, mlx.core as mx, numpy as np
+from mlx_mlm.ops.dispatch import rounded_products
 from mlx_mlm.ops.linear import linear
-x, w, dy = (np.random.default_rng(0).standard_normal(s, np.float32) for s in [(301, 130), (205, 130), (301, 205)])
-(y,), (dx, dw, db) = mx.vjp(linear, [mx.array(x), mx.array(w), mx.array(w[:, 0])], [mx.array(dy)])
-pairs = [(y, x @ w.T + w[:, 0]), (dx, dy @ w), (dw, dy.T @ x), (db, dy.sum(0))]
-print(max(np.abs(np.array(a) - b).max() for a, b in pairs))
+rng = np.random.default_rng(0)
 """
-    assert float(finish(start("-c", program, OMP_NUM_THREADS=threads))[0]) < 1e-3
+
+
+@pytest.mark.parametrize(("threads", "core"), [(1, ""), (6, ""), (6, "Haswell")])
+def test_any_number_of_threads_gives_the_right_product(threads, core):
+    """Small whole numbers and their sums are exact, even in bfloat16. With no ``core``, AVX-512 is used if present."""
+    program = """
+for rows, inputs, outputs in [(301, 130, 205), (1601, 19, 801), (3, 801, 70)]:
+    shapes = [(rows, inputs), (outputs, inputs), (rows, outputs)]
+    x, w, dy = (rng.integers(-9, 9, shape).astype(np.float32) for shape in shapes)
+    for rounded in (False, True):
+        with rounded_products(rounded):
+            (y,), (dx, dw, db) = mx.vjp(linear, [mx.array(x), mx.array(w), mx.array(w[:, 0])], [mx.array(dy)])
+        pairs = [(y, x @ w.T + w[:, 0]), (dx, dy @ w), (dw, dy.T @ x), (db, dy.sum(0))]
+        print(all((np.array(a) == b).all() for a, b in pairs))
+"""
+    out, _ = finish(start("-c", PRODUCTS + program, OMP_NUM_THREADS=threads, OPENBLAS_CORETYPE=core))
+    assert out.split() == ["True"] * 6
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is of x86-64")
+def test_holding_openblas_to_avx2_holds_the_products_of_training_too():
+    """They are then OpenBLAS's own, bit for bit. The AVX-512 kernel adds in another order."""
+    program = """
+x, w = (mx.array(rng.standard_normal((96, 1000), np.float32)) for _ in range(2))
+print(mx.array_equal(linear(x, w), x @ w.T).item())
+"""
+    held = {"OMP_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1, "OPENBLAS_CORETYPE": "Haswell"}
+    assert finish(start("-c", PRODUCTS + program, **held))[0].split() == ["True"]
