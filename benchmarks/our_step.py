@@ -123,7 +123,8 @@ class MaskedStep(Step):
         options["packing"] = "concat" if workload.full else "documents"
         for name in without:
             SWITCHES[name](options)
-        super().__init__(workload, text, model=workload.model, mask_rate=workload.mask_rate, **options)
+        options |= {"mask_rate": workload.mask_rate, "dropout": workload.dropout}
+        super().__init__(workload, text, model=workload.model, **options)
 
     def step(self, _index):
         run, began = self.run, time.perf_counter()

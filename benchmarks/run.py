@@ -24,6 +24,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use t
 # Name: its module, and its arguments under --toy. A module is imported only when it is needed.
 BENCHMARKS = {
     "steps": ("steps", "--chemprot chemprot/train.txt --medquad text.txt --only bert-chemprot evaluation tiny-128"),
+    "product-share": ("steps", "--chemprot chemprot/train.txt --medquad text.txt --only bert-chemprot"),
+    "bfloat16": ("steps", "--chemprot chemprot/train.txt --medquad text.txt --only bert-chemprot"),
+    "whole-run": ("steps", "--chemprot chemprot/train.txt --medquad text.txt --only bert-chemprot --tokens 1"),
     "savings": ("steps", "text.txt"),
     "long-rows": ("steps", "text.txt --lengths 1024"),
     "deberta": ("steps", "text.txt --lengths 128"),

@@ -1,6 +1,7 @@
-"""The speed and memory of a training step, in float32. On a Mac, MLX uses the GPU and PyTorch uses MPS."""
+"""The speed and memory of training. On a Mac, MLX uses the GPU and PyTorch uses MPS."""
 
 import dataclasses
+import functools
 import json
 import statistics
 import tempfile
@@ -24,6 +25,7 @@ from measuring import (
     ratios,
     read_lines,
     rounds_option,
+    run_json,
     spread,
     text_argument,
     worker,
@@ -69,6 +71,10 @@ DEBERTA_XSMALL = {
 }
 TOY_SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 
+BASE_SIZE = [name for name, workload in WORKLOADS.items() if workload.training and workload.model != TINY]
+# These hold the matrix products of both sides to AVX2. Each library reads only its own.
+AVX2 = {"OPENBLAS_CORETYPE": "Haswell", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+
 OUR_STEP, PEER_STEP = "our_step.MaskedStep", "peers.steps.MaskedStep"
 
 
@@ -111,10 +117,21 @@ def comparison(ours, other):
     }
 
 
+def workload_options(default):
+    def decorate(function):
+        for option in (
+            click.option("--only", type=click.Choice(WORKLOADS), multiple=True, default=default),
+            click.option("--medquad", type=FILE, required=True, help="MedQuAD's answers, one to a line."),
+            click.option("--chemprot", type=FILE, required=True, help="ChemProt's train.txt, which is JSON Lines."),
+        ):
+            function = option(function)
+        return function
+
+    return decorate
+
+
 @benchmark
-@click.option("--chemprot", type=FILE, required=True, help="ChemProt's train.txt: JSON Lines with a text field.")
-@click.option("--medquad", type=FILE, required=True, help="MedQuAD's answers, one to a line.")
-@click.option("--only", type=click.Choice(WORKLOADS), multiple=True, default=list(WORKLOADS))
+@workload_options(list(WORKLOADS))
 @click.option("--also", multiple=True, metavar="NAME=VALUE", help="Also run our side with this in its environment.")
 @rounds_option(3)
 def steps(only, also, rounds, **sources):
@@ -142,6 +159,90 @@ def steps(only, also, rounds, **sources):
                         "time_share_of_batching": overall(own, "preparing", "seconds"),
                         **facts,
                     }
+
+
+@benchmark
+@workload_options(BASE_SIZE)
+@rounds_option(3)
+def product_share(only, rounds, **sources):
+    """The useful FLOPs of our step, as a share of the rate of the fastest large product beside it."""
+    for name in only:
+        workload = WORKLOADS[name]
+        with documents(workload, sources[workload.corpus]) as text, worker(OUR_STEP, workload, text) as side:
+            (results,) = take_turns([side], rounds)
+        rate = max(result["product_rate"] for result in results)
+        yield {
+            "case": name,
+            "useful_share_of_best": spread(result["flops"] / result["seconds"] / rate for result in results),
+            "best_gflops": rate / 1e9,
+            "tokens_per_second": spread(speeds(results)).median,
+            "peak_gb": results[-1]["memory"] / GB,
+        }
+
+
+@benchmark
+@workload_options(["bert-chemprot", "modernbert-128"])
+@rounds_option(3)
+def bfloat16(only, rounds, **sources):
+    """A step with --dtype bfloat16, against our float32 and against transformers under PyTorch's autocast."""
+    for name in only:
+        workload = WORKLOADS[name]
+        with (
+            documents(workload, sources[workload.corpus]) as text,
+            worker(OUR_STEP, workload, text, dtype="bfloat16") as narrow,
+            worker(OUR_STEP, workload, text) as wide,
+            worker(PEER_STEP, workload, text, rounds, autocast=True) as peer,
+        ):
+            ours, float32, theirs = take_turns([narrow, wide, peer], rounds)
+        gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours, float32, strict=True))
+        yield {"case": f"{name}, against float32", **comparison(ours, float32), "largest_loss_gap": gap}
+        yield {"case": f"{name}, against autocast", **comparison(ours, theirs)}
+
+
+@benchmark
+@workload_options(["bert-chemprot", "modernbert-128"])
+@click.option("--tokens", type=COUNT, default=12288, help="About how many each side trains on.")
+@click.option("--avx2", is_flag=True, help="Hold the matrix products of both sides to AVX2.")
+@rounds_option(3)
+def whole_run(only, tokens, avx2, rounds, **sources):
+    """`mlx-mlm train` against transformers, from process start to exit, with the models in the cache.
+
+    Loading, tokenizing, the first step and saving all count. Only our side also saves a checkpoint.
+    """
+    environment = {"HF_HUB_OFFLINE": "1"} | (AVX2 if avx2 else {})
+
+    def ours(workload, text, steps, output):
+        flags = {"model": workload.model, "data": text, "split-by": "line", "valid-fraction": 0, "dtype": "float32"}
+        flags |= {"batch-size": workload.rows, "max-seq-length": workload.length, "steps": steps, "output": output}
+        flags |= {"mask-rate": workload.mask_rate, "dropout": workload.dropout, "learning-rate": 5e-5}
+        flags |= {"packing": "concat" if workload.full else "documents"}
+        arguments = [f"--{flag}={value}" for flag, value in flags.items()]
+        seconds, result = run_json("-m", "mlx_mlm", "train", "--json", *arguments, environment=environment)
+        memory = json.loads(read_lines(Path(output, "metrics.jsonl"))[-1])["peak_memory"]
+        return {"seconds": seconds, "tokens": result["tokens"], "memory": memory}
+
+    def theirs(workload, *arguments):
+        script, described = Path(__file__).parent / "peers" / "train.py", json.dumps(dataclasses.asdict(workload))
+        seconds, result = run_json(script, described, *arguments, environment=environment)
+        return {"seconds": seconds} | result
+
+    def once(side, workload, text, steps, _index):
+        with tempfile.TemporaryDirectory() as output:
+            return side(workload, text, steps, output)
+
+    for name in only:
+        workload = WORKLOADS[name]
+        steps = max(1, tokens // (workload.rows * workload.length))
+        with documents(workload, sources[workload.corpus]) as text:
+            jobs = {side: functools.partial(once, side, workload, text, steps) for side in (ours, theirs)}
+            results = list(interleaved(jobs, rounds, warm_ups=0, alternate=True).values())
+        seconds, other_seconds = (spread(result["seconds"] for result in side) for side in results)
+        yield {
+            "case": f"{name}, {steps} steps",
+            **comparison(*results),
+            "seconds": seconds,
+            "other_seconds": other_seconds,
+        }
 
 
 @benchmark

@@ -27,6 +27,11 @@ class Workload:
     def mask_rate(self):
         return 0.3 if self.model == MODERNBERT and self.training else 0.15
 
+    @property
+    def dropout(self):
+        """That of the model's config, which the peer uses. A short run of ours would choose none."""
+        return 0.0 if self.model == MODERNBERT else 0.1
+
     def write_documents(self, source, target):
         """The text that both sides read, a document to a line. Documents that the peer pads are cut to ``length``."""
         from tokenizers import Tokenizer

@@ -51,7 +51,8 @@ class Step(Side):
 
 
 class MaskedStep(Step):
-    def __init__(self, workload, text, rounds, grouped=False):
+    def __init__(self, workload, text, rounds, grouped=False, autocast=False):
+        self.autocast = autocast
         tokenizer, lines = transformers.AutoTokenizer.from_pretrained(workload.model), read_lines(text)
         if workload.full:
             ids = [token for line in tokenizer(lines[:300], add_special_tokens=False).input_ids for token in line]
@@ -72,7 +73,7 @@ class MaskedStep(Step):
         batch = self.collate([{"input_ids": document} for document in documents]).to(DEVICE)
         if self.workload.full:
             batch.pop("attention_mask")
-        with torch.inference_mode(not self.workload.training):
+        with torch.inference_mode(not self.workload.training), torch.autocast(DEVICE, torch.bfloat16, self.autocast):
             loss = self.model(**batch).loss
         return self.finish(loss, sum(map(len, documents))) | {"slots": batch["input_ids"].numel()}
 
