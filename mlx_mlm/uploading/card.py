@@ -97,6 +97,7 @@ def _is_on_hub(name: object) -> bool:
 def _without_file_names(text: str, repository: str, bases: list[str]) -> str:
     """A run's card names the files and folders that it read and wrote, and a file may be named after a patient."""
     path_flags = {item.flag for spec in TASKS.values() for item in declarations(spec.settings).values() if item.path}
+    private_flags = {"--annotator", "--sheet", *([] if bases else ["--subfolder"])}
 
     def is_on_hub(code: str) -> bool:
         """The card has only the last name of a path, so a name with a slash is a Hub id."""
@@ -115,7 +116,8 @@ def _without_file_names(text: str, repository: str, bases: list[str]) -> str:
         return _CODE_SPAN.sub(source, sentence[0]).replace("local files and local files", "local files")
 
     def setting(row: re.Match[str]) -> str:
-        return "" if f"--{row[1]}" in path_flags and not is_on_hub(row[2]) else row[0]
+        flag = f"--{row[1]}"
+        return "" if flag in private_flags or (flag in path_flags and not is_on_hub(row[2])) else row[0]
 
     text = _RUN_TITLE.sub(lambda _: f"# {repository}", text)
     return _RUN_SETTING.sub(setting, _RUN_SUMMARY.sub(summary, text))

@@ -153,7 +153,8 @@ def test_the_card_of_a_converted_run_does_not_claim_that_transformers_loads_it(r
 def test_a_runs_card_keeps_the_names_of_what_is_on_the_hub(run, model):
     card = (run / "README.md").read_text().replace("tags:", 'base_model: "bert-base-cased"\ntags:')
     card = card.replace("Acme-base", "bert-base-cased@v1").replace("Zebulon, Q.txt", "hf:acme/notes")
-    (model / "README.md").write_text(card + "| teacher | `acme/large` |\n| valid-data | `hf:acme/a, Zebulon.txt` |\n")
+    rows = {"teacher": "acme/large", "valid-data": "hf:a/b, Zebulon.txt", "annotator": "Zebulon", "sheet": "Zebulon"}
+    (model / "README.md").write_text(card + "".join(f"| {name} | `{value}` |\n" for name, value in rows.items()))
     text = mlx_mlm.upload(model, REPO, dry_run=True).card
     assert "`bert-base-cased@v1`, adapted to `hf:acme/notes` by" in text and "| data | `hf:acme/notes` |" in text
     assert "| teacher | `acme/large` |" in text and "Zebulon" not in text
