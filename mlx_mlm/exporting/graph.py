@@ -1,6 +1,6 @@
 """Each encoder and head, described once as calls to a :class:`Builder`. A format that is a graph supplies the builder.
 
-A new family whose config class is in ``ENCODERS`` is exported with no change here.
+A new family is exported with no change here if it has one of the config classes in ``ENCODERS``.
 """
 
 from collections.abc import Callable, Sequence

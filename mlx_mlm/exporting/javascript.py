@@ -33,7 +33,8 @@ def usage(source: Source, dest: Path, dtype: str) -> str:
     # Without the dot, a relative path would be taken for the id of a model on the Hub.
     folder = json.dumps(str(dest) if dest.is_absolute() else f"./{dest}")
     lines = _pipeline(source, folder, dtype) if _has_pipeline(source) else _outputs(source, folder, dtype)
-    return "\n".join(["// Save this as run.mjs. Then: npm install @huggingface/transformers && node run.mjs", *lines])
+    steps = "// Save this as run.mjs. Then: npm install --ignore-scripts @huggingface/transformers && node run.mjs"
+    return "\n".join([steps, *lines])
 
 
 def _has_pipeline(source: Source) -> bool:

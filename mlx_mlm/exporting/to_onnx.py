@@ -18,7 +18,7 @@ from mlx_mlm.inference.inputs import chunks
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.tokenizer_files import TOKENIZER_CONFIG
 
-FLOAT_TOLERANCE, INT8_TOLERANCE = 1e-3, 0.2
+FLOAT_TOLERANCE, INT8_TOLERANCE = 1e-3, 0.15
 MAX_BYTES = 2_000_000_000  # of weights inside a graph's file, which protobuf limits to 2 GB
 BATCH = 2  # texts at a time in the check, so that one of them is padded
 
