@@ -58,6 +58,7 @@ BENCHMARKS = {
     "defaults": ("learning", "text.txt --held-out terms.txt --time 3s --seeds 1"),
     "time-to-loss": ("learning", "text.txt --held-out terms.txt --first-tokens 512 --most-tokens 512"),
     "adapting": ("learning", ". --epochs 1 --shares 1 --seeds 2"),
+    "distil": ("small_models", "chemprot --seeds 1 --steps 2 --cases unlabelled"),
     "transformers-loss": ("quality", "google-bert/bert-base-uncased --data terms.txt"),
     "unigram-entropy": ("quality", "finished-run"),
 }

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from mlx_mlm.tasks.inspection import Inspection, inspect
     from mlx_mlm.tasks.ner.prediction import Entity, Tagged
     from mlx_mlm.tasks.qa.task import Answer
+    from mlx_mlm.tasks.relations.prediction import Related, Relation
     from mlx_mlm.tasks.rerank.task import Passage
     from mlx_mlm.training.run import TrainResult
     from mlx_mlm.training.seeds import Spread
@@ -66,6 +67,8 @@ __all__ = [
     "PairScores",
     "Passage",
     "Prediction",
+    "Related",
+    "Relation",
     "ScoredText",
     "SearchIndex",
     "SearchResult",
@@ -163,6 +166,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.tasks.ner import prediction as module
         case "Answer":
             from mlx_mlm.tasks.qa import task as module
+        case "Related" | "Relation":
+            from mlx_mlm.tasks.relations import prediction as module
         case "Passage":
             from mlx_mlm.tasks.rerank import task as module
         case "train" | "finetune" | "TrainResult":

@@ -88,6 +88,9 @@ class ModelPredict(ModelHiddenStates, total=False):
     pair_field: str | None
     top_k: int | None
     pair: str | None
+    labels: str | Sequence[str]
+    template: str | None
+    multi_label: bool
     query: str | None
     question_field: str | None
     window_overlap: int | None
@@ -95,6 +98,10 @@ class ModelPredict(ModelHiddenStates, total=False):
     abstain: bool | None
     abstain_threshold: float | None
     question: str | None
+    none_label: str | None
+    sentences: int | None
+    offsets: str | None
+    tagger: PathLike | None
     output: PathLike | None
     overwrite: bool
 
@@ -134,7 +141,7 @@ class EvaluateTask(_Reading, total=False):
     revision: str | None
     subfolder: str | None
     model: PathLike
-    task: Literal["classify", "ner", "embed", "rerank", "qa", "search"] | None
+    task: Literal["classify", "ner", "embed", "rerank", "qa", "search", "relations", "few-shot"] | None
     query_prompt: str | None
     document_prompt: str | None
     truncate_dim: int | None
@@ -153,11 +160,13 @@ class EvaluateTask(_Reading, total=False):
     max_answer_length: int | None
     abstain: bool | None
     abstain_threshold: float | None
+    none_label: str | None
+    sentences: int | None
     mistakes: int
 
 
 class Inspect(TypedDict, total=False):
-    task: Literal["classify", "ner", "embed", "rerank", "qa"] | None
+    task: Literal["classify", "ner", "embed", "rerank", "qa", "relations", "few-shot"] | None
     samples: int
     split_by: Literal["auto", "line", "paragraph", "file"] | None
     text_field: str | None
@@ -177,6 +186,8 @@ class Inspect(TypedDict, total=False):
     negative_field: str | Sequence[str]
     loss: Literal["contrastive", "cosine", "simcse"] | None
     question_field: str | None
+    none_label: str | None
+    sentences: int | None
 
 
 class Select(_Reading, total=False):
@@ -312,6 +323,8 @@ class _Run(_Reading, total=False):
     subfolder: str | None
     generator: PathLike | None
     teacher: PathLike | None
+    teacher_weight: float | None
+    temperature: float | None
     lora_rank: int | None
     lora_alpha: float | None
     lora_targets: str | Sequence[str]
@@ -380,8 +393,6 @@ class Train(_Run, total=False):
     decoder_layers: int | None
     mask_states: int | None
     mean_span_length: float | None
-    teacher_weight: float | None
-    temperature: float | None
     hidden_weight: float | None
     student_layers: str | Sequence[int] | None
     general: bool
@@ -396,9 +407,10 @@ class Finetune(_Run, total=False):
     seeds: int
     annotator: str | None
     data_checks: bool
+    unlabelled: PathLike | Sequence[PathLike]
     pair_field: str | None
     label_field: str | Sequence[str] | None
-    problem: Literal["single-label", "multi-label", "regression"] | None
+    problem: Literal["single-label", "multi-label", "regression"] | Literal["single-label", "multi-label"] | None
     tag_names: str | None
     offsets: str | None
     negative_field: str | Sequence[str]
@@ -411,7 +423,6 @@ class Finetune(_Run, total=False):
     query_prompt: str | None
     document_prompt: str | None
     hard_negatives: int
-    temperature: float
     question_field: str | None
     window_overlap: int | None
     max_answer_length: int | None
@@ -424,3 +435,5 @@ class Finetune(_Run, total=False):
     queries_per_passage: int | None
     embedding_rate: float
     weight: float
+    none_label: str | None
+    sentences: int | None

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlx_mlm
-from mlx_mlm.cli.options import GroupedCommand, echo, given_or_piped, json_option, settings_options, typed
+from mlx_mlm.cli.options import GroupedCommand, aligned, echo, given_or_piped, json_option, settings_options, typed
 from mlx_mlm.common.units import counted, format_duration, format_metric, format_size
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, settings_of
 from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training import command_start
 
 if TYPE_CHECKING:
+    from mlx_mlm.tasks.teaching import Distilled
     from mlx_mlm.training.forgetting import GeneralChange
     from mlx_mlm.training.run import Estimate, TrainResult
 
@@ -37,6 +38,21 @@ def _general_line(general: "GeneralChange") -> str:
     return line
 
 
+def _beside_teacher(compared: "Distilled", metrics: dict[str, float] | None) -> list[str]:
+    both = (compared.teacher, compared.student)
+    rows = [
+        ["", "Teacher", "Student"],
+        ["Parameters", *(f"{each.parameters:,}" for each in both)],
+        ["Size", *(format_size(each.bytes) for each in both)],
+        ["Examples a second", *(f"{each.examples_per_second:,.1f}" for each in both)],
+    ]
+    for name, value in (compared.teacher_metrics or {}).items():
+        if metrics and name in metrics:
+            label = f"Held-out {name.replace('_', ' ')}"
+            rows.append([label, format_metric(name, value), format_metric(name, metrics[name])])
+    return aligned(rows)
+
+
 def print_result(result: "TrainResult") -> None:
     early = ", and stopped early" if result.stopped_early else ""
     echo(
@@ -55,6 +71,8 @@ def print_result(result: "TrainResult") -> None:
             f"Over {len(spread.values)} seeds, {name.replace('_', ' ')}: mean {mean}, standard deviation {std}, "
             f"95% interval {low} to {high}"
         )
+    if result.distillation:
+        echo("\n".join(_beside_teacher(result.distillation, result.after)))
     if result.general:
         echo(_general_line(result.general))
     which = f"The best model, from step {result.result_step:,}," if result.result_step != result.steps else "The model"

@@ -29,6 +29,7 @@ CACHES = {
     "documents": r"([0-9a-f]{32})\.jsonl\.gz",
     "duplicates": r"([0-9a-f]{32})\.npz",
     "queries": r"([0-9a-f]{32})\.npz",
+    "teachers": r"([0-9a-f]{32})\.npz",
     "native": r"([a-z_]+-[0-9a-f]{20})\.(so|crc32|lock|failed)",
     "races": r"([0-9a-f]{20})\.(json|lock)",
 }

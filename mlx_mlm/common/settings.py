@@ -17,6 +17,7 @@ from mlx_mlm.common.errors import MlxMlmError
 DEFAULT_MODEL = "answerdotai/ModernBERT-base"
 TAGGER_KEY = "mlx_mlm_tagger"  # in config.json
 PAIR_TASK = "pair-classification"  # the finetuning_task in the config.json of a classifier that was trained on pairs
+RELATIONS_KEY = "mlx_mlm_relations"
 PathLike = str | os.PathLike[str]
 S = TypeVar("S", bound="Settings")
 

@@ -23,10 +23,15 @@ class Classifier(nn.Module):
 
     def __call__(self, x: mx.array, noise: mx.array | None = None) -> mx.array:
         """float32 scores (rows, outputs) for states (rows, width). Dropout is on if there is ``noise`` (rows,)."""
+        x = dropout(self.features(x, noise), Dropout.at(_SITE + 1, self.config.dropout, noise))
+        return self.out(x).astype(mx.float32)
+
+    def features(self, x: mx.array, noise: mx.array | None = None) -> mx.array:
+        """The input of the last layer."""
         config = self.config
         x = dropout(x, Dropout.at(_SITE, config.input_dropout, noise))
         if config.activation:
             x = mx.tanh(self.dense(x)) if config.activation == "tanh" else activate(self.dense(x), config.activation)
         if config.norm_eps:
             x = self.norm(x)
-        return self.out(dropout(x, Dropout.at(_SITE + 1, config.dropout, noise))).astype(mx.float32)
+        return x

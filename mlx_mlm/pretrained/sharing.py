@@ -14,7 +14,7 @@ _LOCAL_PATH = re.compile(r"(file:/+|/|~[\w.-]*/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)[
 # transformers saves the arguments with which a model was loaded: paths, which may be relative, and any Hub token.
 _LOADING_KEY = re.compile(r"_?name_or_path|\w+_(file|dir)|(use_auth_|hf_)?token")
 # These hold text that the model needs, which may look like a path: /person/artist is a label of some taggers.
-_TEXT_KEY = re.compile(r"id2label|label2id|labels|prompts|.*_tokens?|added_tokens_decoder|mlx_mlm_tagger")
+_TEXT_KEY = re.compile(r"id2label|label2id|labels|prompts|.*_tokens?|added_tokens_decoder|mlx_mlm_(tagger|relations)")
 # A common word of each built-in list of ``tasks/ner/words.py``.
 _LIST_WORDS = {"abbreviations": "Mr.", "clitics": "'s", "elisions": "l'", "initials": "J."}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import TAGGER_KEY
+from mlx_mlm.common.settings import RELATIONS_KEY, TAGGER_KEY
 from mlx_mlm.models.classifier import Classifier
 from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
@@ -16,7 +16,7 @@ from mlx_mlm.pretrained.families.base import BadValue, Keys, checked
 MAX_LABELS = 100_000
 _LABEL_KEYS = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
-    TAGGER_KEY,  # It is about the data of that classifier.
+    *(TAGGER_KEY, RELATIONS_KEY),  # They are about the data of that classifier.
 )
 
 

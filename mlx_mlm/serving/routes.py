@@ -16,6 +16,7 @@ from mlx_mlm.inference.masked_text import MaskedText
 from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.models.config import Ability
 from mlx_mlm.pretrained.cross_encoder import score_function
+from mlx_mlm.pretrained.families.base import SEQUENCE
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN
 from mlx_mlm.serving.batching import Batcher, Work
@@ -55,7 +56,7 @@ class Routes:
         self._model_type: dict[str, Any] = {}
         if task is None:
             self._add_embedder(forward)
-        elif task.noun in ("classifier", "reranker"):
+        elif task.head == SEQUENCE:
             self._add_scorer(forward)
         else:
             kind = task.load()
@@ -79,7 +80,8 @@ class Routes:
         self._scorer = scorer = Scorer(forward, self._settings)
         self._length, self._labels = scorer.tokenizing.length, self._pretrained.labels
         numbers = {label: number for number, label in enumerate(self._labels)}
-        self._model_type = {self.noun: {"id2label": dict(enumerate(self._labels)), "label2id": numbers}}
+        kind = "reranker" if self.noun == "reranker" else "classifier"  # text-embeddings-inference has no others
+        self._model_type = {kind: {"id2label": dict(enumerate(self._labels)), "label2id": numbers}}
         self.posts["/predict"] = self.predict
         if len(self._labels) == 1:
             self._activation = score_function(self._pretrained)

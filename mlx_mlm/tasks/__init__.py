@@ -12,8 +12,8 @@ from mlx_mlm.common.settings import Declaration, Settings, declarations, redecla
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference.settings import InputSettings, TableOutputSettings
 from mlx_mlm.retrieval.settings import SearchEvalOptions
-from mlx_mlm.tasks import classify, embed, ner, qa, rerank, search
-from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings
+from mlx_mlm.tasks import classify, embed, few_shot, ner, qa, relations, rerank, search
+from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, StudentSettings
 from mlx_mlm.tasks.spec import TaskSpec
 from mlx_mlm.tasks.train_settings import TrainSettings
 
@@ -84,6 +84,8 @@ TASKS = {
     "rerank": rerank.TASK,
     "qa": qa.TASK,
     "search": search.TASK,
+    "relations": relations.TASK,
+    "few-shot": few_shot.TASK,
 }
 FINETUNING_TASKS = {name: spec for name, spec in TASKS.items() if issubclass(spec.settings, FinetuneSettings)}
 LABELLED_TASKS = {name: spec for name, spec in FINETUNING_TASKS.items() if spec.reads_labels}
@@ -132,7 +134,7 @@ def _inspect_settings() -> type[Settings]:
     common = (*declarations(ReadOptions), "valid_data", "valid_fraction")
     owners: list[tuple[type, Iterable[str]]] = [(RunSettings, common), (FinetuneSettings, ["data_checks"])]
     for spec in LABELLED_TASKS.values():
-        left_out = {*declarations(FinetuneSettings), *spec.model_settings}
+        left_out = {*declarations(StudentSettings), *spec.model_settings}
         owners.append((spec.settings, [name for name in declarations(spec.settings) if name not in left_out]))
     for settings, names in owners:
         declared = declarations(settings)

@@ -203,6 +203,9 @@ class Finetuning(Task[F]):
     def items(self) -> Items:
         settings = self.settings
         reading = TASKS[settings.task_name].reading(settings)
+        if not settings.data:  # A student may have only unlabelled text.
+            valid = read_held_out(settings.valid_data, reading, ("valid", "test"))
+            return Items([], [], checked(reading, valid, stop=settings.data_checks).valid if valid.parts else [])
         found = read_training(reading, settings.data, settings.valid_data, settings.valid_fraction)
         items = checked(reading, found, stop=settings.data_checks)
         reading.check(items)
@@ -234,14 +237,19 @@ class Finetuning(Task[F]):
         return load_for(self.settings.origin, self.head)
 
     def load(self, labels: Sequence[str] | None = None) -> Pretrained:
-        """The starting model. If it already has this head and all these ``labels``, it keeps both and their order."""
+        """The starting model. If it already has this head and all these ``labels``, it keeps both and their order.
+
+        A student has exactly its teacher's labels, in their order.
+        """
         settings, task = self.settings, self.head
         _ = self.items  # Data that is refused should cost no download.
         config, keys = config_of(settings.origin)
         require(Ability.TAKES_HEADS, config.model_type, settings.model)
         if labels and isinstance(keys.get("id2label"), dict) and head_of(settings.origin) == task:
             saved = labels_in(keys)
-            if LabelNames(saved).has_all(labels) or len(labels) == len(saved) == 1:
+            is_student = bool(getattr(settings, "teacher", None))
+            keeps = tuple(labels) == saved if is_student else LabelNames(saved).has_all(labels)
+            if keeps or len(labels) == len(saved) == 1:
                 labels = saved
                 logger.info("%s has these labels already, so its classifier is trained further.", settings.model)
         pretrained = load_for(
@@ -252,13 +260,16 @@ class Finetuning(Task[F]):
         return pretrained
 
     def read(self, pretrained: Pretrained) -> Labelled:
-        _, train, valid = self.items
+        valid = self.items.valid
         held_out = self.examples(pretrained, valid, training=False) if valid else None  # first, to report errors early
         return Labelled(
-            Examples(self.examples(pretrained, train, training=True), pretrained.tokenizer),
+            Examples(self.training_examples(pretrained), pretrained.tokenizer),
             Examples(held_out, pretrained.tokenizer) if held_out else None,
             self.labels_of(pretrained),
         )
+
+    def training_examples(self, pretrained: Pretrained) -> Sequence[Example]:
+        return self.examples(pretrained, self.items.train, training=True)
 
     def labels_of(self, pretrained: Pretrained) -> tuple[str, ...]:
         return pretrained.labels if "classifier" in pretrained.model else ()

@@ -2,28 +2,25 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike, declarations
-from mlx_mlm.data.labelled.examples import Examples, Labelled
 from mlx_mlm.data.sources import check_sources
-from mlx_mlm.inference.evaluate import total_over
-from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.inference.inputs import file_inputs, given_texts
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptions, TableOutputSettings
 from mlx_mlm.keywords import Unpack
-from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.hub import find_model
-from mlx_mlm.pretrained.loading import Pretrained, config_of, head_of, load_for, settings_and_model
-from mlx_mlm.pretrained.model_names import located
+from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
 from mlx_mlm.tasks.base import Finetuning, Result
+from mlx_mlm.tasks.classify.zero_shot import ZeroShot
+from mlx_mlm.tasks.measuring import TaskMetrics as TaskMetrics
+from mlx_mlm.tasks.measuring import measured
+from mlx_mlm.tasks.measuring import task_of as task_of
 from mlx_mlm.tasks.prediction_files import checked_output, predict_to_file
 from mlx_mlm.tasks.spec import SavedModel, TaskSpec
 
@@ -52,7 +49,7 @@ def stream_predictions(texts: Any = None, **options: Unpack[keywords.Predict]) -
         raise MlxMlmError(f"No task takes {' with '.join(flags)}. Keep only the flags that suit the model.")
     path = checked_output(settings)
     pretrained = loaded or load_for(settings.locate(str(settings.model)), None, mapped=True)
-    task = _predicting_task(pretrained, flags).load()
+    task = ZeroShot if "--labels" in flags else _predicting_task(pretrained, flags).load()
     assert issubclass(task, Finetuning)
     with device.working_memory():
         if path:
@@ -110,26 +107,6 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     raise MlxMlmError(f"{pretrained.name} is a {own.noun}. Leave out {unsuited}, which is for other tasks.")
 
 
-def task_of(model: str, *, revision: str | None = None, subfolder: str | None = None) -> str | None:
-    """The task that a model was fine-tuned for, from its config and the names of its tensors."""
-    model = located(model, revision, subfolder)
-    saved = SavedModel(model, find_model(model, weights=False), *config_of(model))
-    head = head_of(model)
-    return next((name for name, spec in FINETUNING_TASKS.items() if spec.head == head and spec.recognizes(saved)), None)
-
-
-class TaskMetrics(dict[str, float]):
-    """Metrics by name. A classifier's or a tagger's also have a ``breakdown`` by class."""
-
-    def __init__(self, metrics: Mapping[str, float], breakdown: Breakdown | None = None) -> None:
-        super().__init__(metrics)
-        self.breakdown = breakdown
-
-    def as_dict(self) -> dict[str, Any]:
-        """What ``eval --json`` prints."""
-        return {**self, **(self.breakdown.as_dict() if self.breakdown else {})}
-
-
 def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.EvaluateTask]) -> TaskMetrics:
     """The metrics of a fine-tuned model on labelled ``data``, computed as in its run, and the count of ``examples``.
 
@@ -158,26 +135,9 @@ def evaluate_task(data: PathLike | Sequence[PathLike], **options: Unpack[keyword
     job.resolve_settings(pretrained)
     if not (found := job.examples(pretrained, job.items.valid, training=False)):
         raise MlxMlmError(f"There is nothing to measure in {', '.join(given.data)}. Give other --data.")
-    examples = Examples(found, pretrained.tokenizer)
-    labelled = Labelled(examples, examples, job.labels_of(pretrained))
-    size = given.batch_size or max(
-        1, round(device.efficient_tokens() / (examples.mean_to_peak_tokens * examples.length))
-    )
-    forward = Forward(pretrained, given.dtype, given.quantize)
-
-    def measure() -> TaskMetrics:
-        objective = job.objective(dataclasses.replace(pretrained, model=forward.model), labelled)
-        tallies = [total_over(objective, examples, size)]
-        metrics = objective.evaluation(tallies)
-        if not metrics or not math.isfinite(metrics["loss"]):
-            raise NotFiniteError(f"The loss of {pretrained.name} is not finite, so its weights are damaged.")
-        result = TaskMetrics(metrics | {"examples": len(items)})
-        if job.has_classes:
-            result.breakdown = job.breakdown(objective, tallies, values["mistakes"])
-        return result
-
-    with device.working_memory():
-        return forward.without_overflow(measure)
+    result = measured(job, pretrained, found, given.batch_size, given.dtype, values["mistakes"], given.quantize)
+    result["examples"] = len(items)
+    return result
 
 
 def _evaluate_search(values: dict[str, Any], given: Iterable[str]) -> TaskMetrics:

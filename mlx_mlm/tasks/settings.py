@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import is_pipe
-from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, redeclared, setting
+from mlx_mlm.common.settings import DEFAULT_MODEL, Settings, declarations, redeclared, setting
 from mlx_mlm.common.units import parse_duration, parse_size
 from mlx_mlm.data.options import PairOptions
 from mlx_mlm.inference.settings import CorpusSettings, InputSettings
@@ -314,6 +314,11 @@ class RunSettings(ReportSettings, MemorySettings, AdapterSettings, ModelChoice, 
         return ()
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        """Everything that is trained or evaluated on."""
+        return (*self.data, *self.valid_data, *getattr(self, "unlabelled", ()))
+
+    @property
     def length(self) -> str:
         """How long the run is, as a flag."""
         if self.steps or self.time:
@@ -391,7 +396,7 @@ class FinetuneSettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.seeds > 1 and any(map(is_pipe, (*self.data, *self.valid_data))):
+        if self.seeds > 1 and any(map(is_pipe, self.sources)):
             raise MlxMlmError("--seeds reads the data for each seed, and a pipe can be read only once. Name a file.")
 
     @property
@@ -401,6 +406,40 @@ class FinetuneSettings(RunSettings):
     @property
     def task_name(self) -> str:
         return self.command.rpartition(" ")[2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudentSettings(FinetuneSettings):
+    """The settings of a task that can learn from a fine-tuned model."""
+
+    group = "Distillation"
+
+    teacher: str | None = setting(
+        None, "Distil this model, which is fine-tuned for the same task, into --model.", metavar="MODEL", path=True
+    )
+    unlabelled: tuple[str, ...] = setting(
+        (),
+        "More text to train on, which the teacher labels. With it, --data may be left out. Repeat it for more.",
+        aliases=("unlabeled",),
+        metavar="PATH",
+        path=True,
+    )
+    teacher_weight: float | None = setting(
+        None, "The share of a labelled example's loss that follows the teacher. Default: 0.7.", minimum=0, maximum=1
+    )
+    temperature: float | None = setting(
+        None, "Divides the logits of teacher and student. Default: 2.", minimum=0.1, maximum=100
+    )
+
+    @property
+    def needs_data(self) -> bool:  # type: ignore[override]
+        return not self.unlabelled
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in () if self.teacher else ("unlabelled", "teacher_weight", "temperature"):
+            if getattr(self, name) not in (None, ()) and declarations(type(self))[name].group == "Distillation":
+                raise MlxMlmError(f"--{name.replace('_', '-')} is for distillation. Name a --teacher, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,7 +41,7 @@ def shareable_settings(run: Run) -> dict[str, Any]:
 
 def _origin(run: Run, settings: dict[str, Any]) -> str:
     """The start of the card's first sentence, which says where the weights come from."""
-    data = _code(settings["data"])
+    data = " and ".join(_code(settings[name]) for name in ("data", "unlabelled") if name in settings)
     if not settings.get("from_scratch"):
         return f"{_code(settings['model'])}, adapted to {data}"
     config = run.pretrained.config

@@ -111,7 +111,7 @@ MAX_FAILURES = 3  # consecutive skipped steps
 def resume_command(run: Run, flags: str = "") -> str:
     if run.record.get("masker"):
         return "call train again, with the same masker and resume=True"
-    piped = " (with the same standard input)" if "-" in (*run.settings.data, *run.settings.valid_data) else ""
+    piped = " (with the same standard input)" if "-" in run.settings.sources else ""
     output = shlex.quote(run.resumed_in or run.settings.output)
     return f"mlx-mlm {run.settings.command} --output {output} --resume{flags}{piped}"
 

@@ -49,7 +49,7 @@ CHANGEABLE = {
 }
 _MODEL = {"model", *declarations(LocationSettings)}
 # For these, the files' content is compared and not their names, so that files may move.
-COMPARED_BY_CONTENT = {*_MODEL, "data", "valid_data", "deduplicate", *declarations(ReadOptions)}
+COMPARED_BY_CONTENT = {*_MODEL, "data", "valid_data", "unlabelled", "deduplicate", *declarations(ReadOptions)}
 _START_AGAIN = "to start again, use --overwrite in place of --resume, or another --output."
 
 
@@ -133,7 +133,7 @@ def check_companions(record: Record, settings: RunSettings, fingerprints: dict[s
 
 def check_data(record: Record, settings: RunSettings, fingerprint: str) -> None:
     if fingerprint != record["fingerprints"].get("data"):
-        sources = ", ".join(filter(None, [*settings.data, *settings.valid_data, getattr(settings, "terms", None)]))
+        sources = ", ".join(filter(None, [*settings.sources, getattr(settings, "terms", None)]))
         cause = "; ".join(_changes(record, settings, COMPARED_BY_CONTENT - _MODEL))
         raise MlxMlmError(
             f"The data has changed since the run in {settings.output} began: "
@@ -301,7 +301,7 @@ def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints:
 
 def _protect_inputs(folder: RunFolder, settings: RunSettings, model_files: Sequence[Path]) -> None:
     folder.protect(model_files)
-    for source in (*settings.data, *settings.valid_data, *getattr(settings, "general_data", ())):
+    for source in (*settings.sources, *getattr(settings, "general_data", ())):
         folder.protect(places_of(source))
         if is_same(folder.path, expanded(source)):
             raise MlxMlmError(f"{folder.path} is part of the data in {source}. Choose another --output.")

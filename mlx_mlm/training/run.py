@@ -10,6 +10,7 @@ from mlx_mlm.objectives.base import Objective
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.base import Data, Task
 from mlx_mlm.tasks.settings import RunSettings
+from mlx_mlm.tasks.teaching import Distilled
 from mlx_mlm.training.checkpoints import State
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.forgetting import GeneralChange
@@ -42,6 +43,7 @@ class Run:
     resumed_in: str | None = None  # for one of the other runs of --seeds: the --output of the first
     tallies: list[Any] = field(default_factory=list)  # of the latest evaluation, one for each machine
     general_text: Documents | None = None
+    distillation: Distilled | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class TrainResult:
     stopped_early: bool = False
     general: GeneralChange | None = field(default=None, kw_only=True)  # on rank 0, if general text was measured
     weight: float | None = field(default=None, kw_only=True)  # on rank 0: the trained weights' share, if it is chosen
+    distillation: Distilled | None = field(default=None, kw_only=True)  # on rank 0, after ``finetune --teacher``
     estimate: Estimate | None = None
     try_it: str = field(default="", compare=False)  # a command that uses the model
     seeds: dict[str, Spread] | None = None
@@ -85,7 +88,7 @@ class TrainResult:
         """For JSON: the result of a run, or the estimate of a dry one."""
         if self.estimate:
             return self.estimate.as_dict()
-        left_out = ("estimate", "try_it", *([] if self.seeds else ["seeds"]))
+        left_out = ("estimate", "try_it", *(name for name in ("seeds", "distillation") if not getattr(self, name)))
         values = {name: value for name, value in asdict(self).items() if name not in left_out}
         if self.weight is None:
             del values["weight"]

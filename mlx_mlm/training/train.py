@@ -29,6 +29,7 @@ from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.pretrained.text_files import decode
 from mlx_mlm.tasks import settings_of
 from mlx_mlm.tasks.settings import LENGTHS, RunSettings
+from mlx_mlm.tasks.teaching import Student
 from mlx_mlm.tasks.train_settings import SIZES, TrainSettings
 from mlx_mlm.training import command_start, divergence
 from mlx_mlm.training.adapters import save_result
@@ -143,7 +144,7 @@ def _run(
                 "Leave out --model, or adapt it with --config dapt."
             )
         settings, folder, record = _resolve_settings(kind, overridden(from_file, given), cluster)
-        check_sources([*settings.data, *settings.valid_data])
+        check_sources(settings.sources)
         if settings.dry_run:
             return TrainResult(
                 folder.path, estimate=estimate(prepare(settings, cluster, folder, record, began, masker))
@@ -155,6 +156,8 @@ def _run(
             if settings.resume and folder.read_record() != record:
                 raise in_use(folder.path)
         run = prepare(settings, cluster, folder, record, began, masker)
+        if isinstance(run.task, Student) and run.task.settings.teacher and cluster.is_rank_zero:
+            run.distillation = run.task.compare_with_teacher(run.pretrained)
         result = _train(run, reporters)
         return _with_other_seeds(run, result) if settings.seed_count > 1 else result
 
@@ -259,6 +262,7 @@ def _train_and_save(loop: Loop, stack: ExitStack) -> TrainResult:
         before=state.before,
         after=state.best if best else state.latest,
         stopped_early=state.progress < 1,
+        distillation=run.distillation,
         try_it=run.task.wording.command.replace("{}", shlex.quote(str(folder.path))),
     )
     if run.cluster.is_rank_zero:

@@ -150,11 +150,20 @@ _GROWTH = 1.25
 _MIN_PIECE_BOUND = 64  # Bounds on the length of a batch's pieces are powers of two, from this one.
 
 
+class Lesson(NamedTuple):
+    """What a teacher makes of an example. ``targets`` has a row for each decision, such as a text's or a word's."""
+
+    targets: np.ndarray
+    weight: float  # the teacher's share of the example's loss
+    temperature: float
+
+
 class Example(NamedTuple):
     """``target`` may hold only numbers, strings, lists and tuples, because the fingerprint hashes its ``repr``."""
 
     pieces: tuple[Piece, ...]
     target: Any = None
+    lesson: Lesson | None = None
 
 
 class Taken(NamedTuple):

@@ -52,6 +52,7 @@ class Reading:
     # For data whose layout is a folder: the source with the files that ``read`` is to be given, and their splits.
     arrange: Callable[[Source], Source] = lambda source: source
     group: Callable[[Item], object] = lambda item: item.texts  # A group is held out whole or not at all.
+    holds_out: bool = True  # whether a share is held out if there is no other validation data
 
     # For the checks.
     inputs: Callable[[Item], tuple[str, ...]] = lambda item: item.texts  # the texts that must decide the label
@@ -134,6 +135,8 @@ def read_training(
     parts += read_held_out(valid_sources, reading, ("valid", "test")).parts
     if valid := [item for part in parts if part.use == "held out" for item in part.items]:
         return ReadResult(Items(given, given, valid), parts)
+    if fraction is None and not reading.holds_out:
+        return ReadResult(Items(given, given, []), parts)
     budget = min(VALID_SHARE * len(given), MAX_VALID_ITEMS) if fraction is None else fraction * len(given)
     return ReadResult(Items(given, *_held_out(given, budget, reading.group)), parts)
 

@@ -12,11 +12,13 @@ from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, pr
 BRAT_SUFFIX = ".ann"
 _BRAT_SETTINGS = ("annotation.conf", "visual.conf", "tools.conf", "kb_shortcuts.conf")
 _BRAT_ENTITY = re.compile(r"T\S*\s+(\S+) +(\d{1,10} +\d{1,10}(?: *; *\d{1,10} +\d{1,10})*)(?:[\t ](.*))?")
+_BRAT_RELATION = re.compile(r"R\S*\s+(\S+) +[^\s:]+:(\S+) +[^\s:]+:(\S+)(?:\s.*)?")
 _BRAT_OTHER = re.compile(r"([REAMN#]\d\S*|\*)\s")  # relations, events, attributes, normalisations and notes
 _PASSAGE = re.compile(r"([^\s|]+)\|([a-z]+)\|(.*)")
 _MENTION = re.compile(r"([^\t]+)\t(\d{1,10})\t(\d{1,10})\t([^\t]*)\t([^\t]+)(?:\t.*)?")
 _RELATION = re.compile(r"[^\t]+\t[^\W\d][^\t]*\t.*")
 _NOT_ENTITIES = "left out lines that are not entities, such as relations"
+_NOT_RELATIONS = "left out lines that are neither entities nor relations, such as events and equivalences"
 
 
 class Document(dict[str, Any]):
@@ -47,23 +49,33 @@ def brat_documents(files: Sequence[File]) -> list[File]:
     return [file for file in found if not (has_brat and file.suffix == ".conf")]
 
 
-def read_brat(file: File, encoding: str | None, notes: Notes) -> Iterator[Record]:
-    """One document, from its .ann file and the .txt file of the same name."""
-    entities = []
+def read_brat(file: File, encoding: str | None, notes: Notes, *, relations: bool = False) -> Iterator[Record]:
+    """One document, from its .ann file and the .txt file of the same name. With ``relations``, it has those too."""
+    entities, links = [], []
     for number, line in enumerate(lines(file, text_blocks(file, encoding, notes, lambda _: None)), 1):
         if found := _BRAT_ENTITY.fullmatch(line.strip()):
             parts = sorted([int(edge) for edge in part.split()] for part in found[2].split(";"))
             entity = {"start": parts[0][0], "end": parts[-1][1], "label": found[1], "text": found[3], "line": number}
+            entity |= {"id": line.split()[0]} if relations else {}
             entities.append(entity | ({"fragments": parts} if len(parts) > 1 else {}))
+        elif relations and (found := _BRAT_RELATION.fullmatch(line.strip())):
+            if found[2].startswith("E") or found[3].startswith("E"):
+                notes.add("left out relations of events", line=number)
+            else:
+                links.append({"head": found[2], "tail": found[3], "label": found[1], "line": number})
+        elif relations and line.startswith("R"):
+            raise file.error(
+                number, 'a relation of brat is written as "R1\\tTreats Arg1:T1 Arg2:T2". Correct this one.'
+            )
         elif _BRAT_OTHER.match(line):
-            notes.count(_NOT_ENTITIES, 1, warning=False)
+            notes.count(_NOT_RELATIONS if relations else _NOT_ENTITIES, 1, warning=False)
         elif line.strip():
             raise file.error(
                 number,
                 f'"{printable(line, 60)}" is not a line of brat. An entity has an id, a tab, '
                 'its type and offsets, a tab and its text, as in "T1\\tPER 0 4\\tMara". Correct it.',
             )
-    yield 1, Document(text=_brat_text(file, encoding), entities=entities)
+    yield 1, Document(text=_brat_text(file, encoding), entities=entities, **{"relations": links} if relations else {})
 
 
 def _brat_text(annotations: File, encoding: str | None) -> str:

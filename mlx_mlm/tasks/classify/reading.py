@@ -337,8 +337,11 @@ class Numbering:
         logger.info("The labels are read as the model's own numbers: %s.", listing(pairs, limit=20))
         return numbered
 
+    def find(self, name: str) -> int | None:
+        return self._numbers.get(self._names.own_spelling(name), self._numbers.get(folded(name)))
+
     def __call__(self, item: Item, name: str) -> int:
-        number = self._numbers.get(self._names.own_spelling(name), self._numbers.get(folded(name)))
+        number = self.find(name)
         if number is None:
             known = listing([printable(label, 40) for label in self.labels], limit=20)
             raise item.error(

@@ -13,11 +13,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import PAIR_TASK
-from mlx_mlm.data.files import File, Notes, printable
+from mlx_mlm.common.settings import PAIR_TASK, RELATIONS_KEY
+from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.labelled.cells import number_of
 from mlx_mlm.data.labelled.columns import text_columns
-from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder, Row, Taken
+from mlx_mlm.data.labelled.examples import Example, Labelled, Piece, PieceEncoder, Row, Taken
 from mlx_mlm.data.labelled.reading import Item, Items
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Input, Texts, chunks, rows_of, table_inputs
@@ -27,10 +27,12 @@ from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.breakdown import Breakdown, Mistake, label_pairs
 from mlx_mlm.objectives.metrics import correlations, f1
 from mlx_mlm.objectives.pooling import Pooled, noise_of, slots_for
+from mlx_mlm.objectives.soft_targets import SoftTargets
 from mlx_mlm.pretrained.loading import Pretrained, config_of
 from mlx_mlm.pretrained.tasks import labels_in
-from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
+from mlx_mlm.tasks.base import SHOWN, Result, Wording
 from mlx_mlm.tasks.classify import ClassifyPredictSettings, ClassifySettings, reading
+from mlx_mlm.tasks.teaching import Student, softmax
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Arrays(NamedTuple):
     pooled: Pooled
     targets: mx.array  # (slots, outputs)
     weights: mx.array  # (slots,): 0 for an unused slot
+    soft: SoftTargets | None = None
 
 
 class Outcome(NamedTuple):
@@ -90,14 +93,18 @@ class Scoring(Objective):
         targets = np.zeros((rows.size, self.outputs), np.float32)
         for example, row in zip(rows.examples, targets, strict=False):
             self.target_row(example.target, row)
-        arrays = Arrays(pooled, mx.array(targets), mx.array((np.arange(rows.size) < count).astype(np.float32)))
+        used = np.arange(rows.size) < count
+        arrays = Arrays(
+            pooled, mx.array(targets), mx.array(used.astype(np.float32)), SoftTargets.of(rows.examples, used)
+        )
         expected = [example.target for example in rows.examples]
         return Batch(arrays if draw else (arrays, expected), {"examples": count}, rows.row.tokens)
 
     def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
-        losses = self.losses(
-            arrays.pooled.scores(self.encoder), arrays.targets, self.label_smoothing if training else 0.0
-        )
+        scores = arrays.pooled.scores(self.encoder)
+        losses = self.losses(scores, arrays.targets, self.label_smoothing if training else 0.0)
+        if arrays.soft:
+            losses = arrays.soft.mixed(losses, scores, functools.partial(self.losses, smoothing=0.0))
         return {"examples": (losses * arrays.weights).sum()}
 
     def passes(self, arrays: Arrays) -> list[Pass]:
@@ -228,7 +235,7 @@ class Prediction(Result):
         return {"": self.label if self.labels is None else self.labels, "_score": self.score, **scores}
 
 
-class Classify(Finetuning[ClassifySettings]):
+class Classify(Student[ClassifySettings]):
     wording = Wording(
         name="fine-tuning as a classifier",
         pipeline_tag="text-classification",
@@ -245,29 +252,53 @@ class Classify(Finetuning[ClassifySettings]):
 
     @functools.cached_property
     def problem(self) -> str:
-        return self.settings.problem or reading.problem_of(self.items.given)
+        if not self.settings.teacher:
+            return self.settings.problem or reading.problem_of(self.items.given)
+        problem: str = self.teacher.task.problem
+        if self.settings.problem not in (None, problem):
+            raise MlxMlmError(
+                f"The teacher's problem is {problem}, and the student's is the same. Leave out --problem."
+            )
+        return problem
+
+    @property
+    def temperature(self) -> float:
+        if self.problem != reading.REGRESSION:
+            return super().temperature
+        if self.settings.temperature not in (None, 1):
+            raise MlxMlmError("--temperature is for classes, and the teacher predicts a number. Leave it out.")
+        return 1.0
 
     def starting_model(self) -> Pretrained:
         if self.problem == reading.REGRESSION and self.settings.label_smoothing:
             raise MlxMlmError("--label-smoothing is for classes, and these labels are numbers. Leave it out.")
-        numbers = self.problem == reading.REGRESSION
-        pretrained = self.load(("score",) if numbers else reading.labels_of(self.items.given, self.problem))
+        if self.problem == reading.REGRESSION:
+            pretrained = self.load(("score",))
+        elif self.settings.teacher:
+            pretrained = self.load(self.teacher.pretrained.labels)
+        else:
+            pretrained = self.load(reading.labels_of(self.items.given, self.problem))
         pretrained.config_keys["problem_type"] = _PROBLEMS[self.problem][1]
-        if len(self.items.given[0].texts) > 1:
+        pretrained.config_keys.pop(RELATIONS_KEY, None)
+        if self.first_item and len(self.first_item.texts) > 1:
             pretrained.config_keys["finetuning_task"] = PAIR_TASK
         return pretrained
 
-    def read_test_data(self) -> None:
-        """The model's problem decides how the labels are read."""
+    def _take_problem_of_model(self) -> None:
         keys = config_of(self.settings.origin)[1]
         named = {name: problem for problem, (_, name) in _PROBLEMS.items()}
         default = reading.REGRESSION if len(labels_in(keys)) == 1 else reading.SINGLE
         self.settings = dataclasses.replace(self.settings, problem=named.get(str(keys.get("problem_type")), default))
+
+    def read_test_data(self) -> None:
+        """The model's problem decides how the labels are read."""
+        self._take_problem_of_model()
         super().read_test_data()
 
     def trained_model(self) -> Pretrained:
+        self._take_problem_of_model()
         pretrained = super().trained_model()
-        if self.problem != reading.REGRESSION:
+        if self.problem != reading.REGRESSION and self.items.valid:
             items = list(reading.Numbering(pretrained.labels).named(self.items.valid, self.problem))
             self.items = Items(items, [], items)
         return pretrained
@@ -275,13 +306,47 @@ class Classify(Finetuning[ClassifySettings]):
     def resolved(self, pretrained: Pretrained) -> ClassifySettings:
         self.numbering = reading.Numbering(pretrained.labels)
         self.has_classes = self.problem != reading.REGRESSION
-        if len(self.items.given[0].texts) > 1:
+        if self.settings.teacher:
+            self._follow_teachers_labels()
+        if self.first_item and len(self.first_item.texts) > 1:
             self.wording = self.wording._replace(command="mlx-mlm predict --model {} 'One text.' --pair 'Another.'")
         return dataclasses.replace(self.settings, problem=self.problem)
 
+    @property
+    def first_item(self) -> Item | None:
+        return next(iter(self.items.given or (self.unlabelled if self.settings.teacher else ())), None)
+
+    def _follow_teachers_labels(self) -> None:
+        """Labels that are numbers may be those of the teacher's classes, as in ``eval``."""
+        labels = self.teacher.pretrained.labels
+        if self.problem == reading.REGRESSION:
+            if len(labels) > 1:
+                raise MlxMlmError(f"The teacher predicts {len(labels)} numbers, and a student learns only one.")
+            return
+        given, train, valid = self.items
+        if (everything := [*given, *valid]) and self.numbering.named(everything, self.problem) is not everything:
+            self.items = Items(*([item._replace(names=labels) for item in own] for own in (given, train, valid)))
+        for item in self.items.given:
+            for name in reading.names_of(item, self.problem):
+                if self.numbering.find(name) is None:
+                    raise unknown_to_teacher(item, name, labels)
+
+    def unlabelled_items(self, file: File, line: int, texts: Texts) -> Iterator[Item]:
+        yield Item(file, line, texts)
+
+    def soft_targets(
+        self, teacher: "Classify", forward: Forward, items: Sequence[Item], examples: Sequence[Example]
+    ) -> Iterator[np.ndarray]:
+        for _, logits in text_logits(forward, (item.texts for item in items), teacher.settings.max_seq_length):
+            scores = logits[None] / self.temperature
+            if self.problem == reading.REGRESSION:
+                yield scores
+            else:
+                yield softmax(scores) if self.problem == reading.SINGLE else sigmoid(scores)
+
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
-        assert self.settings.max_seq_length
-        reading.check_text_counts(items, self.items.given[0])
+        assert self.settings.max_seq_length and self.first_item
+        reading.check_text_counts(items, self.first_item)
         encode = PieceEncoder(pretrained.tokenizer, self.settings.max_seq_length, pretrained.prompts.prompt())
         targets = [self._target(item) for item in items]
         pieces = encode([item.texts for item in items])
@@ -289,6 +354,8 @@ class Classify(Finetuning[ClassifySettings]):
         return [Example((piece,), target) for piece, target in zip(pieces, targets, strict=True)]
 
     def _target(self, item: Item) -> Any:
+        if item.value is None:  # It is unlabelled.
+            return 0
         if self.problem == reading.REGRESSION:
             return number_of(item)
         found = sorted({self.numbering(item, name) for name in reading.names_of(item, self.problem)})
@@ -348,34 +415,54 @@ class Classify(Finetuning[ClassifySettings]):
                 yield Prediction(text=text, text_pair=pair, score=float(logits[0]), scores=scores)
                 continue
             multi_label = problem == "multi_label_classification" or len(labels) == 1
-            probs = sigmoid(logits) if multi_label else np.exp(logits - np.logaddexp.reduce(logits))
-            order = np.argsort(-logits, kind="stable")
-            yield Prediction(
-                text=text,
-                text_pair=pair,
-                label=labels[order[0]],
-                score=float(probs[order[0]]),
-                labels=[labels[index] for index in order if logits[index] > 0] if multi_label else None,
-                scores={labels[i]: float(probs[i]) for i in order[: settings.top_k]} if settings.top_k else None,
-            )
+            yield prediction_of(texts, labels, logits, settings.top_k, multi_label=multi_label)
+
+
+def prediction_of(
+    texts: Texts, labels: Sequence[str], logits: np.ndarray, top_k: int | None, *, multi_label: bool = False
+) -> Prediction:
+    probs = sigmoid(logits) if multi_label else softmax(logits)
+    order = np.argsort(-logits, kind="stable")
+    return Prediction(
+        text=texts[0],
+        text_pair=texts[1] if len(texts) > 1 else None,
+        label=labels[order[0]],
+        score=float(probs[order[0]]),
+        labels=[labels[index] for index in order if logits[index] > 0] if multi_label else None,
+        scores={labels[index]: float(probs[index]) for index in order[:top_k]} if top_k else None,
+    )
 
 
 def logits_of(
     pretrained: Pretrained, inputs: Iterable[Texts], settings: InputSettings
 ) -> Iterator[tuple[Texts, np.ndarray]]:
-    forward = Forward(pretrained, settings.dtype, settings.quantize)
-    tokenizer = pretrained.tokenizer
-    encode = PieceEncoder(tokenizer, settings.length(pretrained), pretrained.prompts.prompt())
+    return text_logits(Forward(pretrained, settings.dtype, settings.quantize), inputs, settings.length(pretrained))
+
+
+def text_logits(forward: Forward, inputs: Iterable[Texts], length: int | None) -> Iterator[tuple[Texts, np.ndarray]]:
+    assert length
+    encode = PieceEncoder(forward.pretrained.tokenizer, length, forward.pretrained.prompts.prompt())
     for chunk in chunks(inputs):
-        found = (each for row in rows_of(encode(chunk), tokenizer.pad_id) for each in _row_logits(forward, row))
-        yield from zip(chunk, found, strict=True)
+        yield from zip(chunk, piece_logits(forward, encode(chunk)), strict=True)
     encode.warn()
     encode.unknown.warn()
+
+
+def piece_logits(forward: Forward, pieces: Sequence[Piece]) -> Iterator[np.ndarray]:
+    return (each for row in rows_of(pieces, forward.pretrained.tokenizer.pad_id) for each in _row_logits(forward, row))
 
 
 def _row_logits(forward: Forward, row: Row) -> np.ndarray:
     pooled = Pooled.of(forward.model, row, forward.model.classifier.config.pooling, slots_for(row))
     return forward.values(Pooled.scores, pooled)[: len(row.starts)].astype(np.float64)
+
+
+def unknown_to_teacher(item: Item, name: str, labels: Sequence[str]) -> MlxMlmError:
+    known = listing([printable(label, 40) for label in labels], limit=20)
+    return item.error(
+        f'the teacher has no label "{printable(name, 60)}". Its labels are {known}. '
+        "Correct the data, or fine-tune the teacher on it."
+    )
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import declarations, redeclared, setting
 from mlx_mlm.data.options import SimilarityOptions
 from mlx_mlm.inference.settings import PoolingOptions
 from mlx_mlm.pretrained.families.base import ENCODER
-from mlx_mlm.tasks.settings import FinetuneSettings
+from mlx_mlm.tasks.settings import FinetuneSettings, StudentSettings
 from mlx_mlm.tasks.spec import SavedModel, TaskSpec
 
 if TYPE_CHECKING:
@@ -64,6 +65,25 @@ class EmbedderSettings(PoolingOptions, SimilarityOptions, FinetuneSettings):
     temperature: float = setting(0.05, "The contrastive losses divide cosines by this.", minimum=1e-4)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EmbedStudentSettings(EmbedderSettings, StudentSettings):
+    __doc__ = EmbedderSettings.__doc__
+
+    temperature: float = redeclared(EmbedderSettings, "temperature", group=FinetuneSettings.group)
+    teacher_weight: float | None = redeclared(StudentSettings, "teacher_weight", hidden=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.teacher:
+            return
+        if self.teacher_weight not in (None, 1) or self.loss or self.label_smoothing:
+            raise MlxMlmError(
+                "With --teacher, an embedder learns only the teacher's vectors. "
+                "Leave out --teacher-weight, --loss and --label-smoothing."
+            )
+        object.__setattr__(self, "teacher_weight", 1.0)
+
+
 def _has_recipe(saved: SavedModel) -> bool:
     from mlx_mlm.pretrained.sentence_files import SentenceFiles
 
@@ -77,13 +97,13 @@ def _reading(settings: EmbedderSettings) -> "Reading":
 
 
 def _load() -> type["Task[Any]"]:
-    from mlx_mlm.tasks.embed.task import Embed
+    from mlx_mlm.tasks.embed.student import EmbedStudent
 
-    return Embed
+    return EmbedStudent
 
 
 TASK = TaskSpec(
-    EmbedderSettings,
+    EmbedStudentSettings,
     _load,
     reading=_reading,
     noun="embedder",

@@ -7,7 +7,7 @@ from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import LabelledOptions, ReadOptions, parse_offsets
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.pretrained.families.base import TOKEN, gives_one_score
-from mlx_mlm.tasks.settings import FinetuneSettings
+from mlx_mlm.tasks.settings import FinetuneSettings, StudentSettings
 from mlx_mlm.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NerSettings(FinetuneSettings):
+class NerSettings(StudentSettings):
     """Learn to find named entities, from tagged words or from texts with spans."""
 
     command: ClassVar[str] = "finetune ner"

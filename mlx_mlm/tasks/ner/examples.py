@@ -101,6 +101,11 @@ class Scheme:
                 taken = last
         return labels
 
+    def continuations(self) -> list[int]:
+        """For each label, that of a further word of the same entity."""
+        parts = map(parts_of, self.tags)
+        return [self._number("IEBS", kind) if kind else number for number, (_, kind) in enumerate(parts)]
+
     def _number(self, places: str, kind: str) -> int:
         """The label of the first of these ``places`` that the model has."""
         usable = [place for place in places if place in self._places and (place, kind) in self._numbers]

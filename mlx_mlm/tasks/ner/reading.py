@@ -24,10 +24,11 @@ from mlx_mlm.tasks.ner.examples import Annotation, learnable, training_words
 from mlx_mlm.tasks.ner.words import is_blank, joined_bounds, normalized_word
 
 # What annotation tools call a span's parts.
+TYPE_KEYS = ("label", "type", "entity_group", "entity", "labels", "tag")
 _PARTS = (
     ("start", "start_offset", "start_char", "begin"),
     ("end", "end_offset", "end_char"),
-    ("label", "type", "entity_group", "entity", "labels", "tag"),
+    TYPE_KEYS,
 )
 _NUMBER = re.compile(r"-?\d{1,9}")
 
@@ -37,7 +38,7 @@ Sentences = Iterable[tuple[int, Sequence[conll.Word]]]  # each with its line
 def reading(settings: NerSettings) -> Reading:
     return Reading(
         lambda file, notes: annotated_texts(file, notes, settings),
-        arrange=_with_brat_documents if settings.format in (None, "brat") else lambda source: source,
+        arrange=with_brat_documents if settings.format in (None, "brat") else lambda source: source,
         group=training_words,
         labels=lambda items: [tuple(span._replace(line=0) for span in item.value.entities) for item in items],
         check=_check_entities,
@@ -51,7 +52,7 @@ def _check_entities(items: Items) -> None:
         raise ReadError("The training data has no entities. Check --label-field.")
 
 
-def _with_brat_documents(source: Source) -> Source:
+def with_brat_documents(source: Source) -> Source:
     splits = {split: brat_documents(files) for split, files in source.splits.items()}
     return dataclasses.replace(source, files=brat_documents(source.files), splits=splits)
 
@@ -192,12 +193,12 @@ def _from_spans(table: Table, text: Key, label: Key, settings: NerSettings) -> I
         given = [] if is_empty(given) else given if isinstance(given, list) else [given]
         # Only the readers of brat and PubTator know an entity's own line.
         lines = [each["line"] for each in given] if isinstance(record, Document) else itertools.repeat(line)
-        marked = [entity for at, each in zip(lines, given, strict=False) for entity in _marked(file, at, each)]
+        marked = [entity for at, each in zip(lines, given, strict=False) for entity in marked_entities(file, at, each)]
         rows.append(offsets.Row(line, table.exact_text(line, record, text), marked))
     checked = offsets.checked_spans(file, rows, settings.offsets, notes, stop=settings.data_checks)
     for (line, own, _), spans in zip(rows, checked, strict=True):
-        trimmed = [_trimmed(file, own, span) for span in spans]
-        entities = sorted({span._replace(line=0): span for span in trimmed}.values())
+        kept = [trimmed(file, own, span) for span in spans]
+        entities = sorted({span._replace(line=0): span for span in kept}.values())
         if is_blank(own):
             notes.add(NO_TEXT, line=line)
             continue
@@ -210,7 +211,7 @@ def _from_spans(table: Table, text: Key, label: Key, settings: NerSettings) -> I
         yield Item(file, line, (own,), Annotation(entities))
 
 
-def _marked(file: File, line: int, given: Any) -> list[offsets.Marked]:
+def marked_entities(file: File, line: int, given: Any) -> list[offsets.Marked]:
     """One entity of a record; or several, if it lists several types."""
     parts = given
     quote = None
@@ -234,7 +235,7 @@ def _marked(file: File, line: int, given: Any) -> list[offsets.Marked]:
     return [offsets.Marked(Span(start, end, kind, line, tuple((a, b) for a, b in fragments)), quote) for kind in kinds]
 
 
-def _trimmed(file: File, text: str, span: Span) -> Span:
+def trimmed(file: File, text: str, span: Span) -> Span:
     """Without the spaces at its ends. Parts with only spaces between them are one, since brat divides at line ends."""
     parts: list[tuple[int, int]] = []
     for start, end in span.parts or [span[:2]]:

@@ -15,6 +15,7 @@ from mlx_mlm.data.files import File, Notes, listing, printable
 from mlx_mlm.data.labelled.examples import Example, Examples, Labelled, Taken
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.tagged.tags import OUTSIDE
+from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Input, Texts
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.inputs import Inputs
@@ -22,12 +23,14 @@ from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective
 from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.objectives.pooling import noise_of, row_inputs
+from mlx_mlm.objectives.soft_targets import SoftTargets
 from mlx_mlm.ops.layout import Selection
 from mlx_mlm.pretrained.loading import Pretrained
-from mlx_mlm.tasks.base import Finetuning, Wording
+from mlx_mlm.tasks.base import Wording
+from mlx_mlm.tasks.classify.task import unknown_to_teacher
 from mlx_mlm.tasks.ner import NerSettings
 from mlx_mlm.tasks.ner.encoding import Part, Text, TextEncoder
-from mlx_mlm.tasks.ner.examples import Scheme, inner_cuts, training_bounds, training_words
+from mlx_mlm.tasks.ner.examples import Annotation, Scheme, inner_cuts, training_bounds, training_words
 from mlx_mlm.tasks.ner.prediction import (
     Entity,
     Tagged,
@@ -40,8 +43,10 @@ from mlx_mlm.tasks.ner.prediction import (
 )
 from mlx_mlm.tasks.ner.preprocessing import TaggerPreprocessing
 from mlx_mlm.tasks.ner.scoring import Compared, entity_breakdown, entity_metrics
+from mlx_mlm.tasks.ner.teacher import tag_probabilities
 from mlx_mlm.tasks.ner.windows import windows, with_leading_space
-from mlx_mlm.tasks.ner.words import Bounds, Splitter, as_bounds
+from mlx_mlm.tasks.ner.words import Bounds, Splitter, as_bounds, words_at
+from mlx_mlm.tasks.teaching import Student
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +66,7 @@ class Target(NamedTuple):
 class Arrays(NamedTuple):
     inputs: Inputs
     tags: mx.array  # for each token that is computed; -1 if it begins no word
+    soft: SoftTargets | None = None
 
 
 HeldOut = Sequence[tuple[Item, list[Bounds]]]  # each text, with the words of its parts
@@ -95,21 +101,24 @@ class Tagging(Objective):
         if words <= slots < len(tags):
             inputs = inputs._replace(selection=Selection.of(firsts[None], slots, slots))
             tags = np.pad(tags[firsts], (0, slots - words), constant_values=-1)
-        arrays = Arrays(inputs, mx.array(tags))
+        arrays = Arrays(inputs, mx.array(tags), SoftTargets.of(rows.examples, tags >= 0))
         return Batch(arrays if draw else (arrays, targets), {"words": words}, rows.row.tokens)
 
-    def _loss(self, scores: mx.array, tags: mx.array, smoothing: float) -> mx.array:
+    def _loss(self, scores: mx.array, arrays: Arrays, smoothing: float) -> mx.array:
         count = len(self.scheme.tags)
-        wanted = (1 - smoothing) * (tags[:, None] == mx.arange(count)) + smoothing / count
-        return ((mx.logsumexp(scores, axis=-1) - (scores * wanted).sum(axis=-1)) * (tags >= 0)).sum()
+        wanted = (1 - smoothing) * (arrays.tags[:, None] == mx.arange(count)) + smoothing / count
+        losses = _cross_entropy(scores, wanted)
+        if arrays.soft:
+            losses = arrays.soft.mixed(losses, scores, _cross_entropy)
+        return (losses * (arrays.tags >= 0)).sum()
 
     def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
         scores = tag_scores(arrays.inputs, self.encoder)
-        return {"words": self._loss(scores, arrays.tags, self.label_smoothing if training else 0.0)}
+        return {"words": self._loss(scores, arrays, self.label_smoothing if training else 0.0)}
 
     def _scores_and_loss(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
         scores = tag_scores(arrays.inputs, self.encoder)
-        return scores, self._loss(scores, arrays.tags, 0.0)
+        return scores, self._loss(scores, arrays, 0.0)
 
     def tally(self, batches: Iterable[Batch]) -> tuple[float, list[Any]]:
         """The summed loss; and for each window its sentence and start, and the best tags and their probabilities."""
@@ -147,6 +156,14 @@ class Tagging(Objective):
         return {"loss": sum(total for total, _ in tallies) / words, **entity_metrics(texts)}
 
 
+def _cross_entropy(scores: mx.array, wanted: mx.array) -> mx.array:
+    return mx.logsumexp(scores, axis=-1) - (scores * wanted).sum(axis=-1)
+
+
+def _text_of(item: Item) -> Text:
+    return Text.of(item.value.words) if item.value.words else Text(item.texts[0])
+
+
 def _joined(parts: Sequence[Bounds]) -> Bounds:
     return np.concatenate([as_bounds(()), *parts])
 
@@ -156,7 +173,7 @@ _EARLY_RUN = "early_tagger"
 _MIN_WINDOW = 64
 
 
-class Ner(Finetuning[NerSettings]):
+class Ner(Student[NerSettings]):
     """Each window of a long sentence is an example of its own, so that every batch fits the memory plan."""
 
     wording = Wording(
@@ -179,10 +196,19 @@ class Ner(Finetuning[NerSettings]):
 
     def starting_model(self) -> Pretrained:
         types = sorted({span.type for item in self.items.given for span in item.value.entities})
-        pretrained = self.load((OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI")))
+        labels = (OUTSIDE, *(f"{place}-{kind}" for kind in types for place in "BI"))
+        pretrained = self.load(self._teachers_labels() if self.settings.teacher else labels)
         pretrained.tokenizer = with_leading_space(pretrained.tokenizer)
         pretrained.config_keys.pop(TAGGER_KEY, None)
         return pretrained
+
+    def _teachers_labels(self) -> tuple[str, ...]:
+        scheme = self.teacher.task.scheme
+        for item in self.items.given:
+            for span in item.value.entities:
+                if scheme.own_spelling(span).type not in scheme.types:
+                    raise unknown_to_teacher(item._replace(line=span.line), span.type, scheme.types)
+        return self.teacher.pretrained.labels
 
     def trained_model(self) -> Pretrained:
         pretrained = super().trained_model()
@@ -208,6 +234,8 @@ class Ner(Finetuning[NerSettings]):
         is_early = _EARLY_RUN in self.resume_state
         cuts = set() if is_early else inner_cuts(given)
         preprocessing = TaggerPreprocessing.learned([training_words(item) for item in given], length, cuts)
+        if not given:
+            preprocessing = self.teacher.task.encoder.preprocessing or preprocessing
         self.encoder = TextEncoder(pretrained.tokenizer, preprocessing)
         data = super().read(pretrained)
         if is_early and data.valid:
@@ -240,6 +268,27 @@ class Ner(Finetuning[NerSettings]):
             logger.info("Read in overlapping windows of %s tokens: %s, as %s.", f"{length:,}", texts, made)
         return examples
 
+    def unlabelled_items(self, file: File, line: int, texts: Text) -> Iterator[Item]:
+        """A text is cut into words and sentences as ``predict`` will cut it."""
+        assert self.encoder.preprocessing
+        for bounds in self.encoder.preprocessing.cut(texts.text) if texts.words is None else [texts.words]:
+            if words := tuple(words_at(texts.text, bounds)):
+                yield Item(file, line, (" ".join(words),), Annotation([], words))
+
+    def soft_targets(
+        self, teacher: "Ner", forward: Forward, items: Sequence[Item], examples: Sequence[Example]
+    ) -> Iterator[np.ndarray]:
+        assert teacher.settings.max_seq_length
+        texts = [
+            (_text_of(item), part.bounds) for item, (part,) in zip(items, self._training_parts(items), strict=True)
+        ]
+        found = tag_probabilities(forward, teacher.encoder, teacher.settings.max_seq_length, texts, self.temperature)
+        number, probabilities = -1, np.empty(0)
+        for target in (example.target for example in examples):
+            while number < target.sentence:
+                number, probabilities = number + 1, next(found)
+            yield probabilities[target.start :][: len(target.places)]
+
     def _training_parts(self, items: Sequence[Item]) -> list[list[Part]]:
         assert self.encoder.preprocessing
         splitter = Splitter(cuts=self.encoder.preprocessing.splitter.cuts)
@@ -248,8 +297,7 @@ class Ner(Finetuning[NerSettings]):
 
     def _held_out_parts(self, items: Sequence[Item]) -> list[list[Part]]:
         self._check_types(items)
-        texts = [Text.of(item.value.words) if item.value.words else Text(item.texts[0]) for item in items]
-        parts = self.encoder.parts(texts)
+        parts = self.encoder.parts([_text_of(item) for item in items])
         self.held_out = [(item, [part.bounds for part in own]) for item, own in zip(items, parts, strict=True)]
         inside = 0
         for item, own in self.held_out:

@@ -8,7 +8,7 @@ from mlx_mlm.data.options import LabelledOptions, ReadOptions
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
 from mlx_mlm.pretrained.families.base import TOKEN, Family, Head, Keys, classifier_names, rate
-from mlx_mlm.tasks.settings import FinetuneSettings
+from mlx_mlm.tasks.settings import FinetuneSettings, StudentSettings
 from mlx_mlm.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class AnswerOptions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QaSettings(AnswerOptions, FinetuneSettings):
+class QaSettings(AnswerOptions, StudentSettings):
     """Learn to find the answer to a question in a context, from data in SQuAD's layouts."""
 
     command: ClassVar[str] = "finetune qa"

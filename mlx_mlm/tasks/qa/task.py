@@ -1,6 +1,7 @@
 """Extractive question answering: learning where an answer starts and ends, SQuAD's metrics, and prediction."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import re
@@ -16,7 +17,7 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.files import File, Notes, printable
-from mlx_mlm.data.labelled.examples import Example, Labelled, Taken
+from mlx_mlm.data.labelled.examples import Example, Labelled, Piece, Taken
 from mlx_mlm.data.labelled.reading import Item
 from mlx_mlm.data.unknown import UnknownTokens
 from mlx_mlm.inference.forward import Forward
@@ -25,10 +26,11 @@ from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.objectives.base import Batch, Draw, Objective
 from mlx_mlm.objectives.pooling import noise_of, row_inputs
+from mlx_mlm.objectives.soft_targets import SoftTargets
 from mlx_mlm.pretrained.loading import Pretrained
-from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
+from mlx_mlm.tasks.base import SHOWN, Result, Wording
 from mlx_mlm.tasks.qa import QaPredictSettings, QaSettings
-from mlx_mlm.tasks.qa.reading import asked_questions
+from mlx_mlm.tasks.qa.reading import Answers, asked_questions
 from mlx_mlm.tasks.qa.spans import (
     Candidate,
     Context,
@@ -39,6 +41,8 @@ from mlx_mlm.tasks.qa.spans import (
     choose_answer,
     tokenize_contexts,
 )
+from mlx_mlm.tasks.qa.teacher import for_student, passage_of, passage_probabilities
+from mlx_mlm.tasks.teaching import Student
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +71,11 @@ def span_logits(inputs: Inputs, model: MaskedLM) -> mx.array:
     return model.classifier(model(inputs), inputs.noise)
 
 
+def window_logits(forward: Forward, pieces: Sequence[Piece]) -> Iterator[np.ndarray]:
+    for row in rows_of(pieces, forward.pretrained.tokenizer.pad_id):
+        yield from np.split(forward.values(span_logits, row_inputs(forward.model, row)), row.starts[1:])
+
+
 class Target(NamedTuple):
     """What is known of one window. A run's fingerprint hashes these names, so they must not change."""
 
@@ -80,6 +89,7 @@ class Arrays(NamedTuple):
     inputs: Inputs
     tokens: mx.array  # (windows, longest): where each window's tokens are in the packed row; -1 after its end
     positions: mx.array  # (windows, 2); -1 for a window with no loss
+    soft: SoftTargets | None = None
 
 
 class SpanFinding(Objective):
@@ -104,7 +114,8 @@ class SpanFinding(Objective):
         for index, (start, length, target) in enumerate(zip(row.starts, row.lengths, targets, strict=True)):
             tokens[index, :length] = np.arange(start, start + length)
             positions[index] = target.positions
-        arrays = Arrays(row_inputs(self.encoder, row, noise_of(rows, draw)), mx.array(tokens), mx.array(positions))
+        inputs = row_inputs(self.encoder, row, noise_of(rows, draw))
+        arrays = Arrays(inputs, mx.array(tokens), mx.array(positions), SoftTargets.of(rows.examples, tokens >= 0))
         counts = {"windows": int((positions[:, 0] >= 0).sum())}
         return Batch(arrays if draw else (arrays, targets), counts, row.tokens)
 
@@ -114,7 +125,13 @@ class SpanFinding(Objective):
         logits = span_logits(arrays.inputs, self.encoder)[mx.maximum(arrays.tokens, 0)]
         right = mx.arange(logits.shape[1])[:, None] == arrays.positions[:, None]
         wanted = (1 - smoothing) * right + smoothing * real / mx.maximum(real.sum(axis=1, keepdims=True), 1)
-        losses = mx.logsumexp(mx.where(real, logits, _MASKED_LOGIT), axis=1) - (logits * wanted).sum(axis=1)
+
+        def cross_entropy(logits: mx.array, wanted: mx.array) -> mx.array:
+            return mx.logsumexp(mx.where(real, logits, _MASKED_LOGIT), axis=1) - (logits * wanted).sum(axis=1)
+
+        losses = cross_entropy(logits, wanted)
+        if soft := arrays.soft:  # All the tokens of a window have one weight.
+            losses = soft._replace(weights=soft.weights[:, :1]).mixed(losses, logits, cross_entropy)
         return logits, (losses * (arrays.positions >= 0)).sum() / 2
 
     def sums(self, arrays: Arrays, *, training: bool) -> dict[str, mx.array]:
@@ -176,7 +193,7 @@ class Answer(Result):
 _WITHOUT_A_CLASS = ("nomic_bert", "gte")  # transformers cannot load their question-answering models.
 
 
-class Qa(Finetuning[QaSettings]):
+class Qa(Student[QaSettings]):
     """Each window of a long context is an example of its own."""
 
     wording = Wording(
@@ -201,13 +218,15 @@ class Qa(Finetuning[QaSettings]):
             python = ("import mlx_mlm", "", 'model = mlx_mlm.load("path/to/this/folder")')
             self.wording = self.wording._replace(python=python, library="mlx")
         settings, train = self.settings, self.items.train
-        if train and settings.abstain is None and settings.abstain_threshold is None:
-            settings = dataclasses.replace(settings, abstain=any(not item.value.texts for item in train))
+        if (train or settings.teacher) and settings.abstain is None and settings.abstain_threshold is None:
+            abstain = any(not item.value.texts for item in train) if train else self.teacher.task.decoding.abstain
+            settings = dataclasses.replace(settings, abstain=abstain)
         self.decoding = Decoding.of(pretrained, settings)
         return dataclasses.replace(settings, **dataclasses.asdict(self.decoding))
 
     def read(self, pretrained: Pretrained) -> Labelled:
         pretrained.config_keys |= self.decoding.as_keys()
+        self.tokenizer = pretrained.tokenizer
         return super().read(pretrained)
 
     def labels_of(self, pretrained: Pretrained) -> tuple[str, ...]:
@@ -247,6 +266,24 @@ class Qa(Finetuning[QaSettings]):
             logger.warning("Some questions are unanswerable, but the model always answers. Add --abstain.")
         return examples
 
+    def unlabelled_items(self, file: File, line: int, texts: Texts) -> Iterator[Item]:
+        yield Item(file, line, texts, Answers((), None))
+
+    def soft_targets(
+        self, teacher: "Qa", forward: Forward, items: Sequence[Item], examples: Sequence[Example]
+    ) -> Iterator[np.ndarray]:
+        """The teacher reads the characters of each of the student's windows."""
+        tokenizer = forward.pretrained.tokenizer
+        windows, logits_of = Windows(tokenizer, teacher.decoding), functools.partial(window_logits, forward)
+        for chunk in chunks(examples):
+            questions, texts = zip(*(items[example.target.question].texts for example in chunk), strict=True)
+            ours, theirs = tokenize_contexts(self.tokenizer, texts), tokenize_contexts(tokenizer, texts)
+            passages = list(map(passage_of, theirs, ours, (example.target.window for example in chunk)))
+            asked = list(zip(questions, passages, strict=True))
+            found = passage_probabilities(windows, logits_of, asked, self.temperature)
+            for probabilities, passage, context, example in zip(found, passages, ours, chunk, strict=True):
+                yield for_student(probabilities, passage, context, example.target.window, len(example.pieces[0].ids))
+
     def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
         held_out = tokenize_contexts(pretrained.tokenizer, [item.texts[1] for item in self.items.valid])
         return SpanFinding(pretrained.model, held_out, self.decoding, self.settings.label_smoothing)
@@ -276,11 +313,7 @@ class Qa(Finetuning[QaSettings]):
             contexts = tokenize_contexts(tokenizer, texts)
             parts = [list(windows(question, context)) for question, context in zip(questions, contexts, strict=True)]
             unknown.add([piece.ids for own in parts for piece, _ in own])
-            logits = (
-                own
-                for row in rows_of([piece for own in parts for piece, _ in own], tokenizer.pad_id)
-                for own in np.split(forward.values(span_logits, row_inputs(forward.model, row)), row.starts[1:])
-            )
+            logits = window_logits(forward, [piece for own in parts for piece, _ in own])
             for question, context, own in zip(questions, contexts, parts, strict=True):
                 found = [best_in_window(next(logits), window, context, decoding.max_answer_length) for _, window in own]
                 start, end, score = choose_answer(found, decoding)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mlx_mlm.common.settings import redeclared, setting
 from mlx_mlm.data.options import LabelledOptions, PassageOptions
 from mlx_mlm.pretrained.families.base import SEQUENCE, gives_one_score
-from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings
+from mlx_mlm.tasks.settings import FinetuneSettings, PairInputSettings, StudentSettings
 from mlx_mlm.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RerankSettings(PassageOptions, FinetuneSettings):
+class RerankSettings(PassageOptions, StudentSettings):
     """Learn how well a passage answers a query, reading the two together."""
 
     command: ClassVar[str] = "finetune rerank"

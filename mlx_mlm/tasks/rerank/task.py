@@ -12,15 +12,17 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.files import File, Notes, printable
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder
 from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.inputs import Input, Texts, table_inputs
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.metrics import ranking
 from mlx_mlm.pretrained.cross_encoder import score_function
 from mlx_mlm.pretrained.loading import Pretrained
-from mlx_mlm.tasks.base import SHOWN, Finetuning, Result, Wording
-from mlx_mlm.tasks.classify.task import ManyLabels, logits_of, single_text
+from mlx_mlm.tasks.base import SHOWN, Result, Wording
+from mlx_mlm.tasks.classify.task import ManyLabels, logits_of, sigmoid, single_text, text_logits
 from mlx_mlm.tasks.rerank import RerankPredictSettings, RerankSettings
 from mlx_mlm.tasks.rerank.reading import passage_columns
+from mlx_mlm.tasks.teaching import Student
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ class Passage(Result):
         return {"_rank": self.rank, "_score": self.score}
 
 
-class Rerank(Finetuning[RerankSettings]):
+class Rerank(Student[RerankSettings]):
     wording = Wording(
         name="fine-tuning as a reranker",
         pipeline_tag="text-ranking",
@@ -104,6 +106,17 @@ class Rerank(Finetuning[RerankSettings]):
             Example((piece,), (numbers[item.texts[0]], item.value / max_relevance))
             for piece, item in zip(pieces, items, strict=True)
         ]
+
+    def unlabelled_items(self, file: File, line: int, texts: Texts) -> Iterator[Item]:
+        if len(texts) < 2:
+            raise file.error(line, "a reranker learns from a query and a passage. Give --unlabelled a column of each.")
+        yield Item(file, line, texts, 0.0)
+
+    def soft_targets(
+        self, teacher: "Rerank", forward: Forward, items: Sequence[Item], examples: Sequence[Example]
+    ) -> Iterator[np.ndarray]:
+        for _, logits in text_logits(forward, (item.texts for item in items), teacher.settings.max_seq_length):
+            yield sigmoid(logits[None] / self.temperature)
 
     def objective(self, pretrained: Pretrained, data: Labelled) -> Objective:
         return Reranking(pretrained.model, self.settings.label_smoothing)
