@@ -58,7 +58,15 @@ BENCHMARKS = {
     "defaults": ("learning", "text.txt --held-out terms.txt --time 3s --seeds 1"),
     "time-to-loss": ("learning", "text.txt --held-out terms.txt --first-tokens 512 --most-tokens 512"),
     "adapting": ("learning", ". --epochs 1 --shares 1 --seeds 2"),
-    "distil": ("small_models", "chemprot --seeds 1 --steps 2 --cases unlabelled"),
+    "distil": (
+        "small_models",
+        "chemprot --seeds 1 --steps 2 --cases unlabelled --teacher-model google-bert/bert-base-uncased",
+    ),
+    "few-labels": (
+        "small_models",
+        ". --sets topics --first-topic 0 --seeds 1 --steps 1 --model google-bert/bert-base-uncased "
+        "--zero-shot-models google-bert/bert-base-uncased",
+    ),
     "transformers-loss": ("quality", "google-bert/bert-base-uncased --data terms.txt"),
     "unigram-entropy": ("quality", "finished-run"),
 }

@@ -4,6 +4,7 @@ import json
 import random
 import tempfile
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -24,21 +25,22 @@ def _summary(values):
 
 @benchmark
 @click.argument("data", type=FOLDER)
-@click.option("--teacher", help=f"A classifier of ChemProt. Default: {MINILM}, fine-tuned first.")
+@click.option("--teacher", help="A classifier of ChemProt. Default: --teacher-model, fine-tuned first.")
+@click.option("--teacher-model", default=MINILM)
 @click.option("--student", default=TINY)
 @click.option("--seeds", type=COUNT, default=5)
 @click.option("--steps", type=COUNT, default=1200)
 @click.option("--learning-rate", default=4e-4)
 @click.option("--cases", type=click.Choice(["labels", "teacher", "unlabelled"]), multiple=True)
 @click.option("--dtype")
-def distil(data, teacher, student, seeds, steps, learning_rate, cases, dtype):
+def distil(data, teacher, teacher_model, student, seeds, steps, learning_rate, cases, dtype):
     """A student's test scores on ChemProt. The development split, without its labels, is the unlabelled text."""
     train, unlabelled, test = (data / f"{split}.txt" for split in ("train", "dev", "test"))
     recipe = {"model": student, "steps": steps, "batch_size": 32, "learning_rate": learning_rate, "seeds": seeds}
     recipe |= {"dtype": dtype}
     with tempfile.TemporaryDirectory() as folder:
         if not teacher:
-            options = {"model": MINILM, "epochs": 4, "learning_rate": 2e-4, "valid_fraction": 0}
+            options = {"model": teacher_model, "epochs": 4, "learning_rate": 2e-4, "valid_fraction": 0}
             teacher = mlx_mlm.finetune("classify", train, output=f"{folder}/teacher", **options).output
         extras = {
             "labels": {},
@@ -71,10 +73,12 @@ TOPICS = 10
 def _topics(data, first):
     """Questions of XQuAD, labelled with their article's title. Those of its last two paragraphs are the test."""
     train, test = {}, {}
-    for article in json.loads((data / "xquad" / "xquad.en.json").read_text("utf-8"))["data"][first : first + TOPICS]:
+    for article in json.loads((data / "xquad" / "xquad.en.json").read_text("utf-8"))["data"][first:]:
         title = article["title"].replace("_", " ")
-        for split, paragraphs in ((train, article["paragraphs"][:-2]), (test, article["paragraphs"][-2:])):
-            split[title] = [each["question"].strip() for paragraph in paragraphs for each in paragraph["qas"]]
+        questions = [[each["question"].strip() for each in paragraph["qas"]] for paragraph in article["paragraphs"]]
+        own, held_out = (list(chain.from_iterable(part)) for part in (questions[:-2], questions[-2:]))
+        if len(own) >= 8 and len(train) < TOPICS:
+            train[title], test[title] = own, held_out
     return train, test, {title: title for title in train}
 
 
@@ -105,8 +109,8 @@ def _written(path, texts):
 @click.option("--model", default=MINILM)
 @click.option("--zero-shot-models", multiple=True, default=[NLI, "distilbert/distilbert-base-uncased"])
 @click.option("--steps", type=COUNT, default=30)
-@click.option("--classify-rate", default=3e-4, help="The learning rate of plain fine-tuning.")
-@click.option("--first-topic", default=0, help="The settings were chosen on the articles from 10.")
+@click.option("--classify-rate", default=4e-4, help="The learning rate of plain fine-tuning.")
+@click.option("--first-topic", default=20, help="The settings were chosen on the ten articles from 10.")
 @click.option("--dtype")
 def few_labels(data, sets, methods, shots, seeds, model, zero_shot_models, steps, classify_rate, first_topic, dtype):
     """Test accuracy with a few examples of each label, and with none. DATA holds xquad/ and chemprot/."""
