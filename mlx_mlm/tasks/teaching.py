@@ -134,7 +134,7 @@ class Student(Finetuning[T]):
         found: list[Item] = []
         for name in settings.unlabelled:
             with open_source(name) as source:
-                files, _ = training_files(source, validate=False)
+                files, _ = training_files(source, validate=False, notices=False)
                 items = read_files(files, name, self._read_unlabelled, "is no text", "Check --unlabelled.")
                 found += itertools.islice(items, MAX_ITEMS + 1 - len(found))
             if len(found) > MAX_ITEMS:

@@ -93,7 +93,7 @@ def test_the_result_is_a_classifier_that_holds_scikit_learns_regression(job, tin
 def test_eight_examples_of_each_label_are_learned(job):
     test = write(job.root / "test.jsonl", TEST)
     result = job(steps=None, valid_data=test, dropout=0.0)
-    assert result.after["accuracy"] > 0.9 > result.before["accuracy"]
+    assert result.after["accuracy"] > 0.9 and result.after["loss"] < result.before["loss"] / 2
     assert mlx_mlm.evaluate_task(test, model=result.output)["loss"] == pytest.approx(result.after["loss"], rel=1e-3)
 
 
