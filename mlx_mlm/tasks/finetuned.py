@@ -16,7 +16,7 @@ from mlx_mlm.keywords import Unpack
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
-from mlx_mlm.tasks.base import Finetuning, Result
+from mlx_mlm.tasks.base import Finetuning, Result, Task
 from mlx_mlm.tasks.classify.zero_shot import ZeroShot
 from mlx_mlm.tasks.measuring import TaskMetrics as TaskMetrics
 from mlx_mlm.tasks.measuring import measured
@@ -49,7 +49,7 @@ def stream_predictions(texts: Any = None, **options: Unpack[keywords.Predict]) -
         raise MlxMlmError(f"No task takes {' with '.join(flags)}. Keep only the flags that suit the model.")
     path = checked_output(settings)
     pretrained = loaded or load_for(settings.locate(str(settings.model)), None, mapped=True)
-    task = ZeroShot if "--labels" in flags else _predicting_task(pretrained, flags).load()
+    task: type[Task[Any]] = ZeroShot if "--labels" in flags else _predicting_task(pretrained, flags).load()
     assert issubclass(task, Finetuning)
     with device.working_memory():
         if path:
