@@ -250,7 +250,7 @@ def test_one_model_is_trained_measured_and_used_on_files_of_other_layouts(job, t
 
 
 def test_a_masked_lm_cannot_predict(tiny_bert):
-    with pytest.raises(MlxMlmError, match="is no classifier, tagger, reranker or question"):
+    with pytest.raises(MlxMlmError, match="is no classifier, tagger, reranker, question"):
         predict("A text.", model=tiny_bert)
 
 
