@@ -37,8 +37,8 @@ class Onnx(Format):
         # In a browser, transformers.js asks for the quantised file unless it is told otherwise.
         options: dict[str, Any] = {} if self.settings.quantize else {"dtype": "fp32"}
         options["use_external_data_format"] = {path.name: _data_of(path).exists() for path, _ in written}
-        keys = {CONFIG: {"transformers.js_config": options}, TOKENIZER_CONFIG: javascript.tokenizer_keys(self.source)}
-        self.source.write_side_files(place, keys)
+        config, tokenizer = {"transformers.js_config": options}, javascript.tokenizer_keys(self.source)
+        self.source.write_side_files(place, {CONFIG: config, TOKENIZER_CONFIG: tokenizer})
         return written
 
     def _save(self, builder: OnnxBuilder, path: Path) -> Path:
