@@ -215,7 +215,9 @@ class Gguf(Format):
 
     def write(self, place: Path) -> list[Written]:
         self._save(place)
-        return [Written(place, Q8_TOLERANCE if self.settings.quantize else FLOAT_TOLERANCE)]
+        # On a rare text, ModernBERT magnifies the difference between llama.cpp's GELU and the exact one.
+        is_rough = self.settings.quantize or self.architecture.name == "modern-bert"
+        return [Written(place, Q8_TOLERANCE if is_rough else FLOAT_TOLERANCE)]
 
     def _save(self, path: Path, *, with_weights: bool = True) -> None:
         with closing(gguf.GGUFWriter(path, self.architecture.name)) as writer:
@@ -227,7 +229,7 @@ class Gguf(Format):
             writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantized else gguf.LlamaFileType.ALL_F32)
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
             for name, array in self._tensors() if with_weights else ():
-                stored = _stored_type(name, array) if quantized else GGMLQuantizationType.F32
+                stored = _stored_type(name, array, self.architecture) if quantized else GGMLQuantizationType.F32
                 writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -306,8 +308,10 @@ class Gguf(Format):
         return "\n".join(lines)
 
 
-def _stored_type(name: str, array: np.ndarray) -> GGMLQuantizationType:
+def _stored_type(name: str, array: np.ndarray, architecture: Architecture) -> GGMLQuantizationType:
     """With --quantize. Vectors, the small tables and the head stay in float32, which llama.cpp needs for most."""
     if array.ndim == 1 or not name.startswith(("blk.", "token_embd.")):
         return GGMLQuantizationType.F32
-    return GGMLQuantizationType.F16 if array.shape[1] % _Q8_BLOCK else GGMLQuantizationType.Q8_0
+    # llama.cpp rounds a Q8_0 layer's input too. In ModernBERT this one's has outliers, which cause half of the error.
+    has_outliers = architecture.name == "modern-bert" and ".ffn_down." in name
+    return GGMLQuantizationType.F16 if has_outliers or array.shape[1] % _Q8_BLOCK else GGMLQuantizationType.Q8_0
