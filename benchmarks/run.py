@@ -41,6 +41,7 @@ BENCHMARKS = {
     "long-run": ("memory", "text.txt --model google-bert/bert-base-uncased --steps 100 --most-growth 1"),
     "fill-mask": ("inference", ""),
     "embed": ("embedding", "text.txt --model google-bert/bert-base-uncased --texts 4"),
+    "one-text": ("embedding", "text.txt --embed google-bert/bert-base-uncased --jobs embed fill-mask --texts 4"),
     "serve": ("serving", "text.txt --model google-bert/bert-base-uncased --requests 64"),
     "search": ("searching", "--passages 300 --queries 2 --kinds topics"),
     "score": ("inference", "pairs.jsonl --sentences 4"),
