@@ -14,7 +14,9 @@ import click
 import numpy as np
 from measuring import (
     BERT,
+    CLASSIFIER,
     COUNT,
+    EMBEDDER,
     at_toy_size,
     benchmark,
     interleaved,
@@ -27,8 +29,6 @@ from measuring import (
 )
 from peers import llama_cpp
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ONNX_FILES = {"float32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 PEERS = (*ONNX_FILES, "q8_0")
 JOBS = ("embed", "predict", "fill-mask")

@@ -23,6 +23,8 @@ import click
 
 BERT = "google-bert/bert-base-uncased"
 BERT_CASED = "google-bert/bert-base-cased"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
 T5 = "google-t5/t5-small"
 TINY = "google/bert_uncased_L-2_H-128_A-2"

@@ -14,7 +14,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from measuring import BERT, BERT_CASED, MODERNBERT, T5, TINY, write_lines
+from measuring import BERT, BERT_CASED, CLASSIFIER, EMBEDDER, MODERNBERT, T5, TINY, write_lines
 
 ENVIRONMENT = {
     "MLX_MLM_TOY_BENCHMARKS": "1",
@@ -24,12 +24,15 @@ ENVIRONMENT = {
 
 
 def _make_models():
+    from tests.support.inference import with_head
     from tests.support.t5 import make_t5
     from tests.support.tiny import make_tiny
 
     make_tiny("bert", BERT, max_position_embeddings=512)
     for name in (BERT_CASED, TINY):
         shutil.copytree(BERT, name)
+    with_head(Path(BERT), Path(CLASSIFIER), "AutoModelForSequenceClassification")
+    with_head(Path(BERT), Path(EMBEDDER), "AutoModel")
     make_tiny("modernbert", MODERNBERT, max_position_embeddings=8192, hidden_size=64, intermediate_size=64)
     make_t5(T5)
 
