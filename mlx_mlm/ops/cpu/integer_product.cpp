@@ -102,6 +102,7 @@ struct Rounded {
       Floats sum{};
       for (Size i = g * group; g < count && i < (g + 1) * group; i += LANES) {
         const Floats level = (load(x + i) - centre[g]) * inverse[g] + rounder;
+        __builtin_prefetch(x + i + LANES * group);
         store(shifted + i, level);
         sum += level - rounder;
       }
