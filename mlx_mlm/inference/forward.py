@@ -188,7 +188,7 @@ def packed(sequences: Sequence[np.ndarray | Sequence[int]], pad_id: int) -> Iter
     sizes = np.array([len(each) for each in sequences])
     length, items, bounds = _best_packing(sizes)
     rows = [items[start:end].tolist() for start, end in itertools.pairwise(bounds)]
-    max_rows = max(1, device.efficient_tokens() // length)
+    max_rows = max(1, device.inference_tokens() // length)
     for first in range(0, len(rows), max_rows):
         group = rows[first : first + max_rows]
         shape = len(group), max(int(sizes[row].sum()) for row in group)

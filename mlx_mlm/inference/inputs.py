@@ -79,7 +79,7 @@ def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
 
 def rows_of(pieces: Sequence[Piece], pad_id: int) -> Iterator[Row]:
     """Pack the pieces in order, into rows that are long enough to keep the device busy."""
-    most, first, size = device.efficient_tokens(), 0, 0
+    most, first, size = device.inference_tokens(), 0, 0
     for index, piece in enumerate(pieces):
         if size and size + len(piece.ids) > most:
             yield _row(pieces[first:index], pad_id, size)
@@ -93,6 +93,6 @@ def _row(pieces: Sequence[Piece], pad_id: int, size: int) -> Row:
     """If passes are compiled, the row length is rounded up. Long rows are most of the work, so they get finer steps."""
     if not compiles():
         return Row.of(pieces, pad_id)
-    length = rounded(max(size, SHORTEST_ROW), 4 if 2 * size > device.efficient_tokens() else 2)
+    length = rounded(max(size, SHORTEST_ROW), 4 if 2 * size > device.inference_tokens() else 2)
     longest = rounded(max(2 * SHORTEST_ROW, *(len(piece.ids) for piece in pieces)), 1)
     return Row.of(pieces, pad_id, length, longest)

@@ -18,7 +18,6 @@ from mlx_mlm.models.layers import (
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dropout import Dropout, dropout
-from mlx_mlm.ops.residual import add
 
 
 def _linear(config: BertConfig, inputs: int, outputs: int) -> Linear:
@@ -49,9 +48,9 @@ class Embeddings(nn.Module):
         if self.config.type_vocab_size:
             # All tokens use the same row, so its gradient is a sum and not a scatter.
             types = inputs.types if self.config.type_vocab_size > 1 else None
-            x = add(x, self.types(mx.array([0]) if types is None else types))
+            x = x + self.types(mx.array([0]) if types is None else types)
         if "positions" in self:
-            x = add(x, self.positions(inputs.layout.positions(self.config.first_position)))
+            x = x + self.positions(inputs.layout.positions(self.config.first_position))
         x = dropout(self.norm(x), Dropout.at(0, self.config.hidden_dropout_prob, inputs.noise))
         return self.projection(x).astype(mx.float32) if "projection" in self else x
 
@@ -92,10 +91,10 @@ class Layer(nn.Module):
         attended = self.attend(projections, inputs, drop, *shared)
         rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0
         y = dropout(self.attention_out(attended), Dropout.at(self.site + 1, rate, noise))
-        x = self.attention_norm(add(residual, y))
+        x = self.attention_norm(residual + y)
         y = self.feed_forward(x, noise)
         rate = config.hidden_dropout_prob if config.drop_mlp_output else 0.0
-        return self.mlp_norm(add(x, dropout(y, Dropout.at(self.site + 2, rate, noise))))
+        return self.mlp_norm(x + dropout(y, Dropout.at(self.site + 2, rate, noise)))
 
 
 class Head(nn.Module):

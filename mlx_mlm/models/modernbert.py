@@ -11,7 +11,6 @@ from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, SavedA
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dropout import Dropout, dropout
-from mlx_mlm.ops.residual import add
 
 
 def _norm(config: ModernBertConfig) -> LayerNorm:
@@ -80,9 +79,9 @@ class Layer(nn.Module):
             dropout=Dropout.at(self.site, config.attention_dropout, noise),
         )
         y = dropout(self.attention_out(attended), Dropout.at(self.site + 1, config.attention_dropout, noise))
-        x = add(selected(x, inputs), y)
+        x = selected(x, inputs) + y
         wide = recomputed(project_up, [self.mlp_norm, self.mlp_in], x)
-        return add(x, recomputed(project_down, [self.mlp_out], wide))
+        return x + recomputed(project_down, [self.mlp_out], wide)
 
 
 class Head(nn.Module):

@@ -58,6 +58,11 @@ def uses_every_core() -> bool:
     return not on_gpu()
 
 
+def inference_tokens() -> int:
+    """The same for a pass of inference. On a CPU, fewer tokens keep more of a layer's arrays in cache."""
+    return efficient_tokens() // (1 if on_gpu() else 2)
+
+
 def typical_flops() -> float:
     """A rough rate of useful FLOPs in training, to size the steps of a timed run. It is assumed, not measured."""
     return 3e12 if on_gpu() else 5e10 * native.thread_count()

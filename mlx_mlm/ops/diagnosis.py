@@ -26,7 +26,6 @@ def every_op() -> list[Op]:
         integer_linear,
         layer_norm,
         masked_loss,
-        residual,
         teacher_loss,
     )
 

@@ -11,7 +11,6 @@ from mlx_mlm.ops.integer_linear import integer_linear
 from mlx_mlm.ops.layout import Layout, Selection
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.ops.matrices import quantize
-from mlx_mlm.ops.residual import add
 from tests.support.attention import draws, rows_of
 
 native_only = pytest.mark.skipif(dispatch.backend() != "native", reason="Only the native kernels do this.")
@@ -83,12 +82,6 @@ def test_rounding_does_not_hide_a_value_that_is_not_finite(path, bad):
     x[1, 70] = bad
     (y,) = integer_linear(mx.array(x), [(quantize(mx.array(weight), 8, 64), None)])
     assert np.isfinite(y).tolist() == [[True] * 5, [False] * 5, [True] * 5]
-
-
-def test_sums_with_a_matrix_and_with_a_row(path):
-    x, y = draws((1100, 37), (1100, 37))
-    for rows in (1, 1100):
-        np.testing.assert_array_equal(add(mx.array(x), mx.array(y[:rows])), x + y[:rows])
 
 
 def attended(qkv, heads, radius, theta, causal):

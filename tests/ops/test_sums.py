@@ -35,14 +35,17 @@ def address(array):
         lambda x, y, s: (z := x + y) + (z + x) * s + z,
         lambda x, y, s: s * x + s,
         lambda x, y, s: x * y + y[0] * x + y[0],
+        lambda x, y, s: (x[:1] + y) + y[:, :1] + (x[:1] + y[:, :1]),
+        lambda x, y, s: x[:70] + y[:70, :1] + s * s + (s + s),
         lambda x, y, s: x.T + y.reshape(70, 300),
         lambda x, y, s: x[::-1].reshape(-1) * s + y.reshape(-1),
     ],
 )
-def test_sums_keep_their_values_and_leave_their_inputs_alone(expression):
+@pytest.mark.parametrize("take_over", [native.take_over_sums, native.run_kernels])
+def test_sums_keep_their_values_and_leave_their_inputs_alone(expression, take_over):
     x, y = from_a_kernel(X), from_a_kernel(Y)
     result = expression(x, y, mx.array(0.5))
-    native.take_over_sums([result])
+    take_over([result])
     np.testing.assert_allclose(np.array(result), expression(X, Y, np.float32(0.5)), atol=1e-6)
     assert (np.array(x) == X).all() and (np.array(y) == Y).all()
 

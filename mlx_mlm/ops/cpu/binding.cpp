@@ -172,28 +172,14 @@ std::vector<mx::array> run(const std::string& name, const std::vector<std::optio
   return mx::array::make_arrays(std::move(sizes), std::vector(shapes.size(), mx::float32), primitive, arrays);
 }
 
-// Runs the kernels that `array` depends on, and leaves the rest of its graph to MLX. mx::eval would wake the thread of
-// its stream twice for each kernel, which takes longer than a kernel does on a short text.
-void run_kernels(mx::array& array, std::unordered_set<std::uintptr_t>& seen) {
-  if (array.status() != mx::array::unscheduled || !seen.insert(array.id()).second) return;
-  for (mx::array& input : array.inputs()) run_kernels(input, seen);
-  const auto native = std::dynamic_pointer_cast<Native>(array.primitive_ptr());
-  if (!native) return;
-  if (!std::ranges::all_of(array.inputs(), &mx::array::is_available)) mx::eval(array.inputs());
-  std::vector<mx::array> outputs = array.outputs();
-  native->compute(array.inputs(), outputs);
-  for (const mx::array& output : outputs) output.set_status(mx::array::available);
-  array.detach();
-}
-
 bool is_made_by(const mx::array& array, std::string_view primitive) {
   return array.status() == mx::array::unscheduled && array.has_primitive() && array.primitive().name() == primitive;
 }
 
-// Gives a large sum, or a product with a scalar, to a kernel.
-void take_over(mx::array& array) {
+// Gives a sum, or a product with a scalar, to a kernel, if it has enough elements.
+void take_over(mx::array& array, size_t enough) {
   const bool sum = is_made_by(array, "Add");
-  if (!(sum || is_made_by(array, "Multiply")) || array.dtype() != mx::float32 || array.size() < 16384) return;
+  if (!(sum || is_made_by(array, "Multiply")) || array.dtype() != mx::float32 || array.size() < enough) return;
   const auto become = [&](const char* kernel, std::vector<mx::array> inputs) {
     const std::vector present(inputs.size(), true);
     array.primitive_ptr() = std::make_shared<Native>(kernel, present, std::vector<double>{}, 1, false);
@@ -202,7 +188,9 @@ void take_over(mx::array& array) {
   mx::array x = array.inputs()[0], y = array.inputs()[1];
   if (is_made_by(x, "Broadcast") || is_made_by(x, "gather_backward")) std::swap(x, y);
   if (is_made_by(y, "Broadcast")) {
-    if (!sum && y.inputs()[0].size() == 1) become("scale", {x, y.inputs()[0]});
+    const mx::array& small = y.inputs()[0];
+    const bool is_row = small.ndim() && small.shape(-1) == x.shape(-1) && small.size() == size_t(x.shape(-1));
+    if (sum ? is_row : small.size() == 1) become(sum ? "add" : "scale", {x, small});
   } else if (sum && is_made_by(y, "gather_backward")) {
     become("add_rows", {x, y.inputs()[0], y.inputs()[1]});
   } else if (sum) {
@@ -219,9 +207,24 @@ void take_over_sums(std::vector<mx::array> pending) {
     mx::array array = std::move(pending.back());
     pending.pop_back();
     if (array.status() != mx::array::unscheduled || !seen.insert(array.id()).second) continue;
-    take_over(array);
+    take_over(array, 16384);
     pending.insert(pending.end(), array.inputs().begin(), array.inputs().end());
   }
+}
+
+// Runs the kernels and the sums that `array` depends on, and leaves the rest of its graph to MLX. mx::eval would wake
+// the thread of its stream twice for each kernel, which takes longer than a kernel does on a short text.
+void run_kernels(mx::array& array, std::unordered_set<std::uintptr_t>& seen) {
+  if (array.status() != mx::array::unscheduled || !seen.insert(array.id()).second) return;
+  take_over(array, 1);
+  for (mx::array& input : array.inputs()) run_kernels(input, seen);
+  const auto native = std::dynamic_pointer_cast<Native>(array.primitive_ptr());
+  if (!native) return;
+  if (!std::ranges::all_of(array.inputs(), &mx::array::is_available)) mx::eval(array.inputs());
+  std::vector<mx::array> outputs = array.outputs();
+  native->compute(array.inputs(), outputs);
+  for (const mx::array& output : outputs) output.set_status(mx::array::available);
+  array.detach();
 }
 
 // A file from its ninth byte on, as float32. Its first eight bytes stand where MLX expects a buffer's size.
