@@ -1,7 +1,8 @@
 """The passages of an index: a line of JSON for each, and a table of where each line starts."""
 
 import json
-import mmap
+import os
+import weakref
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -33,15 +34,17 @@ class StoredPassages:
     def __init__(self, data: Path) -> None:
         self._path = data / PASSAGES
         self._offsets, self.groups = np.memmap(data / OFFSETS, "<i8", "r").reshape(-1, 2).T
-        with self._path.open("rb") as file:
-            self._lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._descriptor = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._size = os.fstat(self._descriptor).st_size
 
     def __len__(self) -> int:
         return len(self._offsets)
 
     def __getitem__(self, number: int) -> Passage:
         start = int(self._offsets[number])
-        return Passage(**json.loads(self._lines[start : self._lines.find(b"\n", start)]))
+        end = int(self._offsets[number + 1]) if number + 1 < len(self) else self._size
+        return Passage(**json.loads(os.pread(self._descriptor, end - start, start)))
 
     def texts(self) -> Iterator[str]:
         """Each passage with its title."""
