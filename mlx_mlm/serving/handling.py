@@ -32,7 +32,7 @@ class Handler:
 
     def __init__(self, routes: Routes, access: Access, limits: LimitOptions) -> None:
         self._access, self._limits, self._routes = access, limits, routes
-        self._posts = routes.posts | {"/": next(iter(routes.posts.values()))}
+        self._posts = routes.posts | {"/": routes.root}
         self._gets = {"/health": lambda: {"status": "ok"}, "/info": routes.info, "/v1/models": routes.openai_models}
         self._gets["/"] = self._gets["/health"]
         self._requests = self._bytes = 0  # that were accepted, and have no answer yet

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import dataclasses
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,15 +16,23 @@ from mlx_mlm.inference.inputs import Texts
 from mlx_mlm.inference.masked_text import MaskedText
 from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.models.config import Ability
-from mlx_mlm.pretrained.cross_encoder import score_function
 from mlx_mlm.pretrained.families.base import SEQUENCE
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN
 from mlx_mlm.serving.batching import Batcher, Work
 from mlx_mlm.serving.bodies import Body, Refusal, checked_text
-from mlx_mlm.serving.served import Embedder, Prepared, Scorer, filling, predicting, size_of
+from mlx_mlm.serving.served import (
+    Embedder,
+    Prepared,
+    RelationScorer,
+    Scorer,
+    choosing_labels,
+    filling,
+    predicting,
+    size_of,
+)
 from mlx_mlm.serving.settings import ServeSettings
-from mlx_mlm.tasks import PredictSettings
+from mlx_mlm.tasks import PredictSettings, qa, relations
 from mlx_mlm.tasks.base import Finetuning
 from mlx_mlm.tasks.classify.task import sigmoid
 from mlx_mlm.tasks.finetuned import own_task
@@ -37,11 +46,13 @@ MODEL_PATHS = (*OPENAI_PATHS, "/embed", "/similarity", "/rerank", "/predict", "/
 MAX_FILLS = 100  # top_k, or targets
 MAX_MASKS = 64  # in one text
 MAX_FILLED_CHARACTERS = 20_000_000  # in one answer, where each fill repeats its text
+MAX_LABEL_CHARACTERS = 1000  # of a candidate label, or of the template
+_MASK = re.compile(r"\[mask]|<mask>|<extra_id_", re.IGNORECASE)
 _SMALL_BODY = 8192  # bytes. A larger one is tokenized on another thread, so that the event loop goes on.
 
 
 class Routes:
-    """``posts`` has the routes of this model, by path. The first is also at /, where huggingface_hub's client posts."""
+    """``posts`` has the routes of this model, by path. The first is its own."""
 
     def __init__(self, pretrained: Pretrained, settings: ServeSettings, batcher: Batcher) -> None:
         self._pretrained, self._settings, self._batcher = pretrained, settings, batcher
@@ -57,12 +68,15 @@ class Routes:
         if task is None:
             self._add_embedder(forward)
         elif task.head == SEQUENCE:
-            self._add_scorer(forward)
+            self._add_scorer((RelationScorer if task is relations.TASK else Scorer)(forward, settings))
         else:
             kind = task.load()
             assert issubclass(kind, Finetuning)
             self._predict = Work(predicting(kind, forward, settings))
             self.posts["/predict"] = self.predict_task
+            self._asks = task is qa.TASK
+            self._predict.function([("a", "a") if self._asks else ("a",)])  # A damaged model fails now.
+        self._choose = choosing_labels(forward, settings)
         if task is None and "head" in pretrained.model:
             self._fill = filling(forward, settings)
             fill_mask = {"/fill-mask": self.fill_mask}
@@ -76,15 +90,14 @@ class Routes:
         self.posts |= dict.fromkeys(OPENAI_PATHS, self.openai_embeddings)
         embedder.vectors([("a",)], 0)  # The first pass builds the kernels.
 
-    def _add_scorer(self, forward: Forward) -> None:
-        self._scorer = scorer = Scorer(forward, self._settings)
+    def _add_scorer(self, scorer: Scorer) -> None:
+        self._scorer = scorer
         self._length, self._labels = scorer.tokenizing.length, self._pretrained.labels
         numbers = {label: number for number, label in enumerate(self._labels)}
         kind = "reranker" if self.noun == "reranker" else "classifier"  # text-embeddings-inference has no others
         self._model_type = {kind: {"id2label": dict(enumerate(self._labels)), "label2id": numbers}}
         self.posts["/predict"] = self.predict
         if len(self._labels) == 1:
-            self._activation = score_function(self._pretrained)
             rerank: dict[str, Route] = {"/rerank": self.rerank}
             self.posts = rerank | self.posts if self.noun == "reranker" else self.posts | rerank
         scorer.logits([("a",)])
@@ -111,6 +124,15 @@ class Routes:
 
     async def _run(self, work: Work, inputs: Sequence[Prepared]) -> list[Any]:
         return await self._batcher.results(work, inputs, [size_of(each) for each in inputs])
+
+    async def root(self, body: Body) -> Any:
+        """huggingface_hub's client posts every task to /, so the body must say which one it is."""
+        if "candidate_labels" in body.fields:
+            return await self.zero_shot(body)
+        own = next(iter(self.posts.values()))
+        if own == self.fill_mask and not _asks_for_fills(body):
+            return await self.embed(body)
+        return await own(body)
 
     async def _vectors(self, body: Body, name: str, value: Any, *, normalize: bool) -> tuple[np.ndarray, int]:
         """The vectors of texts or lists of token ids, and the number of tokens that were read."""
@@ -158,7 +180,7 @@ class Routes:
 
     async def _logits(self, body: Body, inputs: Sequence[Texts]) -> np.ndarray:
         scorer, truncation = self._scorer, body.truncation()
-        prepared = await _prepared(body, lambda: scorer.tokenizing.prepare(inputs, scorer.prompt, truncation))
+        prepared = await _prepared(body, lambda: scorer.prepare(inputs, truncation))
         return np.array(await self._run(Work(scorer.logits), prepared))
 
     async def rerank(self, body: Body) -> Any:
@@ -166,14 +188,18 @@ class Routes:
         is_raw, with_text = body.get("raw_scores", bool), body.get("return_text", bool)
         body.check_repeated(query, len(texts))
         logits = (await self._logits(body, [(query, text) for text in texts]))[:, 0]
-        ranks = []
-        for index in np.argsort(-logits, kind="stable").tolist():
-            score = float(logits[index] if is_raw else self._activation(logits[index]))
-            ranks.append({"index": index, "score": score} | ({"text": texts[index]} if with_text else {}))
-        return ranks
+        # Clients expect scores from 0 to 1, whatever activation a model names for sentence-transformers.
+        is_number = self._pretrained.config_keys.get("problem_type") == "regression"
+        scores = (logits if is_raw or is_number else sigmoid(logits)).tolist()
+        return [
+            {"index": index, "score": scores[index]} | ({"text": texts[index]} if with_text else {})
+            for index in np.argsort(-logits, kind="stable").tolist()
+        ]
 
     async def predict(self, body: Body) -> Any:
         """huggingface_hub's client expects a list of lists even for one text."""
+        if "candidate_labels" in body.fields:
+            return await self.zero_shot(body)
         inputs, is_batch = _texts_or_pairs(body)
         problem = self._pretrained.config_keys.get("problem_type")
         function = body.choice("function_to_apply", ("none", "sigmoid", "softmax"))
@@ -195,9 +221,27 @@ class Routes:
         ]
         return results if is_batch or body.has_parameters else results[0]
 
+    async def zero_shot(self, body: Body) -> Any:
+        given, template = body.fields.get("inputs"), body.get("hypothesis_template", str)
+        texts, labels = body.texts("inputs", given), body.texts("candidate_labels", body.fields["candidate_labels"])
+        if len(labels) == 1:  # As in transformers, one string may list them.
+            labels = labels[0].split(",")
+        if max(map(len, [*labels, template or ""])) > MAX_LABEL_CHARACTERS:
+            raise Refusal(413, f"A label or the template has over {MAX_LABEL_CHARACTERS:,} characters. Shorten it.")
+        if len(texts) * len(labels) > (most := self._settings.max_texts):
+            raise Refusal(413, f"With each text once for each label, there are over {most:,} inputs (--max-texts).")
+        work = Work(self._choose, (tuple(labels), template, body.get("multi_label", bool, False)))
+        inputs = [(text,) for text in texts]
+        found = await self._batcher.results(work, inputs, [len(labels) * size_of(each) for each in inputs])
+        results = [[{"label": label, "score": score} for label, score in scores.items()] for scores in found]
+        return results if isinstance(given, list) else results[0]
+
     async def predict_task(self, body: Body) -> Any:
         """A tagger's entities have the keys of transformers' pipeline. Other results are those of ``predict``."""
         inputs, is_batch = _texts_or_pairs(body)
+        if any(len(texts) != (2 if self._asks else 1) for texts in inputs):
+            one = '{"question": ..., "context": ...}' if self._asks else "a text, or a batch such as [[text], [text]]"
+            raise Refusal(422, f'"inputs" must be {one}.', "inputs")
         results = [
             _entities(result) if isinstance(result, Tagged) else dataclasses.asdict(result)
             for result in await self._run(self._predict, inputs)
@@ -234,6 +278,13 @@ class Routes:
 
 async def _prepared(body: Body, prepare: Callable[[], T]) -> T:
     return prepare() if body.size <= _SMALL_BODY else await asyncio.to_thread(prepare)
+
+
+def _asks_for_fills(body: Body) -> bool:
+    """huggingface_hub's client sends "parameters" to fill masks, and an object of texts to compare them."""
+    given = body.fields.get("inputs")
+    first = given[0] if given and isinstance(given, list) else given
+    return isinstance(first, str) and (body.has_parameters or _MASK.search(first) is not None)
 
 
 def _texts_or_pairs(body: Body) -> tuple[list[Texts], bool]:

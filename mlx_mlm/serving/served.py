@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.labelled.examples import Piece, PieceEncoder, PromptedEncoder
 from mlx_mlm.inference.embed import prompt_of, recipe_of, row_vectors
 from mlx_mlm.inference.fill_mask import FilledText, fill_mask
-from mlx_mlm.inference.forward import Forward
+from mlx_mlm.inference.forward import Forward, NotFiniteError
 from mlx_mlm.inference.inputs import Texts, chunks, rows_of
 from mlx_mlm.inference.settings import EmbedSettings
 from mlx_mlm.ops.dispatch import warn_once
@@ -20,7 +21,10 @@ from mlx_mlm.serving.bodies import Refusal, Truncation
 from mlx_mlm.serving.settings import ServeSettings
 from mlx_mlm.tasks import PredictSettings
 from mlx_mlm.tasks.base import Finetuning
-from mlx_mlm.tasks.classify.task import _row_logits
+from mlx_mlm.tasks.classify.task import piece_logits
+from mlx_mlm.tasks.classify.zero_shot import MAX_LABELS, ZeroShot
+from mlx_mlm.tasks.relations.pairs import HOW_TO_MARK, parse_marked
+from mlx_mlm.tasks.relations.prediction import PairEncoder, pairing_of
 
 CUT = Truncation(allowed=True, side=None)
 Prepared = Piece | Texts  # Texts have their prompt, and are tokenized with the rest of their pass.
@@ -146,11 +150,28 @@ class Scorer:
     def __init__(self, forward: Forward, settings: ServeSettings) -> None:
         pretrained = forward.pretrained
         self.tokenizing = Tokenizing(pretrained.tokenizer, settings.of(PredictSettings).length(pretrained))
-        self.prompt, self._forward = pretrained.prompts.prompt(), forward
+        self._prompt, self._forward = pretrained.prompts.prompt(), forward
+
+    def prepare(self, inputs: Sequence[Texts], truncation: Truncation) -> Sequence[Prepared]:
+        return self.tokenizing.prepare(inputs, self._prompt, truncation)
 
     def logits(self, prepared: Sequence[Prepared]) -> list[np.ndarray]:
-        rows = rows_of(self.tokenizing.pieces(prepared), self.tokenizing.tokenizer.pad_id)
-        return [logits for row in rows for logits in _row_logits(self._forward, row)]
+        return list(piece_logits(self._forward, self.tokenizing.pieces(prepared)))
+
+
+class RelationScorer(Scorer):
+    """As in ``predict``, the entities get the markers of the model's training, and a long text is cut round them."""
+
+    def __init__(self, forward: Forward, settings: ServeSettings) -> None:
+        super().__init__(forward, settings)
+        pairing = pairing_of(forward.pretrained, settings.of(PredictSettings))  # type: ignore[arg-type]
+        self._encode = PairEncoder(self.tokenizing.tokenizer, pairing, self.tokenizing.length)
+
+    def prepare(self, inputs: Sequence[Texts], truncation: Truncation) -> Sequence[Prepared]:
+        pairs = [pair for texts in inputs if len(texts) == 1 and (pair := parse_marked(texts[0]))]
+        if len(pairs) < len(inputs):
+            raise Refusal(422, f"Each input must be one text that marks two entities. {HOW_TO_MARK}", "inputs")
+        return self._encode(pairs)
 
 
 def _cast_once(forward: Forward) -> Pretrained:
@@ -164,6 +185,26 @@ def predicting(
     """``predict``, for a task that reads long texts in windows."""
     pretrained, own = _cast_once(forward), PredictSettings(dtype=settings.dtype, max_seq_length=settings.max_seq_length)
     return lambda inputs: list(task.predict(pretrained, inputs, own))
+
+
+def choosing_labels(forward: Forward, settings: ServeSettings) -> Callable[..., list[Any]]:
+    """``predict --labels``. Its errors name the request's fields in place of its flags."""
+    pretrained = _cast_once(forward)
+    shared = {"dtype": settings.dtype, "max_seq_length": settings.max_seq_length, "top_k": MAX_LABELS}
+
+    def scores(inputs: Sequence[Texts], labels: tuple[str, ...], template: str | None, multi_label: bool) -> list[Any]:
+        try:
+            own: Any = PredictSettings.build(
+                shared | {"labels": labels, "template": template, "multi_label": multi_label}
+            )
+            return [each.scores for each in ZeroShot.predict(pretrained, inputs, own)]
+        except NotFiniteError:
+            raise
+        except MlxMlmError as error:
+            message = str(error).replace("--labels", '"candidate_labels"')
+            raise Refusal(422, message.replace("--template", '"hypothesis_template"')) from None
+
+    return scores
 
 
 def filling(forward: Forward, settings: ServeSettings) -> Callable[..., list[FilledText]]:

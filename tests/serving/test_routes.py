@@ -9,7 +9,9 @@ import transformers
 from huggingface_hub import InferenceClient
 
 import mlx_mlm
+from mlx_mlm.common.settings import RELATIONS_KEY, TAGGER_KEY
 from mlx_mlm.pretrained.families.base import TOKEN
+from tests.support.checkpoints import edit_json
 from tests.support.finetuned import untrained
 from tests.support.sentences import make_embedder, their_vectors
 
@@ -98,7 +100,14 @@ def test_a_masked_lm_fills_masks_as_the_pipeline_does(serving, tiny_bert):
         one, two = client.post("/fill-mask", inputs=["a [MASK]", "[MASK] is [MASK]"], top_k=3)
         assert client.call("/fill-mask", {"inputs": "no gap"})[0] == 422
         assert client.call("/fill-mask", {"inputs": "[MASK] " * 65})[0] == 413
-        assert np.shape(client.post("/embed", inputs="a")) == (1, 32)
+        hub, vectors = InferenceClient(client.url, api_key="none"), np.array(client.post("/embed", inputs=TEXTS))
+        assert_close(hub.feature_extraction(TEXTS), vectors)
+        assert_close(hub.sentence_similarity(TEXTS[0], TEXTS[1:]), vectors[1:] @ vectors[0])
+        assert client.post("/", inputs="a [MASK]", top_k=3)[0]["token"] == one[0]["token"]
+        assert client.call("/", {"inputs": "no gap", "parameters": {}})[0] == 422
+        chosen = hub.zero_shot_classification(TEXTS[0], ["cat", "pizza"])
+    (expected,) = mlx_mlm.predict(TEXTS[0], model=tiny_bert, labels="cat,pizza")
+    assert (chosen[0].label, chosen[0].score) == (expected.label, pytest.approx(expected.score, abs=1e-5))
     for fill, other in zip(fills, theirs("the [MASK] sat", targets=["cat", "pizza"]), strict=True):
         assert (fill.token, fill.token_str, fill.sequence) == (other["token"], other["token_str"], other["sequence"])
         assert_close(fill.score, other["score"])
@@ -128,11 +137,42 @@ def test_a_classifier_scores_as_the_pipeline_does(problem, serving, tiny_bert, t
     assert status == 424 and "classifier answers POST /predict" in answer["error"]
 
 
+def test_a_model_of_inference_chooses_among_labels_as_the_pipeline_does(serving, tiny_bert, tmp_path):
+    folder = untrained(tiny_bert, tmp_path, ["contradiction", "neutral", "entailment"])
+    theirs = transformers.pipeline("zero-shot-classification", model=str(folder), device="cpu")
+    labels = ["cat", "pizza", "France"]
+    with serving(folder, max_texts=5) as client:
+        hub = InferenceClient(client.url, api_key="none")
+        for options in ({}, {"multi_label": True, "hypothesis_template": "it is {}"}):
+            found, other = hub.zero_shot_classification(LONG, labels, **options), theirs(LONG, labels, **options)
+            expected = dict(zip(other["labels"], other["scores"], strict=True))
+            assert {each.label: each.score for each in found} == pytest.approx(expected, abs=1e-3)
+            assert found[0].score >= found[1].score >= found[2].score
+        assert np.shape(client.post("/predict", inputs=TEXTS[:2], candidate_labels="a,b")) == (2, 2)
+        assert client.call("/", {"inputs": TEXTS, "candidate_labels": "a,b"})[0] == 413
+        status, answer = client.call("/", {"inputs": "a", "candidate_labels": labels, "hypothesis_template": "it"})
+    assert status == 422 and '"hypothesis_template" needs {}' in answer["error"]
+
+
+def test_a_relation_extractor_reads_marked_text_as_predict_does(serving, tiny_bert, tmp_path):
+    folder = untrained(tiny_bert, tmp_path, ["none", "eats", "has"])
+    pairing = {"format_version": 1, "none_label": "none", "sentences": 1, "text_order": False, "type_pairs": None}
+    edit_json(folder / "config.json", **{RELATIONS_KEY: pairing})
+    texts = ["<e1>the cat</e1> is not <e2>a pizza</e2>", LONG * 9 + " << cat >> eat [[ pizza ]]"]
+    with serving(folder, max_seq_length=24) as client:
+        found = client.post("/predict", inputs=[[text] for text in texts])
+        status, answer = client.call("/predict", {"inputs": "the cat"})
+    assert status == 422 and "marks two entities" in answer["error"]
+    for own, expected in zip(found, mlx_mlm.predict(texts, model=folder, top_k=3, max_seq_length=24), strict=True):
+        assert {each["label"]: each["score"] for each in own} == pytest.approx(expected.scores, abs=1e-4)
+
+
 def test_a_reranker_sorts_as_a_cross_encoder_does(serving, tiny_bert, tmp_path):
     from sentence_transformers import CrossEncoder
 
     folder = untrained(tiny_bert, tmp_path, ["relevance"])
     theirs = CrossEncoder(str(folder), device="cpu").rank("a cat", TEXTS)
+    edit_json(folder / "config.json", sentence_transformers={"activation_fn": "torch.nn.Identity"})  # as in MS MARCO's
     with serving(folder) as client:
         ranks = client.post("/rerank", query="a cat", texts=TEXTS, return_text=True)
         raw = client.post("/", query="a cat", texts=TEXTS, raw_scores=True)
@@ -158,9 +198,16 @@ def test_a_tagger_finds_the_entities_of_predict(quantize, serving, tiny_bert, tm
     ]
 
 
+def test_a_tagger_with_damaged_rules_does_not_start(serving, tiny_bert, tmp_path):
+    edit_json(untrained(tiny_bert, tmp_path, ["O", "B-X"], head=TOKEN) / "config.json", **{TAGGER_KEY: {}})
+    with pytest.raises(mlx_mlm.MlxMlmError, match="is damaged"), serving(tmp_path):
+        pass
+
+
 def test_a_question_gets_the_answer_of_predict(serving, tiny_bert, tmp_path):
     folder = untrained(tiny_bert, tmp_path, None, head="question answering")
     with serving(folder) as client:
         found = InferenceClient(client.url, api_key="none").question_answering("is it a cat", LONG)
+        assert '"context"' in client.call("/predict", {"inputs": LONG})[1]["error"]
     (answer,) = mlx_mlm.predict(LONG, model=folder, question="is it a cat")
     assert (found.answer, found.start, found.end) == (answer.answer, answer.start, answer.end)

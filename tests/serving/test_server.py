@@ -1,5 +1,6 @@
 """Packing, limits, access and stopping."""
 
+import itertools
 import json
 import os
 import random
@@ -271,11 +272,14 @@ def test_sigterm_lets_the_command_answer_a_request_that_is_still_arriving(embedd
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=os.environ) as process:
         try:
             other = type(client)(types.SimpleNamespace(stop=None, **json.loads(process.stdout.readline())))
+            for _ in range(2):
+                other.post("/fill-mask", inputs="\u2603 [MASK]")
             body = json.dumps(ONE).encode()
             connection = other.send("/embed", b"", {"Content-Length": str(len(body)), "Expect": "100-continue"})
             connection.sock.recv(100)
             process.send_signal(signal.SIGTERM)
-            assert any(b"Stopping" in line for line in process.stderr)
+            logged = list(itertools.takewhile(lambda line: b"Stopping" not in line, process.stderr))
+            assert sum(b"as unknown" in line for line in logged) == 1
             connection.send(body)
             np.testing.assert_allclose(other.answer(connection)[1], client.post("/embed", **ONE), atol=1e-5)
             assert process.wait(60) == 0 and not process.stderr.read()
