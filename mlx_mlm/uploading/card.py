@@ -62,8 +62,9 @@ def hub_card(chosen: Chosen, repository: str, licence: str | None) -> str:
         text = _OUR_CODE.sub(lambda _: code, text)
         metadata["library_name"] = library
 
-    bases = metadata.pop("base_model", None) or chosen.keys(PEFT_CONFIG).get("base_model_name_or_path")
-    if bases := [base for base in (bases if isinstance(bases, list) else [bases]) if _is_on_hub(base)]:
+    named = metadata.pop("base_model", None) or chosen.keys(PEFT_CONFIG).get("base_model_name_or_path")
+    bases = [str(base) for base in (named if isinstance(named, list) else [named]) if _is_on_hub(base)]
+    if bases:
         metadata["base_model"] = bases if len(bases) > 1 else bases[0]
     text = _without_file_names(text, repository, bases).replace(_THIS_FOLDER, repository)
     found = {"library_name": library, "pipeline_tag": pipeline, "tags": ["mlx-mlm"]}
