@@ -1,16 +1,11 @@
 """Decides which documents are copies of which. The answer depends only on their tokens, and is kept in the cache."""
 
-import hashlib
-import json
-import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from mlx_mlm.common import cache
-from mlx_mlm.common.files import cache_folder, replacing
+from mlx_mlm.common.cached_arrays import cached_arrays
 from mlx_mlm.common.progress import progress
 from mlx_mlm.data import minhash
 from mlx_mlm.data.documents import Documents
@@ -42,24 +37,17 @@ def find_copies(documents: Documents, held_out: int = 0) -> Copies:
     """The first ``held_out`` documents are kept before any other. After them, the longest of near copies is kept."""
     if documents.tokens < MIN_CACHED_TOKENS:
         return _search(documents, held_out)
-    key = json.dumps([VERSION, minhash.has_rensa(), documents.fingerprint, documents.unknown, held_out])
-    path = cache_folder("duplicates") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
     indices = np.arange(len(documents))
-    # An .npz file has checksums. If it is missing or damaged, the search is made again.
-    damaged = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
-    with suppress(*damaged), path.open("rb") as file, np.load(file) as stored:
-        copies = Copies(indices.copy(), indices.copy())
-        copies.original[stored["linked"]] = stored["original"]
-        copies.group[stored["linked"]] = stored["group"]
-        cache.touch(path)
-        return copies
-    copies = _search(documents, held_out)
-    linked = np.flatnonzero((copies.original != indices) | (copies.group != indices))
-    with suppress(OSError):  # The cache may be read-only or full.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            np.savez(temporary, linked=linked, original=copies.original[linked], group=copies.group[linked])
-    cache.trim()
+
+    def links() -> tuple[np.ndarray, ...]:
+        found = _search(documents, held_out)
+        linked = np.flatnonzero((found.original != indices) | (found.group != indices))
+        return linked, found.original[linked], found.group[linked]
+
+    key = [VERSION, minhash.has_rensa(), documents.fingerprint, documents.unknown, held_out]
+    linked, original, group = cached_arrays("duplicates", key, ("linked", "original", "group"), links)
+    copies = Copies(indices.copy(), indices.copy())
+    copies.original[linked], copies.group[linked] = original, group
     return copies
 
 

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
+from mlx_mlm.common import cached_arrays
 from mlx_mlm.retrieval.lexical import LexicalIndex
 from mlx_mlm.retrieval.passages import Passage
 from mlx_mlm.retrieval.queries import Query, hold_out, training_queries
@@ -49,7 +50,7 @@ def embedder(tiny_bert, tmp_path_factory):
 
 @pytest.fixture
 def job(embedder, tmp_path, monkeypatch):
-    monkeypatch.setattr(query_making, "cache_folder", lambda name: tmp_path / "cache" / name)
+    monkeypatch.setattr(cached_arrays, "cache_folder", lambda name: tmp_path / "cache" / name)
     data = write_jsonl(tmp_path / "documents.jsonl", documents())
     return Job(embedder, data, tmp_path, "search", max_seq_length=None, batch_size=16, learning_rate=1e-3)
 

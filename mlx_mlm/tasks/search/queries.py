@@ -1,18 +1,14 @@
 """The training queries with their targets. They take passes of several models to make, so they are cached."""
 
 import dataclasses
-import hashlib
 import json
-import zipfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_mlm.common import cache
+from mlx_mlm.common.cached_arrays import cached_arrays
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.files import cache_folder, replacing
 from mlx_mlm.common.progress import progress
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.generation import Decoding, generate
@@ -49,25 +45,17 @@ class QueryMaker:
 
     def __call__(self, passages: Sequence[Passage], held_out: set[str]) -> Targeted:
         """No query is one of the ``held_out`` ones."""
-        path = cache_folder("queries") / f"{self._key(passages, held_out)}.npz"
-        # An .npz file has checksums. If it is missing or damaged, the queries are made again.
-        damaged = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
-        with suppress(*damaged), path.open("rb") as file, np.load(file) as stored:
-            cache.touch(path)
-            return Targeted(json.loads(stored["queries"].tobytes()), stored["targets"])
-        made = self._made(passages, held_out)
-        with suppress(OSError):  # The cache may be read-only or full.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as temporary:
-                np.savez(
-                    temporary, queries=np.frombuffer(json.dumps(made.queries).encode(), np.uint8), targets=made.targets
-                )
-        cache.trim()
-        return made
 
-    def _key(self, passages: Sequence[Passage], held_out: set[str]) -> str:
+        def arrays() -> tuple[np.ndarray, ...]:
+            queries, targets = self._made(passages, held_out)
+            return np.frombuffer(json.dumps(queries).encode(), np.uint8), targets
+
+        text, targets = cached_arrays("queries", self._key(passages, held_out), ("queries", "targets"), arrays)
+        return Targeted(json.loads(text.tobytes()), targets)
+
+    def _key(self, passages: Sequence[Passage], held_out: set[str]) -> list[Any]:
         settings = self.settings
-        parts = [
+        return [
             VERSION,
             {name: model.fingerprint for name, model in self.models.items()},
             dataclasses.asdict(self.embedder.recipe),
@@ -76,7 +64,6 @@ class QueryMaker:
             [(passage.title, passage.text) for passage in passages],
             sorted(held_out),
         ]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
     def _made(self, passages: Sequence[Passage], held_out: set[str]) -> Targeted:
         settings, texts = self.settings, [passage.titled for passage in passages]
