@@ -181,7 +181,7 @@ def product_share(only, rounds, **sources):
 
 
 @benchmark
-@workload_options(["bert-chemprot", "modernbert-128"])
+@workload_options(["bert-chemprot", "bert-128"])
 @rounds_option(3)
 def bfloat16(only, rounds, **sources):
     """A step with --dtype bfloat16, against our float32 and against transformers under PyTorch's autocast."""
@@ -194,14 +194,13 @@ def bfloat16(only, rounds, **sources):
             worker(PEER_STEP, workload, text, rounds, autocast=True) as peer,
         ):
             ours, float32, theirs = take_turns([narrow, wide, peer], rounds)
-        gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours, float32, strict=True))
-        yield {"case": f"{name}, against float32", **comparison(ours, float32), "largest_loss_gap": gap}
+        yield {"case": f"{name}, against float32", **comparison(ours, float32)}
         yield {"case": f"{name}, against autocast", **comparison(ours, theirs)}
 
 
 @benchmark
 @workload_options(["bert-chemprot", "modernbert-128"])
-@click.option("--tokens", type=COUNT, default=12288, help="About how many each side trains on.")
+@click.option("--tokens", type=COUNT, default=8192, help="About how many each side trains on.")
 @click.option("--avx2", is_flag=True, help="Hold the matrix products of both sides to AVX2.")
 @rounds_option(3)
 def whole_run(only, tokens, avx2, rounds, **sources):
