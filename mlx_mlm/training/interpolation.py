@@ -4,6 +4,7 @@ import dataclasses
 import logging
 
 from mlx_mlm.inference.evaluate import total_over
+from mlx_mlm.ops import device
 from mlx_mlm.pretrained.interpolation import mean_of
 from mlx_mlm.training.divergence import starting_parameters
 from mlx_mlm.training.run import Run, TrainResult
@@ -43,5 +44,5 @@ def _evaluate(run: Run) -> dict[str, float] | None:
     """On this machine alone, since the others have finished."""
     if run.valid_rows is None:
         return None
-    with run.stepper.precision.products():
+    with device.training_products(run.stepper.precision.dtype):
         return run.objective.evaluation([total_over(run.objective, run.valid_rows, run.plan.micro_batch_size)])
