@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
+from mlx_mlm.ops.compiling import sharing_arrays
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm, settings_and_model
 from mlx_mlm.pretrained.tokenizer import check_sentinels
 
@@ -86,7 +87,7 @@ def evaluate_documents(
 
     def measure() -> Evaluation:
         if fills_spans:
-            objective: Objective = SpanCorruption(cast(Any, forward.model), pretrained.tokenizer)
+            objective: Objective = SpanCorruption(sharing_arrays(forward.model), pretrained.tokenizer)
         else:
             objective = objective_for(forward, rows)
         objective.traces = pretrained.traces  # Reuse the compiled graphs of earlier calls.
@@ -101,7 +102,8 @@ def evaluate_documents(
 def objective_for(forward: Forward, rows: PackedRows) -> MaskedLanguageModelling:
     """An objective whose evaluation has at least one target in ``rows``."""
     pretrained = forward.pretrained
-    objective = MaskedLanguageModelling(forward.model, pretrained.tokenizer)
+    # An objective is traced in place, and other threads may be using the model.
+    objective = MaskedLanguageModelling(sharing_arrays(forward.model), pretrained.tokenizer)
     rate = EVALUATION_RATE
     while not any(
         objective.evaluation_masker(rows.take(indices), EVALUATION_SEED).targets.any() for indices in row_groups(rows)

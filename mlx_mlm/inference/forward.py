@@ -1,6 +1,5 @@
 """Forward passes for inference: sequences packed into batches, run in the chosen dtype, and compiled if useful."""
 
-import copy
 import functools
 import itertools
 import operator
@@ -17,7 +16,7 @@ from mlx_mlm.data.packing import fill_bins
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, MatrixModule
 from mlx_mlm.ops import device
-from mlx_mlm.ops.compiling import compiles, rounded
+from mlx_mlm.ops.compiling import compiles, rounded, sharing_arrays
 from mlx_mlm.ops.dispatch import forward_only, rounded_products, warn_once
 from mlx_mlm.ops.layout import BLOCK, Selection
 from mlx_mlm.ops.linear import linear
@@ -72,9 +71,9 @@ class Forward:
 
     def __call__(self, function: Callable[..., T], arrays: Any, *constants: Any) -> T:
         """``function(arrays, model, *constants)``. Traces are cached by function, so it must not be a closure."""
-        model, name = self.model, (function, repr(constants))
+        traces, name = self.pretrained.traces, (function, repr(constants))
         with rounded_products(self._rounds):
-            return self.pretrained.traces.run(name, model, lambda arrays: function(arrays, model, *constants), arrays)
+            return traces.run(name, self.model, lambda arrays, model: function(arrays, model, *constants), arrays)
 
     def logits(self, features: mx.array) -> mx.array:
         """The scores of the whole vocabulary, for each row of ``model.features``."""
@@ -109,7 +108,7 @@ def _computing_in(model: MaskedLM, dtype: mx.Dtype) -> MaskedLM:
     """For 16 bits, the weight matrices are cast now. For float32, 16-bit weights stay as they are, to save memory."""
     if dtype == model.dtype == mx.float32:
         return model
-    model = _sharing_arrays(model)
+    model = sharing_arrays(model)
     model.compute_in(dtype)
     if dtype != mx.float32:
         multiplied: list[MatrixModule] = [module for module in model.modules() if isinstance(module, Linear)]
@@ -128,7 +127,7 @@ def _in_8_bits(pretrained: Pretrained) -> MaskedLM:
         source, contents, model = kept
         if source is pretrained.model and all(_holds(module, values) for module, values in contents):
             return model
-    model = _sharing_arrays(pretrained.model)
+    model = sharing_arrays(pretrained.model)
     use_integer_products(model)
     contents = [(module, list(module.values())) for module in pretrained.model.modules()]
     _copies_in_8_bits[pretrained] = pretrained.model, contents, model
@@ -137,19 +136,6 @@ def _in_8_bits(pretrained: Pretrained) -> MaskedLM:
 
 def _holds(module: nn.Module, values: list[Any]) -> bool:
     return len(module) == len(values) and all(map(operator.is_, module.values(), values))
-
-
-def _sharing_arrays(part: Any) -> Any:
-    """A copy of a tree of modules, with the same arrays."""
-    if isinstance(part, list):
-        return [_sharing_arrays(each) for each in part]
-    if not isinstance(part, nn.Module):
-        return part
-    module = copy.copy(part)
-    module._no_grad = set(part._no_grad)
-    for key, value in part.items():
-        module[key] = _sharing_arrays(value)
-    return module
 
 
 class Packed(NamedTuple):

@@ -121,7 +121,8 @@ class Objective(abc.ABC):
 
     def forward(self, method: Callable[[Any], T], arrays: Any) -> T:
         """``method(arrays)`` for an evaluation, compiled if that is faster. ``method`` is one of this objective's."""
-        result = self.traces.run((type(self), method.__name__), self.model, method, arrays)
+        name = type(self), method.__name__
+        result = self.traces.run(name, self.model, lambda arrays, _: method(arrays), arrays, in_place=True)
         mx.eval(result)  # A GPU's error cannot be caught while NumPy is reading an array.
         return result
 

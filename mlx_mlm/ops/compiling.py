@@ -1,5 +1,6 @@
 """Forward passes that are traced once and then repeated, where that is faster, and rounding of their shapes."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.dispatch import OPS, backend, forward_only, is_any_switched_off, on_gpu, rounds_products
 
 T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
 
 UNCOMPILED_PASSES = 2  # A shape runs uncompiled this many times first, because tracing pays off only if it repeats.
 MAX_TRACES = 32  # MLX keeps a trace for as long as its function, and Metal limits the number of buffers
@@ -44,42 +46,62 @@ class Traces:
         self._structures: list[list[Any]] = []
 
     @forward_only()
-    def run(self, name: Hashable, model: nn.Module, function: Callable[[Any], T], arrays: Any) -> T:
-        """``function(arrays)``, with the weights that ``model`` has now. No gradient can be taken of it.
+    def run(
+        self, name: Hashable, model: M, function: Callable[[Any, M], T], arrays: Any, *, in_place: bool = False
+    ) -> T:
+        """``function(arrays, model)``, with the weights that ``model`` has now. No gradient can be taken of it.
 
         ``arrays`` is a tree of arrays and constants. ``name`` must identify everything else that affects the result.
+        Tracing gives the function a copy of the model, whose weights are placeholders. With ``in_place``, the model
+        itself holds them meanwhile, so no other thread may use it.
         """
-        result = self._lazy_result(name, model, function, arrays)
+        result = self._lazy_result(name, model, function, arrays, in_place)
         if backend() == "native":
             native.run_kernels(_arrays_in(result))
         return result
 
-    def _lazy_result(self, name: Hashable, model: nn.Module, function: Callable[[Any], T], arrays: Any) -> T:
+    def _lazy_result(self, name: Hashable, model: M, function: Callable[[Any, M], T], arrays: Any, in_place: bool) -> T:
         inputs = _arrays_in(arrays)
         if not (compiles() or _is_worth_recording(inputs)):
-            return function(arrays)
+            return function(arrays, model)
         contents = _Contents(model)
         if contents.structure not in self._structures:
             if len(self._structures) >= MAX_STRUCTURES:
-                return function(arrays)
+                return function(arrays, model)
             self._structures.append(contents.structure)
         key = name, compiles(), rounds_products(), self._structures.index(contents.structure), _shapes(arrays)
         if key not in self._traces:
             if len(self._traces) >= (MAX_TRACES if compiles() else MAX_RECORDINGS):
-                return function(arrays)
+                return function(arrays, model)
             self._passes[hash(key)] += 1  # A key is long, and most are never traced.
             if self._passes[hash(key)] <= UNCOMPILED_PASSES:
-                return function(arrays)
+                return function(arrays, model)
             self._traces[key] = _Trace() if compiles() else _Recording()
 
         def of_arrays(given: list[mx.array]) -> T:
-            contents.place(given[len(inputs) :])
+            traced = model if in_place else sharing_arrays(model)
+            places = _Contents(traced)
+            places.place(given[len(inputs) :])
             try:
-                return function(_with_arrays(arrays, given))
+                return function(_with_arrays(arrays, given), traced)
             finally:
-                contents.place(contents.weights)
+                places.place(places.weights)
 
         return self._traces[key](of_arrays, [*inputs, *contents.weights])
+
+
+def sharing_arrays(part: Any) -> Any:
+    """A copy of a tree of modules, with the same arrays."""
+    if isinstance(part, list):
+        return [sharing_arrays(each) for each in part]
+    if not isinstance(part, dict):
+        return part
+    copied = copy.copy(part)
+    if isinstance(copied, nn.Module):
+        copied._no_grad = set(copied._no_grad)
+    for key, value in part.items():
+        copied[key] = sharing_arrays(value)
+    return copied
 
 
 def _is_worth_recording(inputs: list[mx.array]) -> bool:

@@ -70,7 +70,7 @@ def typical_flops() -> float:
 
 def is_native() -> bool:
     """Whether the native kernels run, which hold everything in float32 and make no temporary arrays."""
-    return not on_gpu() and all(op.choice().path == "native" for op in OPS.values() if op.self_check)
+    return not on_gpu() and all(op.choice().path == "native" for op in list(OPS.values()) if op.self_check)
 
 
 def total_memory() -> int:

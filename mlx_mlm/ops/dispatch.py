@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ MIN_TOKENS = 1024  # A forward pass on fewer tokens takes less time than buildin
 OPS: dict[str, "Op"] = {}
 _switched_off = {name.strip() for name in os.environ.get("MLX_MLM_REFERENCE", "").split(",")}
 _logged: set[str] = set()
+_checking = threading.RLock()  # The first native check loads the kernels, which must happen only once.
 seconds_choosing = 0.0  # spent so far on building, checking and racing Metal kernels
 _with_backward: ContextVar[bool] = ContextVar("with_backward", default=False)
 _rounds_products: ContextVar[bool] = ContextVar("rounds_products", default=False)
@@ -214,7 +216,8 @@ class Op:
             return self._metal_choice(self.metal, shape_class)
         if backend() == "native" and self.native:
             if "native" not in self.choices:
-                self.choices["native"] = self._native_choice(self.native)
+                with _checking:
+                    self.choices["native"] = self.choices.get("native") or self._native_choice(self.native)
             return self.choices["native"]
         return Choice("reference", "MLX's own kernels", self.reference)
 
@@ -231,7 +234,7 @@ class Op:
     def _native_choice(self, function: Function) -> Choice:
         assert self.self_check
         try:
-            with rounded_products(False):
+            with rounded_products(False), with_backward(False):  # so that the kernels of inference are checked too
                 self._check(self.self_check, function)
         except Exception as error:  # A failed build can raise any type of exception.
             return self._fall_back("native", error)

@@ -19,8 +19,10 @@ def integer_linear(x: mx.array, layers: Sequence[Layer]) -> list[mx.array]:
 
     Each row is rounded on its own, in the matrices' groups, so that an outlier coarsens only its own group.
     """
-    if len({(matrix.bits, matrix.shape[1], matrix.group_size) for matrix, _ in layers}) > 1 or layers[0][0].bits != 8:
-        raise ValueError("Expected matrices of 8 bits, with equal widths and groups")
+    if any((matrix.bits, matrix.shape[1]) != (8, x.shape[1]) for matrix, _ in layers):
+        raise ValueError(f"Expected matrices of 8 bits, with {x.shape[1]} columns")
+    if len({matrix.group_size for matrix, _ in layers}) > 1:  # The kernel rounds x only once.
+        return [_op(x, [layer])[0] for layer in layers]
     return _op(x, layers)
 
 

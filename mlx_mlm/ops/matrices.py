@@ -73,6 +73,8 @@ def matmul(a: mx.array, b: mx.array) -> mx.array:
 
 def native_product(x: mx.array, matrix: Matrix, bias: mx.array | None, *, transposed: bool) -> mx.array:
     """``x`` times ``matrix``, transposed if ``transposed``, plus ``bias``; no float32 copy of the matrix is kept."""
+    if x.shape[1] != matrix.shape[transposed]:  # A kernel would read beyond an array.
+        raise ValueError(f"Cannot multiply {x.shape[1]} columns by a matrix of shape {matrix.shape}.")
     shape = (x.shape[0], matrix.shape[not transposed])
     arrays, code = for_kernels(matrix)
     if transposed and dispatch.is_forward_only() and not dispatch.rounds_products():

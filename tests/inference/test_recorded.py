@@ -1,9 +1,13 @@
 """With the native kernels, the pass of a short text is recorded, and replayed for others of its length."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import mlx_mlm
+from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops import compiling, dispatch
 from mlx_mlm.ops.cpu import native
 from mlx_mlm.ops.frozen_linear import LowRank
@@ -61,3 +65,23 @@ def test_a_recording_does_not_outlive_the_settings_that_it_was_made_with(jobs):
         model.model.layers[0].mlp_out.set_adapter(LowRank(dispatch.sample(2, 56), dispatch.sample(32, 2), scale))
         ours = each_alone(jobs, "embed", model, **options)
         np.testing.assert_array_equal(ours, unrecorded(jobs, "embed", model, **options))
+
+
+@pytest.mark.parametrize("name", ["embed", "fill-mask", "eval"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_another_thread_can_use_a_model_while_it_is_traced(jobs, name, compiled, monkeypatch):
+    monkeypatch.setattr(dispatch, "pretend_gpu", compiled)
+    model, meanwhile, states = jobs.load(name), [], MaskedLM.states
+    expected, alone = model.embed(TEXTS[0]), jobs.run(name, model, TEXTS[:1])
+
+    def interrupted(self, inputs):
+        if threading.current_thread() is threading.main_thread():
+            with ThreadPoolExecutor(1) as pool:
+                meanwhile.append(pool.submit(model.embed, TEXTS[0]).result())
+        return states(self, inputs)
+
+    monkeypatch.setattr(MaskedLM, "states", interrupted)
+    monkeypatch.setattr(compiling, "UNCOMPILED_PASSES", 0)
+    monkeypatch.setattr(compiling, "MAX_RECORDED_SIZE", 10_000)
+    np.testing.assert_allclose(jobs.run(name, model, TEXTS[:1]), alone, atol=1e-5)
+    np.testing.assert_allclose(meanwhile[0], expected, atol=1e-5)

@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
@@ -36,6 +38,22 @@ def test_a_fast_path_that_agrees_is_used_unless_it_is_switched_off(doubling, cap
     with dispatch.reference_path("doubling"):
         assert op.choice().function is op.reference
     assert op.choice().function is not op.reference and not caplog.records
+
+
+def test_a_check_that_begins_in_training_covers_the_path_of_inference(doubling):
+    op = doubling(lambda x: (3 if dispatch.is_forward_only() else 2) * x)
+    op.self_check = dispatch.forward_only()(op.self_check)
+    with dispatch.with_backward():
+        assert op.choice().path == "reference"
+
+
+def test_threads_that_start_together_check_an_op_once(doubling):
+    """The first check loads the kernels, and a second copy of them would lack their classes."""
+    calls = []
+    op = doubling(lambda x: calls.append(time.sleep(0.02)) or x + x)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: op.choice(), range(4)))
+    assert len(calls) == 1 and op.choice().path == "native"
 
 
 def test_doctor_shows_each_op_on_this_machines_fast_path(winning_kernels):

@@ -69,6 +69,36 @@ def test_integer_products_are_those_of_the_rounded_values(rows, inputs, outputs,
     np.testing.assert_allclose(ours[1], rounded @ values_of(matrices[1]).T, atol=1e-3)
 
 
+def test_matrices_with_different_groups_share_an_input(path):
+    """A stored model may have groups of 128, while a matrix with an adapter is quantised again in groups of 64."""
+    x, weight = map(mx.array, draws((3, 256), (5, 256)))
+    matrices = [quantize(weight, 8, group) for group in (64, 128, 32)]
+    for y, matrix in zip(integer_linear(x, [(matrix, None) for matrix in matrices]), matrices, strict=True):
+        np.testing.assert_allclose(y, np.array(x) @ values_of(matrix).T, atol=0.3)
+
+
+@pytest.mark.parametrize("value", [0, 1e-38, -3, 1000])
+def test_integer_products_of_groups_that_are_constant_or_nearly_so(path, value):
+    x, (weight,) = np.full((2, 128), value, np.float32), draws((5, 128))
+    x[1, ::2], weight[0], weight[1, :64], weight[2] = np.nextafter(x[1, ::2], np.inf), 0, 0, 1
+    matrix = quantize(mx.array(weight), 8, 64)
+    (y,) = integer_linear(mx.array(x), [(matrix, None)])
+    np.testing.assert_allclose(y, x @ values_of(matrix).T, atol=1e-25 + 1e-3 * abs(value))
+
+
+def test_products_of_no_rows_are_empty_and_those_of_the_wrong_width_are_refused(path):
+    matrix = quantize(weight := mx.ones((5, 64)), 8, 64)
+    products = [
+        lambda x: linear(x, weight),
+        lambda x: frozen_linear(x, matrix),
+        lambda x: integer_linear(x, [(matrix, None)])[0],
+    ]
+    for product in products:
+        assert np.array(product(mx.zeros((0, 64)))).shape == (0, 5)
+        with pytest.raises(ValueError, match=r"shape|columns"):
+            product(mx.zeros((2, 128)))
+
+
 def test_integer_products_of_extreme_levels_do_not_saturate(path):
     signs = np.where(np.arange(64) < 32, 1, -1).astype(np.float32)
     x, weight = np.stack([signs, -signs, 0 * signs, 0 * signs + 3]), np.stack([signs, -signs, signs + 1])
