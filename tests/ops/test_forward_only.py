@@ -27,7 +27,7 @@ def values_of(matrix):
     return np.array(mx.dequantize(matrix.words, scales, biases, matrix.group_size, matrix.bits), np.float64)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 6, 17, 601, 1030])
+@pytest.mark.parametrize("rows", [1, 5, 6, 17, 30, 45, 64, 601, 1030])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (19, 130), (64, 64), (801, 71)])
 def test_products_of_any_shape(path, rows, inputs, outputs):
     x, weight, bias = draws((rows, inputs), (outputs, inputs), (outputs,))
