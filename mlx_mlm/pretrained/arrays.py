@@ -55,19 +55,25 @@ def _lazy_arrays(path: Path) -> Any:
         return {}
 
 
-def read_arrays(tensors: Mapping[str, Stored], *, mapped: bool = False) -> dict[str, mx.array]:
+def read_arrays(tensors: Mapping[str, Stored], *, mapped: bool = False, to_run: bool = False) -> dict[str, mx.array]:
     """Evaluated arrays in their stored dtypes, except float64, which becomes float32.
 
     They own their memory, unless ``mapped``: then they may be views of the files, which must not change meanwhile.
+    ``to_run`` says that passes will read them, which the native kernels do faster in memory of their own.
     """
     files = {path: _lazy_arrays(path) for path in {tensor.path for tensor in tensors.values() if tensor.key}}
     views = {path: native.map_file(path) for path in files} if mapped else {}
     arrays = {}
     for name, tensor in tensors.items():
         direct = tensor.dtype in DTYPES and tensor.key in files.get(tensor.path, ())
+        words = None
         if direct and tensor.offset % 4 == tensor.span % 4 == 0 and (view := views.get(tensor.path)) is not None:
             first = tensor.offset // 4 - 2
-            arrays[name] = view[first : first + tensor.span // 4].view(DTYPES[tensor.dtype]).reshape(tensor.shape)
+            words = view[first : first + tensor.span // 4]
+        elif direct and to_run and tensor.span % 4 == 0:
+            words = native.read_file(tensor.path, tensor.offset, tensor.span)
+        if words is not None:
+            arrays[name] = words.view(DTYPES[tensor.dtype]).reshape(tensor.shape)
         else:
             arrays[name] = files[tensor.path][tensor.key] if direct else _read_with_numpy(tensor)
     mx.eval(arrays)

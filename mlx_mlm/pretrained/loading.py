@@ -205,7 +205,7 @@ def load_for(
         log.info('%s is read as a %s. If it is another, name that in "architectures" of its config.json.', name, kind)
     tokenizer, tokenizer_files = _checked_tokenizer(stored.tokenizer_folder, config)
 
-    arrays = matching.read(tensors, mapped=mapped)
+    arrays = matching.read(tensors, mapped=mapped, to_run=not whole)
     if training:
         for key in arrays:  # one at a time, so that each 16-bit copy is freed before the next is cast
             if arrays[key].dtype != mx.uint32:

@@ -161,9 +161,9 @@ class Matching:
         elif rest:
             log.info("Leaving out the layers of another task: %s.", first_names(rest))
 
-    def read(self, names: Mapping[str, str], *, mapped: bool = False) -> dict[str, mx.array]:
+    def read(self, names: Mapping[str, str], *, mapped: bool = False, to_run: bool = False) -> dict[str, mx.array]:
         """:func:`read_arrays` for the tensors that the values of ``names`` name, with a PEFT adapter merged in."""
-        arrays = read_arrays({key: self.tensors[name] for key, name in names.items()}, mapped=mapped)
+        arrays = read_arrays({key: self.tensors[name] for key, name in names.items()}, mapped=mapped, to_run=to_run)
         updates = self.stored.adapter.updates if self.stored.adapter else {}
         for key, name in names.items():
             if name in updates:

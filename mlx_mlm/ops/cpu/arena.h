@@ -57,12 +57,15 @@ class Arena {
   void release() {
     const std::lock_guard lock(mutex_);
     if (!std::exchange(freed_more_, false)) return;
+    for (const auto& [start, size] : gaps_)
+      if (char* from = std::max(start, first_ + KEPT); from < start + size) clear(from, start + size - from);
+  }
+
+  // Hands back the pages that lie wholly within a block.
+  static void clear(char* start, size_t size) {
     const uintptr_t page = sysconf(_SC_PAGESIZE);
-    for (const auto& [start, size] : gaps_) {
-      const uintptr_t from = (uintptr_t(std::max(start, first_ + KEPT)) + page - 1) & -page;
-      const uintptr_t to = (uintptr_t(start) + size) & -page;
-      if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
-    }
+    const uintptr_t from = (uintptr_t(start) + page - 1) & -page, to = (uintptr_t(start) + size) & -page;
+    if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
   }
 
  private:

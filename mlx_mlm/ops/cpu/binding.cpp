@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <unordered_set>
@@ -48,9 +49,10 @@ std::vector<uint32_t> contiguous_copy(const mx::array& array) {
   return copy;
 }
 
-Arena& arena() {
-  static Arena& only = *new Arena;  // Never destroyed: arrays may outlive this library's statics.
-  return only;
+// Weights that last have an arena of their own, so that a pass always works in the same few pages.
+Arena& arena(bool lasting = false) {
+  static Arena* both = new Arena[2];  // Never destroyed: arrays may outlive this library's statics.
+  return both[lasting];
 }
 
 // An MLX buffer is a size_t that holds its size, then the data. Checked when the module starts.
@@ -60,16 +62,20 @@ bool buffers_are_as_expected() {
   return buffer.raw_ptr() == header + 1 && mx::allocator::allocator().size(buffer) == 12345;
 }
 
-void allocate(mx::array& array) {
+// The pages of a `lasting` array go back to the system when it is freed, since no step is about to need them.
+void allocate(mx::array& array, bool lasting = false) {
   constexpr size_t line = 64, smallest = 1 << 16;
   static const bool usable = buffers_are_as_expected();
   const size_t size = (array.nbytes() + line + Arena::GRAIN - 1) & -Arena::GRAIN;
-  char* block = usable && size >= smallest ? arena().take(size) : nullptr;
+  char* block = usable && size >= smallest ? arena(lasting).take(size) : nullptr;
   if (!block) return array.set_data(mx::allocator::malloc(array.nbytes()));
   auto* header = reinterpret_cast<size_t*>(block + line) - 1;  // The data start on a cache line.
   *header = array.nbytes();
   // MLX does not own this memory, so its own ops never work in place in it. See take_over_sums.
-  const auto give_back = [block, size](mx::allocator::Buffer) { arena().give(block, size); };
+  const auto give_back = [block, size, lasting](mx::allocator::Buffer) {
+    if (lasting) Arena::clear(block, size);
+    arena(lasting).give(block, size);
+  };
   array.set_data(mx::allocator::Data(mx::allocator::Buffer(header), give_back));
 }
 
@@ -77,7 +83,8 @@ void allocate(mx::array& array) {
 // several outputs. So the op trades the input for a view of it, and then sees whether the view alone holds the data.
 bool can_overwrite(size_t index, std::vector<mx::array>& outputs) {
   const mx::array& input = outputs[0].inputs()[index];
-  const bool writable = input.data_shared_ptr()->is_owned() || arena().holds(input.data<char>());
+  const char* data = input.data<char>();
+  const bool writable = input.data_shared_ptr()->is_owned() || arena().holds(data) || arena(true).holds(data);
   if (!writable || !input.flags().row_contiguous || outputs[0].is_tracer()) return false;
   mx::array view(input.shape(), input.dtype(), nullptr, {});
   view.copy_shared_buffer(input);
@@ -92,6 +99,8 @@ struct SerialBlas {
   SerialBlas() { scipy_openblas_set_num_threads(1); }
   ~SerialBlas() { scipy_openblas_set_num_threads(before); }
 };
+
+std::mutex one_at_a_time;  // The threads take one job at a time.
 
 class Native : public mx::Primitive {
  public:
@@ -113,7 +122,6 @@ class Native : public mx::Primitive {
   }
 
   void compute(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) const {
-    static std::mutex one_at_a_time;
     const std::lock_guard lock(one_at_a_time);
     const SerialBlas serial;
 
@@ -236,6 +244,20 @@ std::optional<mx::array> map_file(int descriptor, size_t size) {
   return mx::array(std::move(data), mx::Shape{int(size / 4 - 2)}, mx::float32);
 }
 
+// Part of a file as float32, in the arena: its huge pages make weights quicker to load, and quicker to read in a pass.
+std::optional<mx::array> read_file(int descriptor, size_t offset, int count) {
+  mx::array array(mx::Shape{count}, mx::float32, nullptr, {});
+  allocate(array, true);
+  array.set_status(mx::array::available);
+  std::atomic<bool> whole = true;
+  const std::lock_guard lock(one_at_a_time);
+  parallel_ranges(count, 1, [&](Size begin, Size end) {
+    const ssize_t bytes = 4 * (end - begin);
+    if (pread(descriptor, array.data<float>() + begin, bytes, offset + 4 * begin) != bytes) whole = false;
+  });
+  return whole ? std::optional(array) : std::nullopt;
+}
+
 }  // namespace
 
 Scratch::Scratch(Size count) {
@@ -262,6 +284,7 @@ NB_MODULE(mlx_mlm_kernels, module) {
       .def(nanobind::init<const std::vector<mx::array>&, const std::vector<mx::array>&>())
       .def("replay", &Recording::replay);
   module.def("map_file", &map_file);
+  module.def("read_file", &read_file);
   module.def("release", [] { arena().release(); });
   // The array is there to prove that MLX's Python objects can be read by this build of nanobind.
   module.def("start", [](int threads, const mx::array&) { start_threads(threads); });

@@ -72,6 +72,14 @@ def map_file(path: Path) -> mx.array | None:
         return module.map_file(file.fileno(), os.fstat(file.fileno()).st_size)
 
 
+def read_file(path: Path, offset: int, size: int) -> mx.array | None:
+    """``size`` bytes of a file as float32, in the kernels' own memory; or None where that cannot be done."""
+    if OPS["linear"].choice().path != "native" or isinstance(module := _load(), str) or not 0 < size < 2**33:
+        return None
+    with path.open("rb") as file:
+        return module.read_file(file.fileno(), offset, size // 4)
+
+
 def run_kernels(arrays: Sequence[mx.array]) -> None:
     """Run every kernel that the arrays depend on, faster than ``mx.eval`` would. Not within a gradient or a trace."""
     if _load.cache_info().currsize and not isinstance(module := _load(), str):
