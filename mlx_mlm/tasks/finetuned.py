@@ -43,6 +43,8 @@ def stream_predictions(texts: Any = None, **options: Unpack[keywords.Predict]) -
     settings, loaded = settings_and_model(PredictSettings, options)
     given = given_texts(texts, settings)
     flags = _task_flags(settings)
+    if not (loaded or settings.model) and "--labels" in flags:
+        raise MlxMlmError("--labels needs a --model, such as cross-encoder/nli-deberta-v3-xsmall or a masked LM.")
     if not (loaded or settings.model):
         raise MlxMlmError("Name a fine-tuned model with --model, such as the --output of `mlx-mlm finetune`.")
     if not any(_takes(spec, flags) for spec in FINETUNING_TASKS.values()):
@@ -95,7 +97,7 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     own = own_task(pretrained)
     if own is None:
         *nouns, last = (spec.noun for spec in predicting)
-        others = "`mlx-mlm fill-mask` or `mlx-mlm embed`" if "head" in pretrained.model else "`mlx-mlm embed`"
+        others = "--labels, `mlx-mlm fill-mask` or `mlx-mlm embed`" if "head" in pretrained.model else "`mlx-mlm embed`"
         raise MlxMlmError(
             f"{pretrained.name} is no {', '.join(nouns)} or {last}. "
             f"Make it one with `mlx-mlm finetune`; or use {others}."

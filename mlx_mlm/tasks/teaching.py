@@ -84,6 +84,10 @@ class Student(Finetuning[T]):
     ) -> Iterable[np.ndarray]:
         """For each of the ``examples`` of these ``items``, a matrix of what the task ``teacher`` makes of it."""
 
+    def as_unlabelled(self, item: Item) -> Iterable[Item]:
+        """The items that a labelled one would give if its text were in ``--unlabelled``."""
+        return [item]
+
     def accepts_teacher(self, task: str | None) -> bool:
         """Whether a model that was fine-tuned for ``task`` can teach this one."""
         return task == self.settings.task_name
@@ -140,12 +144,10 @@ class Student(Finetuning[T]):
             if len(found) > MAX_ITEMS:
                 raise too_many(name)
         inputs = TASKS[settings.task_name].reading(settings).inputs
-
-        def letters(item: Item) -> tuple[str, ...]:
-            return tuple("".join(text.casefold().split()) for text in inputs(item))
-
-        known = set(map(letters, [*self.items.train, *self.items.valid])) if found else set()
-        kept = [item for item in found if letters(item) not in known]
+        train, valid = (self.items.train, self.items.valid) if found else ([], [])
+        known = {_letters(inputs(part)) for item in (*train, *valid) for part in self.as_unlabelled(item)}
+        held_out = {_letters(item.texts) for item in valid}  # for relations, with any other pair of its entities
+        kept = [item for item in found if _letters(inputs(item)) not in known and _letters(item.texts) not in held_out]
         if len(kept) < len(found):
             logger.info("Left out of --unlabelled, being labelled or held out: %s.", f"{len(found) - len(kept):,}")
         if not (kept or self.items.train):
@@ -219,6 +221,10 @@ class Student(Finetuning[T]):
 
 def softmax(logits: np.ndarray, axis: int = -1) -> np.ndarray:
     return np.exp(logits - np.logaddexp.reduce(logits, axis=axis, keepdims=True))
+
+
+def _letters(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple("".join(text.casefold().split()) for text in texts)
 
 
 def _parameters(pretrained: Pretrained) -> int:

@@ -90,6 +90,7 @@ def test_the_result_is_a_classifier_that_holds_scikit_learns_regression(job, tin
     assert mlx_mlm.task_of(str(folder)) == "classify"
 
 
+@pytest.mark.pretend_gpu
 def test_eight_examples_of_each_label_are_learned(job):
     test = write(job.root / "test.jsonl", TEST)
     result = job(steps=None, valid_data=test, dropout=0.0)
@@ -153,10 +154,20 @@ def test_label_words_are_scored_by_their_masks_less_their_score_with_no_text(tin
     assert len(predict(" ".join(lines(40)), model=folder, labels="cat,dog", max_seq_length=48)) == 1
 
 
+@pytest.mark.parametrize("options", [{"quantize": 8}, {"dtype": "bfloat16"}])
+@pytest.mark.pretend_gpu
+def test_the_precision_reaches_both_kinds_of_zero_shot(tiny_bert, tmp_path, options):
+    for model in (tiny_bert, headed(tiny_bert, tmp_path / "nli", SEQUENCE, ["entailment", "neutral"])):
+        exact, rounded = (predict(TEXTS[0], model=model, labels="cat,dog", **own)[0] for own in ({}, options))
+        assert 0 < abs(exact.score - rounded.score) < 0.05
+
+
 def test_labels_that_cannot_be_scored_are_refused(tiny_bert, tmp_path):
     cases = [
         ({"model": headed(tiny_bert, tmp_path / "classifier", SEQUENCE, ["good", "bad"])}, "has the labels good"),
         ({"model": headed(tiny_bert, tmp_path / "tagger", TOKEN, ["O", "B-X"])}, "is neither"),
+        ({"model": None}, "--labels needs a --model"),
+        ({"labels": ()}, "or use --labels"),
         ({"labels": "cat,cat"}, "twice"),
         ({"labels": "cat,"}, "empty label"),
         ({"labels": "cat,猫"}, "no tokens for"),

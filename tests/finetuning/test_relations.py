@@ -14,6 +14,9 @@ from sklearn import metrics
 import mlx_mlm
 from mlx_mlm import MlxMlmError, predict
 from mlx_mlm.cli import main
+from mlx_mlm.data.files import File, Notes
+from mlx_mlm.tasks.relations import RelationSettings
+from mlx_mlm.tasks.relations.reading import reading
 from tests.support.heads import SEQUENCE, TOKEN, headed, write
 from tests.support.objectives import assert_resumes_exactly
 from tests.support.runs import Job
@@ -141,6 +144,12 @@ ROWS = {
     "opennre": {"text": TEXT, "h": {"pos": [22, 25]}, "t": {"pos": [11, 18]}, "relation": "takes"},
     "columns": {"text": TEXT, "head_start": 22, "head_end": 25, "tail_start": 11, "tail_end": 18, "label": "takes"},
     "words": {"text": TEXT, "head": "Bob", "tail": "aspirin", "label": "takes"},
+    "numbered": {"text": TEXT, "entity_1": "Bob ", "entity_2": "aspirin", "relation": "takes"},
+    "marked among others": {
+        "source": "web",
+        "sentence": TEXT.replace("Bob", "<< Bob >>").replace("aspirin", "[[ aspirin ]]"),
+        "relation": "takes",
+    },
 }
 
 
@@ -181,6 +190,52 @@ def test_brat_and_doccano_give_every_ordered_pair_of_a_sentence(tmp_path):
         assert mlx_mlm.inspect(tmp_path / name, task="relations", sentences=2).examples == 12
 
 
+def test_an_entity_that_is_given_by_its_words_is_a_whole_word_if_it_can_be(tmp_path):
+    rows = [{"text": "catnip for a cat", "head": "cat", "tail": "catnip", "label": label} for label in "ab"]
+    data = write(tmp_path / "data.jsonl", rows)
+    found = reading(RelationSettings(data=(str(data),))).read(File(data, data.name), Notes())
+    assert next(found).value.pair.marked(typed=False)[0] == "[[ catnip ]] for a << cat >>"
+
+
+def test_a_relation_that_is_called_other_is_counted_apart_from_unrelated_pairs(tmp_path):
+    record = document(("cat", "is", "Paris"))
+    record["relations"][0]["label"] = "Other"
+    found = mlx_mlm.inspect(write(tmp_path / "data.jsonl", [record]), task="relations")
+    assert found.labels == {"Other": 1, "no_relation": 1}
+
+
+def test_a_folder_of_brat_gives_a_result_for_each_text_and_none_for_its_settings(trained, tmp_path):
+    record = document(("cat", "is", "Paris"))
+    (tmp_path / "a.txt").write_text(record["text"])
+    (tmp_path / "a.ann").write_text("T1\tpizza 4 7\tcat\nT2\tcapital 16 21\tParis\n")
+    (tmp_path / "annotation.conf").write_text("[entities]\npizza\ncapital\n")
+    for options in ({}, {"tagger": trained.output.parent / "tagger"}):
+        found = predict(data=tmp_path, model=trained.output, **options)
+        assert list(map(found_triples, found)) == [triples(record)]
+
+
+@pytest.mark.parametrize("options", [{"quantize": 8}, {"dtype": "bfloat16"}])
+def test_the_precision_reaches_both_the_tagger_and_the_relations(trained, options):
+    record = document(("cat", "is", "Paris"))
+    models = {"model": trained.output, "tagger": trained.output.parent / "tagger"}
+    exact, rounded = (predict(record["text"], **models, **own)[0].relations[0] for own in ({}, options))
+    assert 0 < abs(exact.score - rounded.score) < 0.05 and 0 < abs(exact.head.score - rounded.head.score) < 0.05
+
+
+def test_no_pair_of_a_held_out_sentence_is_trained_on_as_unlabelled(trained, tiny_bert, tmp_path):
+    held_out, other = document(("cat", "is", "Paris")), document(("dog", "is", "Paris"))
+    another_pair = held_out | {"entities": [[0, 3, "pizza"], [16, 21, "capital"]]}
+    entries = []
+    mlx_mlm.finetune(
+        "relations",
+        unlabelled=write(tmp_path / "more.jsonl", [another_pair, other]),
+        valid_data=write(tmp_path / "valid.jsonl", [held_out]),
+        **{"teacher": trained.output, "model": tiny_bert, "epochs": 1, "output": tmp_path / "run"},
+        callback=entries.append,
+    )
+    assert [entry["rows"] for entry in entries if "rows" in entry] == [1]
+
+
 def test_a_long_text_loses_no_marker(tiny_bert, tmp_path):
     folder, filler = headed(tiny_bert, tmp_path / "model", SEQUENCE, ["a", "b"]), " ok" * 300
     long = f"{filler} we << cat >> is{filler} not [[ dog ]] you{filler}"
@@ -218,7 +273,9 @@ def test_faulty_data_is_refused_with_its_line(tmp_path):
         "relations": [[0, 1, "r"]],
     }
     cases = [
-        ({"text": "The << cat >> sat down.", "label": "a"}, "line 1: this text does not mark two entities"),
+        ({"text": "The << cat >> sat down.", "label": "a"}, "has no marked entities, and no columns called head"),
+        (ROWS["words"] | {"tail": ""}, 'line 1: "tail" is empty'),
+        ({"token": ["a", "b"], "subj_start": 0, "obj_start": 1, "relation": "r"}, 'lists of words in "token"'),
         (ROWS["words"] | {"head": "o"}, '"o" is in this text 3 times'),
         (ROWS["lists"] | {"head": [22, 99]}, "not a part of this text"),
         (good | {"relations": [{"head": 0, "tail": 9, "label": "r"}]}, "names the entity 9"),
@@ -230,6 +287,8 @@ def test_faulty_data_is_refused_with_its_line(tmp_path):
     ]
     for record, message in cases:
         assert message in mlx_mlm.inspect(write(tmp_path / "data.jsonl", [record]), task="relations").error
+    partly = write(tmp_path / "data.jsonl", [{"text": text, "label": "a"} for text in ("<< a >> [[ b ]]", "<< a >> b")])
+    assert "line 2: this text does not mark two entities" in mlx_mlm.inspect(partly, task="relations").error
 
 
 def test_inputs_that_the_model_cannot_read_are_refused(trained, tiny_bert, tmp_path):

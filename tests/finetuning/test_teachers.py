@@ -287,6 +287,29 @@ def test_a_student_learns_from_unlabelled_text_alone(tiny_bert, classifier, tmp_
     ours, theirs = (logits(folder, [[text] for text in texts]) for folder in (tmp_path / "run", classifier))
     wanted = theirs.softmax(dim=1)
     assert (ours.softmax(dim=1) - wanted).abs().mean() < (wanted.mean(dim=0) - wanted).abs().mean() / 2
+    assert "trained on <b>notes.txt</b>" in (tmp_path / "run" / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("task", ["embed", "ner"])
+def test_a_part_of_a_held_out_example_is_not_trained_on_as_unlabelled(tiny_bert, tmp_path, task):
+    first, second, other = "The cat is ok.", "The dog is ok.", "The bird is ok."
+    teacher = tmp_path / "teacher"
+    if task == "embed":
+        SentenceTransformer(str(tiny_bert), device="cpu").save(str(teacher))
+        held_out = [{"query": first, "positive": second}, {"query": TEXTS[0], "positive": TEXTS[1]}]
+        unlabelled = [first, second]
+    else:
+        headed(tiny_bert, teacher, TOKEN, ["O", "B-WHO", "I-WHO"])
+        held_out, unlabelled = [{"text": f"{first} {second}", "entities": [[4, 7, "WHO"]]}], [f"{first} {second}"]
+    entries = []
+    mlx_mlm.finetune(
+        task,
+        unlabelled=write(tmp_path / "more.jsonl", [{"text": text} for text in (*unlabelled, other)]),
+        valid_data=write(tmp_path / "valid.jsonl", held_out),
+        **{"teacher": teacher, "model": tiny_bert, "epochs": 1, "output": tmp_path / "run"},
+        callback=entries.append,
+    )
+    assert sum(entry.get("rows", 0) for entry in entries) == 1
 
 
 def test_what_cannot_be_distilled_is_refused(job, tiny_bert):

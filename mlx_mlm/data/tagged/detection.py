@@ -29,7 +29,8 @@ def open_brat(file: File, options: ReadOptions, notes: Notes, *, labelled: bool)
         notes.add("skipped, having no .ann file of brat")
         return "brat", iter(())
     if annotations is None:
-        return None
+        is_settings = file.optional and options.format is None and file.path.name in standoff.BRAT_SETTINGS
+        return ("brat", iter(())) if is_settings else None
     if not labelled and file.optional and annotations is file:
         return "brat", iter(())  # It is read with its text.
     return "brat", standoff.read_brat(annotations, options.encoding, notes)

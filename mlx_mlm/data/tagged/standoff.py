@@ -10,7 +10,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.files import RECORD_CHARACTERS, File, Notes, Record, lines, printable, text_blocks, too_long
 
 BRAT_SUFFIX = ".ann"
-_BRAT_SETTINGS = ("annotation.conf", "visual.conf", "tools.conf", "kb_shortcuts.conf")
+BRAT_SETTINGS = ("annotation.conf", "visual.conf", "tools.conf", "kb_shortcuts.conf")
 _BRAT_ENTITY = re.compile(r"T\S*\s+(\S+) +(\d{1,10} +\d{1,10}(?: *; *\d{1,10} +\d{1,10})*)(?:[\t ](.*))?")
 _BRAT_RELATION = re.compile(r"R\S*\s+(\S+) +[^\s:]+:(\S+) +[^\s:]+:(\S+)(?:\s.*)?")
 _BRAT_OTHER = re.compile(r"([REAMN#]\d\S*|\*)\s")  # relations, events, attributes, normalisations and notes
@@ -35,7 +35,7 @@ def brat_annotations(file: File) -> File | None:
 
 def is_beside_brat_text(file: File) -> bool:
     """Whether the file has the annotations of a text beside it, or brat's settings."""
-    return file.path.name in _BRAT_SETTINGS or (file.suffix == BRAT_SUFFIX and _beside(file, ".txt").path.is_file())
+    return file.path.name in BRAT_SETTINGS or (file.suffix == BRAT_SUFFIX and _beside(file, ".txt").path.is_file())
 
 
 def _beside(file: File, suffix: str) -> File:

@@ -96,6 +96,9 @@ class EmbedStudent(Embed, Student[Any]):
     def unlabelled_items(self, file: File, line: int, texts: Texts) -> Iterator[Item]:
         return (Item(file, line, (text,)) for text in texts if text)
 
+    def as_unlabelled(self, item: Item) -> Iterator[Item]:
+        return self.unlabelled_items(item.file, item.line, item.texts)
+
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
         if not (training and self.settings.teacher):
             return super().examples(pretrained, items, training=training)

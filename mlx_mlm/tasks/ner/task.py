@@ -275,6 +275,9 @@ class Ner(Student[NerSettings]):
             if words := tuple(words_at(texts.text, bounds)):
                 yield Item(file, line, (" ".join(words),), Annotation([], words))
 
+    def as_unlabelled(self, item: Item) -> list[Item]:
+        return [item, *self.unlabelled_items(item.file, item.line, Text(item.texts[0]))]
+
     def soft_targets(
         self, teacher: "Ner", forward: Forward, items: Sequence[Item], examples: Sequence[Example]
     ) -> Iterator[np.ndarray]:

@@ -1,7 +1,7 @@
 """Pairs of entities from marked text, from offsets and from brat. An item's value is a :class:`Judged`."""
 
 import dataclasses
-import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,14 +23,13 @@ from mlx_mlm.tasks.ner.reading import TYPE_KEYS, marked_entities, trimmed, with_
 from mlx_mlm.tasks.relations import RelationPredictSettings, RelationSettings
 from mlx_mlm.tasks.relations.pairs import HOW_TO_MARK, UNTYPED, Document, Pair, parse_marked
 
-logger = logging.getLogger(__name__)
-
 NO_RELATION = "no_relation"
 _NONE_LABELS = LabelNames((NO_RELATION, "none", "NA", "other", "false", "negative", "unrelated", "O", "CPR:0"))
 # What data sets and annotation tools call the two entities of a relation.
 _ROLES = (
     *(("head_span", "child_span"), ("head", "tail"), ("head", "child"), ("subject", "object"), ("subj", "obj")),
-    *(("h", "t"), ("e1", "e2"), ("entity1", "entity2"), ("arg1", "arg2"), ("from_id", "to_id"), ("source", "target")),
+    *(("h", "t"), ("e1", "e2"), ("entity1", "entity2"), ("entity_1", "entity_2"), ("arg1", "arg2")),
+    *(("from_id", "to_id"), ("source", "target")),
 )
 _RELATION = ("relation", "type")
 
@@ -80,7 +79,7 @@ def _check(items: Items, given: str | None) -> None:
 def _counts(items: Sequence[Item], given: str | None) -> dict[str, int]:
     names = Counter(item.value.label for item in items)
     if unrelated := names.pop(None, 0):
-        names[given or none_label_among(list(names), None) or NO_RELATION] += unrelated
+        names[_label_of_unrelated(items, given)] += unrelated
     return dict(sorted(names.items()))
 
 
@@ -97,16 +96,19 @@ def none_label_among(labels: Sequence[str], given: str | None) -> str | None:
     return found[0] if found else "0" if set(labels) == {"0", "1"} else None
 
 
+def _label_of_unrelated(items: Sequence[Item], given: str | None) -> str:
+    """What the pairs are called for which a document lists no relation."""
+    # In a document, a relation that someone has drawn is a relation, even if it is called Other.
+    listed_pairs = sorted({item.value.label for item in items if item.value.source != "document"})
+    return given or none_label_among(listed_pairs, None) or NO_RELATION
+
+
 def labels_of(items: Sequence[Item], given: str | None) -> tuple[tuple[str, ...], str | None]:
     """The labels of the training data, and the one that means no relation."""
-    named = {item.value.label for item in items}
-    unrelated = NO_RELATION if given is None else given
-    if None in named and given is None:
-        # In a document, a relation that someone has drawn is a relation, even if it is called Other.
-        listed_pairs = sorted({item.value.label for item in items if item.value.source != "document"})
-        unrelated = none_label_among(listed_pairs, None) or NO_RELATION
+    has_unrelated = any(item.value.label is None for item in items)
+    unrelated = _label_of_unrelated(items, given) if has_unrelated else given
     labels = classes.labels_of([item._replace(value=item.value.label or unrelated) for item in items], classes.SINGLE)
-    return labels, none_label_among(labels, unrelated if None in named else given)
+    return labels, none_label_among(labels, unrelated)
 
 
 def _read(file: File, notes: Notes, settings: RelationSettings) -> Iterator[Item]:
@@ -120,7 +122,7 @@ def _read(file: File, notes: Notes, settings: RelationSettings) -> Iterator[Item
     is_marked = any(isinstance(value, str) and parse_marked(value) for own in columns.values() for value in own[:1])
     has_entities = not names.isdisjoint(SPANS)
     if is_marked or not (has_entities or _roles_among(names)):
-        return _from_marked(file, notes, settings)
+        return _from_marked(file, notes, settings, columns)
     table = _table(file, notes, settings)
     if roles := _roles_among(names):
         return _from_rows(table, roles, settings)
@@ -138,6 +140,12 @@ def _table(file: File, notes: Notes, settings: Options, *, tagged: bool = False)
 
 def _text_column(table: Table, settings: Options) -> Key:
     named = table.named("text", "--text-field", settings.text_field, TEXT)
+    words = [key[0] for key in table.columns if simplified(key[0]) in ("token", "tokens", "words")]
+    if words and (named is None or named[0] in words):
+        raise ReadError(
+            f'{table.file.name} has lists of words in "{printable(words[0])}", which are not read for relations. '
+            f"Join them, and give offsets in characters or mark the entities. {HOW_TO_MARK}"
+        )
     return named or table.only("text", "--text-field", table.free(is_prose))
 
 
@@ -151,8 +159,16 @@ def _texts(table: Table, key: Key) -> list[tuple[int, dict[str, Any], str]]:
     return [(line, record, table.exact_text(line, record, key)) for line, record in table]
 
 
-def _from_marked(file: File, notes: Notes, settings: RelationSettings) -> Iterator[Item]:
+def _from_marked(file: File, notes: Notes, settings: RelationSettings, columns: dict[Key, list[Any]]) -> Iterator[Item]:
+    sample = [value for own in columns.values() for value in own if isinstance(value, str)]
+    if sample and not file.optional and not any(map(parse_marked, sample)):
+        raise ReadError(
+            f"{file.name} has no marked entities, and no columns called head and tail, or entities and relations. "
+            f"Give it such columns; or mark the entities. {HOW_TO_MARK}"
+        )
     options = {name: getattr(settings, name, None) for name in declarations(LabelledOptions)}
+    if not settings.label_field:
+        options["label_field"] = next((key[0] for key in columns if simplified(".".join(key)) == _RELATION[0]), None)
     for item in classes.labelled_texts(file, notes, LabelledOptions.build(options), classes.SINGLE):
         if (pair := parse_marked(item.texts[0])) is None:
             raise item.error(f"this text does not mark two entities, and its file gives no offsets. {HOW_TO_MARK}")
@@ -187,11 +203,15 @@ def _in_role(file: File, line: int, record: dict[str, Any], text: str, role: str
     if not is_empty(parts["start"]):
         given = parts | {"text": given}
     elif isinstance(given, str) and given.strip():
-        if (count := text.count(given)) != 1:
+        words = re.escape(given := given.strip())
+        found = list(re.finditer(rf"(?<!\w){words}(?!\w)", text)) or list(re.finditer(words, text))
+        if len(found) != 1:
             raise file.error(
-                line, f'"{printable(given, 60)}" is in this text {count} times. Give {role}_start and {role}_end.'
+                line, f'"{printable(given, 60)}" is in this text {len(found)} times. Give {role}_start and {role}_end.'
             )
-        given = parts | {"start": text.index(given), "end": text.index(given) + len(given), "text": given}
+        given = parts | {"start": found[0].start(), "end": found[0].end(), "text": given}
+    elif is_empty(given):
+        raise file.error(line, f'"{role}" is empty, and a relation needs two entities. Fill it in, or remove the row.')
     return _entity(file, line, given)
 
 
@@ -204,7 +224,7 @@ def _row_pairs(table: Table, roles: tuple[str, str], settings: Options) -> Itera
     """None for a row with no text."""
     file = table.file
     for key in list(table.columns):
-        if simplified(key[0]).partition(" ")[0] in roles:
+        if f"{simplified(key[0])} ".startswith(tuple(f"{simplified(role)} " for role in roles)):
             table.choose("entities", key)
     texts = _texts(table, _text_column(table, settings))
     rows = [
