@@ -273,7 +273,7 @@ class Merge(_Reading, total=False):
 class Export(_Reading, total=False):
     revision: str | None
     subfolder: str | None
-    to: Literal["onnx", "gguf", "coreml"]
+    to: Literal["onnx", "gguf", "coreml"] | None
     quantize: Literal[8] | None
     data: PathLike | Sequence[PathLike]
     overwrite: bool

@@ -1,9 +1,10 @@
 """``export``: the table of formats, and the settings. ``--help`` reads this file, so it imports nothing heavy."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import setting
+from mlx_mlm.common.settings import PathLike, setting
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.pretrained.model_names import LocationSettings
 
@@ -13,6 +14,7 @@ FORMATS = {
     "gguf": "mlx_mlm.exporting.to_gguf:Gguf",
     "coreml": "mlx_mlm.exporting.to_coreml:CoreMl",
 }
+_SUFFIXES = {".gguf": "gguf", ".mlpackage": "coreml"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +23,11 @@ class ExportSettings(LocationSettings, ReadOptions):
 
     main = ("to", "quantize", "data", "overwrite")
 
-    to: str = setting("onnx", "The format to write.", choices=tuple(FORMATS))
+    to: str | None = setting(
+        None,
+        "The format to write. Default: gguf or coreml if DEST ends in .gguf or .mlpackage, else onnx.",
+        choices=tuple(FORMATS),
+    )
     quantize: int | None = setting(None, "Store the matrices in 8 bits.", choices=(8,), metavar="8")
     data: tuple[str, ...] = setting(
         (),
@@ -34,10 +40,14 @@ class ExportSettings(LocationSettings, ReadOptions):
         None, "Core ML: the longest input, in tokens. Default: the model's own, but at most 512.", minimum=8
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.max_seq_length and self.to != "coreml":
+    def format_for(self, dest: PathLike) -> str:
+        """The format to write, if the other settings suit it."""
+        name = self.to or _SUFFIXES.get(Path(dest).suffix.lower(), "onnx")
+        if self.max_seq_length and name != "coreml":
             raise MlxMlmError("Only Core ML has fixed lengths. Leave out --max-seq-length, or give --to coreml.")
+        if self.quantize and name == "coreml":
+            raise MlxMlmError("Core ML is exported in float16 only. Leave out --quantize.")
+        return name
 
 
 def described(measure: str, agreement: float) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlx_mlm.exporting import ExportSettings
 from mlx_mlm.exporting.source import Source
+from mlx_mlm.models.config import EncoderConfig
 
 # One sample's outputs, without padding or a batch axis, under the names that ``graph.describe`` gives them.
 Outputs = Mapping[str, np.ndarray]
@@ -45,6 +46,11 @@ class Format(ABC):
     def __init__(self, source: Source, settings: ExportSettings) -> None:
         """A subclass raises MlxMlmError here for what it cannot express. It may replace ``source``."""
         self.source, self.settings = source, settings
+
+    @staticmethod
+    @abstractmethod
+    def require_family(config: EncoderConfig, name: str) -> None:
+        """Raise MlxMlmError unless the format has this architecture. The weights have not been downloaded yet."""
 
     @staticmethod
     def is_ours(path: Path) -> bool:

@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import declarations
+from mlx_mlm.data.files import File, Notes
 from mlx_mlm.data.general import SAMPLE
 from mlx_mlm.data.labelled.examples import Piece, Row
 from mlx_mlm.data.labelled.reading import read_files
+from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.data.records import read_texts
 from mlx_mlm.data.sources import held_out_files, open_source
 from mlx_mlm.exporting import ExportSettings
@@ -18,7 +21,11 @@ from mlx_mlm.exporting.base import Outputs, Sample
 from mlx_mlm.exporting.source import Kind, Source
 from mlx_mlm.inference.embed import embed
 from mlx_mlm.inference.forward import finite
+from mlx_mlm.inference.inputs import Texts
 from mlx_mlm.objectives.pooling import Pooled, row_inputs
+from mlx_mlm.tasks import PredictSettings
+from mlx_mlm.tasks.base import Finetuning
+from mlx_mlm.tasks.finetuned import own_task
 
 MASK_EVERY = 7  # tokens, which is about BERT's rate in training
 _MAX_CHARACTERS_PER_TOKEN = 50
@@ -30,32 +37,50 @@ class Comparison(NamedTuple):
     error: float  # the largest of any text, relative to the size of our outputs
 
 
-def read_check_texts(settings: ExportSettings, count: int) -> list[str]:
-    """The first texts of each source of ``--data``, or the built-in ones."""
+def read_check_texts(source: Source, settings: ExportSettings, count: int) -> list[Texts]:
+    """The first texts or pairs of each source of ``--data``, or the built-in texts."""
     if not settings.data:
-        return SAMPLE.read_text("utf-8").splitlines()[:count]
-    texts: list[str] = []
+        return [(line,) for line in SAMPLE.read_text("utf-8").splitlines()[:count]]
+
+    def read(file: File, notes: Notes) -> Iterable[Texts]:
+        pairs = _pairs_in(file, source, settings, count) if source.reads_pairs and not settings.text_field else []
+        return pairs or ((text,) for text in read_texts([file], settings, notes))
+
+    inputs: list[Texts] = []
     for name in settings.data:
-        with open_source(name) as source:
-            files, shown = held_out_files(source, () if source.is_pattern else ("test", "valid"))
-            found = read_files(files, shown, lambda file, notes: read_texts([file], settings, notes), "is no text")
-            with closing(found):  # type: ignore[type-var]
-                texts += itertools.islice(found, max(1, count // len(settings.data)))
-    return texts
+        with open_source(name) as opened:
+            files, shown = held_out_files(opened, () if opened.is_pattern else ("test", "valid"))
+            with closing(read_files(files, shown, read, "is no text")) as found:  # type: ignore[type-var]
+                inputs += itertools.islice(found, max(1, count // len(settings.data)))
+    return inputs
 
 
-def samples_of(source: Source, texts: Sequence[str], max_length: int) -> list[Sample]:
-    """One for each text. The last holds all the texts, so that long distances are checked too."""
-    backend, prompt = source.tokenizer.backend, source.recipe.prompt()
+def _pairs_in(file: File, source: Source, settings: ExportSettings, count: int) -> list[Texts]:
+    """The first pairs that ``predict`` would read. There are none if it finds none, as in plain text."""
+    spec = own_task(source.pretrained)
+    task = spec.load() if spec else None
+    assert task and issubclass(task, Finetuning)
+    options = PredictSettings(**{name: getattr(settings, name) for name in declarations(ReadOptions)})
+    with suppress(MlxMlmError):
+        found = (each.texts for each in itertools.islice(task.read_inputs(file, Notes(), options), count))
+        return [texts for texts in found if len(texts) == 2 and all(map(str.strip, texts))]
+    return []
+
+
+def samples_of(source: Source, given: Sequence[Texts], max_length: int) -> list[Sample]:
+    """One for each text or pair. The last holds all the texts, so that long distances are checked too."""
+    backend, prompt, paired = source.tokenizer.backend, source.recipe.prompt(), source.reads_pairs
     length = min(max_length, source.tokenizer.conventions.max_length or max_length)
-    paired = source.kind in (Kind.RERANKER, Kind.QA)
     room = (length - backend.num_special_tokens_to_add(paired)) // (1 + paired)
-    texts = [*texts[:-1], " ".join(text[: _MAX_CHARACTERS_PER_TOKEN * room] for text in reversed(texts))]
+    if paired:  # A text with itself gets a high score, and with another a low one.
+        given = [
+            texts if len(texts) == 2 else (*texts, given[index - index % 2][0]) for index, texts in enumerate(given)
+        ]
+    sides = zip(*reversed(given), strict=True)
+    joined = tuple(" ".join(text[: _MAX_CHARACTERS_PER_TOKEN * room] for text in side) for side in sides)
     samples = []
-    for index, text in enumerate(texts):
-        inputs = [_cut(source, prompt + text, room)]
-        if paired:  # A text with itself gets a high score, and with another a low one.
-            inputs.append(_cut(source, texts[index - index % 2], room))
+    for index, (first, *rest) in enumerate([*given[:-1], joined]):
+        inputs = [_cut(source, text, room) for text in (prompt + first, *rest)]
         encoding = backend.encode(inputs[0], inputs[1] if paired else None)
         ids = np.array(encoding.ids)
         types = np.array(encoding.type_ids) if source.takes_types else np.zeros_like(ids)

@@ -18,7 +18,10 @@ from mlx_mlm.exporting.base import Format, NotChecked, Written
 from mlx_mlm.exporting.check import Check, read_check_texts, samples_of
 from mlx_mlm.exporting.source import Source
 from mlx_mlm.keywords import Unpack
+from mlx_mlm.models.config import Ability
 from mlx_mlm.ops import device
+from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.loading import config_of
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +59,16 @@ def export(model: PathLike, dest: PathLike, **options: Unpack[keywords.Export]) 
     The options are the flags of ``mlx-mlm export``, with underscores. An export that disagrees is not kept.
     """
     settings = ExportSettings.build(options)
-    kind, name = _format_named(settings.to), settings.locate(os.fspath(model))
+    kind, name = _format_named(settings.format_for(dest)), settings.locate(os.fspath(model))
     if settings.data:
         check_sources(settings.data)
     with _writing(kind, dest, name, settings) as (path, place), device.working_memory():
+        config, _ = config_of(name)
+        require(Ability.TAKES_HEADS, config.model_type, name, "Only encoders can be exported.")
+        kind.require_family(config, name)
         target = kind(Source.load(name), settings)
-        samples = samples_of(target.source, read_check_texts(settings, target.max_texts), target.max_length)
+        inputs = read_check_texts(target.source, settings, target.max_texts)
+        samples = samples_of(target.source, inputs, target.max_length)
         check = Check(target.source, samples)
         log.info("Writing %s, and checking it.", path)
         files, measure, reason = [], None, None

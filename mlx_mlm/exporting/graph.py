@@ -11,7 +11,14 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.exporting.source import Kind, Source, Weights
-from mlx_mlm.models.config import BertConfig, DebertaConfig, ModernBertConfig, MPNetConfig, RotaryBertConfig
+from mlx_mlm.models.config import (
+    BertConfig,
+    DebertaConfig,
+    EncoderConfig,
+    ModernBertConfig,
+    MPNetConfig,
+    RotaryBertConfig,
+)
 from mlx_mlm.models.deberta import distance_rows
 from mlx_mlm.models.layers import LayerNorm
 from mlx_mlm.ops.activation import SYNONYMS
@@ -280,10 +287,10 @@ def _embedding(graph: _Graph, states: Value) -> Output:
     return Output(builder.split(x, [width, whole - width])[0] if width < whole else x, False, width)
 
 
-def require_description(source: Source) -> None:
+def require_description(config: EncoderConfig, name: str) -> None:
     """Refuse an architecture that is not described here."""
-    if type(source.config) not in ENCODERS:
-        raise MlxMlmError(f"{source.name} is a {source.config.model_type} model, which cannot be exported yet.")
+    if type(config) not in ENCODERS:
+        raise MlxMlmError(f"{name} is a {config.model_type} model, which cannot be exported yet.")
 
 
 def describe(builder: Builder, source: Source, *, residual_scale: float = 1.0) -> dict[str, Output]:

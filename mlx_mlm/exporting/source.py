@@ -14,15 +14,15 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.common.settings import PAIR_TASK, RELATIONS_KEY
 from mlx_mlm.inference.forward import finite
-from mlx_mlm.models.config import Ability, EncoderConfig
+from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.models.layers import Linear, MaskedLM, MatrixModule
 from mlx_mlm.ops.matrices import dense
 from mlx_mlm.pretrained.config_files import CONFIG, config_json
 from mlx_mlm.pretrained.cross_encoder import cross_encoder_files
 from mlx_mlm.pretrained.families import base as heads
-from mlx_mlm.pretrained.families import require
-from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
+from mlx_mlm.pretrained.loading import Pretrained, load_for
 from mlx_mlm.pretrained.sentence_files import SentenceFiles, replace_files
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.sharing import shareable_keys
@@ -51,6 +51,7 @@ _KINDS = {
     heads.ENCODER: Kind.EMBEDDER,
     heads.DISCRIMINATOR: Kind.EMBEDDER,  # Its head is only for pre-training.
 }
+_PAIR_TASKS = (PAIR_TASK, "mnli", "mrpc", "qnli", "qqp", "rte", "stsb", "wnli")  # The others are GLUE's.
 
 
 class Weights(NamedTuple):
@@ -73,7 +74,6 @@ class Source:
 
     @classmethod
     def load(cls, name: str) -> "Source":
-        require(Ability.TAKES_HEADS, config_of(name)[0].model_type, name, "Only encoders can be exported.")
         pretrained = load_for(name, None, mapped=True)
         kind = _KINDS.get(pretrained.task)
         if kind is None:
@@ -110,6 +110,25 @@ class Source:
     def pools(self) -> bool:
         """Whether an embedder's vector can be computed from ids alone. It cannot if the pooling skips a prompt."""
         return self.kind is Kind.EMBEDDER and (self.recipe.include_prompt or not any(self.recipe.prompts.values()))
+
+    @property
+    def relates_entities(self) -> bool:
+        """Whether it is a classifier of one text in which two entities are marked."""
+        return self.kind is Kind.CLASSIFIER and RELATIONS_KEY in self.pretrained.config_keys
+
+    @property
+    def reads_pairs(self) -> bool:
+        """Whether an input is two texts. Of a classifier, only the config can say so."""
+        if self.kind is not Kind.CLASSIFIER or self.relates_entities:
+            return self.kind in (Kind.RERANKER, Kind.QA)
+        is_nli = "entailment" in map(str.lower, self.pretrained.labels)
+        return is_nli or self.pretrained.config_keys.get("finetuning_task") in _PAIR_TASKS
+
+    @property
+    def has_single_words(self) -> bool:
+        """Whether an added token matches only as a whole word, as those of ``tokenizer extend`` do in WordPiece."""
+        added = self.tokenizer.backend.get_added_tokens_decoder().values()
+        return any(token.single_word and not token.special for token in added)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

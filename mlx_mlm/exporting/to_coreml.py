@@ -14,11 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.exporting import ExportSettings
+from mlx_mlm.exporting import ExportSettings, swift
 from mlx_mlm.exporting.base import Format, NotChecked, Outputs, Sample, Written
 from mlx_mlm.exporting.graph import Output, describe
-from mlx_mlm.exporting.source import Kind, Source
-from mlx_mlm.models.config import BertConfig, ModernBertConfig, MPNetConfig, RotaryBertConfig
+from mlx_mlm.exporting.source import Source
+from mlx_mlm.exporting.swift import INPUT
+from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig, MPNetConfig, RotaryBertConfig
+from mlx_mlm.pretrained.tokenizer_files import TOKENIZER_CONFIG
 
 # On import it warns about each framework that it could convert from, and on Linux about each part that needs a Mac.
 logging.getLogger("coremltools").setLevel(logging.ERROR)
@@ -31,7 +33,6 @@ from mlx_mlm.exporting.coreml_graph import CoreMlBuilder  # noqa: E402
 
 TOLERANCE = 0.1  # for vectors, a cosine of 0.995
 PACKAGE = "model.mlpackage"
-INPUT = "input_ids"
 SHORTEST, DEFAULT_LONGEST = 32, 512  # The Neural Engine pads the last axis to 32 numbers anyway.
 # ModernBERT-base's residual stream reaches 41,000, and float16 ends at 65,504. A power of two adds no rounding.
 RESIDUAL_SCALE = 1 / 8
@@ -42,15 +43,8 @@ _TARGET = ct.target.iOS16
 class CoreMl(Format):
     def __init__(self, source: Source, settings: ExportSettings) -> None:
         super().__init__(source, settings)
-        if importlib.util.find_spec("coremltools.libmilstoragepython") is None:
-            raise MlxMlmError(
-                "coremltools has no wheel for this Python or this processor, and without one it cannot write weights. "
-                "Use Python 3.13 or older, on a Mac or on x86-64 Linux."
-            )
-        if settings.quantize:
-            raise MlxMlmError("Core ML is exported in float16 only. Leave out --quantize.")
         if reason := _inexpressible(source):
-            raise MlxMlmError(f"{source.name} cannot be exported to Core ML: {reason}. Use --to onnx.")
+            raise _refusal(source.name, reason)
         limit = source.config.max_length
         longest = settings.max_seq_length or min(DEFAULT_LONGEST, source.tokenizer.conventions.max_length or limit)
         if longest > limit:
@@ -60,7 +54,18 @@ class CoreMl(Format):
         self.outputs: dict[str, Output] = {}
         self.package = PACKAGE  # its path within DEST
 
+    @staticmethod
+    def require_family(config: EncoderConfig, name: str) -> None:
+        if importlib.util.find_spec("coremltools.libmilstoragepython") is None:
+            raise MlxMlmError(
+                "coremltools has no wheel for this Python or this processor, and without one it cannot write weights. "
+                "Use Python 3.13 or older, on a Mac or on x86-64 Linux."
+            )
+        if type(config) not in _CONFIGS:
+            raise _refusal(name, f"mlx-mlm cannot write the attention of a {config.model_type} model for it")
+
     def write(self, place: Path) -> list[Written]:
+        swift.warn_of_other_tokens(self.source)
         if place.parent.suffix == ".mlpackage":  # That is DEST, so DEST itself is to be the package.
             self.package = "."
         shapes = [(1, length) for length in self.lengths]
@@ -80,7 +85,7 @@ class CoreMl(Format):
             model.input_description[INPUT] = f"Token ids, padded on the right with {self.source.tokenizer.pad_id}."
             model.save(str(saved))
             shutil.copytree(saved, place / self.package, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        self.source.write_side_files(place)
+        self.source.write_side_files(place, {TOKENIZER_CONFIG: swift.tokenizer_keys(self.source)})
         return [Written(place / self.package, TOLERANCE)]
 
     def _program(self) -> Program:
@@ -109,35 +114,8 @@ class CoreMl(Format):
                 }
 
     def usage(self, dest: Path) -> str:
-        source, tokenizer = self.source, self.source.tokenizer
-        texts = {Kind.MASKED_LM: f"A {tokenizer.special_tokens['mask_token']}.", Kind.RERANKER: "A query"}
-        text = source.recipe.prompt() + (texts | {Kind.QA: "A question?"}).get(source.kind, "A text.")
-        encoding = [f"var ids = tokenizer.encode(text: {_swift_string(text)})"]
-        if source.kind in (Kind.RERANKER, Kind.QA):
-            between = tokenizer.pair_ids[len(tokenizer.prefix) + 1 + len(tokenizer.suffix) : -1 - len(tokenizer.suffix)]
-            encoding += [f"ids += {between}"] if between else []
-            encoding += [f'ids += tokenizer.encode(text: "A passage.").dropFirst({len(tokenizer.prefix)})']
-        package = "folder" if self.package == "." else f'folder.appending(path: "{PACKAGE}")'
-        shown = ["sentence_embedding"] if source.pools else self.outputs
-        return "\n".join(
-            [
-                "import CoreML",
-                "import Tokenizers  // from the package swift-transformers",
-                "",
-                f"let folder = URL(filePath: {_swift_string(str(dest))})",
-                "let tokenizer = try await AutoTokenizer.from(modelFolder: folder)",
-                f"let compiled = try await MLModel.compileModel(at: {package})",
-                "let model = try MLModel(contentsOf: compiled)",
-                *encoding,
-                f"let lengths = {self.lengths}",
-                'guard let length = lengths.first(where: { $0 >= ids.count }) else { fatalError("Too many tokens") }',
-                f"ids += Array(repeating: {tokenizer.pad_id}, count: length - ids.count)",
-                "let input = MLMultiArray(MLShapedArray(scalars: ids.map { Int32($0) }, shape: [1, length]))",
-                f'let features = try MLDictionaryFeatureProvider(dictionary: ["{INPUT}": input])',
-                "let output = try await model.prediction(from: features)",
-                *(f'print(output.featureValue(for: "{name}")!.multiArrayValue!)' for name in shown),
-            ]
-        )
+        shown = ["sentence_embedding"] if self.source.pools else list(self.outputs)
+        return swift.usage(self.source, dest, self.package, self.lengths, shown)
 
 
 @contextmanager
@@ -152,10 +130,12 @@ def in_core_ml(path: Path) -> Iterator[ct.models.MLModel]:
         yield model
 
 
+def _refusal(name: str, reason: str) -> MlxMlmError:
+    return MlxMlmError(f"{name} cannot be exported to Core ML: {reason}. Use --to onnx.")
+
+
 def _inexpressible(source: Source) -> str | None:
     tokenizer = source.tokenizer
-    if type(source.config) not in _CONFIGS:
-        return f"mlx-mlm cannot write the attention of a {source.config.model_type} model for it"
     if tokenizer.pad_id in (*tokenizer.pair_ids, tokenizer.unk_id):
         return "the package finds padding by its id, and this tokenizer uses that id in texts too"
     if source.takes_types:
@@ -174,8 +154,3 @@ def _inexpressible(source: Source) -> str | None:
 def _scratch_package() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder) / PACKAGE
-
-
-def _swift_string(text: str) -> str:
-    escaped = (c if c.isprintable() and c not in '"\\' else f"\\u{{{ord(c):x}}}" for c in text)
-    return f'"{"".join(escaped)}"'

@@ -14,12 +14,12 @@ import numpy as np
 from gguf import GGMLQuantizationType, PoolingType
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import PAIR_TASK
 from mlx_mlm.exporting import ExportSettings, llama_cpp
 from mlx_mlm.exporting.base import Format, NotChecked, Outputs, Sample, Written
+from mlx_mlm.exporting.example import example_texts
 from mlx_mlm.exporting.gguf_tokenizer import Inexpressible, Keys, tokenizer_keys
 from mlx_mlm.exporting.source import Kind, Source
-from mlx_mlm.models.config import BertConfig, ModernBertConfig, RotaryBertConfig
+from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig, RotaryBertConfig
 from mlx_mlm.ops.activation import SYNONYMS
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,6 @@ _WRITER_KEY = "mlx_mlm.exported"
 _Q8_BLOCK = 32
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _CASED_TEXT = "The café"
-_PAIR_TASKS = (PAIR_TASK, "mnli", "mrpc", "qnli", "qqp", "rte", "stsb", "wnli")  # The others are GLUE's.
 # llama.cpp's names for modules, and ours. A model need not have them all.
 _OUTSIDE_LAYERS = {
     "token_embd": "embeddings.tokens",
@@ -130,7 +129,7 @@ def _classifier_keys(source: Source, architecture: Architecture) -> Keys:
     config, labels = source.model.classifier.config, source.pretrained.labels
     if architecture.head is None:
         raise Inexpressible(f"it is a {source.kind.value}, and llama.cpp's {architecture.name} has no head")
-    if _reads_pairs(source) and _pairs_have_types(source):
+    if source.reads_pairs and _pairs_have_types(source):
         raise Inexpressible("it tells the texts of a pair apart by their token types, and llama.cpp sets them all to 0")
     activation = SYNONYMS.get(config.activation, config.activation).replace("gelu_new", "gelu")
     if (config.pooling, activation) != architecture.head:
@@ -144,10 +143,8 @@ def _classifier_keys(source: Source, architecture: Architecture) -> Keys:
     return {"pooling_type": int(PoolingType.RANK), "classifier.output_labels": list(labels)}
 
 
-def _reads_pairs(source: Source) -> bool:
-    """As far as its config says."""
-    is_nli = "entailment" in map(str.lower, source.pretrained.labels)
-    return source.kind is Kind.RERANKER or is_nli or source.pretrained.config_keys.get("finetuning_task") in _PAIR_TASKS
+def _refusal(name: str, reason: object) -> MlxMlmError:
+    return MlxMlmError(f"{name} cannot be exported to GGUF: {reason}. Use --to onnx.")
 
 
 def _pairs_have_types(source: Source) -> bool:
@@ -164,16 +161,19 @@ class Gguf(Format):
             self.architecture, self.keys = self._described()
             self._check_case()
         except Inexpressible as reason:
-            raise MlxMlmError(f"{source.name} cannot be exported to GGUF: {reason}. Use --to onnx.") from None
+            raise _refusal(source.name, reason) from None
         if source.kind is Kind.MASKED_LM:
             log.warning("llama.cpp cannot fill masks, so the file will hold only the encoder, and give embeddings.")
         if source.kind is Kind.CLASSIFIER and _pairs_have_types(source):
             log.warning("llama.cpp has no token types, so this classifier will be right only for single texts there.")
 
+    @staticmethod
+    def require_family(config: EncoderConfig, name: str) -> None:
+        if type(config) not in _ARCHITECTURES:
+            raise _refusal(name, f"llama.cpp has no {config.model_type} model")
+
     def _described(self) -> tuple[Architecture, Keys]:
         source, config = self.source, self.source.config
-        if type(config) not in _ARCHITECTURES:
-            raise Inexpressible(f"llama.cpp has no {config.model_type} model")
         if source.kind in (Kind.TAGGER, Kind.QA):
             raise Inexpressible(f"it is a {source.kind.value}, and llama.cpp has no head that scores each token")
         architecture = _ARCHITECTURES[type(config)](source)
@@ -263,17 +263,23 @@ class Gguf(Format):
         with llama_cpp.serving(self._command(path, max(len(sample.ids) for sample in samples))) as server:
             if source.kind is Kind.RERANKER:
                 return [{"logits": np.array([server.score(*sample.texts)], float)} for sample in samples]
-            rows = [server.vector(sample.texts[0], normalize=source.recipe.normalize) for sample in samples]
+            rows = [server.vector(self._as_one_text(sample), normalize=source.recipe.normalize) for sample in samples]
         if source.kind is Kind.CLASSIFIER:
             return [{"logits": np.array(row[: len(source.pretrained.labels)], float)} for row in rows]
         return [{"sentence_embedding": np.array(row[: source.recipe.truncate_dim], float)} for row in rows]
+
+    def _as_one_text(self, sample: Sample) -> str:
+        """The special tokens between the texts of a pair are written out."""
+        tokenizer = self.source.tokenizer
+        end = str(tokenizer.backend.id_to_token(tokenizer.suffix[0]))
+        separator: str = end * (1 + self.keys["tokenizer.ggml.add_sep_token"])
+        return separator.join(sample.texts)
 
     def _compare_ids(self, path: Path, samples: Sequence[Sample]) -> None:
         """The samples go in as one text, with their special tokens written out between them."""
         tokenizer = self.source.tokenizer
         start, end = (str(tokenizer.backend.id_to_token(index)) for index in tokenizer.prefix + tokenizer.suffix)
-        within_pair = end * (1 + self.keys["tokenizer.ggml.add_sep_token"])
-        theirs = llama_cpp.token_ids(path, (end + start).join(within_pair.join(sample.texts) for sample in samples))
+        theirs = llama_cpp.token_ids(path, (end + start).join(map(self._as_one_text, samples)))
         ours = np.concatenate([sample.ids for sample in samples]).tolist()
         if ours == theirs:
             return
@@ -291,13 +297,13 @@ class Gguf(Format):
 
     def usage(self, dest: Path) -> str:
         source, recipe = self.source, self.source.recipe
+        texts = example_texts(source)
         if source.kind is Kind.CLASSIFIER:  # The server has no route for labels.
-            text = "One text.\\tAnother." if _reads_pairs(source) else "A text."
-            return shlex.join(["llama-embedding", "-m", str(dest), "--embd-normalize", "-1", "-p", text])
-        body: Keys = {"input": recipe.prompt() + "A text."} | ({} if recipe.normalize else {"embd_normalize": -1})
+            return shlex.join(["llama-embedding", "-m", str(dest), "--embd-normalize", "-1", "-p", "\\t".join(texts)])
+        body: Keys = {"input": texts[0]} | ({} if recipe.normalize else {"embd_normalize": -1})
         route = "embeddings"
         if source.kind is Kind.RERANKER:
-            route, body = "rerank", {"query": recipe.prompt() + "A query", "documents": ["A passage."]}
+            route, body = "rerank", {"query": texts[0], "documents": texts[1:]}
         lines = [
             shlex.join(self._command(dest, self.length)),
             "# Then, in another terminal:",

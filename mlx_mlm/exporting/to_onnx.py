@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mlx_mlm.exporting import ExportSettings, javascript
+from mlx_mlm.exporting import javascript
 from mlx_mlm.exporting.base import Format, NotChecked, Outputs, Sample, Written
 from mlx_mlm.exporting.graph import describe, require_description
 from mlx_mlm.exporting.onnx_graph import AXES, OnnxBuilder
 from mlx_mlm.exporting.onnx_int8 import Int8Builder
-from mlx_mlm.exporting.source import Source
 from mlx_mlm.inference.inputs import chunks
+from mlx_mlm.models.config import EncoderConfig
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.tokenizer_files import TOKENIZER_CONFIG
 
@@ -24,11 +24,12 @@ BATCH = 2  # texts at a time in the check, so that one of them is padded
 
 
 class Onnx(Format):
-    def __init__(self, source: Source, settings: ExportSettings) -> None:
-        super().__init__(source, settings)
-        require_description(source)
+    @staticmethod
+    def require_family(config: EncoderConfig, name: str) -> None:
+        require_description(config, name)
 
     def write(self, place: Path) -> list[Written]:
+        javascript.warn_of_other_tokens(self.source)
         folder = place / "onnx"
         folder.mkdir()
         written = [Written(self._save(OnnxBuilder(), folder / "model.onnx"), FLOAT_TOLERANCE)]

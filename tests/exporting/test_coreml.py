@@ -12,6 +12,7 @@ from click.testing import CliRunner
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
+from tests.support.checkpoints import read_json
 from tests.support.exports import TEXTS, with_head
 from tests.support.sentences import make_embedder, their_vectors
 from tests.support.tiny import make_tiny
@@ -38,7 +39,7 @@ def predict(package, tokenizer, *texts):
 
 def assert_as_transformers(model, package, folder, *, pairs=False):
     """A text with much padding, and one that is far longer than the tiny ModernBERT's window."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for texts in [(text, TEXTS[0]) if pairs else (text,) for text in TEXTS[1:3]]:
         with torch.no_grad():
             expected = model(**tokenizer(*texts, truncation=True, return_tensors="pt"))
@@ -55,6 +56,14 @@ def assert_as_transformers(model, package, folder, *, pairs=False):
 def test_a_masked_lm_gives_the_logits_of_transformers(tiny_of, family, tmp_path):
     model = transformers.AutoModelForMaskedLM.from_pretrained(tiny_of(family)).eval()
     assert_as_transformers(model, export(tiny_of(family), tmp_path), tmp_path, pairs=family != "albert")
+
+    # swift-transformers chooses its algorithm by these names, and stops the app if that is not the file's.
+    algorithms = {"BertTokenizer": "WordPiece", "XLMRobertaTokenizer": "Unigram", "PreTrainedTokenizerFast": "BPE"}
+    named = read_json(tmp_path / "tokenizer_config.json")["tokenizer_class"]
+    assert algorithms[named] == read_json(tmp_path / "tokenizer.json")["model"]["type"]
+    exported = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    own = transformers.AutoTokenizer.from_pretrained(tiny_of(family))
+    assert exported("It is.", "The Cat.").input_ids == own("It is.", "The Cat.").input_ids
 
 
 @pytest.mark.parametrize(("family", "head"), [("bert", "reranker"), ("bert", "qa"), ("distilbert", "tagger")])
@@ -86,9 +95,7 @@ def test_activations_beyond_the_range_of_float16_do_not_overflow(tmp_path):
 
 def test_the_package_is_laid_out_for_the_neural_engine(tiny_modernbert, tmp_path):
     dest = tmp_path / 'My "$HOME".mlpackage'
-    done = CliRunner().invoke(
-        main, ["export", str(tiny_modernbert), str(dest), "--to", "coreml", "--max-seq-length", "200"]
-    )
+    done = CliRunner().invoke(main, ["export", str(tiny_modernbert), str(dest), "--max-seq-length", "200"])
     assert done.exit_code == 0 and ("not checked" in done.output) != ON_MAC
     assert r"My \u{22}$HOME\u{22}.mlpackage" in done.output and "[32, 64, 128, 200]" in done.output
     package = Package(dest)

@@ -14,12 +14,14 @@ import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
 from mlx_mlm.exporting.onnx_graph import OnnxBuilder
+from mlx_mlm.exporting.to_onnx import Onnx
 from mlx_mlm.pretrained.loading import load
 from mlx_mlm.pretrained.matrices import add_adapters, quantize_model, targeted
 from mlx_mlm.pretrained.saving import save
 from tests.support.checkpoints import IDS, copy, edit_json, read_json, their_logits
 from tests.support.corpus import lines
 from tests.support.exports import run_onnx, with_head
+from tests.support.finetuned import write_jsonl
 from tests.support.sentences import make_embedder
 from tests.support.t5 import make_t5
 
@@ -91,10 +93,50 @@ def test_without_the_runtime_it_says_that_it_did_not_check(tiny_bert, data, tmp_
     assert (result.checked, result.agreement) == (False, None) and (tmp_path / "onnx" / "model.onnx").is_file()
 
 
-def test_without_the_extra_it_says_what_to_install(tiny_bert, tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "mlx_mlm.exporting.to_onnx", raising=False)
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    assert "pip install 'mlx-mlm[onnx]'" in run(tiny_bert, tmp_path / "out").stderr
+@pytest.mark.parametrize(("extra", "library"), [("onnx", "onnx"), ("gguf", "gguf"), ("coreml", "coremltools")])
+def test_without_the_extra_it_says_what_to_install(extra, library, tiny_bert, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, f"mlx_mlm.exporting.to_{extra}", raising=False)
+    monkeypatch.setitem(sys.modules, library, None)
+    assert f"pip install 'mlx-mlm[{extra}]'" in run(tiny_bert, tmp_path / "out", "--to", extra).stderr
+
+
+@pytest.mark.parametrize(
+    ("head", "config", "columns"),
+    [
+        ("reranker", {}, ("query", "passage")),
+        ("qa", {}, ("question", "context")),
+        ("classifier", {"finetuning_task": "mnli"}, ("premise", "hypothesis")),
+    ],
+)
+def test_a_model_of_pairs_is_checked_on_the_pairs_of_its_data(head, config, columns, tiny_bert, tmp_path, monkeypatch):
+    with_head(tiny_bert, head, tmp_path / "model")
+    edit_json(tmp_path / "model" / "config.json", **config)
+    pairs = [(f"Is it {number} days?", f"The cat sat for {number} days.") for number in range(3)]
+    data = write_jsonl(tmp_path / "pairs.jsonl", [dict(zip(columns, pair, strict=True)) for pair in pairs])
+    seen, original = [], Onnx.run
+    monkeypatch.setattr(Onnx, "run", lambda self, path, samples: seen.extend(samples) or original(self, path, samples))
+    assert mlx_mlm.export(tmp_path / "model", tmp_path / "out", data=data).checked
+    assert [sample.texts for sample in seen[:2]] == pairs[:2] and all(sample.types.any() for sample in seen)
+
+
+@pytest.mark.parametrize("dest", ["model.gguf", "model.mlpackage"])
+def test_a_family_is_refused_from_its_config_and_the_suffix_names_the_format(dest, tiny_of, tmp_path):
+    if dest.endswith("mlpackage"):
+        pytest.importorskip("coremltools.libmilstoragepython")
+    model = copy(tiny_of("deberta-v2"), tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"never read")
+    message = run(model, tmp_path / dest).stderr
+    assert f"cannot be exported to {'GGUF' if dest.endswith('gguf') else 'Core ML'}" in message
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_it_warns_if_javascript_would_find_added_words_inside_others(tiny_bert, data, tmp_path, caplog):
+    mlx_mlm.export(tiny_bert, tmp_path / "plain", data=data)
+    assert "transformers.js" not in caplog.text
+    (tmp_path / "texts.txt").write_text("".join(f"The tumour is {number}.\n" for number in range(30)))
+    mlx_mlm.extend_tokenizer(tmp_path / "texts.txt", model=tiny_bert, output=tmp_path / "model", add=1)
+    assert mlx_mlm.export(tmp_path / "model", tmp_path / "out", data=tmp_path / "texts.txt").checked
+    assert "transformers.js also finds them inside longer words" in caplog.text
 
 
 def test_refusals_leave_nothing(tiny_bert, tmp_path):

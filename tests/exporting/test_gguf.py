@@ -18,12 +18,14 @@ import transformers
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.exporting import llama_cpp, to_gguf
+from tests.support.checkpoints import edit_json
 from tests.support.corpus import lines
 from tests.support.exports import TEXTS, with_head
 from tests.support.sentences import make_embedder, their_vectors
 from tests.support.tiny import make_tiny
 
 INSTALLED = Path(__file__).parents[2] / ".venv" / "llama.cpp" / "bin"  # by .ci/run
+TEXT, QUESTION = "Mutations in BRCA1 raise the risk of breast cancer.", "What raises the risk of breast cancer?"
 ODD = 'It\'s  5.00 ("ok") un-happily,\tCafé\nTHE cat?'
 
 
@@ -137,7 +139,7 @@ def test_a_head_gives_the_scores_of_transformers(llama, tiny_of, family, head, c
     model = with_head(tiny_of(family), head, tmp_path / "model", **config)
     result = mlx_mlm.export(tmp_path / "model", tmp_path / "it's.gguf", to="gguf")
     assert result.checked and ("only for single texts" in caplog.text) == (family == "bert")
-    texts = ("A query", "A passage.") if head == "reranker" else ("A text.",)
+    texts = (QUESTION, TEXT) if head == "reranker" else (TEXT,)
     with torch.no_grad():
         expected = model(**transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(*texts, return_tensors="pt"))
     if head == "reranker":
@@ -146,6 +148,17 @@ def test_a_head_gives_the_scores_of_transformers(llama, tiny_of, family, head, c
         with llama_cpp.serving(["llama-server", "-m", result.path, "--embeddings"]) as server:
             scores = server.vector(*texts, normalize=False)[:3]
     np.testing.assert_allclose(scores, expected.logits[0], atol=0.02)
+
+
+def test_a_classifier_of_pairs_is_checked_on_pairs(llama, tiny_of, tmp_path, monkeypatch):
+    with_head(tiny_of("roberta"), "classifier", tmp_path / "model")
+    edit_json(tmp_path / "model" / "config.json", finetuning_task="mnli")
+    result = mlx_mlm.export(tmp_path / "model", tmp_path / "model.gguf")
+    assert result.checked and shlex.split(result.usage)[-1] == rf"{TEXT}\tSome cancers are inherited."
+    monkeypatch.setattr(to_gguf.Gguf, "_compare_ids", lambda *_: None)
+    monkeypatch.setattr(to_gguf.Gguf, "_as_one_text", lambda _, sample: sample.texts[0])
+    with pytest.raises(MlxMlmError, match="disagrees"):
+        mlx_mlm.export(tmp_path / "model", tmp_path / "first-text.gguf")
 
 
 def test_a_file_that_llama_cpp_cannot_load_is_not_kept(llama, tiny_bert, tmp_path, monkeypatch):

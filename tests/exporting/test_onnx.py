@@ -1,5 +1,7 @@
 """ONNX exports in ONNX Runtime, against transformers and sentence-transformers."""
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ import torch
 import transformers
 
 import mlx_mlm
+from mlx_mlm.data.general import SAMPLE
 from mlx_mlm.pretrained.settings import POOLINGS
 from tests.support.checkpoints import read_json
 from tests.support.exports import HEADS, TEXTS, run_onnx, with_head
@@ -44,6 +47,27 @@ def test_a_masked_lm_of_every_family_gives_the_logits_of_transformers(tiny, tmp_
     assert 1e-3 < np.linalg.norm(alone - expected) / np.linalg.norm(expected) < 0.04
     assert np.linalg.norm(alone - in_batch[0, : len(alone)]) < np.linalg.norm(alone - expected) / 2
     assert quantized.bytes < 0.8 * plain.bytes
+
+
+@pytest.mark.hub
+def test_modernbert_base_keeps_its_top_fills_in_eight_bits(tmp_path):
+    """Its large activations make it the hard case: one scale for all of a layer's inputs keeps about 81%."""
+    name, texts = "answerdotai/ModernBERT-base", SAMPLE.read_text("utf-8").splitlines()
+    (tmp_path / "text.txt").write_text(texts[0], encoding="utf-8")
+    mlx_mlm.export(name, tmp_path / "out", quantize=8, data=tmp_path / "text.txt")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    length = 160  # past the window of 128
+    ids = tokenizer(" ".join(texts), add_special_tokens=False, verbose=False).input_ids[: 10 * length]
+    ids = np.pad(np.reshape(ids, (-1, length)), [(0, 0), (1, 1)])
+    ids[:, 0], ids[:, -1], ids[:, 1:-1:5] = tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id
+    masked = ids == tokenizer.mask_token_id
+    found = run_onnx(tmp_path / "out", {"input_ids": ids, "attention_mask": np.ones_like(ids)}, "model_quantized.onnx")
+    model = transformers.AutoModelForMaskedLM.from_pretrained(name).eval()
+    with torch.no_grad():
+        expected = model.decoder(model.head(model.model(torch.tensor(ids)).last_hidden_state[masked])).numpy()
+    same = found["logits"][masked].argmax(1) == expected.argmax(1)
+    assert len(same) == 320 and same.mean() >= 0.97
+    shutil.rmtree(tmp_path / "out")  # 730 MB
 
 
 @pytest.mark.parametrize(
