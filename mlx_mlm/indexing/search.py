@@ -146,7 +146,7 @@ class SearchIndex:
                     hits = self._hits(query, vector, options.mode, count) if query.strip() else []
                 except (ValueError, TypeError, IndexError, RuntimeError) as error:
                     raise damaged(self._folder, error) from None
-                yield SearchResult(query, _reranked(query, hits, reranker, options.top_k) if reranker else hits)
+                yield SearchResult(query, self._reranked(query, hits, reranker, options.top_k) if reranker else hits)
 
     def _hits(self, query: str, vector: Any, mode: str, count: int) -> list[Hit]:
         depth = max(DEPTH, 10 * count)
@@ -169,6 +169,17 @@ class SearchIndex:
         dense = self._vectors.search(vector, depth)
         return dense if mode == "dense" else hybrid(dense, self._words.search(query, depth))
 
+    def _reranked(self, query: str, hits: list[Hit], reranker: Pretrained, count: int) -> list[Hit]:
+        from mlx_mlm.tasks.finetuned import predict  # It imports every task.
+
+        if not hits:
+            return hits
+        texts, settings = [f"{hit.title} {hit.text}".strip() for hit in hits], self._settings
+        ranked = predict(
+            texts, model=reranker, query=query, top_k=count, dtype=settings.dtype, quantize=settings.quantize
+        )
+        return [dataclasses.replace(hits[each.index], score=each.score) for each in ranked]
+
 
 def _given(queries: Any, settings: SearchSettings) -> Iterable[str]:
     given = given_texts(queries, settings, pairs=False)
@@ -182,12 +193,3 @@ def _given(queries: Any, settings: SearchSettings) -> Iterable[str]:
 def _query_column(table: Table, settings: SearchSettings) -> Key:
     named = table.named("query", "--text-field", settings.text_field, ("query", "question", "text"))
     return named or table.only("query", "--text-field", table.free(is_prose) or table.free(has_words))
-
-
-def _reranked(query: str, hits: list[Hit], reranker: Pretrained, count: int) -> list[Hit]:
-    from mlx_mlm.tasks.finetuned import predict  # It imports every task.
-
-    if not hits:
-        return hits
-    ranked = predict([f"{hit.title} {hit.text}".strip() for hit in hits], model=reranker, query=query, top_k=count)
-    return [dataclasses.replace(hits[each.index], score=each.score) for each in ranked]

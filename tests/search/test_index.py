@@ -134,6 +134,10 @@ def test_a_reranker_sorts_the_best_hits_by_its_own_scores(built, tiny_bert, embe
     found = hits(built / "index", top_k=3, rerank=reranker, rerank_depth=12)
     assert [hit.text for hit in found] == [candidates[each["corpus_id"]] for each in theirs] != candidates[:3]
     assert [hit.score for hit in found] == pytest.approx([each["score"] for each in theirs], abs=1e-3)
+    for precision in ({"quantize": 8}, {"dtype": "bfloat16"}):
+        rounded = hits(built / "index", rerank=reranker, **precision)
+        expected = mlx_mlm.predict([hit.text for hit in rounded], model=reranker, query=QUERIES[0], **precision)
+        assert [hit.score for hit in rounded] == pytest.approx([each.score for each in expected], abs=1e-6)
     with pytest.raises(MlxMlmError, match="is no reranker"):
         hits(built / "index", rerank=embedder)
 
