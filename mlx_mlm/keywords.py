@@ -431,6 +431,7 @@ class Finetune(_Run, total=False):
     passage_length: int | None
     language: str | None
     max_passages: int | None
+    max_queries: int | None
     generator_prompt: str | None
     queries_per_passage: int | None
     embedding_rate: float

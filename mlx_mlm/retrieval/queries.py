@@ -53,6 +53,17 @@ def training_queries(passages: Sequence[Passage], per_passage: int | None = None
     return list(queries.values())
 
 
+def first_of_each_passage(queries: Sequence[Query], count: int) -> list[Query]:
+    """``count`` of them, in their order: each passage's first, then its second, and so on. A hash breaks ties."""
+    seen: Counter[int] = Counter()
+    priorities = {}
+    for query in queries:
+        seen[query.passage] += 1
+        priorities[query] = seen[query.passage], zlib.crc32(query.text.encode())
+    kept = set(sorted(priorities, key=priorities.__getitem__)[:count])
+    return [query for query in queries if query in kept]
+
+
 def hold_out(passages: Sequence[Passage], count: int = PROXY_QUERIES, seed: int = 0) -> dict[int, tuple[str, Passage]]:
     """For up to ``count`` passages, by number: a sentence, and the passage without it."""
     split = [sentences(passage.text) for passage in passages]
@@ -62,6 +73,7 @@ def hold_out(passages: Sequence[Passage], count: int = PROXY_QUERIES, seed: int 
     for number in np.argsort(draws, kind="stable").tolist():
         passage = passages[number]
         choices = [each for each in usable[number] if 2 * len(each) <= len(passage.titled)]
+        choices = [each for each in choices if each.rstrip(" .") not in passage.title]  # A text may repeat its title.
         if choices and len(found) < count:
             query = choices[int(draws[number]) % len(choices)]
             found[number] = query, passage._replace(text=" ".join(each for each in split[number] if each != query))

@@ -17,6 +17,7 @@ from mlx_mlm.retrieval.passages import Passage
 from mlx_mlm.retrieval.queries import Query, hold_out, training_queries
 from mlx_mlm.retrieval.ranking import Ranking
 from mlx_mlm.tasks.search import queries as query_making
+from mlx_mlm.tasks.search import task
 from mlx_mlm.tasks.search.objective import QueryTargets
 from mlx_mlm.tasks.search.targets import judged, mined
 from tests.support.corpus import MANNERS, QUALITIES, SCENES
@@ -123,6 +124,12 @@ def test_queries_are_titles_and_sentences_that_are_not_repeated():
     assert len(pieces) == 4 and " ".join(pieces) == spoken
 
 
+def test_a_sentence_that_repeats_the_title_is_not_held_out():
+    title, other = "The flow over a flat plate in a slipstream", "Its lift was measured at several angles."
+    for seed in range(8):
+        assert hold_out([Passage(0, "a", title, f"{title}. {other}")], seed=seed)[0][0] == other
+
+
 def cached_queries(job):
     (entry,) = (job.root / "cache/queries").iterdir()
     with np.load(entry) as stored:
@@ -140,6 +147,15 @@ def test_neither_a_collections_queries_nor_the_held_out_ones_are_trained_on(job)
     held_out = {query for query, _ in hold_out(PASSAGES, 12).values()}
     assert len(held_out) == 12
     assert set(cached_queries(job)[0]) == {query.text for query in training_queries(PASSAGES)} - held_out
+
+
+def test_a_large_collection_gives_the_first_queries_of_a_sample_of_its_passages(job, monkeypatch):
+    monkeypatch.setattr(task, "MAX_PASSAGES", 20)
+    monkeypatch.setattr(task, "MAX_QUERIES", 50)
+    assert job(steps=None, batch_size=25, valid_fraction=0).steps == 4
+    kept = set(cached_queries(job)[0])
+    own = [[each.text in kept for each in training_queries([passage])] for passage in PASSAGES]
+    assert sorted(each for each in own if any(each)) == [[True, True, False, False]] * 10 + [[True] * 3 + [False]] * 10
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["whole", "lora"])
@@ -172,6 +188,15 @@ def test_the_result_is_the_first_mix_with_the_start_that_is_no_worse(job, embedd
     monkeypatch.setattr(QueryTargets, "evaluation", lambda *_: {"loss": 1.0, "ndcg_at_10": next(scores)})
     result = job("halved")
     assert (result.weight, result.after["ndcg_at_10"]) == (0.5, 0.6)
+
+
+@pytest.mark.pretend_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_reported_metrics_are_those_of_the_mix(job, dtype):
+    result = job(steps=20, valid_fraction=0.25, weight=0.5, dtype=dtype)
+    assert result.weight == 0.5 and result.after["loss"] != column(result.output, "eval_loss")[-1]
+    tolerance = 1e-6 if dtype == "float32" else 0.03
+    assert result.after["ndcg_at_10"] == pytest.approx(held_out_ndcg(result.output, 30), abs=tolerance)
 
 
 def test_a_run_that_ruins_the_model_returns_the_starting_one(job, embedder, caplog):

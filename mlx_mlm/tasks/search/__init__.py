@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mlx_mlm.tasks.base import Task
 
 EPOCHS = 2
-MAX_PASSAGES = 10_000
+MAX_PASSAGES, MAX_QUERIES = 5_000, 10_000  # These keep a run on any collection near ten minutes of two cores.
 GENERATED_QUERIES = 3
 
 
@@ -73,6 +73,12 @@ class SearchTuningSettings(PoolingOptions, RetrievalOptions, FinetuneSettings):
     )
     max_passages: int | None = setting(
         None, f"Train on a sample of this many passages. Default: {MAX_PASSAGES:,}, or what suits --time.", minimum=2
+    )
+    max_queries: int | None = setting(
+        None,
+        f"Train on this many queries at most: the first few of each passage. Default: {MAX_QUERIES:,}, or more to "
+        "suit --time, --max-passages or --queries-per-passage.",
+        minimum=1,
     )
     generator: str | None = setting(
         None, "A T5 that writes the queries, in place of titles and sentences.", metavar="MODEL", path=True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +18,13 @@ from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.retrieval.embedder import Embedder
 from mlx_mlm.retrieval.passages import Passage
-from mlx_mlm.retrieval.queries import Query, training_queries
+from mlx_mlm.retrieval.queries import Query, first_of_each_passage, training_queries
 from mlx_mlm.retrieval.ranking import unit_length
 from mlx_mlm.tasks.classify.task import logits_of
 from mlx_mlm.tasks.search import GENERATED_QUERIES, SearchTuningSettings
 from mlx_mlm.tasks.search.targets import Passages
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1  # Part of the name of each entry in the cache. Raise it when queries or targets change.
 QUERY_TOKENS, TOP_K = 64, 25  # how a generator samples
@@ -59,7 +62,8 @@ class QueryMaker:
             VERSION,
             {name: model.fingerprint for name, model in self.models.items()},
             dataclasses.asdict(self.embedder.recipe),
-            [settings.dtype, settings.language, settings.hard_negatives, settings.queries_per_passage],
+            [settings.dtype, settings.language, settings.hard_negatives],
+            [settings.queries_per_passage, settings.max_queries],
             settings.generator and [settings.generator_prompt, settings.seed],
             [(passage.title, passage.text) for passage in passages],
             sorted(held_out),
@@ -75,6 +79,10 @@ class QueryMaker:
             cause = "These documents have no title or sentence to train on. Give longer ones, or name a --generator."
         if not (queries := [query for query in found if query.text not in held_out]):
             raise MlxMlmError(cause)
+        if settings.max_queries and len(queries) > settings.max_queries:
+            counts = f"{settings.max_queries:,}", f"{len(queries):,}"
+            logger.info("Training on %s of %s queries. --max-queries changes that.", *counts)
+            queries = first_of_each_passage(queries, settings.max_queries)
         searched = Passages(texts, unit_length(self.embedder.documents(texts)), settings.language or "auto")
         query_texts = [query.text for query in queries]
         teacher = self._teacher_scores if settings.teacher else None

@@ -33,7 +33,7 @@ from mlx_mlm.retrieval.queries import PROXY_QUERIES, hold_out, sentences
 from mlx_mlm.tasks.base import Task
 from mlx_mlm.tasks.embed.reading import Target
 from mlx_mlm.tasks.embed.task import Embed, recipe_to_train
-from mlx_mlm.tasks.search import GENERATED_QUERIES, MAX_PASSAGES, SearchTuningSettings
+from mlx_mlm.tasks.search import GENERATED_QUERIES, MAX_PASSAGES, MAX_QUERIES, SearchTuningSettings
 from mlx_mlm.tasks.search.objective import QueryTargets
 from mlx_mlm.tasks.search.queries import QueryMaker
 from mlx_mlm.tasks.search.targets import RELATED
@@ -44,7 +44,7 @@ RATE, RATE_WIDTH = 1e-4, 384  # A wider model gets a lower learning rate, in pro
 LORA_FACTOR = 10
 HELD_OUT_SHARE = 0.1
 SENTENCES_IN_PASSAGE = 8  # about
-FEWEST_PASSAGES = 50  # that --time leaves
+TIMED_PASSAGES = 50, 20_000  # the fewest and the most that --time chooses
 
 
 class Data(NamedTuple):
@@ -97,12 +97,21 @@ class SearchTuning(Task[SearchTuningSettings]):
             pretrained.tokenizer = pretrained.tokenizer.with_max_length(self.recipe.max_seq_length)
         self.by_cosine = Embedder(start, settings).is_cosine
         rate = RATE * min(1, RATE_WIDTH / start.config.hidden_size) * (LORA_FACTOR if settings.lora_rank else 1)
+        passages = settings.max_passages or self._affordable_passages()
         return dataclasses.replace(
             settings,
             max_seq_length=self.recipe.max_seq_length,
             learning_rate=float(f"{rate:.2g}") if settings.learning_rate is None else settings.learning_rate,
-            max_passages=settings.max_passages or self._affordable_passages(),
+            max_passages=passages,
+            max_queries=settings.max_queries or max(MAX_QUERIES, passages * self._queries_per_passage()),
         )
+
+    def _queries_per_passage(self) -> int:
+        """The number to plan for."""
+        settings = self.settings
+        if settings.queries_per_passage or settings.generator:
+            return settings.queries_per_passage or GENERATED_QUERIES
+        return SENTENCES_IN_PASSAGE if settings.time else MAX_QUERIES // MAX_PASSAGES
 
     def _affordable_passages(self) -> int:
         """With --time, as many as leave time to train on each query once, even if every passage has the full length."""
@@ -111,13 +120,13 @@ class SearchTuning(Task[SearchTuningSettings]):
             return MAX_PASSAGES
         # Forward passes over a passage's tokens. Its queries are as long as it, and training counts as three.
         flops = 5 * _token_flops(models["model"].config)
-        queries = settings.queries_per_passage or (GENERATED_QUERIES if settings.generator else SENTENCES_IN_PASSAGE)
+        queries = self._queries_per_passage()
         if settings.generator:
             flops += (1 + queries) * _token_flops(models["generator"].config)
         if settings.teacher:
             flops += queries * (RELATED + settings.hard_negatives) * _token_flops(models["teacher"].config)
         tokens = parse_duration(settings.time) * device.typical_flops() / flops
-        return int(np.clip(tokens / Embedder(models["model"], settings).passage_length, FEWEST_PASSAGES, MAX_PASSAGES))
+        return int(np.clip(tokens / Embedder(models["model"], settings).passage_length, *TIMED_PASSAGES))
 
     def read(self, pretrained: Pretrained) -> Data:
         settings = self.settings
