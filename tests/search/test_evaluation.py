@@ -94,6 +94,21 @@ def test_without_judgements_it_makes_queries_and_calls_them_a_proxy(embedder, tm
     assert f"{found['ndcg_at_10']:.2%}" in printed.stdout
 
 
+@pytest.mark.parametrize(
+    ("judgements", "message"),
+    [
+        ("query-id\tcorpus-id\tscore\nq\ta\tn/a\nq\t2\t1\n", "line 2: this is not"),
+        ("q 0 2 n/a\nq 0 a 1\n", "line 1: this is not"),
+        ("query-id\tcorpus-id\tscore\nq\t2.0\t1\n", 'such as "2.0" on line 2'),
+    ],
+)
+def test_a_faulty_judgement_is_named_even_in_the_first_row(tmp_path, judgements, message):
+    write_collection(tmp_path, [{"_id": "a", "text": "cat"}, {"_id": "2", "text": "dog"}], {"q": "cat"})
+    (tmp_path / "qrels/test.tsv").write_text(judgements)
+    with pytest.raises(mlx_mlm.MlxMlmError, match=message):
+        mlx_mlm.evaluate_task(tmp_path, task="search", mode="lexical")
+
+
 def test_mistakes_are_explained(collection, embedder, corpus, tmp_path):
     broken = write_collection(tmp_path, [{"_id": "a", "text": "cat"}], {"q": "cat"}, test={"q": {"a": 1}})
     (broken / "queries.jsonl").unlink()

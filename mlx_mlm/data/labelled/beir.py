@@ -116,11 +116,14 @@ def read_collection(file: File, options: ReadOptions) -> tuple[Texts, Texts, dic
 def _check_ids(
     file: File, collection: Collection, judgements: list[_Judgement], queries: Texts, documents: Texts
 ) -> None:
-    known = [each for each in judgements if each.query in queries and each.document in documents]
-    if len(known) < len(judgements) / 2:
+    unknown = [each for each in judgements if each.query not in queries or each.document not in documents]
+    if len(unknown) > len(judgements) / 2:
+        first = unknown[0]
+        name = printable(first.document if first.query in queries else first.query, 40)
         raise MlxMlmError(
-            f"{file.name}: {len(judgements) - len(known):,} of {len(judgements):,} judgements name an id that has no "
-            f"text in {collection.queries.name} or {collection.corpus.name}. Give the files of one collection."
+            f"{file.name}: {len(unknown):,} of {len(judgements):,} judgements name an id that has no text in "
+            f'{collection.queries.name} or {collection.corpus.name}, such as "{name}" on line {first.line}. '
+            "Give the files of one collection."
         )
 
 
@@ -128,14 +131,16 @@ def _judgements(file: File, options: ReadOptions, notes: Notes) -> Iterator[_Jud
     """TREC's own layout is read too: query, iteration, document and relevance, with spaces between them."""
     for number, (line, record) in enumerate(records(file, options, notes, column=_COLUMNS[0], expect="rows")):
         cells: list[Any] = [record]
+        may_be_header = number == 0  # with other names
         if isinstance(record, dict):
             cells = [field(record, (name,)) for name in _COLUMNS]
+            may_be_header &= None in cells
             cells = list(record.values()) if None in cells else cells
         cells = str(cells[0]).split() if len(cells) == 1 else cells
         relevance = as_number(cells[-1]) if len(cells) in (3, 4) else None
         if relevance is not None:
             yield _Judgement(line, str(cells[0]).strip(), str(cells[-2]).strip(), max(0.0, relevance))
-        elif number > 0 or len(cells) not in (3, 4):  # The first row may be a header with other names.
+        elif not may_be_header or len(cells) not in (3, 4) or any(as_number(each) is not None for each in cells):
             raise file.error(line, "this is not a query's id, a document's id and a score. Correct or remove it.")
 
 
