@@ -13,7 +13,7 @@ from mlx_mlm.inference.embed import embed
 from mlx_mlm.objectives.pooling import unit
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER
-from mlx_mlm.tasks.embed import EmbedderSettings
+from mlx_mlm.tasks.embed import EmbedStudentSettings
 from mlx_mlm.tasks.embed.task import contrastive_loss
 from mlx_mlm.training.cluster import Cluster
 from mlx_mlm.training.preparing import prepare
@@ -69,7 +69,7 @@ def uncompiled():
 
 def first_step(job, **changes):
     """The run, and the mean loss and gradients of a step over all the data."""
-    settings = EmbedderSettings(**job.settings(batch_size=1000, dtype="float32", **changes))
+    settings = EmbedStudentSettings(**job.settings(batch_size=1000, dtype="float32", **changes))
     run = prepare(settings, Cluster(), RunFolder(settings.output), None, 0.0)
     sizes = {"batch_size": run.batch_size, "micro_batch_size": run.plan.micro_batch_size}
     batch = next(step_batches(run.objective, run.train_rows, seed=0, **sizes))
