@@ -7,7 +7,7 @@ import numpy as np
 from mlx_mlm.models import bert
 from mlx_mlm.models.config import DebertaConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, MatrixModule, recomputed
+from mlx_mlm.models.layers import Embedding, LayerNorm, Linear, MaskedLM, MatrixModule
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.disentangled_attention import Distances, disentangled_attention
@@ -147,11 +147,7 @@ class Deberta(MaskedLM):
     def apply_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
         relative = self.config.relative_attention and self.config.pos_att_type
         table = [self.embeddings.distance_table(inputs.layout.max_distance)] if relative else []
-
-        def apply(x: mx.array, *table: mx.array) -> mx.array:
-            return layer(x, inputs, *table)
-
-        y = recomputed(apply, [layer], x, *table) if self.checkpointing else apply(x, *table)
+        y = self.call_layer(layer, x, inputs, *table)
         if layer is self.layers[0] and "convolution" in self.embeddings:
             return self.embeddings.convolution(x, y, inputs, self.dtype)
         return y

@@ -201,7 +201,15 @@ class MaskedLM(nn.Module):
             yield x
 
     def apply_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
-        return recomputed(lambda x: layer(x, inputs), [layer], x) if self.checkpointing else layer(x, inputs)
+        return self.call_layer(layer, x, inputs)
+
+    def call_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs, *shared: mx.array) -> mx.array:
+        """``shared`` holds further inputs that need gradients, such as a table that all layers read."""
+
+        def call(x: mx.array, *shared: mx.array) -> mx.array:
+            return layer(x, inputs, *shared)
+
+        return recomputed(call, [layer], x, *shared) if self.checkpointing else call(x, *shared)
 
     def finish(self, x: mx.array) -> mx.array:
         return x

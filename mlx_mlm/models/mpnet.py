@@ -6,7 +6,7 @@ import mlx.nn as nn
 from mlx_mlm.models import bert
 from mlx_mlm.models.config import MPNetConfig
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Embedding, MaskedLM, recomputed
+from mlx_mlm.models.layers import Embedding, MaskedLM
 from mlx_mlm.models.t5 import buckets
 from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.dropout import Dropout
@@ -44,8 +44,4 @@ class MPNet(MaskedLM):
         self.head = bert.Head(config)
 
     def apply_layer(self, layer: nn.Module, x: mx.array, inputs: Inputs) -> mx.array:
-        def apply(x: mx.array, bias: mx.array) -> mx.array:
-            return layer(x, inputs, bias)
-
-        bias = self.embeddings.bias(inputs.layout.max_distance)
-        return recomputed(apply, [layer], x, bias) if self.checkpointing else apply(x, bias)
+        return self.call_layer(layer, x, inputs, self.embeddings.bias(inputs.layout.max_distance))
