@@ -41,7 +41,8 @@ def stored_task(family: Family, keys: Keys, tensors: Mapping[str, Stored]) -> st
     if named == MASKED_LM and has_head:
         return MASKED_LM
     # gte-multilingual-base is an embedder with a second head, and names a class for each.
-    if all(map(family.is_in_encoder, tensors)) or (named == ENCODER and len(keys["architectures"]) > 1):
+    has_spare_head = family.published_type and named == ENCODER and len(keys["architectures"]) > 1
+    if has_spare_head or all(map(family.is_in_encoder, tensors)):
         return MASKED_LM if has_head else ENCODER
     heads = {
         task: head

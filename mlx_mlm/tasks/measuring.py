@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mlx_mlm.common.settings import PathLike
 from mlx_mlm.data.labelled.examples import Example, Examples, Labelled
 from mlx_mlm.inference.evaluate import total_over
 from mlx_mlm.inference.forward import Forward, NotFiniteError
@@ -18,11 +20,11 @@ from mlx_mlm.tasks.base import Finetuning
 from mlx_mlm.tasks.spec import SavedModel
 
 
-def task_of(model: str, *, revision: str | None = None, subfolder: str | None = None) -> str | None:
+def task_of(model: PathLike, *, revision: str | None = None, subfolder: str | None = None) -> str | None:
     """The task that a model was fine-tuned for, from its config and the names of its tensors."""
-    model = located(model, revision, subfolder)
-    saved = SavedModel(model, find_model(model, weights=False), *config_of(model))
-    head = head_of(model)
+    origin = os.fspath(located(model, revision, subfolder))
+    saved = SavedModel(origin, find_model(origin, weights=False), *config_of(origin))
+    head = head_of(origin)
     return next((name for name, spec in FINETUNING_TASKS.items() if spec.head == head and spec.recognizes(saved)), None)
 
 

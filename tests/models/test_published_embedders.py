@@ -114,6 +114,26 @@ def test_gtes_second_head_does_not_make_it_a_tagger(tmp_path):
     np.testing.assert_allclose(mlx_mlm.embed(TEXTS, model=published), their_vectors(theirs), atol=2e-5)
 
 
+def test_another_familys_classifier_is_recognised_whatever_classes_it_names(tiny_bert, tmp_path):
+    folder = copy(tiny_bert, tmp_path / "model")
+    transformers.AutoModelForTokenClassification.from_pretrained(folder).save_pretrained(folder)
+    edit_json(folder / "config.json", architectures=["BertModel", "BertForTokenClassification"])
+    assert mlx_mlm.task_of(folder) == "ner"
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"), [("nomic_bert", "encoder.layers.1.attn"), ("gte", "encoder.layer.1.attention")]
+)
+def test_an_unknown_tensor_in_a_layer_of_a_bare_encoder_is_refused(family, layer, tiny_of, tmp_path):
+    folder, prefix = copy(tiny_of(family), tmp_path / "model"), f"{family}."
+    bare = {name.removeprefix(prefix): each for name, each in read_tensors(folder).items() if name.startswith(prefix)}
+    write_tensors(folder, bare | {f"{layer}.rotary_emb.inv_freq": torch.ones(4)})
+    assert read_tensors(mlx_mlm.convert(folder, tmp_path / "hf", to="hf")).keys() == bare.keys()
+    write_tensors(folder, bare | {f"{layer}.q_norm.weight": torch.ones(8)})
+    with pytest.raises(MlxMlmError, match="q_norm"):
+        mlx_mlm.embed(TEXTS, model=folder)
+
+
 def test_a_published_nomic_bert_has_no_biases_in_its_head_and_keeps_its_keys(tiny_of, tmp_path):
     theirs, published = (copy(tiny_of("nomic_bert"), tmp_path / name) for name in ("theirs", "published"))
     tensors, absent = read_tensors(theirs), ("cls.predictions.bias", "cls.predictions.transform.dense.bias")

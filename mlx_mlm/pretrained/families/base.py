@@ -86,7 +86,8 @@ class Family:
     @functools.cached_property
     def roots(self) -> tuple[str, ...]:
         """How the names of the encoder's tensors begin, without ``prefix``."""
-        roots = {f"{name.partition('.')[0]}." for name in self.encoder.values()}
+        layers_in_files = (name for name in self.in_files if "{}" in name)
+        roots = {f"{name.partition('.')[0]}." for name in (*self.encoder.values(), *layers_in_files)}
         return (*roots, "pooler.") if self.has_pooler else tuple(roots)
 
     def is_pooler(self, name: str) -> bool:
