@@ -1,6 +1,7 @@
 """Dense modules, Matryoshka training and vectors cut short, against sentence-transformers."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -71,6 +72,21 @@ def test_every_activation_is_followed_and_older_weights_are_read(tiny_bert, tmp_
     assert mlx_mlm.export(folder, tmp_path / "onnx", to="onnx").checked
 
 
+def test_the_pickle_of_a_module_is_never_executed(dense, tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    folder = copy(dense, tmp_path / "model")
+    (folder / "3_Dense/model.safetensors").unlink()
+    torch.save({"linear.weight": MakesFolder()}, folder / "3_Dense/pytorch_model.bin")
+    with pytest.raises(MlxMlmError, match="mkdir' to be run"):
+        mlx_mlm.load(folder).embed(TEXTS)
+    with pytest.raises(MlxMlmError, match="mkdir' to be run"):
+        mlx_mlm.merge(folder, folder, output=tmp_path / "merged")
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -105,6 +121,13 @@ def test_vectors_are_cut_as_the_library_cuts_them(dense):
     assert assert_same_vectors(dense, truncate_dim=5).shape == (len(TEXTS), 5)
     expected = their_vectors(dense, truncate_dim=5, normalize_embeddings=True)
     np.testing.assert_allclose(mlx_mlm.embed(TEXTS, model=dense, truncate_dim=5, normalize=True), expected, atol=2e-5)
+
+
+def test_a_run_says_that_its_shorter_vectors_are_not_of_length_1(job, caplog):
+    output = job(truncate_dim=5, normalize=True, steps=1).output
+    assert "--normalize" in caplog.text
+    assert np.linalg.norm(assert_same_vectors(output), axis=1).max() < 0.99
+    np.testing.assert_allclose(np.linalg.norm(mlx_mlm.embed(TEXTS, model=output, normalize=True), axis=1), 1, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,9 @@ class EmbedderSettings(PoolingOptions, SimilarityOptions, FinetuneSettings):
         FinetuneSettings, "label_smoothing", "The share of each target spread over the negatives."
     )
     normalize: bool | None = redeclared(
-        PoolingOptions, "normalize", "The result's vectors have length 1. Default: as the model's have, or else yes."
+        PoolingOptions,
+        "normalize",
+        "The result's vectors have length 1, before any --truncate-dim. Default: as the model's have, or else yes.",
     )
     truncate_dim: int | None = redeclared(
         PoolingOptions, "truncate_dim", "Use only this many numbers of each vector. Default: as the model does."

@@ -199,8 +199,14 @@ def recipe_to_train(pretrained: Pretrained, settings: "EmbedderSettings | Search
     given = {"default": settings.prompt, "query": settings.query_prompt, "document": settings.document_prompt}
     # --prompt is for every text, so it replaces the model's own prompts for queries and documents.
     prompts = own.prompts if settings.prompt is None else dict.fromkeys([*own.prompts, *given], settings.prompt)
+    changed = settings.applied_to(own, pretrained.config.hidden_size)
+    if changed.normalize_cut:
+        logger.warning(
+            "The result's vectors are cut after they are normalised, as in sentence-transformers. "
+            "For length 1, give --normalize to `mlx-mlm embed` too."
+        )
     return dataclasses.replace(
-        settings.applied_to(own, pretrained.config.hidden_size),
+        changed,
         max_seq_length=(None if settings.max_seq_length else own.max_seq_length) or length,
         prompts=prompts | {name: text for name, text in given.items() if text is not None},
         default_prompt_name=own.default_prompt_name if settings.prompt is None else "default",
