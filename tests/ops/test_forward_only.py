@@ -107,7 +107,7 @@ def test_integer_products_of_extreme_levels_do_not_saturate(path):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_rounding_does_not_hide_a_value_that_is_not_finite(path, bad):
+def test_integer_products_do_not_hide_a_value_that_is_not_finite(path, bad):
     x, weight = draws((3, 128), (5, 128))
     x[1, 70] = bad
     (y,) = integer_linear(mx.array(x), [(quantize(mx.array(weight), 8, 64), None)])

@@ -83,3 +83,13 @@ def test_a_view_keeps_its_values():
     result = activate(x, "relu")
     del x
     assert (np.array(result) == np.maximum(X, 0)).all() and (np.array(view) == X[:5]).all()
+
+
+def test_a_replay_leaves_its_inputs_and_its_constants_alone():
+    constant = from_a_kernel(Y)
+    recording = native.record(lambda given, y=constant: [y + activate(given[0], "relu")], [mx.array(X)])
+    del constant
+    for values in (X, -X):
+        results = recording.replay([x := from_a_kernel(values)])
+        native.run_kernels(results)
+        assert (np.array(results[0]) == Y + np.maximum(values, 0)).all() and (np.array(x) == values).all()
