@@ -200,7 +200,8 @@ class Routes:
         """huggingface_hub's client expects a list of lists even for one text."""
         if "candidate_labels" in body.fields:
             return await self.zero_shot(body)
-        inputs, is_batch = _texts_or_pairs(body)
+        form = "a text, a pair [text, text], or a batch such as [[text], [text], [text, text]]"
+        inputs, is_batch = _texts_or_pairs(body, (1, 2), form)
         problem = self._pretrained.config_keys.get("problem_type")
         function = body.choice("function_to_apply", ("none", "sigmoid", "softmax"))
         if body.get("raw_scores", bool) or (function is None and problem == "regression"):
@@ -238,10 +239,8 @@ class Routes:
 
     async def predict_task(self, body: Body) -> Any:
         """A tagger's entities have the keys of transformers' pipeline. Other results are those of ``predict``."""
-        inputs, is_batch = _texts_or_pairs(body)
-        if any(len(texts) != (2 if self._asks else 1) for texts in inputs):
-            one = '{"question": ..., "context": ...}' if self._asks else "a text, or a batch such as [[text], [text]]"
-            raise Refusal(422, f'"inputs" must be {one}.', "inputs")
+        form = '{"question": ..., "context": ...}' if self._asks else "a text, or a batch such as [[text], [text]]"
+        inputs, is_batch = _texts_or_pairs(body, (2,) if self._asks else (1,), form)
         results = [
             _entities(result) if isinstance(result, Tagged) else dataclasses.asdict(result)
             for result in await self._run(self._predict, inputs)
@@ -287,8 +286,8 @@ def _asks_for_fills(body: Body) -> bool:
     return isinstance(first, str) and (body.has_parameters or _MASK.search(first) is not None)
 
 
-def _texts_or_pairs(body: Body) -> tuple[list[Texts], bool]:
-    """The inputs of /predict, and whether they are a batch.
+def _texts_or_pairs(body: Body, counts: Sequence[int], form: str) -> tuple[list[Texts], bool]:
+    """The inputs of /predict, and whether they are a batch. Each has one of the ``counts`` of texts, as ``form`` says.
 
     In text-embeddings-inference a list of two strings is one pair. With "parameters", a list is always a batch.
     """
@@ -301,9 +300,8 @@ def _texts_or_pairs(body: Body) -> tuple[list[Texts], bool]:
             names = ("question", "context") if "question" in each else ("text", "text_pair")
             each = [each[name] for name in names if name in each]
         texts = each if isinstance(each, list) else [each]
-        if len(texts) not in (1, 2):
-            message = '"inputs" must be a text, a pair [text, text], or a batch such as [[text], [text], [text, text]].'
-            raise Refusal(422, message, "inputs")
+        if len(texts) not in counts:
+            raise Refusal(422, f'"inputs" must be {form}.', "inputs")
         found.append(tuple(checked_text("inputs", text) for text in texts))
     return found, is_batch
 

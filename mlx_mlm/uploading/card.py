@@ -180,5 +180,9 @@ def _code(library: str | None, pipeline: str | None) -> str:
 
 def _new_text(chosen: Chosen, repository: str, code: str) -> str:
     family = str(chosen.keys(CONFIG).get("model_type"))
-    kind = f"A `{family}` model" if chosen.keys(CONFIG).get("model_type") and family.isidentifier() else "A model"
+    kind = (
+        f"A model of the type `{family}`"
+        if chosen.keys(CONFIG).get("model_type") and family.isidentifier()
+        else "A model"
+    )
     return f"# {repository}\n\n{kind}, uploaded with mlx-mlm.\n\n{code}\n"

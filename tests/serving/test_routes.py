@@ -208,6 +208,7 @@ def test_a_question_gets_the_answer_of_predict(serving, tiny_bert, tmp_path):
     folder = untrained(tiny_bert, tmp_path, None, head="question answering")
     with serving(folder) as client:
         found = InferenceClient(client.url, api_key="none").question_answering("is it a cat", LONG)
-        assert '"context"' in client.call("/predict", {"inputs": LONG})[1]["error"]
+        for inputs in (LONG, {"context": LONG}, {"question": "is it a cat"}):
+            assert '"context"' in client.call("/predict", {"inputs": inputs})[1]["error"]
     (answer,) = mlx_mlm.predict(LONG, model=folder, question="is it a cat")
     assert (found.answer, found.start, found.end) == (answer.answer, answer.start, answer.end)
