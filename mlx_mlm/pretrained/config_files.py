@@ -11,6 +11,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import MASKED_LM, BadValue, checked, class_named
+from mlx_mlm.pretrained.generation_kind import for_saving, from_causal_bert
 from mlx_mlm.pretrained.text_files import read_object
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def read_keys(path: Path) -> dict[str, Any]:
 
 def read_config(path: Path) -> tuple[EncoderConfig, dict[str, Any]]:
     """The config, and the file's own keys, which :func:`config_json` writes back."""
-    source = read_keys(path)
+    source = from_causal_bert(read_keys(path))
     model_type = source.get("model_type")
     if model_type is None:
         # Early checkpoints name their class only.
@@ -119,4 +120,4 @@ def config_json(config: EncoderConfig, source: Mapping[str, Any], dtype: str, ta
             keys[family.keys.get(name, name)] = value
     keys |= {"architectures": [family.head(task).architecture], "dtype": dtype, "torch_dtype": dtype}
     family.write(config, keys)
-    return keys
+    return for_saving(keys, task)

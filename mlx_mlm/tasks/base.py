@@ -20,6 +20,7 @@ from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.pretrained.carried import Carried
 from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.generation_kind import GenerationKind
 from mlx_mlm.pretrained.loading import Pretrained, config_of, head_of, load_for
 from mlx_mlm.pretrained.tasks import labels_in
 from mlx_mlm.tasks import TASKS
@@ -108,6 +109,10 @@ class Task(abc.ABC, Generic[S]):
         settings = self.resolved(pretrained)
         self.settings = dataclasses.replace(settings, max_seq_length=settings.row_length(pretrained.config.max_length))
         return self.settings
+
+    def generation_kind(self, pretrained: Pretrained) -> GenerationKind | None:
+        """How the trained encoder will write text, if it learns to. This replaces what ``pretrained`` records."""
+        return None
 
     @abc.abstractmethod
     def read(self, pretrained: Pretrained) -> Data:

@@ -19,6 +19,7 @@ from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.layers import compute_in
 from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
+from mlx_mlm.pretrained.generation_kind import with_generation_kind
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import task_for
 from mlx_mlm.tasks.base import Task, name_of
@@ -199,6 +200,7 @@ def prepare(
     earlier = {key: value for key, value in (record or {}).items() if saved and key != "result"}
     task.resume_state |= earlier.get("method", {})
     settings = task.resolve_settings(pretrained)
+    pretrained.config_keys = with_generation_kind(pretrained.config_keys, task.generation_kind(pretrained))
     # Every machine takes part in this, even one that was given a dtype.
     default = default_dtype([model.config for model in (pretrained, *task.companions.values())], cluster)
     dtype = settings.dtype or default
