@@ -42,11 +42,13 @@ class Convolution(MatrixModule):
         self.norm = LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def _neighbours(self, tokens: mx.array, layout: Layout) -> mx.array:
-        """(tokens, kernel): the indices of each token's neighbours. Outside its document: the number of tokens."""
+        """(tokens, kernel): the indices of each token's neighbours. If hidden or absent: the number of tokens."""
         count, radius = layout.starts.size, self.config.conv_kernel_size // 2
         shifts = mx.arange(-radius, radius + 1)
         near = mx.clip(tokens[:, None] + shifts, layout.starts[tokens][:, None], layout.ends[tokens][:, None] - 1)
         distances = layout.offsets[near] - layout.offsets[tokens][:, None]
+        if layout.key_ends is not None:
+            near = mx.where(layout.allows(tokens[:, None], near), near, count)
         return mx.where(distances[:, None] == shifts[:, None], near[:, None], count).min(axis=2)
 
     def __call__(self, embedded: mx.array, x: mx.array, inputs: Inputs, dtype: mx.Dtype) -> mx.array:

@@ -1,5 +1,6 @@
 """Self-attention within each document of packed rows, and cross-attention to the documents of other rows."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -42,12 +43,15 @@ def attention(
     with one row per slot, and ``dropout`` has one seed per slot. A query attends to keys at most ``radius`` positions
     away and, if ``causal``, to no later key. ``theta`` is the base of rotary positions. ``scale`` replaces
     1 / sqrt(head size). ``bias`` is (heads, 2 * reach + 1). Its entry ``reach + distance`` is added to the score,
-    where the distance is the key's position minus the query's, clipped to the reach.
+    where the distance is the key's position minus the query's, clipped to the reach. The layout's pattern
+    (:meth:`Layout.with_ranks`) hides further keys.
     """
     if bias is not None and (bias.ndim != 2 or bias.shape[0] != heads or bias.shape[1] % 2 == 0):
         raise ValueError(f"The bias must have shape ({heads}, 2 * reach + 1), not {bias.shape}")
     table = None if bias is None else bias.astype(mx.float32)
     scoring = ScoreOptions(scale, causal, None if bias is None else _bias, table)
+    if layout.key_ends is not None and radius is None and theta is None and bias is None:
+        layout = layout._replace(limit=None)  # Nothing here reads given positions, so the flash kernels can serve.
 
     def attend(projections: Sequence[mx.array]) -> mx.array:
         if scale is None and not causal and bias is None and layout.limit is None:
@@ -116,18 +120,34 @@ def small_case() -> tuple[Layout, Selection, Dropout]:
     return layout, selection, Dropout(1, 0.2, mx.arange(8, dtype=mx.uint32))
 
 
+def _causal(layout: Layout) -> Layout:
+    places = np.array(layout.offsets).reshape(layout.rows, layout.length)
+    return layout.with_ranks(places, places)
+
+
+def _shuffled(layout: Layout) -> Layout:
+    """A pattern that needs ranks. Some queries do not see themselves, and all see their document's first token."""
+    places = np.array(layout.offsets).reshape(layout.rows, layout.length)
+    return layout.with_ranks(places * 5 % 7, places * 5 % 7 + places % 2)
+
+
 def _self_check(function: Any) -> list[mx.array]:
     layout, selection, drop = small_case()
     arrays = sample(8, 16), sample(24, 32)
+    layouts = layout, _causal(layout), _shuffled(layout)
+
+    def attend(drop: Dropout | None, *arrays: mx.array) -> mx.array:
+        return mx.concatenate([function(arrays, each, 2, selection, 3, 100.0, drop) for each in layouts])
+
     with dispatch.forward_only():
-        inferred = function(arrays, layout, 2, selection, 3, 100.0, None)
-    return [inferred, *with_gradients(lambda *arrays: function(arrays, layout, 2, selection, 3, 100.0, drop), *arrays)]
+        inferred = attend(None, *arrays)
+    return [inferred, *with_gradients(functools.partial(attend, drop), *arrays)]
 
 
 def _self_check_general(function: Any) -> list[mx.array]:
     layout, selection, drop = small_case()
     steps = np.arange(24).reshape(2, 12) % 3
-    spaced = layout.with_positions(steps.cumsum(axis=1), (steps == 0).astype(int))
+    spaced = _shuffled(layout).with_positions(steps.cumsum(axis=1), (steps == 0).astype(int))
 
     def both(q: mx.array, kv: mx.array, bias: mx.array) -> mx.array:
         causal = function([q, kv], layout, 2, selection, None, None, drop, ScoreOptions(0.5, True, _bias, bias))
@@ -151,6 +171,8 @@ class _Class(NamedTuple):
     rotary: bool
     dropout: bool
     backward: bool
+    pattern: bool = False
+    ranks: bool = False  # the pattern needs them
 
 
 def _classify(
@@ -169,7 +191,8 @@ def _classify(
         return None
     window = radius is not None and radius < layout.longest - 1
     keys = key_class(2 * radius if radius is not None and window else layout.longest)
-    return _Class(projections[0].dtype, keys, window, theta is not None, dropout is not None, has_backward())
+    kind = _Class(projections[0].dtype, keys, window, theta is not None, dropout is not None, has_backward())
+    return kind._replace(pattern=layout.key_ends is not None, ranks=layout.ranks is not None)
 
 
 def _trial(kind: _Class, full_size: bool) -> Trial:
@@ -179,6 +202,8 @@ def _trial(kind: _Class, full_size: bool) -> Trial:
     else:
         heads, radius, documents = 2, 21, np.array([[0] * 41 + [1] * 3 + [-1], [0] * 45])
     layout, width = Layout.of(documents.astype(int)), heads * HEAD_SIZE
+    if kind.pattern:
+        layout = _shuffled(layout) if kind.ranks else _causal(layout)
     selection = None if full_size else Selection.of(np.arange(documents.size).reshape(documents.shape) % 7 > 3)
     noise = mx.arange(documents.size, dtype=mx.uint32)
 

@@ -49,7 +49,8 @@ def block_attention(
 ) -> mx.array:
     rows, length, positioned = layout.rows, layout.length, layout.limit is not None
     tokens = mx.arange(rows * length)
-    start, high, seeds = layout.starts, layout.ends, _seeds(dropout, tokens.size)
+    start, seeds = layout.starts, _seeds(dropout, tokens.size)
+    high = layout.ends if layout.key_ends is None else layout.key_ends
     if selection is not None:
         slots = selection.grid.reshape(-1)
         # An unused cell may point to a token of a later row. Its result is never read, but it needs some keys.
@@ -64,7 +65,7 @@ def block_attention(
         near = layout.repeats * (radius + 1) - 1  # the most tokens that the radius can hold
         low, high, reach = mx.maximum(low, tokens - near), mx.minimum(high, tokens + near + 1), min(reach, near)
     if scoring.causal:
-        high = tokens + 1
+        high = tokens + 1  # It is never beyond the pattern's end.
     size, margin = blocks.window_sizes(reach)
     windowed = selection is None and size + 2 * margin < length  # Selected tokens may lie anywhere in their row.
 
@@ -75,13 +76,14 @@ def block_attention(
         table = token_rotations(layout, size, theta) if positioned else rotation_table(length, size, theta)
         rotations = (table if selection is None else table[tokens % len(table)], table)
     positions = (layout.offsets[tokens], layout.offsets) if positioned else (tokens, None)
+    ranks = None if layout.ranks is None else (layout.ranks[0][tokens], layout.ranks[1])
     result = _Attention(
         heads=heads,
         rows=rows,
         reach=reach if windowed else None,
         low=low,
         high=high,
-        masked=windowed or radius is not None or not layout.whole or scoring.causal,
+        masked=windowed or radius is not None or not layout.whole or scoring.causal or layout.key_ends is not None,
         start=start,
         seeds=seeds,
         dropout=dropout,
@@ -90,6 +92,8 @@ def block_attention(
         positions=positions,
         same_distances=selection is None and not positioned,
         radius=radius if positioned else None,
+        ranks=ranks,
+        may_see_nothing=ranks is not None and (radius is not None or scoring.causal),
     )(projections)
     return result if selection is None else result[selection.cells]
 
@@ -129,13 +133,15 @@ class _Attention:
     positions: tuple[mx.array, mx.array | None] | None = None  # of queries and keys; None: the keys' indices
     same_distances: bool = False  # every span of a block has the same distances
     radius: int | None = None  # in positions, for a window that ``low`` and ``high`` cannot express
+    ranks: tuple[mx.array, mx.array] | None = None  # of queries and keys, for a pattern that they cannot express
+    may_see_nothing: bool = False  # whether the ranks may hide all of a query's keys
 
     def __call__(self, projections: Sequence[mx.array]) -> mx.array:
         # Paths are chosen now: a race in the middle of tracing a backward pass would not be compiled.
         count, columns, dtype = len(projections), columns_of(projections), projections[0].dtype
         keys = max(block.keys.size for block in self.blocks(columns))
         fused = None
-        if self.dropout is None and self.scoring.terms is None and self.radius is None:
+        if self.dropout is None and self.scoring.terms is None and self.radius is None and self.ranks is None:
             fused = fused_for(dtype, keys, columns[0].width // self.heads, self.masked)
         # After a fused forward pass, only the backward pass computes the weights.
         softmax = weights_for(dtype, 0 if fused else len(projections[-1]), keys, self.dropout is not None)
@@ -163,7 +169,7 @@ class _Attention:
             if fused and block.queries.size > MAX_UNFUSED_QUERIES:
                 result = fused(q, k, v, info)
             else:
-                result = matmul(softmax(q, k, info, self.added(block, info.scale, q, k, table), None)[0], v)
+                result = matmul(self.weights(softmax, block, info, q, k, table, None)[0], v)
             done = total.add(block.queries, result)
         return total.result(projections[0].dtype)
 
@@ -185,7 +191,7 @@ class _Attention:
             q, k, v = self.views(columns, block, [*done, *dtable])
             info, dy = self.info(block, q), _for_products(dresult.by_head(block.queries, self.heads))
             grad = WeightGrad(matmul(dy, v.swapaxes(2, 3)), means_by_head.by_head(block.queries, self.heads))
-            weights, dscores = softmax(q, k, info, self.added(block, info.scale, q, k, table), grad)
+            weights, dscores = self.weights(softmax, block, info, q, k, table, grad)
             dq, dk = matmul(dscores, k), matmul(dscores.swapaxes(2, 3), q)
             if table is not None:
                 more = self.terms_backward(block, info.scale, [q, k, table], dscores)
@@ -222,6 +228,31 @@ class _Attention:
         )
         scale = q.shape[3] ** -0.5 if self.scoring.scale is None else self.scoring.scale
         return BlockInfo(block.keys, low, high, self.masked, scale, start, seeds, self.dropout)
+
+    def weights(
+        self,
+        softmax: Function,
+        block: Block,
+        info: BlockInfo,
+        q: mx.array,
+        k: mx.array,
+        table: mx.array | None,
+        grad: WeightGrad | None,
+    ) -> list[mx.array]:
+        """A block's weights; and given ``grad``, the gradient of its scores."""
+        added = self.added(block, info.scale, q, k, table)
+        if self.ranks is None:
+            return softmax(q, k, info, added, grad)
+        (query_ranks,) = delay_until([block.queries.of(self.ranks[0])], [q])
+        allowed = block.keys.of(self.ranks[1])[:, None, None, :] <= query_ranks[:, None, :, None]
+        added = mx.where(allowed, mx.zeros((), q.dtype) if added is None else added, -mx.inf)
+        results = softmax(q, k, info, added, grad)
+        if not self.may_see_nothing:
+            return results
+        visible = info.visible()
+        assert visible is not None
+        sees_any = (visible & (added != -mx.inf)).any(axis=3, keepdims=True)
+        return [mx.where(sees_any, each, 0) for each in results]
 
     def added(self, block: Block, scale: float, q: mx.array, k: mx.array, table: mx.array | None) -> mx.array | None:
         """What distances add to the scores: the terms, and minus infinity beyond the radius."""

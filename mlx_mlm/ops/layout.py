@@ -37,6 +37,9 @@ class Layout(NamedTuple):
     limit: int | None = None  # an upper bound on positions, if they are given; None if they count from 0
     repeats: int = 1  # the most tokens of a document that share a position
     copies: mx.array | None = None
+    # With an attention pattern, no token sees a key from here on. It lies after the token, and never decreases.
+    key_ends: mx.array | None = None
+    ranks: mx.array | None = None  # (2, tokens): of queries and of keys, if ``key_ends`` alone cannot give the pattern
 
     @classmethod
     def of(cls, documents: np.ndarray) -> "Layout":
@@ -71,6 +74,37 @@ class Layout(NamedTuple):
         repeats = int(np.diff(np.flatnonzero(is_first | (steps > 0)), append=positions.size).max())
         numbered = None if copies is None else _int32(copies.reshape(-1))
         return self._replace(offsets=_int32(positions), limit=int(limit), repeats=repeats, copies=numbered)
+
+    def with_ranks(self, query_ranks: np.ndarray, key_ranks: np.ndarray) -> "Layout":
+        """The same documents with an attention pattern, from two (rows, length) arrays of integers.
+
+        Within a document, a query sees a key if the key's rank is at most the query's. For causal attention, both
+        ranks are the position. Every query must see a key, and padding sees itself whatever its ranks. A query whose
+        keys all lie outside a layer's window gets zeros from that layer's attention.
+        """
+        shape = (self.rows, self.length)
+        if query_ranks.shape != shape or key_ranks.shape != shape:
+            raise ValueError(f"Ranks must have the shape of the rows, {shape}")
+        starts, ends = np.array(self.starts, np.int64), np.array(self.ends)
+        ranks = np.stack([query_ranks, key_ranks]).reshape(2, -1).astype(np.int64)
+        ranks = np.where(ends - starts == 1, 0, np.clip(ranks, -(2**31), 2**31 - 1))
+        queries, keys = ranks + (starts << 32)  # Every rank of a later document is now higher.
+        lowest_from_here = np.minimum.accumulate(keys[::-1])[::-1]
+        last_seen = np.searchsorted(lowest_from_here, queries, side="right")
+        if (last_seen <= starts).any():
+            raise ValueError("Every query must see a key, but one has a lower rank than all the keys of its document")
+        key_ends = np.maximum.accumulate(np.maximum(last_seen, np.arange(starts.size) + 1))
+        ends_suffice = (lowest_from_here == keys).all() and (key_ends == last_seen).all()
+        return self._replace(key_ends=_int32(key_ends), ranks=None if ends_suffice else _int32(ranks))
+
+    def allows(self, queries: mx.array, keys: mx.array) -> mx.array:
+        """Whether the pattern lets tokens see others of their document. The arrays are token indices, and broadcast.
+
+        A model that mixes tokens outside attention, as a convolution does, must leave out those that it does not.
+        """
+        if self.ranks is not None:
+            return self.ranks[1][keys] <= self.ranks[0][queries]
+        return keys < (self.ends if self.key_ends is None else self.key_ends)[queries]
 
     @property
     def max_distance(self) -> int:

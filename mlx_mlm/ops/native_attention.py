@@ -36,7 +36,8 @@ def native_attention(
     if theta is not None:
         rotations = token_rotations(layout, size, theta) if positioned else rotation_table(layout.length, size, theta)
     index, noise = None if selection is None else selection.index, None if dropout is None else dropout.noise
-    context = [layout.ends, index, rotations, noise, layout.offsets if positioned else None, None, entries]
+    positions = layout.offsets if positioned else None
+    context = [layout.ends, index, rotations, noise, positions, None, layout.key_ends, layout.ranks, entries]
     numbers = [*_numbers(heads, size, radius, scoring, dropout), *extra_numbers]
     if is_forward_only() and dropout is None and scoring.table is None and size % 4 == 0:
         numbers[3] *= math.log2(math.e)
@@ -48,7 +49,8 @@ def native_attention(
 def native_cross_attention(
     projections: Sequence[mx.array], cross_layout: CrossLayout, heads: int, scale: float | None, dropout: Dropout | None
 ) -> mx.array:
-    context = [cross_layout.ends, None, None, None if dropout is None else dropout.noise, None, cross_layout.keys, None]
+    noise = None if dropout is None else dropout.noise
+    context = [cross_layout.ends, None, None, noise, None, cross_layout.keys, None, None, None]
     numbers = _numbers(heads, columns_of(projections)[0].width // heads, None, ScoreOptions(scale), dropout)
     return _run("attention", projections, None, heads, context, numbers)
 

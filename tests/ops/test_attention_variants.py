@@ -7,7 +7,7 @@ from mlx_mlm.ops.attention import attention, attention_received, cross_attention
 from mlx_mlm.ops.dispatch import OPS, backend, reference_path
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
-from tests.support.attention import assert_equal_with_gradients, by_head, draws, rows_of, uneven_places, visible
+from tests.support.attention import assert_equal_with_gradients, by_head, draws, ranked, rows_of, uneven_places, visible
 
 HEADS, SIZE = 2, 8
 WIDTH = HEADS * SIZE
@@ -23,10 +23,16 @@ VARIANTS = {
     "gaps": {"steps": (1, 1, 3), "reach": 5, "radius": 40, "theta": 50.0},
     "copies": {"steps": (0, 0, 1), "copied": True, "radius": 2, "theta": 50.0},
     "causal repeats": {"steps": (0, 1, 2), "causal": True, "reach": 3},
+    "left to right": {"pattern": "causal", "radius": 9, "theta": 50.0},
+    "a source and a target": {"pattern": "source first", "reach": 4},
+    "any order": {"pattern": "shuffled", "steps": (0, 1)},
+    "any order in a window": {"pattern": "shuffled", "radius": 2},  # Some queries then see no key.
 }
 
 
-def weights_of(q, k, documents, places, copies=None, bias=None, scale=SIZE**-0.5, causal=False, radius=None, theta=0):
+def weights_of(
+    q, k, documents, places, copies=None, bias=None, scale=SIZE**-0.5, causal=False, radius=None, theta=0, allowed=True
+):
     q, k, places = by_head(q, documents, HEADS), by_head(k, documents, HEADS), torch.tensor(places)
     if theta:
         angles = places[:, None, :, None] * theta ** (-torch.arange(0, SIZE, 2).double() / SIZE)
@@ -37,15 +43,16 @@ def weights_of(q, k, documents, places, copies=None, bias=None, scale=SIZE**-0.5
     if bias is not None:
         reach = bias.shape[1] // 2
         scores = scores + bias[:, reach + apart.clip(-reach, reach)].transpose(0, 1)
-    seen = (seen.tril() if causal else seen) & (apart.abs() <= (radius or torch.inf))
-    return scores.masked_fill(~seen[:, None], -torch.inf).softmax(-1)
+    seen = (seen.tril() if causal else seen) & (apart.abs() <= (radius or torch.inf)) & allowed
+    return scores.masked_fill(~seen[:, None], -1e9).softmax(-1) * seen[:, None]
 
 
-def case(documents, select, rate=0.0, steps=None, copied=False, reach=None, **options):
+def case(documents, select, rate=0.0, steps=None, copied=False, reach=None, pattern=None, **options):
     """Our function, the brute force, and their arguments."""
     layout, (places, copies) = Layout.of(documents), uneven_places(documents, steps or (1,))
     copies = copies if copied else None
     layout = layout.with_positions(places, copies) if steps else layout
+    layout, allowed = ranked(layout, documents, pattern)
     chosen = np.random.default_rng(0).random(documents.shape) < (0.4 if select else 1)
     selection = Selection.of(chosen) if select else None
     index = np.flatnonzero(chosen)
@@ -56,7 +63,8 @@ def case(documents, select, rate=0.0, steps=None, copied=False, reach=None, **op
         return attention(parts, layout, heads=HEADS, selection=selection, dropout=drop, bias=bias, **options)
 
     def theirs(q, k, v, bias=None):
-        mixed = weights_of(q, k, documents, places, copies, bias, **options) @ by_head(v, documents, HEADS)
+        mixed = weights_of(q, k, documents, places, copies, bias, allowed=allowed, **options)
+        mixed = mixed @ by_head(v, documents, HEADS)
         return mixed.transpose(1, 2).reshape(-1, WIDTH)[index]
 
     return ours, theirs, draws(*[(documents.size, WIDTH)] * 3, *([(HEADS, 2 * reach + 1)] if reach else []))
@@ -149,6 +157,18 @@ def test_places_that_go_back_or_too_far_are_refused(places):
     assert layout.with_positions(np.array([[1, 1, 9, 0]]), limit=9).positions(2).tolist() == [3, 3, 11, 2]
     with pytest.raises(ValueError, match="Positions"):
         layout.with_positions(np.array([places]), limit=9)
+
+
+def test_ranks_are_kept_only_where_a_last_key_cannot_give_the_pattern():
+    layout = Layout.of(np.array([[0, 0, 0, 0, 1, 1, -1]]))
+    ranks = np.array([[0, 0, 2, 3, 0, 1, -1]])
+    ordered = layout.with_ranks(ranks, np.abs(ranks))
+    assert ordered.key_ends.tolist() == [2, 2, 3, 4, 5, 6, 7] and ordered.ranks is None
+    other = layout.with_ranks(np.array([[0, 1, 2, 3, 0, 1, 0]]), np.array([[0, 9, 2, 3, 0, 1, 0]]))
+    assert other.key_ends.tolist() == [1, 2, 3, 4, 5, 6, 7]
+    assert other.allows(mx.array(2), mx.arange(4)).tolist() == [True, False, True, False]
+    with pytest.raises(ValueError, match="must see a key"):
+        layout.with_ranks(ranks - 1, ranks)
 
 
 def test_a_compiled_graph_serves_other_places_and_documents():

@@ -11,7 +11,7 @@ from mlx_mlm.ops.integer_linear import integer_linear
 from mlx_mlm.ops.layout import Layout, Selection
 from mlx_mlm.ops.linear import linear
 from mlx_mlm.ops.matrices import quantize
-from tests.support.attention import draws, rows_of
+from tests.support.attention import draws, ranked, rows_of, visible
 
 native_only = pytest.mark.skipif(dispatch.backend() != "native", reason="Only the native kernels do this.")
 
@@ -114,7 +114,7 @@ def test_integer_products_do_not_hide_a_value_that_is_not_finite(path, bad):
     assert np.isfinite(y).tolist() == [[True] * 5, [False] * 5, [True] * 5]
 
 
-def attended(qkv, heads, radius, theta, causal):
+def attended(qkv, heads, radius, theta, causal, allowed=True):
     """One document."""
     q, k, v = qkv.astype(np.float64).reshape(len(qkv), 3, heads, -1).transpose(1, 2, 0, 3)
     size, places = q.shape[-1], np.arange(len(qkv))
@@ -122,9 +122,9 @@ def attended(qkv, heads, radius, theta, causal):
         turns = np.exp(1j * places[:, None] * theta ** (-np.arange(0, size, 2) / size))
         q, k = ((x[..., : size // 2] + 1j * x[..., size // 2 :]) * turns for x in (q, k))
     apart = places - places[:, None]
-    seen = (np.abs(apart) <= (radius or len(qkv))) & ((apart <= 0) | (not causal))
+    seen = (np.abs(apart) <= (radius or len(qkv))) & ((apart <= 0) | (not causal)) & allowed
     weights = np.exp((q @ k.conj().transpose(0, 2, 1)).real / size**0.5) * seen
-    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(len(qkv), -1)
+    return (weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ v).transpose(1, 0, 2).reshape(len(qkv), -1)
 
 
 @pytest.mark.parametrize("select", [False, True])
@@ -142,6 +142,15 @@ def test_attention_equals_brute_force(size, options, select):
         parts, Layout.of(documents), heads=3, selection=selection, radius=radius, theta=theta, causal=causal
     )
     np.testing.assert_allclose(ours, expected[chosen], atol=5e-4)
+
+
+@pytest.mark.parametrize("radius", [None, 2])
+@pytest.mark.parametrize("pattern", ["causal", "source first", "shuffled"])
+def test_attention_follows_a_pattern(pattern, radius):
+    documents, (qkv,) = rows_of([17, 1, 215], length=235), draws((235, 72))
+    layout, allowed = ranked(Layout.of(documents), documents, pattern)
+    expected = attended(qkv, 3, radius, None, False, (allowed & visible(documents))[0].numpy())
+    np.testing.assert_allclose(attention([mx.array(qkv)], layout, heads=3, radius=radius), expected, atol=5e-5)
 
 
 @pytest.mark.parametrize("part", range(3))

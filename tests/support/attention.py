@@ -50,3 +50,14 @@ def assert_equal_with_gradients(ours, theirs, arrays):
             results, gradients = mx.vjp(ours, list(map(mx.array, arrays)), [mx.array(cotangent)])
         for got, wanted in zip([*results, *gradients], [expected.detach(), *(x.grad for x in leaves)], strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-4 * max(1, wanted.abs().max().item()))
+
+
+def ranked(layout, documents, pattern):
+    """The layout with a pattern; and (rows, queries, keys), which is True where the ranks let a query see a key."""
+    if pattern is None:
+        return layout, True
+    places = np.array(layout.offsets).reshape(documents.shape)
+    queries = keys = np.where(places < 12, 0, places) if pattern == "source first" else places
+    if pattern == "shuffled":  # Every query sees its document's first token, and about half do not see themselves.
+        queries, keys = np.random.default_rng(1).integers(20, size=(2, *documents.shape)) * (places > 0)
+    return layout.with_ranks(queries, keys), torch.tensor(keys[:, None] <= queries[:, :, None])

@@ -12,7 +12,10 @@ namespace {
 // The inputs, of which all but ENDS may be absent. The backward pass has RESULT to DRESULT; the projections come last.
 // With POSITIONS there is a rotation for each token, otherwise for each position. SOURCE_KEYS is for cross-attention:
 // (2, queries), each query's first key and one past its last. ENTRIES and TABLE are read by the Terms below.
-enum Input { ENDS, INDEX, ROTATIONS, NOISE, POSITIONS, SOURCE_KEYS, ENTRIES, TABLE, RESULT, LOG_TOTALS, DRESULT };
+// KEY_ENDS and RANKS are a layout's attention pattern.
+enum Input {
+  ENDS, INDEX, ROTATIONS, NOISE, POSITIONS, SOURCE_KEYS, KEY_ENDS, RANKS, ENTRIES, TABLE, RESULT, LOG_TOTALS, DRESULT
+};
 enum Number { HEADS, RADIUS, CAUSAL, SCALE, DROPOUT, EXTRA = DROPOUT + 3 };
 
 constexpr Size KEY_TILE = 512;
@@ -48,6 +51,7 @@ struct Head {
   const Size head, size, column, radius;
   const bool causal;
   const int32_t* positions;  // of the document's tokens, or null if they count from 0
+  const int32_t *key_ends, *query_ranks, *key_ranks;  // of the document's tokens, or null
   const Dropout drop;
   const float scale;
   const Size block;
@@ -56,8 +60,8 @@ struct Head {
   Head(const Call& call, const Document& document, Size head, Size size, const std::array<Columns, 3>& from)
       : call(call), document(document), head(head), size(size), column(head * size), radius(call.numbers[RADIUS]),
         causal(call.numbers[CAUSAL]),
-        positions(call.in[POSITIONS].data ? call.in[POSITIONS].row<int32_t>() + document.start : nullptr),
-        drop(&call.numbers[DROPOUT]), scale(call.numbers[SCALE]), block(4 * radius < document.keys ? 32 : 128) {
+        positions(of_tokens(POSITIONS)), key_ends(of_tokens(KEY_ENDS)), query_ranks(of_tokens(RANKS)),
+        key_ranks(of_tokens(RANKS, 1)), drop(&call.numbers[DROPOUT]), scale(call.numbers[SCALE]), block(block_size()) {
     const Size each = (document.queries + 2 * document.keys) * size;
     thread_local std::vector<float> memory;
     memory.resize(std::max<size_t>(memory.size(), 2 * each + 2 * block * KEY_TILE + 16));
@@ -73,6 +77,16 @@ struct Head {
     }
   }
 
+  const int32_t* of_tokens(Input input, Size row = 0) const {
+    return call.in[input].data ? call.in[input].row<int32_t>(row) + document.start : nullptr;
+  }
+
+  // A block reads every key that one of its queries sees, so it is small where neighbours see different keys.
+  Size block_size() const {
+    const bool grows = key_ends && !key_ranks && key_ends[0] < document.start + document.keys;
+    return 4 * radius < document.keys || (grows && document.keys <= 256) ? 32 : grows ? 64 : 128;
+  }
+
   // A query's token index in its document, a token's position, and the number of tokens before a position.
   Size token(Size query) const {
     return call.in[INDEX].data ? call.in[INDEX].row<int32_t>()[document.first_query + query] - document.start : query;
@@ -83,9 +97,12 @@ struct Head {
     return std::lower_bound(positions, positions + document.keys, position) - positions;
   }
 
-  // The keys that a query sees.
+  // The keys that a query sees, unless ranks hide some. Neither bound ever decreases.
   Size low(Size query) const { return before(position(token(query)) - radius); }
-  Size high(Size query) const { return causal ? token(query) + 1 : before(position(token(query)) + radius + 1); }
+  Size high(Size query) const {
+    const Size own = token(query), end = causal ? own + 1 : before(position(own) + radius + 1);
+    return key_ends ? std::min<Size>(end, key_ends[own] - document.start) : end;
+  }
 
   uint32_t seed(Size query) const {
     return random_bits(random_bits(call.in[NOISE].row<uint32_t>()[document.first_query + query], drop.site), head);
@@ -119,6 +136,10 @@ struct Head {
         float* row = scores + i * stride;
         std::fill(row, row + std::clamp<Size>(low(first + i) - key, 0, keys), -INFINITY);
         std::fill(row + std::clamp<Size>(high(first + i) - key, 0, keys), row + stride, -INFINITY);
+        if (!key_ranks) continue;
+        const int32_t rank = query_ranks[token(first + i)], *ranks = key_ranks + key;
+#pragma omp simd
+        for (Size j = 0; j < keys; j++) row[j] = ranks[j] <= rank ? row[j] : -INFINITY;
       }
       visit(key, keys, stride);
     }
@@ -182,10 +203,11 @@ void attend(const Head& h, Terms terms) {
     for (Size i = 0; i < count; i++) {
       const Size query = h.document.first_query + first + i;
       float* result = call.out[0].row(query) + h.column;
-      const float inverse = 1 / total[i];
+      const bool sees_nothing = total[i] == 0 && h.key_ranks;
+      const float inverse = sees_nothing ? 0 : 1 / total[i];
 #pragma omp simd
       for (Size j = 0; j < size; j++) result[j] = sums[i * size + j] * inverse;
-      call.out[1].row(h.head)[query] = maximum[i] + std::log(total[i]);
+      call.out[1].row(h.head)[query] = sees_nothing ? 0 : maximum[i] + std::log(total[i]);
     }
   }
 }

@@ -38,6 +38,9 @@ __attribute__((noinline)) void attend_in_lanes(const Head& h, Size first, Size c
     low[i / LANES][i % LANES] = h.low(std::min(first + i, last));
     high[i / LANES][i % LANES] = h.high(std::min(first + i, last));
   }
+  Integers rank[VECTORS] = {};
+  for (Size i = 0; h.key_ranks && i < VECTORS * LANES; i++)
+    rank[i / LANES][i % LANES] = h.query_ranks[h.token(std::min(first + i, last))];
 
   for (Size key = begin; key < end; key += KEYS) {
     const Size keys = std::min(KEYS, end - key);
@@ -49,6 +52,9 @@ __attribute__((noinline)) void attend_in_lanes(const Head& h, Size first, Size c
     for (int32_t j = 0, at = key; masked && j < keys; j++, at++)
       UNROLLED for (int v = 0; v < VECTORS; v++)
         scores[j][v] = (at >= low[v]) & (at < high[v]) ? scores[j][v] : Floats{} - INFINITY;
+    for (Size j = 0; h.key_ranks && j < keys; j++)
+      UNROLLED for (int v = 0; v < VECTORS; v++)
+        scores[j][v] = h.key_ranks[key + j] <= rank[v] ? scores[j][v] : Floats{} - INFINITY;
 
     Row highest, shrink, sum = {};
     UNROLLED for (int v = 0; v < VECTORS; v++) highest[v] = maximum[v];
@@ -73,7 +79,8 @@ __attribute__((noinline)) void attend_in_lanes(const Head& h, Size first, Size c
   }
 
   for (int v = 0; v < VECTORS; v++) {
-    const Floats inverse = 1 / total[v];
+    Floats inverse = 1 / total[v];
+    if (h.key_ranks) inverse = total[v] == 0.0f ? Floats{} : inverse;  // The ranks may hide a whole window.
     for (Size column = 0; column < size; column += LANES) {
       Floats square[LANES];
       UNROLLED for (int i = 0; i < LANES; i++) square[i] = results[column + i][v] * inverse;

@@ -1,4 +1,4 @@
-"""Flash attention for packed documents and windows, with rotary positions and dropout. No score reaches memory."""
+"""Flash attention for packed documents, windows and patterns, with rotary positions and dropout. It stores no score."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,24 +33,35 @@ def flash_attention(
     if radius is not None:
         tokens = mx.arange(keys)
         low, high = mx.maximum(low, tokens - radius), mx.minimum(high, tokens + radius + 1)
-    # The mask is symmetric, so the same bounds also give the queries that attend to a key.
+    # Without a pattern the mask is symmetric, so the same bounds also give the queries that attend to a key.
     key_bounds = query_bounds = {"low": low, "high": high}
+    if layout.key_ends is not None:
+        first_queries = mx.searchsorted(layout.key_ends, mx.arange(1, keys + 1)).astype(mx.int32)
+        key_bounds = {"low": low, "high": mx.minimum(high, layout.key_ends)}
+        query_bounds = {"low": mx.maximum(low, first_queries), "high": high}
+    # Without ranks, the kernels read neither array.
+    query_ranks, key_ranks = (positions, positions) if layout.ranks is None else (layout.ranks[0], layout.ranks[1])
     if selection is not None:
         index = selection.index
         key_bounds = {name: bound[index] for name, bound in key_bounds.items()}
         query_bounds = {name: mx.searchsorted(index, bound).astype(mx.int32) for name, bound in query_bounds.items()}
         start, positions = start[index], positions[index]
+        query_ranks = positions if layout.ranks is None else query_ranks[index]
     common = {
         "start": start,
         "seeds": mx.array([0], mx.uint32) if dropout is None else dropout.seeds(),
         "query_positions": positions,
         "key_positions": layout.offsets,
+        "query_ranks": query_ranks,
+        "key_ranks": key_ranks,
         "rotations": rotation_table(1, HEAD_SIZE, 1.0)
         if theta is None
         else rotation_table(layout.length, HEAD_SIZE, theta),
         "width": mx.array(width, mx.int32),
         **dropout_inputs(dropout),
     }
+
+    variant = {"ROTARY": theta is not None, "DROPOUT": dropout is not None, "RANKS": layout.ranks is not None}
 
     def run(name: str, primals: Sequence[mx.array], owned: int, inputs: dict[str, mx.array], **outputs: Output) -> Any:
         q, k, v = columns_of(primals)
@@ -60,7 +71,7 @@ def flash_attention(
             name,
             arrays | columns | common | inputs,
             outputs,
-            template={"T": dtype, "ROTARY": theta is not None, "DROPOUT": dropout is not None},
+            template={"T": dtype, **variant},
             threads=(THREADS * -(-owned // TILE), heads, 1),
             group=(THREADS, 1, 1),
             headers=("common.h", "flash.h"),

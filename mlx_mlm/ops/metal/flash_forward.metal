@@ -1,5 +1,6 @@
 // Attention's forward pass, with the softmax kept up to date tile by tile. A threadgroup owns 32 queries; see flash.h.
 // Query i sees the keys from low[i] to before high[i], and neither bound ever decreases with i.
+// With RANKS, it sees only those whose rank is at most its own. If there are none, its result is zero.
 // It writes the result, and for the backward pass the base-2 logarithm of each softmax's denominator.
 
 threadgroup T key_tile[mlm::TILE * mlm::TILE_STRIDE];
@@ -17,6 +18,7 @@ const int column = mlm::fragment_column(lane);
 const int begin = low[query];
 const int end = high[query];
 const int last = high[metal::min(first + mlm::TILE, count) - 1];
+const int rank = RANKS ? query_ranks[query] : 0;
 const uint seed = DROPOUT ? mlm::head_seed(seeds[query], head, start[query]) : 0u;
 
 float2 owned[mlm::HEAD_PARTS];
@@ -47,7 +49,8 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
     MLM_UNROLL
     for (int i = 0; i < 2; i++) {
       const int key = tile + part * mlm::SIDE + column + i;
-      peak = key >= begin && key < end ? metal::max(peak, scores[part][i]) : peak;
+      const bool seen = key >= begin && key < end && (!RANKS || key_ranks[key] <= rank);
+      peak = seen ? metal::max(peak, scores[part][i]) : peak;
     }
   }
   peak = mlm::row_max(peak);
@@ -64,7 +67,8 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
     MLM_UNROLL
     for (int i = 0; i < 2; i++) {
       const int key = tile + part * mlm::SIDE + column + i;
-      const float power = key >= begin && key < end ? mlm::power_of_two(scores[part][i] - peak) : 0.0f;
+      const bool seen = key >= begin && key < end && (!RANKS || key_ranks[key] <= rank);
+      const float power = seen ? mlm::power_of_two(scores[part][i] - peak) : 0.0f;
       total += power;
       weights[i] = DROPOUT ? power * mlm::dropout_factor(seed, key, threshold, kept_scale) : power;
     }
@@ -74,6 +78,7 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
 
 total = mlm::row_sum(total);
 if (own < count) {
+  total = RANKS && total == 0.0f ? 1.0f : total;
   const float share = 1.0f / total;
   MLM_UNROLL
   for (int part = 0; part < mlm::HEAD_PARTS; part++) {

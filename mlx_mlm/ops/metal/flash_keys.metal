@@ -1,6 +1,7 @@
 // The second half of attention's backward pass: the gradients of the keys and values. Here a threadgroup owns 32 keys
 // and loops over queries, so scores are transposed, and no two threadgroups add to the same address.
 // Key i is seen by the queries from low[i] to before high[i], which may be none.
+// With RANKS, it is seen only by those whose rank is at least its own.
 
 threadgroup T query_tile[mlm::TILE * mlm::TILE_STRIDE];
 threadgroup T dresult_tile[mlm::TILE * mlm::TILE_STRIDE];
@@ -19,6 +20,7 @@ const int column = mlm::fragment_column(lane);
 const int begin = low[key];
 const int end = high[key];
 const int last = high[metal::min(first + mlm::TILE, count) - 1];
+const int rank = RANKS ? key_ranks[key] : 0;
 const device float* own_rotations = rotations + (ROTARY ? key_positions[key] * mlm::HEAD : 0);
 
 float2 own_keys[mlm::HEAD_PARTS];
@@ -55,7 +57,7 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
     MLM_UNROLL
     for (int i = 0; i < 2; i++) {
       const int row = part * mlm::SIDE + column + i;
-      const bool seen = tile + row >= begin && tile + row < end;
+      const bool seen = tile + row >= begin && tile + row < end && (!RANKS || rank <= query_ranks[tile + row]);
       const float factor = DROPOUT ? mlm::dropout_factor(tile_seeds[row], key, threshold, kept_scale) : 1.0f;
       const float weight = mlm::power_of_two(scores[i] - tile_log_totals[row]);
       weights[i] = seen ? weight * factor : 0.0f;

@@ -15,6 +15,7 @@ const int column = mlm::fragment_column(lane);
 const int begin = low[query];
 const int end = high[query];
 const int last = high[metal::min(first + mlm::TILE, count) - 1];
+const int rank = RANKS ? query_ranks[query] : 0;
 const uint seed = DROPOUT ? mlm::head_seed(seeds[query], head, start[query]) : 0u;
 const float log_total = log_totals[mlm::offset_of(head, count, query)];
 const size_t offset = mlm::offset_of(query, width, head * mlm::HEAD);
@@ -57,7 +58,8 @@ for (int tile = low[first]; tile < last; tile += mlm::TILE) {
       const int key = tile + part * mlm::SIDE + column + i;
       const float factor = DROPOUT ? mlm::dropout_factor(seed, key, threshold, kept_scale) : 1.0f;
       const float dscore = mlm::SCALE * mlm::power_of_two(scores[i] - log_total) * (factor * dweights[i] - mean);
-      dscores[i] = key >= begin && key < end ? dscore : 0.0f;
+      const bool seen = key >= begin && key < end && (!RANKS || key_ranks[key] <= rank);
+      dscores[i] = seen ? dscore : 0.0f;
     }
     mlm::add_weighted(sums, dscores, key_tile, part, lane);
   }

@@ -15,7 +15,7 @@ from mlx_mlm.ops.layer_norm import layer_norm
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
 from mlx_mlm.ops.metal import launch
 from tests.ops.metal.checks import check_source, needs_clang
-from tests.support.attention import by_head, draws, rows_of, visible
+from tests.support.attention import by_head, draws, ranked, rows_of, visible
 
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 4e-3, mx.bfloat16: 3e-2}
 HEADS, SIZE = 2, 64
@@ -115,11 +115,12 @@ def dropout_factors(drop, documents):
     return torch.tensor((numbers >= drop.threshold) / (1 - drop.rate))
 
 
-def attention_case(documents, *, radius=None, theta=None, rate=0.0, share=None, parts=1, causal=False):
+def attention_case(documents, *, radius=None, theta=None, rate=0.0, share=None, parts=1, causal=False, pattern=None):
     """Our function and the brute force, of a fused projection. With a ``share``, those queries are selected."""
     chosen = np.random.default_rng(0).random(documents.shape) < (share or 1)
     selection = None if share is None else Selection.of(chosen)
     drop = Dropout.at(3, rate, mx.arange(documents.size, dtype=mx.uint32))
+    layout, allowed = ranked(Layout.of(documents), documents, pattern)
 
     def ours(qkv):
         projections, own = mx.split(qkv, parts, axis=1), drop
@@ -127,7 +128,7 @@ def attention_case(documents, *, radius=None, theta=None, rate=0.0, share=None, 
             projections = [qkv[selection.index, :WIDTH], qkv[:, WIDTH:]]
             own = drop and drop._replace(noise=drop.noise[selection.index])
         options = {"selection": selection, "radius": radius, "theta": theta, "dropout": own, "causal": causal}
-        return attention(projections, Layout.of(documents), heads=HEADS, **options)
+        return attention(projections, layout, heads=HEADS, **options)
 
     def theirs(qkv):
         q, k, v = (by_head(x, documents, HEADS) for x in qkv.chunk(3, dim=1))
@@ -135,9 +136,10 @@ def attention_case(documents, *, radius=None, theta=None, rate=0.0, share=None, 
         if theta:
             turns = torch.exp(1j * places[:, None] * theta ** (-torch.arange(0, SIZE, 2).double() / SIZE))
             q, k = (torch.complex(*x.chunk(2, dim=-1)) * turns for x in (q, k))
-        seen = visible(documents) & ((places[:, None] - places).abs() <= (radius or torch.inf))
-        scores = ((q @ k.mH).real / SIZE**0.5).masked_fill(~(seen.tril() if causal else seen)[:, None], -torch.inf)
-        weights = scores.softmax(-1) * (dropout_factors(drop, documents) if drop else 1)
+        seen = visible(documents) & ((places[:, None] - places).abs() <= (radius or torch.inf)) & allowed
+        seen = (seen.tril() if causal else seen)[:, None]
+        scores = ((q @ k.mH).real / SIZE**0.5).masked_fill(~seen, -1e9)
+        weights = scores.softmax(-1) * seen * (dropout_factors(drop, documents) if drop else 1)
         return (weights @ v).transpose(1, 2).reshape(-1, WIDTH)[chosen.reshape(-1)]
 
     return ours, theirs, [1.5 * draws((documents.size, 3 * WIDTH))[0]]
@@ -167,6 +169,22 @@ def test_attention_matches_brute_force(path, name, variant, kernels, quick_gpu):
     if "share" in options and name != "eight tokens":
         options = options | {"share": 0.1 if name == "long" else 0.4}  # Some keys are then seen by no query.
     assert_matches(*attention_case(LAYOUTS[name], **options), mx.float32)
+    assert used
+
+
+PATTERNS = {
+    "left to right": {"pattern": "causal", "rate": 0.2},
+    "a source and a target": {"pattern": "source first", "theta": 50.0, "radius": 40, "share": 0.3},
+    "any order": {"pattern": "shuffled", "rate": 0.2, "share": 0.5},
+    "any order in a window": {"pattern": "shuffled", "radius": 2},  # Some queries then see no key.
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("path", PATHS)
+def test_attention_follows_a_pattern(path, name, kernels, quick_gpu):
+    used = kernels(PATHS[path])
+    assert_matches(*attention_case(rows_of([70, 1, 9], [41], length=81), **PATTERNS[name]), mx.float32)
     assert used
 
 
