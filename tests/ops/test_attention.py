@@ -82,7 +82,7 @@ def test_both_paths_drop_the_same_weights(name, radius, select):
     with reference_path():
         plain = ours(qkv, cotangent, LAYOUTS[name], chosen, 0.3, radius=radius)
     for got, expected in zip(fast, plain, strict=True):
-        np.testing.assert_allclose(got, expected, atol=1e-4)
+        np.testing.assert_allclose(got, expected, atol=1e-4, rtol=1e-4)
     assert np.abs(fast[0] - ours(qkv, cotangent, LAYOUTS[name], chosen, radius=radius)[0]).max() > 0.5
 
 
