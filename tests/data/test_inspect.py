@@ -80,12 +80,16 @@ RECORDS = {
     "embed": ("embed", lambda n, text: {"query": text, "positive": TEXTS[n - 1]}, 30),
     "rerank": ("rerank", lambda n, text: {"query": text, "pos": TEXTS[n - 1], "neg": ["no", "never"]}, 90),
     "qa": ("qa", lambda n, text: {"question": "who", "context": text, "answers": text.split()[1]}, 30),
+    "relations": ("relations", lambda n, text: {"text": f"<< Ann >> met [[ Bo ]] {text}", "label": "ab"[n % 2]}, 30),
+    "few-shot": ("few-shot", lambda n, text: {"text": text, "label": "ab"[n % 2]}, 30),
 }
 LABELS = {
     "one": {"Yes": 22, "no": 8},
     "several": {"a": 20, "b": 10},
     "ner": {"PER": 20, "ORG": 10},
     "rerank": {"relevant": 30, "irrelevant": 60},
+    "relations": {"a": 15, "b": 15},
+    "few-shot": {"a": 15, "b": 15},
 }
 
 
@@ -96,7 +100,8 @@ def test_each_task_gives_its_examples_and_labels(tmp_path, case):
     data = write_jsonl(tmp_path / "data.jsonl", [record(n, text) for n, text in enumerate(TEXTS)])
     found = json.loads(inspected("--data", data, "--task", task, "--json").stdout)
     assert (found["examples"], found["labels"], found["skipped"]) == (count, LABELS.get(case, {}), {})
-    assert (found["files"][0]["format"], found["held_out"], found["error"]) == ("jsonl", count // 10, None)
+    held_out = 0 if task == "few-shot" else count // 10
+    assert (found["files"][0]["format"], found["held_out"], found["error"]) == ("jsonl", held_out, None)
     assert case != "numbers" or (found["amounts"]["min"], found["amounts"]["max"]) == (0, 7.25)
     shown = inspected("--data", data, "--task", task)
     assert shown.exit_code == 0 and TEXTS[0] in shown.stdout and f"{count} examples to train on" in shown.stdout

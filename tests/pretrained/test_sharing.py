@@ -12,8 +12,9 @@ from mlx_mlm.tasks.ner.preprocessing import TaggerPreprocessing
     ["/Users/ann/My Models/base", "~/x/base", "~ann/base/", "./x/base", "../base", r"C:\ann\base", r"\\nas\ann\base"],
 )
 def test_a_local_path_is_cut_to_its_last_name_at_any_depth(path):
-    keys = {"tokenizer_file": path, "runs": [{"from": path}], "_name_or_path": "clients/acme", "base": "owner/name"}
-    assert shareable_keys(keys) == {"tokenizer_file": "base", "runs": [{"from": "base"}], "base": "owner/name"}
+    keys = {"teacher": path, "runs": [{"from": path}], "base": "owner/name"}
+    left_out = {"tokenizer_file": path, "_name_or_path": "clients/acme"}
+    assert shareable_keys(keys | left_out) == {"teacher": "base", "runs": [{"from": "base"}], "base": "owner/name"}
 
 
 def test_labels_prompts_and_tokens_that_look_like_paths_stay():

@@ -30,7 +30,7 @@ def test_each_architecture_fills_masks_in_transformers_as_it_does_here(architect
     assert (config.model_type, config.vocab_size) == (architecture, len(tokenizer))
     assert (config.pad_token_id, config.bos_token_id) == (tokenizer.pad_token_id, tokenizer.cls_token_id)
     assert type(tokenizer.backend_tokenizer.model).__name__.lower() == ARCHITECTURES[architecture]
-    assert tokenizer.model_max_length == (8192 if architecture == "modernbert" else 512)
+    assert tokenizer.model_max_length == {"modernbert": 8192, "gte": 8192, "nomic_bert": 2048}.get(architecture, 512)
     text = f"The cat {tokenizer.mask_token} on the mat."
     ours = mlx_mlm.fill_mask(text, model=folder, top_k=3)[0].masks[0]
     theirs = [(f["token"], f["score"]) for f in fill(text, top_k=10) if f["token"] not in tokenizer.all_special_ids]
