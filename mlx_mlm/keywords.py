@@ -385,7 +385,7 @@ class Train(_Run, total=False):
     terms: PathLike | None
     term_boost: float
     pmi_size: int | None
-    objective: Literal["mlm", "electra", "mae-lm", "exlm", "spanbert", "span-corruption"]
+    objective: Literal["mlm", "electra", "mae-lm", "exlm", "spanbert", "diffusion", "span-corruption"]
     sentence_task: Literal["nsp", "sop"] | None
     generator_size: float | None
     embedding_sharing: Literal["shared", "disentangled", "none"] | None

@@ -51,6 +51,12 @@ def _spanbert() -> type["Task[Any]"]:
     return SpanBertTask
 
 
+def _diffusion() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.diffusion import DiffusionTask
+
+    return DiffusionTask
+
+
 def _span_corruption() -> type["Task[Any]"]:
     from mlx_mlm.tasks.span_corruption import SpanCorruptionTask
 
@@ -74,6 +80,7 @@ TASKS = {
     "electra": TaskSpec(TrainSettings, _electra),
     "mae-lm": TaskSpec(TrainSettings, _mae_lm),
     "exlm": TaskSpec(TrainSettings, _exlm),
+    "diffusion": TaskSpec(TrainSettings, _diffusion),
     "spanbert": TaskSpec(TrainSettings, _spanbert),
     "span-corruption": TaskSpec(TrainSettings, _span_corruption),
     "sentences": TaskSpec(TrainSettings, _sentences),

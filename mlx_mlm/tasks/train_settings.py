@@ -203,6 +203,7 @@ OBJECTIVES = {
     "spanbert": Rules(
         maskings=("span", "word", "ngram", "pmi", "terms"), defaults={"masking": "span", "mask_rate": 0.15}
     ),
+    "diffusion": Rules(maskings=("token",), fixed=_ONLY_MASKS),
     "span-corruption": Rules(
         architectures=model_types_with(Ability.FILLS_SPANS),
         maskings=("span",),

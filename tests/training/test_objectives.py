@@ -34,6 +34,7 @@ KINDS = {
     "spanbert": ("roberta", {"objective": "spanbert"}, "AutoModelForMaskedLM"),
     "mae-lm": ("modernbert", {"objective": "mae-lm"}, "AutoModel"),
     "exlm": ("modernbert", {"objective": "exlm"}, "AutoModelForMaskedLM"),
+    "diffusion": ("bert", {"objective": "diffusion"}, "AutoModelForMaskedLM"),
     "nsp": ("bert", {"sentence_task": "nsp"}, "AutoModelForPreTraining"),
     "sop": ("distilbert", {"sentence_task": "sop"}, "AutoModelForMaskedLM"),
 }
@@ -90,7 +91,7 @@ def test_a_step_is_the_same_in_micro_batches_and_with_checkpointed_activations(j
     assert_micro_batches_change_nothing(job_of(name))
 
 
-@pytest.mark.parametrize("name", ["spanbert", "mae-lm", "exlm", "nsp"])
+@pytest.mark.parametrize("name", ["spanbert", "mae-lm", "exlm", "diffusion", "nsp"])
 def test_two_machines_take_the_steps_of_one(job_of, name):
     assert_machines_change_nothing(job_of(name))
 
@@ -156,6 +157,7 @@ def test_exlm_reports_what_its_export_scores(job_of, tmp_path):
         ("exlm", {"model": None, "from_scratch": "tiny", "architecture": "bert"}, "cannot train a model of type bert"),
         ("exlm", {"label_smoothing": 0.1}, "--label-smoothing can only be 0"),
         ("exlm", {"decoder_layers": 2}, "--decoder-layers is for --objective mae-lm"),
+        ("diffusion", {"mask_rate": 0.3}, "--mask-rate"),
         ("mae-lm", {"mask_share": 0.8}, "--mask-share can only be 1"),
         ("mae-lm", {"sentence_task": "nsp"}, "--sentence-task is for --objective mlm"),
         ("nsp", {"packing": "concat"}, "It takes --packing documents, none"),

@@ -29,8 +29,13 @@ def _keys(groups: np.ndarray, noise: np.ndarray) -> np.ndarray:
     return (groups.astype(np.uint64) << np.uint64(_NOISE_BITS)) | (noise >> np.uint64(64 - _NOISE_BITS))
 
 
-def choose_tokens(documents: np.ndarray, candidates: np.ndarray, noise: np.ndarray, rate: float) -> np.ndarray:
-    """Choose ``rate`` of each piece's candidates, rounded up or down at random. All arrays are (rows, length)."""
+def choose_tokens(
+    documents: np.ndarray, candidates: np.ndarray, noise: np.ndarray, rate: float | np.ndarray
+) -> np.ndarray:
+    """Choose ``rate`` of each piece's candidates, rounded up or down at random.
+
+    ``rate`` is one number, or one for each piece. The other arrays are (rows, length).
+    """
     is_start = changes(documents)
     starts = np.flatnonzero(is_start)
     available = np.add.reduceat(candidates.ravel(), starts, dtype=np.int64)
