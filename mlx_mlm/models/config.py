@@ -10,6 +10,8 @@ class Ability(enum.Enum):
 
     SCORES_MASKS = "score a masked token"
     FILLS_SPANS = "generate the text of masked spans"  # Each span is marked by a sentinel token.
+    RESTORES_TEXT = "write out the whole of a corrupted text"  # with a decoder; one mask token marks every gap
+    DECODES = "write text with a decoder"  # It is an EncoderDecoder.
     TAKES_HEADS = "be used as an encoder for another task"  # alone, or under a classifier
     FITS_FLOAT16 = "compute in float16"  # Its published models keep their activations below 65,504.
 
@@ -45,6 +47,10 @@ class EncoderConfig:
     def with_vocabulary(self, size: int, pad_token_id: int) -> "EncoderConfig":
         """The config for another tokenizer."""
         return replace(self, vocab_size=size, pad_token_id=pad_token_id)
+
+    def with_end_token(self, token: int) -> "EncoderConfig":
+        """The config for a tokenizer that ends each text with ``token``."""
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +156,8 @@ class ModernBertConfig(EncoderConfig):
 class ClassifierConfig:
     """Dropout, a dense layer with an activation, a norm, dropout, and the scores. All but the last are optional."""
 
-    pooling: str = "cls"  # a text's vector is its first token's state, or the "mean" of all states
+    # A text's vector is its first token's state, the "mean" of all states, or the last state of BART's "decoder".
+    pooling: str = "cls"
     input_dropout: float = 0.0
     activation: str | None = None  # None: no dense layer
     dense_bias: bool = True
@@ -179,7 +186,7 @@ class T5Config(EncoderConfig):
     """``num_hidden_layers`` are the encoder's. The defaults are those of version 1.0."""
 
     # Not FITS_FLOAT16: T5 was trained in bfloat16, and the outputs of its MLPs are known to overflow float16.
-    abilities = frozenset({Ability.FILLS_SPANS})
+    abilities = frozenset({Ability.FILLS_SPANS, Ability.DECODES})
 
     num_decoder_layers: int
     d_kv: int = 64  # the width of a head
@@ -204,3 +211,31 @@ class T5Config(EncoderConfig):
     @property
     def attention_width(self) -> int:
         return self.num_attention_heads * self.d_kv
+
+
+@dataclass(frozen=True, kw_only=True)
+class BartConfig(EncoderConfig):
+    """``num_hidden_layers`` are the encoder's. The decoder has the same widths."""
+
+    # Not FITS_FLOAT16: transformers has to clamp the states of its encoder in float16.
+    abilities = frozenset({Ability.RESTORES_TEXT, Ability.DECODES})
+
+    num_decoder_layers: int
+    activation_function: str = "gelu"
+    dropout: float = 0.1
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    scale_embedding: bool = False  # by sqrt(width), before positions are added
+    decoder_start_token_id: int = 2
+
+    def with_end_token(self, token: int) -> "BartConfig":
+        return replace(self, decoder_start_token_id=token)
+
+    @property
+    def start_id(self) -> int:
+        """What the decoder reads first."""
+        return self.decoder_start_token_id
+
+    @property
+    def attention_width(self) -> int:
+        return self.hidden_size

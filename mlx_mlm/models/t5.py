@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,8 +10,9 @@ import numpy as np
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import T5Config
+from mlx_mlm.models.encoder_decoder import EncoderDecoder, Pairs
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.layers import Embedding, Linear, MaskedLM, SavedActivations, recomputed, selected
+from mlx_mlm.models.layers import Embedding, Linear, SavedActivations, recomputed, selected
 from mlx_mlm.ops.activation import activate
 from mlx_mlm.ops.attention import attention, cross_attention
 from mlx_mlm.ops.dropout import Dropout, dropout
@@ -21,14 +21,6 @@ from mlx_mlm.ops.layer_norm import rms_norm
 from mlx_mlm.ops.layout import CrossLayout
 
 _SITES = 6  # dropouts in a layer. Numbers 0 and 1 are those before and after a stack.
-
-
-class Pairs(NamedTuple):
-    """What the encoder reads, what the decoder reads, and which documents of the two belong together."""
-
-    source: Inputs
-    target: Inputs
-    cross: CrossLayout
 
 
 class RMSNorm(nn.Module):
@@ -187,9 +179,7 @@ class Head(nn.Module):
         return x * self.config.hidden_size**-0.5 if self.config.scale_decoder_outputs else x
 
 
-class T5(MaskedLM):
-    """``model(inputs)`` gives the encoder's states. :meth:`decoded` gives the input of the output matrix."""
-
+class T5(EncoderDecoder):
     config: T5Config
 
     def __init__(self, config: T5Config) -> None:
@@ -206,8 +196,10 @@ class T5(MaskedLM):
         hidden = math.ceil(4 * self.config.attention_width / self.config.hidden_size)
         return SavedActivations(residual=2, hidden=hidden, mlp=2 if self.config.is_gated_act else 1)
 
-    def _apply(self, layer: Layer, function: functools.partial[mx.array], *arrays: mx.array) -> mx.array:
-        return recomputed(function, [layer], *arrays) if self.checkpointing else function(*arrays)
+    @property
+    def decoder_activations(self) -> SavedActivations:
+        residual, hidden, mlp = self.saved_activations
+        return SavedActivations(residual + 1, math.ceil(1.5 * hidden), mlp)
 
     def states(self, inputs: Inputs) -> Iterator[mx.array]:
         x, bias = self.embeddings(inputs), self.embeddings.bias(inputs.layout.length, causal=False)
@@ -222,8 +214,10 @@ class T5(MaskedLM):
     def features(self, inputs: Inputs) -> mx.array:
         raise MlxMlmError("A T5 model cannot score a masked token. Choose an encoder, such as BERT.")
 
+    def decoder_input(self, ids: mx.array, positions: mx.array) -> mx.array:
+        return self.embeddings.tokens(ids)
+
     def decoded(self, pairs: Pairs) -> mx.array:
-        """The input of the output matrix: (decoder tokens or selected tokens, width)."""
         source, target = pairs.source, pairs.target
         encoded = dropout(self(source), Dropout.at(1, self.config.dropout_rate, source.noise))
         x, bias = self.embeddings(target), self.embeddings.bias(target.layout.length, causal=True)

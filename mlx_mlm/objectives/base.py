@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 
 from mlx_mlm.data.hashing import mix
 from mlx_mlm.models.config import EncoderConfig
+from mlx_mlm.models.encoder_decoder import EncoderDecoder
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.compiling import Traces
@@ -64,6 +65,16 @@ class Pass(NamedTuple):
         if predicted is None:
             predicted = selected if "head" in model else 0
         return cls(model.config, model.saved_activations, layers, tokens, selected, predicted)
+
+    @classmethod
+    def of_both_halves(cls, model: EncoderDecoder, source: Inputs, target: Inputs, predicted: int) -> list["Pass"]:
+        """The passes of an encoder that reads ``source``, and of a decoder that reads ``target``."""
+        config, layers, tokens = model.config, len(model.decoder_layers), target.ids.size
+        selected = tokens if target.selection is None else target.selection.index.size
+        # The encoder's states and their gradient, and each decoder layer's keys and values of them.
+        cross_attention = 4 * source.ids.size * 2 * (config.hidden_size + layers * config.attention_width)
+        decoding = cls(config, model.decoder_activations, layers, tokens, selected, predicted, cross_attention)
+        return [cls.of(model, source, predicted=0), decoding]
 
 
 class _EncoderAndExtras(nn.Module):

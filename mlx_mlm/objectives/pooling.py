@@ -6,9 +6,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mlm.data.labelled.examples import Row, Taken
+from mlx_mlm.models.bart import Bart
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
-from mlx_mlm.objectives.base import Draw
+from mlx_mlm.objectives.base import Draw, Pass
 from mlx_mlm.ops.compiling import compiles, rounded
 from mlx_mlm.ops.layout import Layout, Selection
 from mlx_mlm.ops.linear import weighted_sums
@@ -29,7 +30,7 @@ def noise_of(taken: Taken, draw: Draw | None) -> np.ndarray | None:
 
 
 class Pooled(NamedTuple):
-    """Inputs that give one vector for each piece: its first hidden state, or the mean of its states."""
+    """Inputs that give one vector for each piece: its first hidden state, the mean of its states, or BART's last."""
 
     inputs: Inputs
     firsts: mx.array  # (slots,)
@@ -39,7 +40,7 @@ class Pooled(NamedTuple):
     def of(
         cls, model: MaskedLM, row: Row, pooling: str, slots: int | None = None, noise: np.ndarray | None = None
     ) -> "Pooled":
-        """``pooling`` is "cls" or "mean". By default there is a slot for each piece; spare ones hold finite numbers."""
+        """``pooling`` is a classifier's. By default there is a slot for each piece; spare ones hold finite numbers."""
         inputs = row_inputs(model, row, noise)
         count = len(row.starts)
         slots = slots or count
@@ -50,13 +51,19 @@ class Pooled(NamedTuple):
             shares[owners, np.arange(row.tokens)] = 1 / row.lengths[owners]
             return cls(inputs, firsts, mx.array(shares))
         selected = np.zeros(row.ids.shape, bool)
-        selected[0, row.starts] = True
+        selected[0, row.starts + row.lengths - 1 if pooling == "decoder" else row.starts] = True
         return cls(inputs._replace(selection=Selection.of(selected, slots, slots)), firsts, None)
 
     def vectors(self, model: MaskedLM) -> mx.array:
-        """(slots, width). With "cls" pooling, the last layer computes only the first token of each piece."""
-        states = model(self.inputs)
+        """(slots, width). Except for the mean, the last layer computes only one token of each piece."""
+        states = model.reread(self.inputs) if isinstance(model, Bart) else model(self.inputs)
         return states if self.shares is None else weighted_sums(self.shares, states)
+
+    def passes(self, model: MaskedLM) -> list[Pass]:
+        """For the memory plan."""
+        if not isinstance(model, Bart):
+            return [Pass.of(model, self.inputs)]
+        return Pass.of_both_halves(model, self.inputs.whole(), self.inputs, predicted=0)
 
     def scores(self, model: MaskedLM) -> mx.array:
         """The classifier's outputs, (slots, labels)."""

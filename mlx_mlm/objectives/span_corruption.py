@@ -9,8 +9,9 @@ import numpy as np
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.packing import PADDING, PackedRows, Rows
 from mlx_mlm.data.span_corruption import MEAN_SPAN, RATE, Tokens, corrupt, corrupted_lengths
+from mlx_mlm.models.encoder_decoder import Pairs
 from mlx_mlm.models.inputs import Inputs
-from mlx_mlm.models.t5 import T5, Pairs
+from mlx_mlm.models.t5 import T5
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.mlm import EVALUATION_SEED, gradients_for
 from mlx_mlm.ops.compiling import compiles

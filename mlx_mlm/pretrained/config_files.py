@@ -16,7 +16,7 @@ from mlx_mlm.pretrained.text_files import read_object
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 C = TypeVar("C", EncoderConfig, ClassifierConfig)
 
 # Options that change what a model computes and are not implemented. Each must be absent, null, false or empty.

@@ -10,7 +10,8 @@ import os
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.pretrained.config_files import CONFIG, read_config
+from mlx_mlm.models.config import Ability
+from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG, read_config
 from mlx_mlm.pretrained.hub_retries import HubBusy, with_retries
 from mlx_mlm.pretrained.model_names import HubName
 from mlx_mlm.pretrained.tokenizer_files import MODULES, SIDE_FILES, vocabulary_files, vocabulary_groups
@@ -188,12 +189,12 @@ def _fetch_model(model: HubName, weights: bool) -> Path:
             f"{model} on the Hub has no {CONFIG}. Choose a model in the format of transformers, "
             "or name the folder that holds it with --subfolder."
         )
-    if weights and config.name == CONFIG:
-        read_config(config)  # refuse an unsupported model before its weights are fetched
+    # Reading the config refuses an unsupported model before its weights are fetched.
+    decodes = weights and config.name == CONFIG and Ability.DECODES in read_config(config)[0].abilities
     log.info("Downloading %s.", model)
     folder = config.parent
     model = _at_commit(model, folder)
-    for file in (*SIDE_FILES, MODULES):
+    for file in (*SIDE_FILES, MODULES, *([GENERATION_CONFIG] if decodes else [])):
         _fetch_optional(model, file)
     is_adapter = _fetch_optional(model, PEFT_CONFIG) is not None
     has_vocabulary = any(all(_fetch(model, file) for file in group) for group in vocabulary_groups(folder))

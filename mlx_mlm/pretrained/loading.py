@@ -16,12 +16,12 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import PathLike, S
-from mlx_mlm.models.config import EncoderConfig
+from mlx_mlm.models.config import Ability, EncoderConfig
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.compiling import Traces
 from mlx_mlm.ops.dispatch import check_process
 from mlx_mlm.pretrained.carried import Carried, pooler_of, rest_of
-from mlx_mlm.pretrained.config_files import CONFIG, read_config
+from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG, read_config
 from mlx_mlm.pretrained.cross_encoder import follow_cross_encoder
 from mlx_mlm.pretrained.dense_weights import load_dense
 from mlx_mlm.pretrained.families import FAMILIES
@@ -34,7 +34,8 @@ from mlx_mlm.pretrained.sentence_files import SentenceFiles
 from mlx_mlm.pretrained.settings import Recipe
 from mlx_mlm.pretrained.stored_model import open_model
 from mlx_mlm.pretrained.tasks import build, labels_in, with_labels
-from mlx_mlm.pretrained.tokenizer import Tokenizer
+from mlx_mlm.pretrained.text_files import read_bytes
+from mlx_mlm.pretrained.tokenizer import Tokenizer, without_mask_token
 from mlx_mlm.pretrained.tokenizer_files import read_tokenizer
 from mlx_mlm.pretrained.weight_files import PEFT_CONFIG, first_weight_file
 
@@ -55,6 +56,7 @@ class Pretrained:
     folder: Path
     files: tuple[Path, ...]
     config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
+    generation_config: bytes | None = None  # that file of a model with a decoder, which is saved as it was read
     task: str = MASKED_LM
     new_head: bool = False  # the masked-LM head was newly initialised
     carried: Carried = field(default_factory=Carried)
@@ -193,7 +195,8 @@ def load_for(
     shapes = {key: value.shape for key, value in named_parameters(network).items()}
     tensors = matching.parameters(shapes, task, same_classes=same_classes)
     missing = {key.partition(".")[0] for key in shapes.keys() - tensors.keys() - {*stored.family.zeros_if_absent}}
-    if "head" in missing and not training:
+    is_other_task = stored.family.implied_head and "head" in network and not stored.has_head
+    if ("head" in missing or is_other_task) and not training:
         raise _no_head(name, folder)
     if missing and not training:
         raise MlxMlmError(f"{name} was not trained for {task}. Choose another model, or use `mlx-mlm finetune`.")
@@ -228,6 +231,7 @@ def load_for(
         folder=folder,
         files=(*stored.files, *tokenizer_files),
         config_keys=config_keys,
+        generation_config=_generation_config(folder, config) if "head" in network else None,
         task=task,
         new_head="head" in missing,
         carried=rest_of(matching, used) if whole else pooler_of(matching, used, mapped=mapped),
@@ -238,9 +242,17 @@ def load_for(
     return pretrained
 
 
+def _generation_config(folder: Path, config: EncoderConfig) -> bytes | None:
+    path = folder / GENERATION_CONFIG
+    return read_bytes(path) if Ability.DECODES in config.abilities and path.is_file() else None
+
+
 def _checked_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, list[Path]]:
     """MLX does not check indices, so an id beyond the table would read memory that is not the model's."""
     tokenizer, files = read_tokenizer(folder, config.model_type, config)
+    # fairseq left the mask out of BART's summarisers, such as bart-large-cnn, but their tokenizers still have it.
+    if Ability.RESTORES_TEXT in config.abilities and tokenizer.mask_id == config.vocab_size:
+        tokenizer = without_mask_token(tokenizer)
     largest = max(*tokenizer.backend.get_vocab().values(), *tokenizer.prefix, *tokenizer.suffix)
     if largest >= config.vocab_size:
         raise MlxMlmError(

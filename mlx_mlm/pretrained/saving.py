@@ -18,7 +18,7 @@ from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops.matrices import dense
 from mlx_mlm.pretrained.arrays import DTYPES, read_bits
 from mlx_mlm.pretrained.companion_files import copy_companions, with_sentence_files
-from mlx_mlm.pretrained.config_files import CONFIG, config_json
+from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG, config_json
 from mlx_mlm.pretrained.cross_encoder import cross_encoder_files
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SEQUENCE, TOKEN
@@ -82,6 +82,8 @@ def save(
     for name, text in cross_encoder_files(pretrained).items():
         write_text(folder / name, text)
     replace_files(folder, pretrained.carried.files)
+    if pretrained.generation_config is not None:
+        replace_files(folder, {GENERATION_CONFIG: pretrained.generation_config})
     if "dense" in model:
         _save_dense(pretrained, folder, getattr(mx, dtype) if dtype else None)
     write_text(folder / CONFIG, to_json(keys))

@@ -20,7 +20,8 @@ from mlx_mlm.pretrained.tasks import labels_in
 from mlx_mlm.pretrained.tensor_names import BIAS
 from mlx_mlm.pretrained.weight_files import Stored
 
-CLASSIFIERS = ("classifier.", "pre_classifier.", "qa_outputs.")  # how the names of transformers' classifiers begin
+# How the names of transformers' classifiers begin.
+CLASSIFIERS = ("classifier.", "pre_classifier.", "qa_outputs.", "classification_head.")
 _TAG = re.compile(r"[BIESLU]-.")
 _TAGGER_CLASS = re.compile(r"Token|Tagg|Labell?ing|NER|Ner(?![a-z])")
 
@@ -29,7 +30,8 @@ def has_masked_lm_head(family: Family, names: Collection[str]) -> bool:
     """A partial head counts, so that its missing tensors are reported."""
     if any(name.startswith(CLASSIFIERS) for name in names):  # ModernBERT's classifiers keep part of that head.
         return family.hf_name(BIAS) in names or family.bias_alias in names
-    return any(name.startswith(tuple(family.heads[MASKED_LM].names.values())) for name in names)
+    head = tuple(family.heads[MASKED_LM].names.values())
+    return family.implied_head or any(name.startswith(head) for name in names)
 
 
 def stored_task(family: Family, keys: Keys, tensors: Mapping[str, Stored]) -> str:

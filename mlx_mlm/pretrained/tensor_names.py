@@ -95,9 +95,10 @@ def named_tensors(listing: Listing, family: Family, keys: Keys) -> Named:
     unread = set()
     loaded = (item for key, original in originals.items() for item in as_loaded(original, listing.tensors[key], family))
     for name, tensor in loaded:
-        if name.startswith(family.unused) or (name.endswith(_BUFFERS) and family.is_in_encoder(name)):
+        start = next((start for start in spellings if name.startswith(start)), None)
+        if (name.startswith(family.unused) and not start) or (name.endswith(_BUFFERS) and family.is_in_encoder(name)):
             continue
-        if start := next((start for start in spellings if name.startswith(start)), None):
+        if start:
             if (replacement := spellings[start]) is None:
                 unread.add(name)
             else:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
@@ -100,6 +101,17 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give every text the same ids."""
         return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+
+
+def without_mask_token(tokenizer: Tokenizer) -> Tokenizer:
+    """A byte-level tokenizer that lacks its mask token. The unknown token, which no text needs, takes that role."""
+    if tokenizer.unk_id is None or not isinstance(tokenizer.backend.model, models.BPE):
+        return tokenizer
+    described, roles = json.loads(tokenizer.backend.to_str()), tokenizer.special_tokens
+    described["added_tokens"] = [each for each in described["added_tokens"] if each["id"] != tokenizer.mask_id]
+    described["model"]["vocab"].pop(roles["mask_token"], None)
+    backend = tokenizers.Tokenizer.from_str(json.dumps(described))
+    return Tokenizer(backend, roles | {"mask_token": roles["unk_token"]}, tokenizer.conventions)
 
 
 def is_word_character(character: str) -> bool:

@@ -41,7 +41,7 @@ CLASSES = {
     **dict.fromkeys(("Bert", "Electra", "ConvBert", "MobileBert", "SqueezeBert"), _BERT),
     "DistilBert": _BERT._replace(token_types=False),
     "MPNet": _BERT._replace(family="mpnet", token_types=False),
-    "Roberta": TokenizerClass("roberta", models.BPE, ("vocab.json", "merges.txt")),
+    **dict.fromkeys(("Roberta", "Bart"), TokenizerClass("roberta", models.BPE, ("vocab.json", "merges.txt"))),
     "XLMRoberta": TokenizerClass("xlm-roberta", models.Unigram, ("sentencepiece.bpe.model",)),
     "Camembert": TokenizerClass("camembert", models.Unigram, ("sentencepiece.bpe.model",)),
     "DebertaV2": TokenizerClass("deberta-v2", models.Unigram, ("spm.model",), token_types=True),

@@ -19,7 +19,8 @@ from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.breakdown import Breakdown
 from mlx_mlm.pretrained.carried import Carried
-from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.families import FAMILIES, require
+from mlx_mlm.pretrained.families.base import SEQUENCE
 from mlx_mlm.pretrained.generation_kind import GenerationKind
 from mlx_mlm.pretrained.loading import Pretrained, config_of, head_of, load_for
 from mlx_mlm.pretrained.tasks import labels_in
@@ -249,7 +250,8 @@ class Finetuning(Task[F]):
         settings, task = self.settings, self.head
         _ = self.items  # Data that is refused should cost no download.
         config, keys = config_of(settings.origin)
-        require(Ability.TAKES_HEADS, config.model_type, settings.model)
+        if not (task == SEQUENCE and FAMILIES[config.model_type].has_head(task)):  # BART has only this head.
+            require(Ability.TAKES_HEADS, config.model_type, settings.model)
         if labels and isinstance(keys.get("id2label"), dict) and head_of(settings.origin) == task:
             saved = labels_in(keys)
             is_student = bool(getattr(settings, "teacher", None))

@@ -130,6 +130,8 @@ def _fitted(config: EncoderConfig, tokenizer: Tokenizer, *, keep_padding: bool) 
     elif keep_padding:
         logger.info("vocab_size follows the tokenizer: %s, not the config's %s.", f"{size:,}", f"{config.vocab_size:,}")
     fitted = config.with_vocabulary(size, tokenizer.pad_id)
+    if tokenizer.suffix:
+        fitted = fitted.with_end_token(tokenizer.suffix[-1])
     # RoBERTa's positions begin after its padding id.
     positions = fitted.max_position_embeddings + config.max_length - fitted.max_length
     return dataclasses.replace(fitted, max_position_embeddings=positions)

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.ownership import CARD
-from mlx_mlm.pretrained.config_files import CONFIG
+from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG
 from mlx_mlm.pretrained.loading import GENERATOR
 from mlx_mlm.pretrained.model_names import is_folder
 from mlx_mlm.pretrained.saving import BASE
@@ -24,7 +24,7 @@ from mlx_mlm.training.adapters import ADAPTER
 
 log = logging.getLogger(__name__)
 
-_CONFIGS = (CONFIG, TOKENIZER_CONFIG, PEFT_CONFIG, MODEL_FILE, "sentence_*_config.json", "generation_config.json")
+_CONFIGS = (CONFIG, TOKENIZER_CONFIG, PEFT_CONFIG, MODEL_FILE, "sentence_*_config.json", GENERATION_CONFIG)
 _NOTICES = tuple(name + suffix for name in ("LICENSE", "LICENCE", "NOTICE") for suffix in ("", ".txt", ".md"))
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")  # only if config.json names custom code
 _ONNX = ("model*.onnx", "model*.onnx_data")

@@ -277,10 +277,11 @@ def _with_rows(pretrained: Pretrained, first: int, pieces: Sequence[list[int]]) 
     """Put the mean of each list of rows at the ids from ``first`` on. Spare rows are used before a table grows."""
     parameters: Mapping[str, mx.array] = named_parameters(pretrained.model)
     for name in parameters.keys() & {EMBEDDING, DECODER, BIAS}:
-        table = parameters[name]
+        is_row = name == BIAS and parameters[name].ndim == 2  # as BART stores it
+        table = parameters[name][0] if is_row else parameters[name]
         rows = mx.stack([table[mx.array(ids)].astype(mx.float32).mean(axis=0) for ids in pieces]).astype(table.dtype)
         grown = mx.concatenate([table[:first], rows, table[first + len(pieces) :]])
         mx.eval(grown)
-        pretrained.model.update(tree_unflatten([(name, grown)]))
+        pretrained.model.update(tree_unflatten([(name, grown[None] if is_row else grown)]))
     size = max(pretrained.config.vocab_size, first + len(pieces))
     return dataclasses.replace(pretrained, config=dataclasses.replace(pretrained.config, vocab_size=size))

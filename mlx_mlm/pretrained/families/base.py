@@ -58,6 +58,7 @@ class Family:
     # A module's name in files -> transformers' names for it once loaded. Several share its rows equally, in order.
     in_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     zeros_if_absent: tuple[str, ...] = ()  # our names of parameters that a checkpoint may lack
+    implied_head: bool = False  # The masked-LM head needs no tensor, so every checkpoint but a classifier has it.
     # For a family that was published with code of its own: that code's ``prefix`` and model_type, and a function from
     # the keys of any config.json to those of transformers. The function refuses a key by raising BadValue.
     published_prefix: str | None = None

@@ -108,7 +108,7 @@ class Scoring(Objective):
         return {"examples": (losses * arrays.weights).sum()}
 
     def passes(self, arrays: Arrays) -> list[Pass]:
-        return [Pass.of(self.encoder, arrays.pooled.inputs)]
+        return arrays.pooled.passes(self.encoder)
 
     def _scores_and_losses(self, arrays: Arrays) -> tuple[mx.array, mx.array]:
         scores = arrays.pooled.scores(self.encoder)
