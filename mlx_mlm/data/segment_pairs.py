@@ -170,29 +170,43 @@ _SENTENCE_START = re.compile(r"\s+($|[^.,;:!?)\]”’»])")
 _CHUNK_TOKENS = 2**22
 
 
+class SentenceBreaks:
+    """Finds the ends of sentences in the ids of one tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        backend, vocabulary = tokenizer.backend, range(max(tokenizer.backend.get_vocab().values()) + 1)
+        # A decoder shows a token's leading space only if another token comes before it.
+        lead = backend.decode([tokenizer.mask_id], skip_special_tokens=False)
+        texts = backend.decode_batch([[tokenizer.mask_id, token] for token in vocabulary], skip_special_tokens=False)
+        texts = [text.removeprefix(lead) for text in texts]
+        self._stop = np.array([bool(_SPACED_END.search(text)) for text in texts])
+        self._unspaced = np.array([bool(_UNSPACED_END.search(text)) for text in texts])
+        self._opening = np.array([bool(_SENTENCE_START.match(text)) for text in texts])
+        self._number = np.array([text.strip().isdigit() for text in texts])
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """The indices of the tokens that follow the end of a sentence. The first two tokens are never among them."""
+        earlier, last, following = ids[:-2], ids[1:-1], ids[2:]
+        # WordPiece gives the same tokens for "3.5" and "3. 5".
+        in_number = self._number[earlier] & self._number[following]
+        return 2 + np.flatnonzero((self._stop[last] & self._opening[following] & ~in_number) | self._unspaced[last])
+
+
+def without_short_sentences(starts: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The ``starts`` of sentences that are not too near the one before, or to the ``bounds`` of their documents."""
+    owners = np.searchsorted(bounds, starts, side="right") - 1
+    starts = starts[(starts - bounds[owners] >= SHORTEST) & (bounds[owners + 1] - starts >= SHORTEST)]
+    return starts[np.diff(starts, prepend=-SHORTEST) >= SHORTEST]
+
+
 def sentence_starts(documents: Documents, tokenizer: Tokenizer) -> np.ndarray:
     """Where each sentence starts in the concatenated documents. A document's first sentence is left out."""
-    backend, vocabulary = tokenizer.backend, range(max(tokenizer.backend.get_vocab().values()) + 1)
-    # A decoder shows a token's leading space only if another token comes before it.
-    lead = backend.decode([tokenizer.mask_id], skip_special_tokens=False)
-    texts = backend.decode_batch([[tokenizer.mask_id, token] for token in vocabulary], skip_special_tokens=False)
-    texts = [text.removeprefix(lead) for text in texts]
-    stop, unspaced = (np.array([bool(kind.search(text)) for text in texts]) for kind in (_SPACED_END, _UNSPACED_END))
-    opening = np.array([bool(_SENTENCE_START.match(text)) for text in texts])
-    number = np.array([text.strip().isdigit() for text in texts])
-
-    bounds, found = document_bounds(documents), []
+    breaks, bounds, found = SentenceBreaks(tokenizer), document_bounds(documents), []
     for first in range(0, documents.tokens, _CHUNK_TOKENS):
         places = np.arange(max(0, first - 2), min(first + _CHUNK_TOKENS, documents.tokens))
         owners = np.searchsorted(bounds, places, side="right") - 1
-        ids = documents.gather(documents.starts[owners] + places - bounds[owners])
-        earlier, last, following = ids[:-2], ids[1:-1], ids[2:]
-        # WordPiece gives the same tokens for "3.5" and "3. 5".
-        ends = (stop[last] & opening[following] & ~(number[earlier] & number[following])) | unspaced[last]
-        places, owners = places[2:][ends], owners[2:][ends]
-        found.append(places[(places - bounds[owners] >= SHORTEST) & (bounds[owners + 1] - places >= SHORTEST)])
-    starts = np.concatenate(found)
-    return starts[np.diff(starts, prepend=-SHORTEST) >= SHORTEST]
+        found.append(places[breaks.find(documents.gather(documents.starts[owners] + places - bounds[owners]))])
+    return without_short_sentences(np.concatenate(found), bounds)
 
 
 def document_bounds(documents: Documents) -> np.ndarray:

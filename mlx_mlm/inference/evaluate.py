@@ -25,6 +25,7 @@ from mlx_mlm.inference.settings import EvalSettings
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Batch, Objective
+from mlx_mlm.objectives.infilling import Infilling, check_end_token
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
@@ -58,6 +59,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
     """Mask 15% of ``data``, the same tokens every time, and measure how well a model restores them.
 
     A T5 model has 15% removed in spans, and its targets are all the tokens that its decoder should output.
+    A BART has its sentences shuffled and 30% of the words hidden, and its targets are the whole text.
     The options are the flags of ``mlx-mlm eval``, with underscores: ``model``, ``max_seq_length``, and so on.
     ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
@@ -83,11 +85,16 @@ def evaluate_documents(
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
         check_rows(rows, "this text")
+    restores_text = Ability.RESTORES_TEXT in pretrained.config.abilities
+    if restores_text:
+        check_end_token(pretrained.tokenizer, pretrained.name)
     forward = Forward(pretrained, dtype, quantize)
 
     def measure() -> Evaluation:
         if fills_spans:
             objective: Objective = SpanCorruption(sharing_arrays(forward.model), pretrained.tokenizer)
+        elif restores_text:
+            objective = Infilling(sharing_arrays(forward.model), pretrained.tokenizer)
         else:
             objective = objective_for(forward, rows)
         objective.traces = pretrained.traces  # Reuse the compiled graphs of earlier calls.

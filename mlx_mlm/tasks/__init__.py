@@ -63,6 +63,12 @@ def _span_corruption() -> type["Task[Any]"]:
     return SpanCorruptionTask
 
 
+def _infilling() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.infilling import InfillingTask
+
+    return InfillingTask
+
+
 def _sentences() -> type["Task[Any]"]:
     from mlx_mlm.tasks.sentences import SentencesTask
 
@@ -83,6 +89,7 @@ TASKS = {
     "diffusion": TaskSpec(TrainSettings, _diffusion),
     "spanbert": TaskSpec(TrainSettings, _spanbert),
     "span-corruption": TaskSpec(TrainSettings, _span_corruption),
+    "infilling": TaskSpec(TrainSettings, _infilling),
     "sentences": TaskSpec(TrainSettings, _sentences),
     "distillation": TaskSpec(TrainSettings, _distillation),
     "classify": classify.TASK,

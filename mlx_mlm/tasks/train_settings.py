@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "nomic_bert": "wordpiece",
     "gte": "unigram",
     "t5": "unigram",
+    "bart": "bpe",
 }
 HEAD_WIDTH = 64
 
@@ -67,12 +68,18 @@ _T5 = {
     "base": Preset(768, 12, 2048, 32_100, 5e-4),
     "large": Preset(1024, 24, 2816, 32_100, 3e-4),
 }
+_BART = {
+    "tiny": _POST_NORM["tiny"],
+    "small": _POST_NORM["small"]._replace(layers=3),
+    "base": _POST_NORM["base"]._replace(layers=6, vocab_size=50_265),
+    "large": _POST_NORM["large"]._replace(layers=12, vocab_size=50_265),
+}
 SIZES = tuple(_MODERN)
 CONFIG_FILE_RATE = 5e-4
 
 
 def preset(size: str, architecture: str) -> Preset:
-    return {"modernbert": _MODERN, "t5": _T5}.get(architecture, _POST_NORM)[size]
+    return {"modernbert": _MODERN, "t5": _T5, "bart": _BART}.get(architecture, _POST_NORM)[size]
 
 
 def training_defaults(size: str, architecture: str) -> dict[str, Any]:
@@ -181,7 +188,7 @@ class Rules:
 
     architectures: tuple[str, ...] = ENCODERS
     maskings: tuple[str, ...] = STRATEGIES
-    own: tuple[str, ...] = ()  # settings that only this objective accepts
+    own: tuple[str, ...] = ()  # settings that only the objectives which list them accept
     defaults: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that can have no other value
 
@@ -209,6 +216,13 @@ OBJECTIVES = {
         maskings=("span",),
         own=("mean_span_length",),
         defaults={"masking": "span", "mask_rate": 0.15},
+        fixed=_ONLY_MASKS,
+    ),
+    "infilling": Rules(
+        architectures=model_types_with(Ability.RESTORES_TEXT),
+        maskings=("span",),
+        own=("mean_span_length",),
+        defaults={"masking": "span", "mask_rate": 0.3},
         fixed=_ONLY_MASKS,
     ),
 }
@@ -253,7 +267,9 @@ class ObjectiveSettings(MaskingOptions):
         None, "mae-lm: the decoder's depth. Default: a third of the encoder's, up to 4.", minimum=1, maximum=24
     )
     mask_states: int | None = setting(None, "exlm: the copies of each mask. Default: 4.", minimum=1, maximum=16)
-    mean_span_length: float | None = setting(None, "span-corruption: in tokens. Default: 3.", minimum=1, maximum=100)
+    mean_span_length: float | None = setting(
+        None, "span-corruption: in tokens. infilling: in words. Default: 3.", minimum=1, maximum=100
+    )
     teacher: str | None = setting(
         None, "Distil this masked LM, which has the same vocabulary.", metavar="MODEL", path=True, group="Distillation"
     )
@@ -286,10 +302,10 @@ class ObjectiveSettings(MaskingOptions):
         super().__post_init__()
         rules = OBJECTIVES[self.objective]
         chosen = f"--objective {self.objective}"
-        for objective, others in OBJECTIVES.items():
-            for name in others.own if objective != self.objective else ():
-                if getattr(self, name) is not None:
-                    raise MlxMlmError(f"{_flag(name)} is for --objective {objective}, not {self.objective}.")
+        for name in (name for others in OBJECTIVES.values() for name in others.own if name not in rules.own):
+            if getattr(self, name) is not None:
+                owners = " or ".join(objective for objective, others in OBJECTIVES.items() if name in others.own)
+                raise MlxMlmError(f"{_flag(name)} is for --objective {owners}, not {self.objective}.")
         for name in () if self.teacher else _DISTILLING:
             if getattr(self, name) is not None:
                 raise MlxMlmError(f"{_flag(name)} is for distillation. Name a --teacher, or leave it out.")
