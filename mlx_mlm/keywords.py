@@ -385,8 +385,9 @@ class Train(_Run, total=False):
     terms: PathLike | None
     term_boost: float
     pmi_size: int | None
-    objective: Literal["mlm", "electra", "mae-lm", "exlm", "spanbert", "diffusion", "span-corruption", "infilling"]
+    objective: Literal["mlm", "electra", "mae-lm", "exlm", "causal", "unilm", "spanbert", "diffusion", "span-corruption", "infilling"]
     sentence_task: Literal["nsp", "sop"] | None
+    causal_share: float | None
     generator_size: float | None
     embedding_sharing: Literal["shared", "disentangled", "none"] | None
     discriminator_weight: float | None

@@ -31,6 +31,7 @@ MISTAKE_CHARACTERS = 150
 def evaluate(as_json: bool, mistakes: int, **options: Any) -> None:
     """Measure a model's loss and accuracy on text, with the same 15% masked every time.
 
+    A causal model predicts each next token instead.
     For a fine-tuned model, give its task's metrics on labelled data, and its scores and mistakes by class.
     With --task search, measure how well an embedder finds documents, beside BM25.
     """

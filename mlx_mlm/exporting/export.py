@@ -21,6 +21,7 @@ from mlx_mlm.keywords import Unpack
 from mlx_mlm.models.config import Ability
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import config_of
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,9 @@ def export(model: PathLike, dest: PathLike, **options: Unpack[keywords.Export]) 
     if settings.data:
         check_sources(settings.data)
     with _writing(kind, dest, name, settings) as (path, place), device.working_memory():
-        config, _ = config_of(name)
+        config, keys = config_of(name)
         require(Ability.TAKES_HEADS, config.model_type, name, "Only encoders can be exported.")
+        refuse_causal(keys, name, "be exported")
         kind.require_family(config, name)
         target = kind(Source.load(name), settings)
         inputs = read_check_texts(target.source, settings, target.max_texts)

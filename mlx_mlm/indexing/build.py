@@ -28,6 +28,7 @@ from mlx_mlm.inference.inputs import chunks
 from mlx_mlm.inference.settings import DEFAULT_EMBEDDER
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.pretrained.families.base import ENCODER
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.pretrained.model_names import is_folder
 from mlx_mlm.retrieval.documents import read_documents
@@ -119,6 +120,7 @@ def _embedder_and_record(
     """With the index's own model, an option that is not given stays as it was."""
     name = settings.locate(settings.model) if settings.model else None
     pretrained = loaded or load_for(name or (model_of(old, folder) if old else DEFAULT_EMBEDDER), ENCODER, mapped=True)
+    refuse_causal(pretrained.config_keys, pretrained.name, "give vectors")
     embedder = Embedder(pretrained, settings, dtype=settings.dtype, quantize=settings.quantize)
     options = {name: value for name in declarations(RetrievalOptions) if (value := getattr(settings, name)) is not None}
     if old and old.fingerprint == embedder.fingerprint and old.options.keys() - options.keys():

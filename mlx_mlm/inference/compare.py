@@ -31,6 +31,7 @@ from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.ops import device
 from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.tokenizer import Tokenizer, is_word_character
 
@@ -212,6 +213,7 @@ def compare(
     for model in pair:
         advice = "Or run `mlx-mlm eval` on each model: it masks the same text every time."
         require(Ability.SCORES_MASKS, model.config.model_type, model.name, advice)
+        refuse_causal(model.config_keys, model.name, "score a masked token")
     _check_tokenizers(*pair)
     length = settings.row_length(min(model.config.max_length for model in pair))
     # Read both corpora first, so that an error in the second is reported before any slow work.

@@ -27,6 +27,7 @@ from mlx_mlm.keywords import Unpack
 from mlx_mlm.objectives.pooling import Vectors, row_inputs, slots_for
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.families.base import ENCODER
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.pretrained.settings import Recipe
 
@@ -54,6 +55,7 @@ def stream_vectors(
         raise MlxMlmError("embed takes single texts, and these are pairs. Give a flat list of texts.")
     path = checked_file(settings.output, reads=settings.data, is_ours=_is_vector_file) if settings.output else None
     pretrained = loaded or load_for(settings.locate(settings.model), ENCODER, mapped=True)
+    refuse_causal(pretrained.config_keys, pretrained.name, "give vectors")
     recipe = recipe_of(pretrained, settings)
     forward = Forward(pretrained, settings.dtype, settings.quantize)
     encode = PromptedEncoder(pretrained.tokenizer, recipe)
@@ -88,6 +90,7 @@ def hidden_states(
     settings, loaded = settings_and_model(InputSettings, options)
     given = given_texts(texts, settings)
     pretrained = loaded or load_for(settings.locate(settings.model or DEFAULT_MODEL), None, mapped=True)
+    refuse_causal(pretrained.config_keys, pretrained.name, "give vectors")
     forward = Forward(pretrained, settings.dtype, settings.quantize)
     encode = PieceEncoder(pretrained.tokenizer, settings.length(pretrained))
     inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given

@@ -25,11 +25,13 @@ from mlx_mlm.inference.settings import EvalSettings
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.models.config import Ability
 from mlx_mlm.objectives.base import Batch, Objective
+from mlx_mlm.objectives.causal import CausalLanguageModelling
 from mlx_mlm.objectives.infilling import Infilling, check_end_token
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
 from mlx_mlm.ops.compiling import sharing_arrays
+from mlx_mlm.pretrained.generation_kind import is_causal
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm, settings_and_model
 from mlx_mlm.pretrained.tokenizer import check_sentinels
 
@@ -60,6 +62,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
 
     A T5 model has 15% removed in spans, and its targets are all the tokens that its decoder should output.
     A BART has its sentences shuffled and 30% of the words hidden, and its targets are the whole text.
+    A causal model has nothing masked, and predicts each token from those before it.
     The options are the flags of ``mlx-mlm eval``, with underscores: ``model``, ``max_seq_length``, and so on.
     ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
@@ -95,6 +98,8 @@ def evaluate_documents(
             objective: Objective = SpanCorruption(sharing_arrays(forward.model), pretrained.tokenizer)
         elif restores_text:
             objective = Infilling(sharing_arrays(forward.model), pretrained.tokenizer)
+        elif is_causal(pretrained.config_keys):
+            objective = CausalLanguageModelling(sharing_arrays(forward.model), pretrained.tokenizer)
         else:
             objective = objective_for(forward, rows)
         objective.traces = pretrained.traces  # Reuse the compiled graphs of earlier calls.

@@ -20,6 +20,7 @@ from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch
 from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN, check_sentinels
@@ -89,6 +90,7 @@ def fill_mask(
     for text in (*texts, *settings.target):
         check_text(text)
     pretrained = as_masked_lm(located(model, revision, subfolder), mapped=True)
+    refuse_causal(pretrained.config_keys, pretrained.name, "fill masks")
     fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)

@@ -23,6 +23,7 @@ from mlx_mlm.ops import device
 from mlx_mlm.ops.attention import attention_received
 from mlx_mlm.ops.masked_loss import Targets, score_targets
 from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.tokenizer import Tokenizer
 
@@ -214,6 +215,7 @@ class Scorer:
         pretrained = as_masked_lm(settings.locate(loaded or settings.model))
         self.tokenizer = pretrained.tokenizer
         require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
+        refuse_causal(pretrained.config_keys, pretrained.name, "score a masked token")
         length = length_within(settings.max_seq_length, pretrained.config.max_length)
         self.forward = Forward(pretrained, settings.dtype, settings.quantize)
         self.copier = Copier(settings.method, self.tokenizer, length)

@@ -92,6 +92,9 @@ class Objective(abc.ABC):
     weights: dict[str, float]  # the loss is the sum of each weight times the mean of the loss of that name
     # The first of these that an evaluation reports chooses the best checkpoint. If none is reported, the loss does.
     selection_metrics: tuple[str, ...] = ()
+    # The name of a first phase, in which the run learns something other than what is evaluated. Its batches have a
+    # count of that name. Only the evaluations after it choose the best weights, or show that a run has diverged.
+    first_phase: str | None = None
 
     def __init__(self, encoder: MaskedLM, extras: nn.Module | None = None) -> None:
         self.encoder, self.extras = encoder, extras

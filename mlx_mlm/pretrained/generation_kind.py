@@ -4,12 +4,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import MASKED_LM, class_named
 
 GENERATION_KEY = "mlx_mlm_generation"
 FORMAT_VERSION = 1
 CAUSAL, UNILM, DIFFUSION = KINDS = ("causal", "unilm", "diffusion")
-_CAUSAL_BERT = "BertLMHeadModel"  # transformers' class for a BERT that reads from left to right
+# By model type: transformers' class that reads from left to right. Its tensors are those of the masked LM.
+CAUSAL_CLASSES = {
+    "bert": "BertLMHeadModel",
+    "roberta": "RobertaForCausalLM",
+    "xlm-roberta": "XLMRobertaForCausalLM",
+    "camembert": "CamembertForCausalLM",
+    "electra": "ElectraForCausalLM",
+}
 
 
 class GenerationKind(NamedTuple):
@@ -33,6 +41,21 @@ def generation_kind(keys: Mapping[str, Any], name: str) -> GenerationKind | None
     raise MlxMlmError(f'"{GENERATION_KEY}" is damaged in the config.json of {name}. Get the model again.')
 
 
+def is_causal(keys: Mapping[str, Any]) -> bool:
+    """Whether the model was trained to see no later token, and to predict the next one."""
+    recorded = keys.get(GENERATION_KEY)
+    return isinstance(recorded, dict) and recorded.get("kind") == CAUSAL
+
+
+def refuse_causal(keys: Mapping[str, Any], name: str, wanted: str) -> None:
+    """Refuse a causal model for work that reads a text both ways. ``wanted`` follows "cannot"."""
+    if is_causal(keys):
+        raise MlxMlmError(
+            f"{name} is a causal model, which reads only from left to right, so it cannot {wanted}. Use it with "
+            "`generate`, `eval` or `finetune`; or make a masked LM of it with `mlx-mlm train`."
+        )
+
+
 def with_generation_kind(keys: Mapping[str, Any], kind: GenerationKind | None) -> dict[str, Any]:
     """The keys of a config.json, with ``kind`` in place of any that they record."""
     kept = {key: value for key, value in keys.items() if key != GENERATION_KEY}
@@ -44,9 +67,10 @@ def with_generation_kind(keys: Mapping[str, Any], kind: GenerationKind | None) -
 
 def from_causal_bert(keys: dict[str, Any]) -> dict[str, Any]:
     """The keys as they are read. transformers' causal BERT becomes a masked LM of the causal kind."""
-    if class_named(keys) != _CAUSAL_BERT or keys.get("is_decoder") is not True:
+    model_type = next((name for name, causal in CAUSAL_CLASSES.items() if causal == class_named(keys)), None)
+    if model_type is None or keys.get("is_decoder") is not True:
         return keys
-    masked = keys | {"architectures": ["BertForMaskedLM"], "is_decoder": False}
+    masked = keys | {"architectures": [FAMILIES[model_type].head(MASKED_LM).architecture], "is_decoder": False}
     return masked if GENERATION_KEY in keys else with_generation_kind(masked, GenerationKind(CAUSAL))
 
 
@@ -54,7 +78,6 @@ def for_saving(keys: dict[str, Any], task: str) -> dict[str, Any]:
     """The keys as they are written for the head of ``task``. A causal BERT is named as transformers names it."""
     if task != MASKED_LM:
         return with_generation_kind(keys, None)
-    recorded = keys.get(GENERATION_KEY)
-    if keys.get("model_type") == "bert" and isinstance(recorded, dict) and recorded.get("kind") == CAUSAL:
-        return keys | {"architectures": [_CAUSAL_BERT], "is_decoder": True}
+    if is_causal(keys) and (causal := CAUSAL_CLASSES.get(keys["model_type"])):
+        return keys | {"architectures": [causal], "is_decoder": True}
     return keys

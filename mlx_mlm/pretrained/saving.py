@@ -22,6 +22,7 @@ from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG, config_js
 from mlx_mlm.pretrained.cross_encoder import cross_encoder_files
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SEQUENCE, TOKEN
+from mlx_mlm.pretrained.generation_kind import for_saving
 from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
 from mlx_mlm.pretrained.model_folder import rewriting_model, writing_model
@@ -71,6 +72,7 @@ def save(
     # transformers 5 casts every tensor to the config's dtype, so mixed dtypes are declared as float32.
     stored = dtype or (present.pop() if len(present) == 1 else "float32")
     keys = config_json(config, pretrained.config_keys, stored, pretrained.task) | dict(pretrained.carried.keys)
+    keys = for_saving(keys, pretrained.task)  # A carried class is the one that a causal model was read as.
     if layout == "mlx" and (quantization := quantization_of(model)):
         keys["quantization"] = quantization
 

@@ -14,6 +14,7 @@ from mlx_mlm.inference.settings import length_within
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.models.config import Ability
 from mlx_mlm.pretrained.families import require
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.privacy.candidates import Candidate, Context, choose_candidates
 from mlx_mlm.privacy.recovery import Recovery
@@ -105,6 +106,7 @@ def audit(data: PathLike | Sequence[PathLike] | None = None, **options: Unpack[k
 def _loaded(name: str) -> Pretrained:
     model = as_masked_lm(name)
     require(Ability.SCORES_MASKS, model.config.model_type, model.name)
+    refuse_causal(model.config_keys, model.name, "score a masked token")
     return model
 
 

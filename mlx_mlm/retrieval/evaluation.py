@@ -12,6 +12,7 @@ from mlx_mlm.data.labelled.beir import collection_of, read_collection
 from mlx_mlm.data.sources import Source, check_sources, open_source
 from mlx_mlm.data.splits import split_named
 from mlx_mlm.pretrained.families.base import ENCODER
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import load_for
 from mlx_mlm.retrieval.documents import Document, Paragraph, documents_of
 from mlx_mlm.retrieval.embedder import Embedder
@@ -58,6 +59,7 @@ def evaluate_search(settings: SearchEvalSettings) -> dict[str, float]:
 
 def _embedder(settings: SearchEvalSettings) -> Embedder:
     pretrained = load_for(settings.locate(settings.model), ENCODER, mapped=True)
+    refuse_causal(pretrained.config_keys, pretrained.name, "give vectors")
     return Embedder(
         pretrained, settings, dtype=settings.dtype, quantize=settings.quantize, max_seq_length=settings.max_seq_length
     )

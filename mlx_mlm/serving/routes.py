@@ -17,6 +17,7 @@ from mlx_mlm.inference.masked_text import MaskedText
 from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.models.config import Ability
 from mlx_mlm.pretrained.families.base import SEQUENCE
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tokenizer import SENTINEL_PATTERN
 from mlx_mlm.serving.batching import Batcher, Work
@@ -57,6 +58,7 @@ class Routes:
     def __init__(self, pretrained: Pretrained, settings: ServeSettings, batcher: Batcher) -> None:
         self._pretrained, self._settings, self._batcher = pretrained, settings, batcher
         self.posts: dict[str, Route] = {}
+        refuse_causal(pretrained.config_keys, pretrained.name, "be served")
         task = own_task(pretrained)
         if task and (flags := settings.embedding_flags()):
             raise MlxMlmError(f"{pretrained.name} is a {task.noun}. Leave out {flags[0]}, which is for vectors.")

@@ -69,6 +69,24 @@ def _infilling() -> type["Task[Any]"]:
     return InfillingTask
 
 
+def _causal() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.causal import CausalTask
+
+    return CausalTask
+
+
+def _causal_then_masked() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.causal import CausalThenMaskedTask
+
+    return CausalThenMaskedTask
+
+
+def _unilm() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.unilm import UniLMTask
+
+    return UniLMTask
+
+
 def _sentences() -> type["Task[Any]"]:
     from mlx_mlm.tasks.sentences import SentencesTask
 
@@ -90,6 +108,9 @@ TASKS = {
     "spanbert": TaskSpec(TrainSettings, _spanbert),
     "span-corruption": TaskSpec(TrainSettings, _span_corruption),
     "infilling": TaskSpec(TrainSettings, _infilling),
+    "causal": TaskSpec(TrainSettings, _causal),
+    "causal-then-masked": TaskSpec(TrainSettings, _causal_then_masked),
+    "unilm": TaskSpec(TrainSettings, _unilm),
     "sentences": TaskSpec(TrainSettings, _sentences),
     "distillation": TaskSpec(TrainSettings, _distillation),
     "classify": classify.TASK,

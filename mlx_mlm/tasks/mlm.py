@@ -20,6 +20,7 @@ from mlx_mlm.objectives.base import Objective
 from mlx_mlm.objectives.mlm import MaskedLanguageModelling
 from mlx_mlm.pretrained.companion_files import with_sentence_files
 from mlx_mlm.pretrained.families.base import MASKED_LM, SEQUENCE
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, config_of, head_of, load_for
 from mlx_mlm.pretrained.sentence_files import MODULES
 from mlx_mlm.pretrained.tokenizer import Tokenizer
@@ -159,7 +160,8 @@ def read_corpus(settings: TrainSettings, tokenizer: Tokenizer, resume_state: Map
 def check_companion(settings: TrainSettings, role: str, pretrained: Pretrained) -> int:
     """Check a teacher or a generator before its weights are fetched. Returns a row length that suits both models."""
     name = getattr(settings, role)
-    config = config_of(name)[0]
+    config, keys = config_of(name)
+    refuse_causal(keys, name, f"be a --{role}")
     if config.model_type not in ENCODERS:
         raise MlxMlmError(f"--{role} {name} is a {config.model_type}. Choose one of type {', '.join(ENCODERS)}.")
     ours, theirs = (tokenizer.backend.get_vocab() for tokenizer in (pretrained.tokenizer, load_tokenizer(name)[0]))

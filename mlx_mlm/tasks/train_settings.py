@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.common.settings import DEFAULT_MODEL, setting
+from mlx_mlm.common.settings import DEFAULT_MODEL, declarations, setting
 from mlx_mlm.data.options import PACKINGS, STRATEGIES, MaskingOptions
 from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.config import Ability
@@ -191,10 +191,11 @@ class Rules:
     own: tuple[str, ...] = ()  # settings that only the objectives which list them accept
     defaults: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that can have no other value
+    masks: bool = True  # If it hides no token, it takes no setting of masking.
 
 
 OBJECTIVES = {
-    "mlm": Rules(own=("predict_rate", "sentence_task", "teacher")),
+    "mlm": Rules(own=("predict_rate", "sentence_task", "causal_share", "teacher")),
     "electra": Rules(
         architectures=("electra", *(name for name in ENCODERS if name != "electra")),
         own=("generator", "generator_size", "embedding_sharing", "discriminator_weight"),
@@ -207,6 +208,8 @@ OBJECTIVES = {
         defaults={"mask_rate": 0.15},
         fixed=_ONLY_MASKS | {"label_smoothing": 0.0},
     ),
+    "causal": Rules(maskings=("token",), masks=False),
+    "unilm": Rules(defaults={"mask_rate": 0.15}),
     "spanbert": Rules(
         maskings=("span", "word", "ngram", "pmi", "terms"), defaults={"masking": "span", "mask_rate": 0.15}
     ),
@@ -249,6 +252,9 @@ class ObjectiveSettings(MaskingOptions):
     )
     sentence_task: str | None = setting(
         None, "Add next-sentence or sentence-order prediction to mlm.", choices=("nsp", "sop")
+    )
+    causal_share: float | None = setting(
+        None, "mlm: train causally for this share of the run, such as 0.9, and only then with masks.", above=0, below=1
     )
     generator: str | None = setting(
         None, "electra: a masked LM with the same vocabulary. Default: a new one.", metavar="MODEL", path=True
@@ -309,6 +315,12 @@ class ObjectiveSettings(MaskingOptions):
         for name in () if self.teacher else _DISTILLING:
             if getattr(self, name) is not None:
                 raise MlxMlmError(f"{_flag(name)} is for distillation. Name a --teacher, or leave it out.")
+        for name in () if rules.masks else declarations(MaskingOptions):
+            if getattr(self, name) != getattr(MaskingOptions, name):
+                raise MlxMlmError(
+                    f"{chosen} masks nothing, so it takes no {_flag(name)}. Leave it out; or for a masked phase after "
+                    "a causal one, use --objective mlm with --causal-share."
+                )
         for name, value in rules.fixed.items():
             if getattr(self, name) != value:
                 raise MlxMlmError(f"With {chosen}, {_flag(name)} can only be {value:g}. Leave it out.")
@@ -320,6 +332,9 @@ class ObjectiveSettings(MaskingOptions):
             )
         if self.sentence_task and self.teacher:
             raise MlxMlmError("--sentence-task and --teacher cannot be combined. Keep one.")
+        for name in ("sentence_task", "teacher", "predict_rate") if self.causal_share else ():
+            if getattr(self, name):
+                raise MlxMlmError(f"--causal-share and {_flag(name)} cannot be combined. Keep one.")
 
     def check_architecture(self, model_type: str) -> None:
         suited = OBJECTIVES[self.objective].architectures
@@ -410,4 +425,4 @@ class TrainSettings(GeneralOptions, RunSettings, ObjectiveSettings, StartSetting
     def task_name(self) -> str:
         if self.sentence_task or self.teacher:
             return "sentences" if self.sentence_task else "distillation"
-        return self.objective
+        return "causal-then-masked" if self.causal_share else self.objective

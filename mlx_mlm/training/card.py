@@ -7,6 +7,7 @@ from typing import Any
 
 from mlx_mlm.common.settings import declarations
 from mlx_mlm.data.options import MaskingOptions
+from mlx_mlm.tasks.train_settings import OBJECTIVES, TrainSettings
 from mlx_mlm.training.preparing import CHANGEABLE
 from mlx_mlm.training.run import Run, TrainResult
 
@@ -29,6 +30,8 @@ def shareable_settings(run: Run) -> dict[str, Any]:
     values = run.record["settings"]
     if "masker" in run.record:  # A user's masker may ignore the masking settings.
         values = values | dict.fromkeys(declarations(MaskingOptions)) | {"masking": run.record["masker"]}
+    if isinstance(run.settings, TrainSettings) and not OBJECTIVES[run.settings.objective].masks:
+        values = values | dict.fromkeys(declarations(MaskingOptions))
     if run.state.bfloat16_from is not None:
         values = values | {"dtype": f"{values['dtype']}, then bfloat16 from step {run.state.bfloat16_from:,}"}
     if run.state.rate_factor < 1:

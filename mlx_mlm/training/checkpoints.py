@@ -66,6 +66,7 @@ class State:
     lowest_loss: float | None = None  # of that mean
     default_rate: float | None = None  # the peak learning rate that the run would have had with no --learning-rate
     rate_factor: float = 1.0  # on the learning rate; it falls each time that the run diverges
+    in_first_phase: bool = False  # whether the latest step was; see Objective.first_phase
 
     before: dict[str, float] | None = None  # the first evaluation
     latest: dict[str, float] | None = None

@@ -24,6 +24,14 @@ def _has_risen(loss: float, reference: float, margin: float) -> bool:
     return loss > (1 + margin) * reference + margin
 
 
+def note_phase(state: State, *, first: bool) -> None:
+    """The losses of different phases cannot be compared, so a new phase forgets the earlier ones."""
+    if first != state.in_first_phase:
+        state.in_first_phase = first
+        state.recent_loss = state.lowest_loss = None
+        state.best, state.best_step, state.stale = None, 0, 0
+
+
 def note_training_loss(state: State, loss: float) -> None:
     state.recent_loss = (
         loss if state.recent_loss is None else state.recent_loss + SMOOTHING * (loss - state.recent_loss)
@@ -43,14 +51,19 @@ def is_suspected(run: Run) -> bool:
     Never with ``--patience``, which counts evaluations: more of them, at the worst steps, would end the run early.
     """
     settings = run.settings
+    if run.state.in_first_phase:
+        return False
     return settings.recover and not settings.patience and _training_loss_has_risen(run.state, ALARM_MARGIN)
 
 
 def best_so_far(run: Run) -> tuple[int, dict[str, float]]:
-    """The step and the metrics of the best evaluation, which may be the one before training."""
+    """The step and the metrics of the best evaluation, which may be the one before training.
+
+    After a first phase, the held-out loss may be far above that one for a while, so the start does not count.
+    """
     state, score = run.state, run.objective.selection_loss
     assert state.before is not None
-    if state.best is not None and score(state.best) < score(state.before):
+    if state.best is not None and (run.objective.first_phase or score(state.best) < score(state.before)):
         return state.best_step, state.best
     return 0, state.before
 
@@ -61,7 +74,7 @@ def has_diverged(run: Run) -> bool:
     In overfitting only the held-out loss rises, and a lower rate would not help.
     """
     state, score = run.state, run.objective.selection_loss
-    if not run.settings.recover or state.before is None or state.latest is None:
+    if not run.settings.recover or state.before is None or state.latest is None or state.in_first_phase:
         return False
     best = best_so_far(run)[1]
     return (
@@ -146,9 +159,9 @@ def warn_if_worse(run: Run, after: dict[str, float] | None, command_for_best: st
     if score(after) <= score(before):
         return
     name = next((name for name in run.objective.selection_metrics if name in after), "loss")
-    step = best_so_far(run)[0]
+    step, best = best_so_far(run)
     advice = "Train again with a lower --learning-rate, or on more data."
-    if step:
+    if score(best) < score(before):
         advice = f"Step {step:,} was better than both. To get it: {command_for_best}"
     logger.warning(
         "This model is worse than the one that the run began with: its held-out %s is %.4f, against %.4f. %s",
@@ -158,7 +171,8 @@ def warn_if_worse(run: Run, after: dict[str, float] | None, command_for_best: st
 
 def _warn_if_training_loss_rose(run: Run) -> None:
     """With no held-out data, the loss of the first step stands for the model that the run began with."""
-    first = next((entry["loss"] for entry in run.folder.read_metrics() if entry.get("loss") is not None), None)
+    entries = (entry for entry in run.folder.read_metrics() if f"{run.objective.first_phase}_loss" not in entry)
+    first = next((entry["loss"] for entry in entries if entry.get("loss") is not None), None)
     last = run.state.recent_loss
     if first is not None and last is not None and _has_risen(last, first, ALARM_MARGIN):
         logger.warning(

@@ -175,6 +175,8 @@ class Loop:
                     self.between_steps(request)
             if not state.updates:
                 raise MlxMlmError(run.task.wording.no_targets)
+            if state.in_first_phase:
+                logger.warning("The run ended in its %s phase. Give it more steps or time.", run.objective.first_phase)
             if state.latest_step != state.step:
                 self.evaluate()
             device.release_memory()  # The system's cache of the files can take its place.
@@ -226,6 +228,8 @@ class Loop:
         state.rows += batch.rows
         state.tokens += batch.tokens
         state.seconds += seconds
+        if batch.counts:
+            divergence.note_phase(state, first=run.objective.first_phase in batch.counts)
         if applied:
             state.failures = 0
             divergence.note_training_loss(state, metrics["loss"])
@@ -281,6 +285,8 @@ class Loop:
         state.latest_tokens, state.latest_progress = state.tokens, state.progress
         if state.step == 0:
             state.before = metrics
+        elif state.in_first_phase:
+            state.stale = 0
         elif state.best is None or run.objective.selection_loss(metrics) < run.objective.selection_loss(state.best):
             state.best, state.best_step, state.stale = metrics, state.step, 0
         else:

@@ -17,6 +17,7 @@ from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import MaskedLM
 from mlx_mlm.pretrained.families.base import SEQUENCE
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.tasks.classify import ClassifyPredictSettings
 from mlx_mlm.tasks.classify.task import Classify, Prediction, piece_logits, prediction_of, single_text
@@ -146,6 +147,7 @@ class ZeroShot(Classify):
     def predict(
         cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: ClassifyPredictSettings
     ) -> Iterator[Prediction]:
+        refuse_causal(pretrained.config_keys, pretrained.name, "choose among --labels")
         is_masked_lm = "head" in pretrained.model and Ability.TAKES_HEADS in pretrained.config.abilities
         if pretrained.task != SEQUENCE and not is_masked_lm:
             raise MlxMlmError(
