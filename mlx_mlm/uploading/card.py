@@ -12,6 +12,7 @@ from mlx_mlm.common.settings import declarations
 from mlx_mlm.ops.dispatch import warn_once
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families.base import class_named, gives_one_score
+from mlx_mlm.pretrained.generation_kind import from_causal_bert, is_causal
 from mlx_mlm.pretrained.model_names import HubName, is_folder
 from mlx_mlm.pretrained.sharing import is_local_path, last_name
 from mlx_mlm.pretrained.text_files import read_text
@@ -148,7 +149,9 @@ def _library_and_pipeline(chosen: Chosen) -> tuple[str | None, str | None]:
     keys = chosen.keys(CONFIG)
     kind = class_named(keys)
     pipeline = next((tag for ending, tag in _PIPELINES.items() if kind.endswith(ending)), None)
-    if pipeline == "text-classification" and gives_one_score(keys):
+    if is_causal(from_causal_bert(keys)):
+        pipeline = "text-generation"
+    elif pipeline == "text-classification" and gives_one_score(keys):
         pipeline = "text-ranking"
     elif pipeline is None and keys:
         pipeline = "sentence-similarity" if MODULES in chosen.files else "feature-extraction"

@@ -146,9 +146,12 @@ def test_two_phases_are_a_causal_run_whose_weights_and_moments_go_on_into_a_mask
     causal, both = job("causal", objective="causal", steps=3), job("both", causal_share=0.7, steps=5)
     assert column(both.output, "causal_loss") == column(causal.output, "loss") == column(both.output, "loss")[:3]
 
-    before, after = (Checkpoints(run.output).verified(step).optimizer_state() for run, step in ((causal, 3), (both, 4)))
+    before, after = (
+        Checkpoints(run.output / "checkpoints").verified(step).optimizer_state()
+        for run, step in ((causal, 3), (both, 4))
+    )
     squares = [name for name, moment in before.items() if moment.min() >= 0 and moment.max() > 0]
-    # Moments that began again would hold one step's gradient, which is zero for most positions.
+    # Moments that began again would hold only the masked step's gradient.
     assert squares and all((after[name] >= 0.9899 * before[name]).all() for name in squares)
 
     assert keys_of(both.output) == keys_of(job("masked", steps=1).output)

@@ -136,6 +136,9 @@ def assert_loads_in_transformers(folder, kind="AutoModelForMaskedLM", **options)
     from mlx_mlm.pretrained.loading import load_for
 
     model, inputs = load_for(folder, None).model, Inputs.of(IDS)
+    if kind == "AutoModelForCausalLM":
+        places = np.indices(IDS.shape)[1]
+        inputs = inputs._replace(layout=inputs.layout.with_ranks(places, places))
     ours = model.logits(inputs) if "head" in model else model(inputs)
     ours = model.classifier(ours) if "classifier" in model and "head" not in model else ours
     with torch.no_grad():

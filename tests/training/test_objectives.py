@@ -94,12 +94,12 @@ def test_a_step_is_the_same_in_micro_batches_and_with_checkpointed_activations(j
     assert_micro_batches_change_nothing(job_of(name))
 
 
-@pytest.mark.parametrize("name", ["spanbert", "mae-lm", "exlm", "diffusion", "nsp"])
+@pytest.mark.parametrize("name", ["spanbert", "mae-lm", "exlm", "diffusion", "causal first", "unilm", "nsp"])
 def test_two_machines_take_the_steps_of_one(job_of, name):
     assert_machines_change_nothing(job_of(name))
 
 
-@pytest.mark.parametrize("name", ["spanbert", "mae-lm", "exlm", "nsp"])
+@pytest.mark.parametrize("name", ["spanbert", "mae-lm", "exlm", "causal", "nsp"])
 def test_lora_resumes_and_changes_only_what_it_adapts(job_of, name):
     job = job_of(name, lora_rank=2, packing="none")
     folder = assert_resumes_exactly(job).output

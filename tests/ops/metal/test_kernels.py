@@ -263,6 +263,30 @@ def test_the_kernels_of_a_default_step_pass_their_self_checks(op, mac, quick_gpu
         assert op.choice(shape_class).path == "metal", op.choice(shape_class).reason
 
 
+@needs_clang
+def test_the_kernels_that_compare_ranks_pass_the_compile_checks(kernel_sources, kernels):
+    kernels("attention")
+    ours, _, (qkv,) = attention_case(rows_of([9], length=9), pattern="shuffled")
+    mx.vjp(ours, [mx.array(qkv)], [mx.ones((9, WIDTH))])
+    assert len(kernel_sources) == 3
+    for source in kernel_sources:
+        check_source(source)
+
+
+@pytest.mark.parametrize("spoiled", [None, "flash_forward.metal", "flash_queries.metal", "flash_keys.metal"])
+def test_a_pattern_has_its_own_self_check(spoiled, mac, quick_gpu, monkeypatch):
+    op, source = dispatch.OPS["attention"], launch.source
+    monkeypatch.setattr(
+        launch, "source", lambda file: source(file).replace("!RANKS", "1" if file == spoiled else "!RANKS")
+    )
+    layout, _ = ranked(Layout.of(documents := rows_of([9], length=9)), documents, "shuffled")
+    with dispatch.with_backward():
+        shape_class = op.metal.classify([mx.zeros((9, 3 * WIDTH))], layout, HEADS, None, None, None, None)
+    choice = op.choice(shape_class)
+    assert op.label(shape_class) == "attention: float32, keys 192, backward, pattern, ranks"
+    assert (choice.path, "differs" in choice.reason) == (("reference", True) if spoiled else ("metal", False))
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_every_race_can_be_traced_in_the_middle_of_tracing_a_step(backward, kernel_sources, mac, monkeypatch):
     def race(kernel, other, arrays):
@@ -275,6 +299,10 @@ def test_every_race_can_be_traced_in_the_middle_of_tracing_a_step(backward, kern
             for shape_class in op.metal.default_classes(mx.float16) if op.metal else ():
                 choice = op.choice(shape_class._replace(backward=backward))
                 assert choice.path == "metal", choice.reason
+        flash = dispatch.OPS["attention"]
+        for ranks in (False, True):
+            patterned = flash.metal.default_classes(mx.float16)[0]._replace(pattern=True, ranks=ranks)
+            assert flash.choice(patterned._replace(backward=backward)).path == "metal"
         return x.sum()
 
     monkeypatch.setattr(races, "race", race)

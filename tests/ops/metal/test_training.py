@@ -104,3 +104,9 @@ def test_a_resumed_run_keeps_the_paths_that_it_began_with(began, ratio_later, co
     new_process(ratio_later)
     job("another", steps=1)
     assert bool(launched & FLASH) == (began != "metal")
+
+
+@pytest.mark.parametrize(("family", "objective"), [("modernbert", "causal"), ("bert", "unilm")])
+def test_flash_attention_serves_an_objective_with_a_pattern(family, objective, corpus, tmp_path, launched, caplog):
+    assert_trains_as_the_reference(job_of(family, corpus, tmp_path, objective=objective), "float32", 1e-3, caplog)
+    assert launched == {"activation", "loss_rows", *FLASH, *NORM}
