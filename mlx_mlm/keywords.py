@@ -373,7 +373,7 @@ class _Run(_Reading, total=False):
 class Train(_Run, total=False):
     model: PathLike | None
     from_scratch: str | PathLike | None
-    architecture: Literal["modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra", "deberta-v2", "mpnet", "nomic_bert", "gte", "t5", "bart"] | None
+    architecture: Literal["modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra", "deberta-v2", "mpnet", "mobilebert", "nomic_bert", "gte", "t5", "bart"] | None
     tokenizer: PathLike | None
     vocab_size: int | None
     masking: Literal["token", "word", "span", "ngram", "pmi", "terms"]

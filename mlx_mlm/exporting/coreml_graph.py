@@ -161,7 +161,10 @@ class CoreMlBuilder:
         return mb.add(x=mb.mul(x=x, y=cosines), y=mb.mul(x=swapped, y=sines))
 
     def shifted(self, x: Var, distance: int) -> Var:
-        raise NotImplementedError("Only DeBERTa needs this, and it is refused.")
+        raise NotImplementedError("Only DeBERTa and MobileBERT need this, and they are refused.")
+
+    def rescaled(self, x: Var, layer: Weights) -> Var:
+        raise NotImplementedError("Only MobileBERT needs this, and it is refused.")
 
     def pool(self, x: Var, mode: str) -> Var:
         """In float32, since a sum over a long text could overflow."""

@@ -15,6 +15,7 @@ from mlx_mlm.models.config import (
     BertConfig,
     DebertaConfig,
     EncoderConfig,
+    MobileBertConfig,
     ModernBertConfig,
     MPNetConfig,
     RotaryBertConfig,
@@ -72,6 +73,9 @@ class Builder(Protocol):
     def norm(self, x: Value, layer: Weights, eps: float) -> Value:
         """Layer normalisation."""
 
+    def rescaled(self, x: Value, layer: Weights) -> Value:
+        """Each vector times the layer's weight, number by number, plus its bias."""
+
     def activation(self, x: Value, name: str) -> Value:
         """``name`` is gelu, gelu_new (the tanh form), relu, silu, tanh or sigmoid."""
 
@@ -109,21 +113,26 @@ class _Graph:
     def linear(self, x: Value, layer: nn.Module) -> Value:
         return self.builder.linear(x, self.source.weights(layer))
 
-    def norm(self, x: Value, layer: LayerNorm) -> Value:
+    def norm(self, x: Value, layer: nn.Module) -> Value:
+        if not isinstance(layer, LayerNorm):
+            return self.builder.rescaled(x, self.source.weights(layer))
         return self.builder.norm(x, self.source.weights(layer), layer.eps)
 
     def activation(self, x: Value, name: str) -> Value:
         return self.builder.activation(x, SYNONYMS.get(name, name))
 
-    def looked_up(self, embeddings: nn.Module, first_position: int = 0) -> Value:
-        """The sum of the rows for each token's id, type and position, of those tables that the model has."""
+    def looked_up(self, embeddings: nn.Module, first_position: int = 0, words: Value | None = None) -> Value:
+        """The sum of the rows for each token's id, type and position, of those tables that the model has.
+
+        ``words`` replaces the rows for the ids.
+        """
         builder, source = self.builder, self.source
         tokens, positions = source.weights(embeddings.tokens), None
         has_one_type = "types" in embeddings and not source.takes_types
         if has_one_type and "positions" not in embeddings and source.kind is not Kind.MASKED_LM:
             # That type's row can be a part of each token's, since no output matrix is tied to them.
             return builder.tokens(tokens._replace(weight=tokens.weight + source.weights(embeddings.types).weight[0]))
-        x = builder.tokens(tokens)
+        x = builder.tokens(tokens) if words is None else words
         if "positions" in embeddings:
             positions = source.weights(embeddings.positions)
             positions = positions._replace(weight=positions.weight[first_position:])
@@ -138,7 +147,7 @@ class _Graph:
 
     def attention(self, **options: Any) -> Attention:
         config = self.source.config
-        size = config.hidden_size // config.num_attention_heads
+        size = config.attention_width // config.num_attention_heads
         return Attention(config.num_attention_heads, size, size**-0.5)._replace(**options)
 
 
@@ -211,6 +220,25 @@ def _convolved(graph: _Graph, x: Value) -> Value:
     return graph.activation(graph.builder.linear(near, layer._replace(weight=matrix)), convolution.config.conv_act)
 
 
+def _mobilebert(graph: _Graph, model: nn.Module) -> Value:
+    builder, embeddings = graph.builder, model.embeddings
+    words = builder.tokens(graph.source.weights(embeddings.tokens))
+    if model.config.trigram_input:
+        words = builder.concatenate([builder.shifted(words, 1), words, builder.shifted(words, -1)])
+    wide = graph.norm(graph.looked_up(embeddings, words=graph.linear(words, embeddings.projection)), embeddings.norm)
+    for layer in model.layers:
+        shared = graph.norm(graph.linear(wide, layer.query_key_in), layer.query_key_norm)
+        query, key = graph.linear(shared, layer.query), graph.linear(shared, layer.key)
+        attended = builder.attention(query, key, graph.linear(wide, layer.value), graph.attention())
+        x = graph.norm(graph.linear(wide, layer.bottleneck_in), layer.bottleneck_in_norm)
+        x = graph.norm(builder.add(x, graph.linear(attended, layer.attention_out)), layer.attention_norm)
+        for mlp in (*layer.mlps, layer):
+            y = graph.linear(graph.activation(graph.linear(x, mlp.mlp_in), mlp.activation), mlp.mlp_out)
+            x = graph.norm(builder.add(x, y), mlp.mlp_norm)
+        wide = graph.norm(builder.add(wide, graph.linear(x, layer.bottleneck_out)), layer.bottleneck_out_norm)
+    return wide
+
+
 def _modernbert(graph: _Graph, model: nn.Module) -> Value:
     """``x`` is the residual stream times ``residual_scale``. Every layer that reads it undoes that."""
     builder, config, scale = graph.builder, model.config, graph.residual_scale
@@ -243,6 +271,7 @@ def _modernbert(graph: _Graph, model: nn.Module) -> Value:
 ENCODERS: dict[type, Callable[[_Graph, Any], Value]] = {
     BertConfig: _bert,
     DebertaConfig: _deberta,
+    MobileBertConfig: _mobilebert,
     ModernBertConfig: _modernbert,
     MPNetConfig: _mpnet,
     RotaryBertConfig: _rotary_bert,
@@ -253,7 +282,13 @@ def _token_logits(graph: _Graph, x: Value) -> Value:
     source, head = graph.source, graph.source.model.head
     x = graph.norm(graph.activation(graph.linear(x, head.dense), head.activation), head.norm)
     bias = source.values(head.bias) if "bias" in head else None
-    return graph.builder.linear(x, source.weights(source.model.decoder)._replace(bias=bias))
+    decoder = source.weights(source.model.decoder)._replace(bias=bias)
+    if "rest" not in head:
+        return graph.builder.linear(x, decoder)
+    rest = source.weights(head.rest)
+    x, others = graph.builder.split(x, [decoder.weight.shape[1], len(rest.weight)])
+    logits = graph.builder.linear(others, rest._replace(weight=rest.weight.T))
+    return graph.builder.add(graph.builder.linear(x, decoder), logits)
 
 
 def _class_logits(graph: _Graph, x: Value) -> Value:

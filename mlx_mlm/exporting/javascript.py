@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 _BERTS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra", "deberta-v2", "mpnet")
 # The task of each pipeline in transformers.js 4, and the model types that it takes. AutoModel takes any.
 _PIPELINES = {
-    Kind.MASKED_LM: ("fill-mask", (*_BERTS, "albert", "modernbert")),
-    Kind.CLASSIFIER: ("text-classification", (*_BERTS, "albert", "modernbert")),
-    Kind.QA: ("question-answering", (*_BERTS, "albert")),
+    Kind.MASKED_LM: ("fill-mask", (*_BERTS, "albert", "mobilebert", "modernbert")),
+    Kind.CLASSIFIER: ("text-classification", (*_BERTS, "albert", "mobilebert", "modernbert")),
+    Kind.QA: ("question-answering", (*_BERTS, "albert", "mobilebert")),
 }
 # The pipeline for taggers reads the tags of a word's later tokens, which are not trained, and joins separate entities.
 _TAGGING = r"""

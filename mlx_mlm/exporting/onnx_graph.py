@@ -108,6 +108,10 @@ class OnnxBuilder:
         bias = [] if layer.bias is None else [self.stored(f"{layer.name}.bias", layer.bias)]
         return self.op("LayerNormalization", x, self.stored(f"{layer.name}.weight", layer.weight), *bias, epsilon=eps)
 
+    def rescaled(self, x: str, layer: Weights) -> str:
+        y = self.multiply(x, self.stored(f"{layer.name}.weight", layer.weight))
+        return y if layer.bias is None else self.add(y, self.stored(f"{layer.name}.bias", layer.bias))
+
     def activation(self, x: str, name: str) -> str:
         """The two GELUs have the forms that ONNX Runtime recognises, and replaces with one kernel."""
         op = self.op

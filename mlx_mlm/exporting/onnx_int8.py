@@ -12,7 +12,7 @@ from mlx_mlm.exporting.source import Weights
 
 BLOCK = 32
 # Other layers and tables are small, so 8 bits would add error and save little.
-QUANTIZED = ("layers.", "embeddings.tokens", "head.decoder")
+QUANTIZED = ("layers.", "embeddings.tokens", "head.decoder", "head.rest")
 
 
 class Int8Builder(OnnxBuilder):

@@ -19,7 +19,7 @@ from mlx_mlm.exporting.base import Format, NotChecked, Outputs, Sample, Written
 from mlx_mlm.exporting.graph import Output, describe
 from mlx_mlm.exporting.source import Source
 from mlx_mlm.exporting.swift import INPUT
-from mlx_mlm.models.config import BertConfig, EncoderConfig, ModernBertConfig, MPNetConfig, RotaryBertConfig
+from mlx_mlm.models.config import Ability, BertConfig, EncoderConfig, ModernBertConfig, MPNetConfig, RotaryBertConfig
 from mlx_mlm.pretrained.tokenizer_files import TOKENIZER_CONFIG
 
 # On import it warns about each framework that it could convert from, and on Linux about each part that needs a Mac.
@@ -61,6 +61,8 @@ class CoreMl(Format):
                 "coremltools has no wheel for this Python or this processor, and without one it cannot write weights. "
                 "Use Python 3.13 or older, on a Mac or on x86-64 Linux."
             )
+        if Ability.FITS_FLOAT16 not in config.abilities:
+            raise _refusal(name, f"the package would compute in float16, which a {config.model_type} model overflows")
         if type(config) not in _CONFIGS:
             raise _refusal(name, f"mlx-mlm cannot write the attention of a {config.model_type} model for it")
 

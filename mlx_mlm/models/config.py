@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class Ability(enum.Enum):
@@ -40,6 +40,16 @@ class EncoderConfig:
         return self.hidden_size
 
     @property
+    def output_width(self) -> int:
+        """Of the output matrix."""
+        return self.embedding_width
+
+    @property
+    def attention_width(self) -> int:
+        """Of the queries of all heads together."""
+        return self.hidden_size
+
+    @property
     def max_length(self) -> int:
         """The longest document, special tokens included."""
         return self.max_position_embeddings
@@ -51,6 +61,10 @@ class EncoderConfig:
     def with_end_token(self, token: int) -> "EncoderConfig":
         """The config for a tokenizer that ends each text with ``token``."""
         return self
+
+    def with_sizes(self, **sizes: Any) -> "EncoderConfig":
+        """The config with these fields replaced, and any sizes that must follow them."""
+        return replace(self, **sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +142,45 @@ class DebertaConfig(BertConfig):
     def distance_span(self) -> int:
         """Rows of the table of distances, for each direction."""
         return self.position_buckets if self.position_buckets > 0 else self.max_distance
+
+
+@dataclass(frozen=True, kw_only=True)
+class MobileBertConfig(EncoderConfig):
+    """``hidden_size`` is the width between layers. Within a layer it is ``intra_bottleneck_size``."""
+
+    # Not FITS_FLOAT16: its layers do not normalise, and the published model's states reach millions.
+    abilities = frozenset({Ability.SCORES_MASKS, Ability.TAKES_HEADS})
+
+    embedding_size: int = 128
+    intra_bottleneck_size: int = 128
+    num_feedforward_networks: int = 4  # MLPs in a layer
+    trigram_input: bool = True  # A token's embedding also reads the two tokens next to it.
+    normalization_type: str = "no_norm"  # or "layer_norm"
+    classifier_activation: bool = True  # The pooler has a dense layer and tanh.
+    hidden_act: str = "relu"
+    layer_norm_eps: float = 1e-12
+    hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.1
+    type_vocab_size: int = 2
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size
+
+    @property
+    def output_width(self) -> int:
+        return self.hidden_size
+
+    @property
+    def attention_width(self) -> int:
+        return self.intra_bottleneck_size
+
+    def with_sizes(self, **sizes: Any) -> "MobileBertConfig":
+        """Heads keep their size. The table of tokens keeps its width, unless the model is no longer wider."""
+        config = replace(self, **sizes)
+        bottleneck = self.intra_bottleneck_size // self.num_attention_heads * config.num_attention_heads
+        table = self.embedding_size if self.embedding_size < config.hidden_size else config.hidden_size // 2
+        return replace(config, intra_bottleneck_size=bottleneck, embedding_size=table)
 
 
 @dataclass(frozen=True, kw_only=True)

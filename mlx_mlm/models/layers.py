@@ -219,11 +219,19 @@ class MaskedLM(nn.Module):
         """The module whose weight is the output matrix."""
         return self.embeddings.tokens if self.config.tie_word_embeddings else self.head.decoder
 
+    @property
+    def output_parts(self) -> list[MatrixModule]:
+        """The decoder; and, if the head is wider than it, the module that holds the other columns, transposed."""
+        return [self.decoder, self.head.rest] if "rest" in self.head else [self.decoder]
+
     def vocabulary(self) -> tuple[mx.array, mx.array | None]:
         """The output matrix (size, width) in floats, and its bias if it has one."""
-        matrix = self.decoder.matrix
+        decoder, *rest = self.output_parts
+        matrix = decoder.matrix
         if isinstance(matrix, Quantized) or matrix.dtype != mx.float32:
             matrix = dense(matrix, self.dtype)
+        for part in rest:
+            matrix = mx.concatenate([matrix, dense(part.matrix, matrix.dtype).T], axis=1)
         return matrix, self.head.get("bias")
 
     def features(self, inputs: Inputs) -> mx.array:

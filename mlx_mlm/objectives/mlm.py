@@ -80,7 +80,7 @@ def gradients_for(model: MaskedLM, *, training: bool) -> Gradients:
     """The gradients that a loss over the vocabulary of ``model`` must compute."""
     if not training:
         return "none"
-    return "all" if model.decoder.trainable_parameters() else "hidden"
+    return "all" if any(part.trainable_parameters() for part in model.output_parts) else "hidden"
 
 
 class MaskedLanguageModelling(Objective):

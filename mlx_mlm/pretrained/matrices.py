@@ -113,6 +113,7 @@ def targeted(model: MaskedLM, targets: Collection[str], first_layer: int) -> lis
     """The linear layers that ``targets`` name, singly or in groups, from encoder layer ``first_layer`` up."""
     decoder_layers = model.get("decoder_layers", [])
     parts = [*model.layers[first_layer:], *decoder_layers, model.get("head", {})]
+    parts += [mlp for part in parts for mlp in part.get("mlps", ())]  # A layer may have more MLPs than its own.
     own = [name for name, module in (decoder_layers or model.layers)[0].items() if isinstance(module, Linear)]
     for target in targets:
         if target not in (*_GROUPS, *own):

@@ -148,7 +148,7 @@ class Distillation(MaskedLanguageModelling):
         student = Pass.of(self.encoder, inputs, targets.ids.size)
         # For each depth: the projected state, the teacher's, and their difference.
         states = 3 * 4 * len(self.depths) * student.tokens * self.teacher.config.hidden_size
-        extra = states + teacher_bytes(student.predicted, config.vocab_size, config.embedding_width)
+        extra = states + teacher_bytes(student.predicted, config.vocab_size, config.output_width)
         # The teacher keeps nothing for a backward pass.
         return [student._replace(extra=extra), Pass.of(self.teacher, inputs, 0)._replace(selected=0)]
 

@@ -241,7 +241,7 @@ def generator_config(config: EncoderConfig, share: float | None) -> EncoderConfi
         if bert_like:
             sizes |= {**FAMILIES["electra"].fixed, "model_type": "electra", "tie_word_embeddings": True}
             sizes |= {"max_position_embeddings": config.max_length, "type_vocab_size": config.type_vocab_size or 1}
-    return dataclasses.replace(config, **sizes)
+    return config.with_sizes(**sizes)
 
 
 def _wording(auto: str) -> Wording:

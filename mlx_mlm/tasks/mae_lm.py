@@ -160,9 +160,10 @@ class MaeLMTask(MaskedLMTask):
         shape = {"layers": settings.decoder_layers, "length": settings.max_seq_length}
         decoder = Decoder(model, head, seed=settings.seed + 2, **shape)
         if settings.lora_rank:
-            decoder.decoder.freeze()
+            for part in decoder.output_parts:
+                part.freeze()
         # The loss computes the gradients of the output matrix and its bias together. Freeze both to save that work.
-        if not decoder.decoder.trainable_parameters():
+        if not any(part.trainable_parameters() for part in decoder.output_parts):
             head.freeze(keys="bias", recurse=False)
         return MaeLM(model, pretrained.tokenizer, decoder, **self.masking(pretrained.tokenizer, data))
 

@@ -39,13 +39,13 @@ class BoundaryHead(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width, std = config.hidden_size, config.initializer_range
-        sizes = [(2 * width + POSITION_WIDTH, width), (width, config.embedding_width)]
+        sizes = [(2 * width + POSITION_WIDTH, width), (width, config.output_width)]
         self.places = Embedding(MAX_SPAN_TOKENS, POSITION_WIDTH, std=std)
         self.dense = [Linear(inputs, outputs, bias=True, std=std) for inputs, outputs in sizes]
         self.norms = [LayerNorm(outputs, eps=1e-12) for _, outputs in sizes]
 
     def __call__(self, states: mx.array, spans: Spans) -> mx.array:
-        """(targets, embedding width), from the selected tokens' ``states``."""
+        """(targets, output width), from the selected tokens' ``states``."""
         x = mx.concatenate([gather(states, spans.before), gather(states, spans.after), self.places(spans.places)], 1)
         for dense, norm in zip(self.dense, self.norms, strict=True):
             x = norm(activate(dense(x), "gelu"))

@@ -28,6 +28,7 @@ ARCHITECTURES = {
     "electra": "wordpiece",
     "deberta-v2": "unigram",
     "mpnet": "wordpiece",
+    "mobilebert": "wordpiece",
     "nomic_bert": "wordpiece",
     "gte": "unigram",
     "t5": "unigram",
@@ -61,6 +62,13 @@ _POST_NORM = {
     "base": Preset(768, 12, 3072, 30_522, 1e-4),
     "large": Preset(1024, 24, 4096, 30_522, 1e-4),
 }
+# base is the published shape. The family derives the bottleneck and the heads from the width.
+_MOBILE = {
+    "tiny": Preset(128, 4, 128, 4096, 3e-3, row_length=128, initializer_range=0.05),
+    "small": Preset(256, 12, 256, 16_384, 1e-3, row_length=128, initializer_range=0.03),
+    "base": Preset(512, 24, 512, 30_522, 3e-4),
+    "large": Preset(1024, 24, 1024, 30_522, 1e-4),
+}
 # The encoder and the decoder each have this number of layers.
 _T5 = {
     "tiny": Preset(128, 2, 256, 4096, 3e-3, row_length=128),
@@ -79,7 +87,7 @@ CONFIG_FILE_RATE = 5e-4
 
 
 def preset(size: str, architecture: str) -> Preset:
-    return {"modernbert": _MODERN, "t5": _T5, "bart": _BART}.get(architecture, _POST_NORM)[size]
+    return {"modernbert": _MODERN, "mobilebert": _MOBILE, "t5": _T5, "bart": _BART}.get(architecture, _POST_NORM)[size]
 
 
 def training_defaults(size: str, architecture: str) -> dict[str, Any]:

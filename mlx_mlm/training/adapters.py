@@ -75,7 +75,7 @@ def _frozen(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
         for part in (model.embeddings, *model.layers[: settings.freeze_layers or 0]):
             part.freeze()
     # The loss computes the gradients of the output matrix and its bias together. Freeze both to save that work.
-    if "head" in model and not model.decoder.trainable_parameters():
+    if "head" in model and not any(part.trainable_parameters() for part in model.output_parts):
         model.head.freeze(keys="bias", recurse=False)
     return pretrained
 

@@ -49,7 +49,7 @@ class Defaults(NamedTuple):
 def _token_flops(config: EncoderConfig) -> float:
     """About what one token costs in training, when a third of the tokens are targets."""
     width = config.hidden_size
-    return 6 * (config.num_hidden_layers * 12 * width**2 + config.vocab_size * config.embedding_width / 3)
+    return 6 * (config.num_hidden_layers * 12 * width**2 + config.vocab_size * config.output_width / 3)
 
 
 def _planned_tokens(settings: RunSettings, config: EncoderConfig, epoch: float, machines: int) -> float:

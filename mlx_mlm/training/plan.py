@@ -69,7 +69,10 @@ class Footprint:
         batch = objective.batch(rows.take(rows.heaviest(SAMPLE)), Draw(0, np.zeros((SAMPLE, 1), int)))
         weights = _bytes(objective.model.parameters())
         present = device.current_memory()
-        decoders = [part.decoder for part in objective.model.modules() if isinstance(part, MaskedLM) and "head" in part]
+        models = [part for part in objective.model.modules() if isinstance(part, MaskedLM) and "head" in part]
+        decoders = [part for model in models for part in model.output_parts]
+        # The loss needs the output matrix in floats and in one piece, so one that is quantised or in parts is copied.
+        copied = [part for model in models for part in model.output_parts if part.bits or len(model.output_parts) > 1]
         return cls(
             passes=tuple(objective.passes(batch.arrays)),
             sampled=SAMPLE * rows.length,
@@ -77,8 +80,7 @@ class Footprint:
             mean_to_peak_tokens=rows.mean_to_peak_tokens,
             program=GRAPHS
             + (PROGRAM if present is None else max(0, present - weights - sum(objective.other_memory.values()))),
-            # The loss needs a quantised output matrix in floats.
-            weights=weights + sum(4 * math.prod(decoder.matrix.shape) for decoder in decoders if decoder.bits),
+            weights=weights + sum(4 * math.prod(part.matrix.shape) for part in copied),
             trained=_trained(objective.model),
             trained_vocabulary=sum(map(_trained, decoders)),
             dtype=objective.encoder.dtype,
@@ -112,7 +114,7 @@ class Footprint:
         else:
             held = tokens * (max(0, each.layers - 1) * kept + last + 4 * width)
         predicted = round(scale * each.predicted)
-        logits = predicted and logit_bytes(predicted, config.vocab_size, config.embedding_width, self.dtype)
+        logits = predicted and logit_bytes(predicted, config.vocab_size, config.output_width, self.dtype)
         return (
             held + scale * each.extra,
             max(logits, 0 if checkpointing else tokens * temporary),

@@ -45,6 +45,7 @@ MARK = "\ufdd0"  # a noncharacter, which Unicode reserves for internal use
 log = logging.getLogger(__name__)
 
 _BATCH = 10_000  # words tokenized at once
+_REST = "head.rest.weight"  # see MaskedLM.output_parts
 
 
 def _is_word(text: str) -> bool:
@@ -276,12 +277,14 @@ def _check(old: Tokenizer, new: Tokenizer, words: Sequence[str], first: int, nam
 def _with_rows(pretrained: Pretrained, first: int, pieces: Sequence[list[int]]) -> Pretrained:
     """Put the mean of each list of rows at the ids from ``first`` on. Spare rows are used before a table grows."""
     parameters: Mapping[str, mx.array] = named_parameters(pretrained.model)
-    for name in parameters.keys() & {EMBEDDING, DECODER, BIAS}:
-        is_row = name == BIAS and parameters[name].ndim == 2  # as BART stores it
-        table = parameters[name][0] if is_row else parameters[name]
+    for name in parameters.keys() & {EMBEDDING, DECODER, BIAS, _REST}:
+        # BART's bias and the rest of MobileBERT's output matrix have a column for each token.
+        transposed = name in (BIAS, _REST) and parameters[name].ndim == 2
+        table = parameters[name].T if transposed else parameters[name]
         rows = mx.stack([table[mx.array(ids)].astype(mx.float32).mean(axis=0) for ids in pieces]).astype(table.dtype)
         grown = mx.concatenate([table[:first], rows, table[first + len(pieces) :]])
+        grown = mx.contiguous(grown.T) if transposed else grown
         mx.eval(grown)
-        pretrained.model.update(tree_unflatten([(name, grown[None] if is_row else grown)]))
+        pretrained.model.update(tree_unflatten([(name, grown)]))
     size = max(pretrained.config.vocab_size, first + len(pieces))
     return dataclasses.replace(pretrained, config=dataclasses.replace(pretrained.config, vocab_size=size))

@@ -16,7 +16,7 @@ from tests.support.corpus import lines
 
 FAMILIES = (
     *("modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert"),
-    *("albert", "electra", "deberta-v2", "mpnet", "nomic_bert", "gte"),
+    *("albert", "electra", "deberta-v2", "mpnet", "nomic_bert", "gte", "mobilebert"),
 )
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 56}
@@ -49,6 +49,7 @@ CONFIGS = {
     | {"relative_attention": True, "pos_att_type": "p2c|c2p", "share_att_key": True, "norm_rel_ebd": "layer_norm"}
     | {"position_buckets": 16, "max_relative_positions": 70},
     "mpnet": _SIZES | {"max_position_embeddings": 162, "layer_norm_eps": 1e-3, "hidden_act": "silu"},
+    "mobilebert": _BERT | {"embedding_size": 12, "intra_bottleneck_size": 16, "num_feedforward_networks": 2},
     "nomic_bert": _BERT | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
     "gte": _ROBERTA
     | {"hidden_act": "relu", "rope_parameters": {"rope_type": "linear", "rope_theta": 80.0, "factor": 1.5}},
@@ -88,7 +89,7 @@ def _tokenizer(family):
     if family == "mpnet":
         tokens = ["<s>", "<pad>", "</s>", *(t for t in _wordpiece_vocabulary() if t != "[PAD]"), "<mask>"]
         return transformers.MPNetTokenizer(vocab={token: index for index, token in enumerate(tokens)})
-    if family in ("bert", "distilbert", "electra", "nomic_bert"):
+    if family in ("bert", "distilbert", "electra", "nomic_bert", "mobilebert"):
         kind = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
         return kind(vocab=_wordpiece_vocabulary())
     if family == "modernbert":
