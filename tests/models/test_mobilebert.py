@@ -82,12 +82,15 @@ def test_a_checkpoint_like_the_published_one_is_trained_with_both_heads_and_conv
 
 @pytest.mark.parametrize("head", ["classifier", "tagger", "qa"])
 def test_an_export_gives_padded_texts_the_results_that_they_have_alone(mobile, head, tmp_path):
+    cut = {"truncation": True, "max_length": 60}
     reference = with_head(mobile, head, tmp_path / "model", classifier_activation=False)
+    reference.get_input_embeddings().weight.data[0] = 1  # The published model's padding has no row of zeros.
+    reference.save_pretrained(tmp_path / "model")
     mlx_mlm.export(tmp_path / "model", tmp_path / "export", to="onnx")
     tokenizer = transformers.AutoTokenizer.from_pretrained(mobile)
-    ours = next(iter(run_onnx(tmp_path / "export", tokenizer(TEXTS, padding=True)).values()))
+    ours = next(iter(run_onnx(tmp_path / "export", tokenizer(TEXTS, padding=True, **cut)).values()))
     for text, row in zip(TEXTS, ours, strict=True):
-        expected = reference(**tokenizer(text, return_tensors="pt"))[0][0].detach()
+        expected = reference(**tokenizer(text, return_tensors="pt", **cut))[0][0].detach()
         np.testing.assert_allclose(row[: len(expected)], expected, atol=2e-4, rtol=1e-4)
 
 
@@ -109,7 +112,7 @@ def test_other_objectives_give_models_that_transformers_runs(job, mobile, option
 
 
 def test_lora_on_a_quantised_model_adapts_every_mlp(job, tmp_path):
-    sizes = {"hidden_size": 64, "embedding_size": 32, "intra_bottleneck_size": 32, "intermediate_size": 64}
+    sizes = {"hidden_size": 64, "embedding_size": 32, "intra_bottleneck_size": 64, "intermediate_size": 64}
     model = make_tiny("mobilebert", tmp_path / "wide", **sizes)
     result = job(model=model, lora_rank=2, lora_targets="mlp", quantize=8).output
     targets = json.loads((result / "adapter" / "adapter_config.json").read_text())["target_modules"]

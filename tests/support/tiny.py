@@ -156,6 +156,8 @@ def make_tiny(family, folder, **config_overrides) -> Path:
                 parameter.copy_(noise * parameter[0].numel() ** -0.5)
             else:
                 parameter.copy_(0.2 * noise + name.endswith("weight"))
+        if family == "mobilebert":  # In transformers, a padded text's last token reads this row as its neighbour.
+            model.get_input_embeddings().weight[tokenizer.pad_token_id] = 0
         for module in model.modules():
             # Untied, these heads hold two output biases and apply only the decoder's.
             if hasattr(module, "decoder") and isinstance(getattr(module, "bias", None), torch.Tensor):
