@@ -45,6 +45,7 @@ def job_of(family, corpus, folder, **options):
         model, options = make_t5(folder / "model", "1.1", num_decoder_layers=1), {"objective": "span-corruption"}
     else:
         sizes = {"dim": 64, "n_heads": 1} if family == "distilbert" else {"hidden_size": 64, "num_attention_heads": 1}
+        sizes |= {"intra_bottleneck_size": 64} if family == "mobilebert" else {}
         model = make_tiny(
             family, folder / "model", **sizes, **({"num_hidden_layers": 3} if family == "modernbert" else {})
         )
