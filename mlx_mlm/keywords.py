@@ -373,7 +373,7 @@ class _Run(_Reading, total=False):
 class Train(_Run, total=False):
     model: PathLike | None
     from_scratch: str | PathLike | None
-    architecture: Literal["modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra", "deberta-v2", "mpnet", "mobilebert", "nomic_bert", "gte", "t5", "bart"] | None
+    architecture: Literal["modernbert", "bert", "distilbert", "roberta", "xlm-roberta", "camembert", "albert", "electra", "deberta-v2", "mpnet", "mobilebert", "nomic_bert", "gte", "xlnet", "t5", "bart"] | None
     tokenizer: PathLike | None
     vocab_size: int | None
     masking: Literal["token", "word", "span", "ngram", "pmi", "terms"]
@@ -385,7 +385,7 @@ class Train(_Run, total=False):
     terms: PathLike | None
     term_boost: float
     pmi_size: int | None
-    objective: Literal["mlm", "electra", "mae-lm", "exlm", "causal", "unilm", "spanbert", "diffusion", "span-corruption", "infilling"]
+    objective: Literal["mlm", "electra", "mae-lm", "exlm", "causal", "unilm", "spanbert", "diffusion", "permutation", "span-corruption", "infilling"]
     sentence_task: Literal["nsp", "sop"] | None
     causal_share: float | None
     generator_size: float | None

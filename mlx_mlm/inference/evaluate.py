@@ -28,6 +28,7 @@ from mlx_mlm.objectives.base import Batch, Objective
 from mlx_mlm.objectives.causal import CausalLanguageModelling
 from mlx_mlm.objectives.infilling import Infilling, check_end_token
 from mlx_mlm.objectives.mlm import EVALUATION_RATE, EVALUATION_SEED, MaskedLanguageModelling
+from mlx_mlm.objectives.permutation import PermutationLanguageModelling
 from mlx_mlm.objectives.span_corruption import SpanCorruption, check_rows
 from mlx_mlm.ops import device
 from mlx_mlm.ops.compiling import sharing_arrays
@@ -63,6 +64,7 @@ def evaluate(data: PathLike | Sequence[PathLike], **options: Unpack[keywords.Eva
     A T5 model has 15% removed in spans, and its targets are all the tokens that its decoder should output.
     A BART has its sentences shuffled and 30% of the words hidden, and its targets are the whole text.
     A causal model has nothing masked, and predicts each token from those before it.
+    An XLNet predicts its 15% one after another, in an order that is also the same every time.
     The options are the flags of ``mlx-mlm eval``, with underscores: ``model``, ``max_seq_length``, and so on.
     ``model`` is a Hub id, a folder, or what ``load`` returned.
     """
@@ -114,8 +116,10 @@ def evaluate_documents(
 def objective_for(forward: Forward, rows: PackedRows) -> MaskedLanguageModelling:
     """An objective whose evaluation has at least one target in ``rows``."""
     pretrained = forward.pretrained
+    has_query_stream = Ability.HAS_QUERY_STREAM in pretrained.config.abilities
+    kind = PermutationLanguageModelling if has_query_stream else MaskedLanguageModelling
     # An objective is traced in place, and other threads may be using the model.
-    objective = MaskedLanguageModelling(sharing_arrays(forward.model), pretrained.tokenizer)
+    objective = kind(sharing_arrays(forward.model), pretrained.tokenizer)
     rate = EVALUATION_RATE
     while not any(
         objective.evaluation_masker(rows.take(indices), EVALUATION_SEED).targets.any() for indices in row_groups(rows)

@@ -20,6 +20,7 @@ from mlx_mlm.inference.settings import FillMaskSettings
 from mlx_mlm.inference.span_search import LOGIT_ROWS, GapSearch
 from mlx_mlm.models.config import Ability
 from mlx_mlm.models.inputs import Inputs
+from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, as_masked_lm
 from mlx_mlm.pretrained.model_names import located
@@ -94,6 +95,8 @@ def fill_mask(
     fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
+    else:
+        require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
     masked = [MaskedText(text, pretrained.tokenizer, SENTINEL_PATTERN if fills_spans else None) for text in texts]
     _check_sizes(masked, settings, pretrained, _window(pretrained))
     wanted = [[item.targets(mask, settings.target) for mask in range(len(item.positions))] for item in masked]

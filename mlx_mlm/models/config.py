@@ -12,6 +12,7 @@ class Ability(enum.Enum):
     FILLS_SPANS = "generate the text of masked spans"  # Each span is marked by a sentinel token.
     RESTORES_TEXT = "write out the whole of a corrupted text"  # with a decoder; one mask token marks every gap
     DECODES = "write text with a decoder"  # It is an EncoderDecoder.
+    HAS_QUERY_STREAM = "predict tokens with a query stream of its own"
     TAKES_HEADS = "be used as an encoder for another task"  # alone, or under a classifier
     FITS_FLOAT16 = "compute in float16"  # Its published models keep their activations below 65,504.
 
@@ -184,6 +185,14 @@ class MobileBertConfig(EncoderConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class XLNetConfig(BertConfig):
+    # Not FITS_FLOAT16, since that was not measured on its published models.
+    abilities = frozenset({Ability.HAS_QUERY_STREAM, Ability.TAKES_HEADS})
+
+    clamp_len: int = -1  # Longer distances count as this one. -1: none does.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModernBertConfig(EncoderConfig):
     """The pre-norm encoder with rotary positions and sliding windows."""
 
@@ -209,7 +218,7 @@ class ModernBertConfig(EncoderConfig):
 class ClassifierConfig:
     """Dropout, a dense layer with an activation, a norm, dropout, and the scores. All but the last are optional."""
 
-    # A text's vector is its first token's state, the "mean" of all states, or the last state of BART's "decoder".
+    # A text's vector is its first token's state, its "last" token's, the "mean" of all, or BART's "decoder"'s last.
     pooling: str = "cls"
     input_dropout: float = 0.0
     activation: str | None = None  # None: no dense layer

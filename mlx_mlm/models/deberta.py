@@ -45,7 +45,8 @@ class Convolution(MatrixModule):
         """(tokens, kernel): the indices of each token's neighbours. If hidden or absent: the number of tokens."""
         count, radius = layout.starts.size, self.config.conv_kernel_size // 2
         shifts = mx.arange(-radius, radius + 1)
-        near = mx.clip(tokens[:, None] + shifts, layout.starts[tokens][:, None], layout.ends[tokens][:, None] - 1)
+        steps = mx.arange(1 - layout.repeats * (radius + 1), layout.repeats * (radius + 1))  # Positions may repeat.
+        near = mx.clip(tokens[:, None] + steps, layout.starts[tokens][:, None], layout.ends[tokens][:, None] - 1)
         distances = layout.offsets[near] - layout.offsets[tokens][:, None]
         if layout.key_ends is not None:
             near = mx.where(layout.allows(tokens[:, None], near), near, count)

@@ -174,6 +174,7 @@ class MaskedLM(nn.Module):
     dense: list[Any]  # an embedder's Dense modules, if it has any
     truncation: float | None = None  # of the initial normal distribution, in standard deviations
     saved_activations: SavedActivations
+    last_type: int | None = None  # the tokenizer's type for the last token of one text; None if it gives no types
 
     def __init__(self) -> None:
         super().__init__()

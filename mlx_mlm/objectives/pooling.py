@@ -30,7 +30,7 @@ def noise_of(taken: Taken, draw: Draw | None) -> np.ndarray | None:
 
 
 class Pooled(NamedTuple):
-    """Inputs that give one vector for each piece: its first hidden state, the mean of its states, or BART's last."""
+    """Inputs that give one vector for each piece: its first hidden state, its last, or the mean of its states."""
 
     inputs: Inputs
     firsts: mx.array  # (slots,)
@@ -51,7 +51,7 @@ class Pooled(NamedTuple):
             shares[owners, np.arange(row.tokens)] = 1 / row.lengths[owners]
             return cls(inputs, firsts, mx.array(shares))
         selected = np.zeros(row.ids.shape, bool)
-        selected[0, row.starts + row.lengths - 1 if pooling == "decoder" else row.starts] = True
+        selected[0, row.starts if pooling == "cls" else row.starts + row.lengths - 1] = True
         return cls(inputs._replace(selection=Selection.of(selected, slots, slots)), firsts, None)
 
     def vectors(self, model: MaskedLM) -> mx.array:

@@ -65,10 +65,18 @@ class Pretrained:
     portable: bool = field(default=False, init=False)
     traces: Traces = field(default_factory=Traces, init=False)
 
+    def __post_init__(self) -> None:
+        self.model.last_type = self.tokenizer.last_type if self.tokenizer.conventions.token_types else None
+
     @property
     def labels(self) -> tuple[str, ...]:
         """A classifier's labels, in the order of its outputs."""
         return labels_in(self.config_keys)
+
+    @property
+    def fills_masks(self) -> bool:
+        """Whether ``fill-mask`` takes it."""
+        return "head" in self.model and bool(self.config.abilities & {Ability.SCORES_MASKS, Ability.FILLS_SPANS})
 
     @property
     def default_length(self) -> int:

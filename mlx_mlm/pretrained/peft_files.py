@@ -132,7 +132,8 @@ class Adapter:
     def architecture(self) -> str | None:
         """The class of the model that the adapter was trained on, if the config says."""
         if suffix := _CLASSES.get(str(self.keys.get("task_type"))):
-            return self.family.architecture.partition("For")[0] + suffix
+            own = (head.architecture for head in self.family.heads.values() if suffix in head.architecture)
+            return next(own, self.family.architecture.partition("For")[0] + suffix)
         mapping = self.keys.get("auto_mapping")
         named = mapping.get("base_model_class") if isinstance(mapping, dict) else None
         return named if isinstance(named, str) else None

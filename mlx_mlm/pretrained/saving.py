@@ -21,7 +21,7 @@ from mlx_mlm.pretrained.companion_files import copy_companions, with_sentence_fi
 from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG, config_json
 from mlx_mlm.pretrained.cross_encoder import cross_encoder_files
 from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SEQUENCE, TOKEN
+from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SEQUENCE, TOKEN, Bare
 from mlx_mlm.pretrained.generation_kind import for_saving
 from mlx_mlm.pretrained.loading import Pretrained, load_for, named_parameters
 from mlx_mlm.pretrained.matrices import make_plain, quantization_of, quantize_model
@@ -124,6 +124,11 @@ def _hf_layout(pretrained: Pretrained, merge: bool) -> tuple[dict[str, Tensor], 
         # transformers 5 unties the bias with the matrix, and would fill a missing decoder bias with zeros.
         tensors[family.bias_alias] = tensors[family.hf_name(BIAS)]
     tensors = {name: _joined([tensors[part] for part in parts]) for name, parts in as_written(tensors, family).items()}
+    for name in list(tensors):
+        if bare := family.bare_named(in_file := name.removesuffix(".weight")):
+            tensors[in_file] = functools.partial(
+                _as_bare, tensors.pop(name), bare, pretrained.config.num_attention_heads
+            )
     if pretrained.task == ENCODER and not carried.prefixed:
         tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
     return tensors, {"format": "pt"}
@@ -134,6 +139,12 @@ def _joined(parts: list[Any]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     return lambda: mx.concatenate([part if isinstance(part, mx.array) else part() for part in parts])
+
+
+def _as_bare(tensor: Any, bare: Bare, heads: int) -> mx.array:
+    array = tensor if isinstance(tensor, mx.array) else tensor()
+    array = array.T if bare.transposed else array
+    return mx.contiguous(array).reshape(*array.shape[:-1], heads if bare.by_head else 1, -1)
 
 
 def _floats(model: MaskedLM, merge: bool) -> dict[str, Tensor]:
@@ -177,6 +188,13 @@ def write_tensors(
             data = (written if written.ndim else written[None]).view(mx.uint8)
             mx.eval(data)  # A GPU's error cannot be caught while NumPy is reading an array.
             file.write(np.ascontiguousarray(data).data)
+
+
+def fits_peft(pretrained: Pretrained) -> bool:
+    """PEFT adapts layers, so it cannot hold an adapter of a bare tensor."""
+    family = FAMILIES[pretrained.config.model_type]
+    names = (family.hf_name(f"{name}.weight", pretrained.task) for name in pretrained.model.adapters())
+    return not any(family.bare_named(name.removesuffix(".weight")) for name in names)
 
 
 def save_peft(pretrained: Pretrained, folder: Path, base: str) -> None:

@@ -1,4 +1,4 @@
-"""Builds the tokenizer of XLM-R, CamemBERT, ALBERT, DeBERTa or T5 from a SentencePiece model file."""
+"""Builds the tokenizer of XLM-R, CamemBERT, ALBERT, DeBERTa, XLNet or T5 from a SentencePiece model file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,15 +55,15 @@ def _read(path: Path) -> _Model:
 
 
 def unigram(path: Path, model_type: str, options: Mapping[str, Any], mask: str) -> tokenizers.Tokenizer:
-    """``options`` are the keys of tokenizer_config.json. ALBERT and DeBERTa add ``mask`` if it is missing."""
+    """``options`` are the keys of tokenizer_config.json. ALBERT, DeBERTa and XLNet add ``mask`` if it is missing."""
     model = _read(path)
     deberta, extra_pieces = model_type == "deberta-v2", FAMILIES[model_type].extra_pieces
     # DeBERTa-v3 declares byte fallback, but transformers ignores it, and so does this.
     unsupported = not model.is_unigram or (model.byte_fallback and not deberta)
-    if unsupported or not (extra_pieces or model_type in (*_FIRST_TOKENS, "albert", "deberta-v2")):
+    if unsupported or not (extra_pieces or model_type in (*_FIRST_TOKENS, "albert", "deberta-v2", "xlnet")):
         raise MlxMlmError(
-            f"{path} can be read only as the unigram model of an XLM-R, a CamemBERT, an ALBERT, a DeBERTa or a T5. "
-            "To get a tokenizer.json, load the tokenizer in transformers and call save_pretrained."
+            f"{path} can be read only as the unigram model of an XLM-R, a CamemBERT, an ALBERT, a DeBERTa, an XLNet "
+            "or a T5. To get a tokenizer.json, load the tokenizer in transformers and call save_pretrained."
         )
     if model_type in _FIRST_TOKENS:
         first, replaced = _FIRST_TOKENS[model_type]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, Family, Keys
+from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, Bare, Family, Keys
 from mlx_mlm.pretrained.weight_files import CARRIED, HEAD_KEY, ITEM_SIZES, PREFIX_KEY, Listing, Stored
 
 EMBEDDING, DECODER, BIAS = "embeddings.tokens.weight", "head.decoder.weight", "head.bias"
@@ -49,9 +49,23 @@ def _with_own_prefix(name: str, family: Family) -> str:
     return family.prefix + name.removeprefix(published) if published and name.startswith(published) else name
 
 
+def _joined_axes(tensor: Stored, bare: Bare) -> Stored | None:
+    """A bare tensor in our shape. None if it cannot be seen that way, or has our shape already."""
+    shape = tensor.shape
+    strides = tensor.strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    if len(shape) < 2 or (shape[-2] > 1 and strides[-2] != shape[-1] * strides[-1]):
+        return None
+    shape, strides = (*shape[:-2], shape[-2] * shape[-1]), (*strides[:-2], strides[-1])
+    step = -1 if bare.transposed else 1
+    return tensor._replace(shape=shape[::step], strides=strides[::step], key=None)
+
+
 def as_loaded(name: str, tensor: Stored, family: Family) -> Iterator[tuple[str, Stored]]:
     """A file's tensor as transformers holds it once loaded: with the prefix, and in parts if the file joins several."""
     name = _with_own_prefix(name, family)
+    if (bare := family.bare_named(name)) and (joined := _joined_axes(tensor, bare)):
+        yield with_prefix(name + bare.suffix, family), joined
+        return
     prefix, module, layer, leaf = _parts(name, family)
     names = [with_prefix(f"{prefix}{part.format(layer)}.{leaf}", family) for part in family.in_files.get(module, ())]
     if len(names) == 1:

@@ -58,6 +58,7 @@ class Tokenizer:
         middle = wrapped.ids.index(self.mask_id)
         self.prefix: tuple[int, ...] = tuple(wrapped.ids[:middle])
         self.suffix: tuple[int, ...] = tuple(wrapped.ids[middle + 1 :])
+        self.last_type: int = wrapped.type_ids[-1]
         # The template for a pair, with a mask for each text.
         pair = backend.encode(special_tokens["mask_token"], special_tokens["mask_token"])
         self.pair_ids: list[int] = pair.ids
@@ -68,6 +69,13 @@ class Tokenizer:
         # Copies are kept for the next call, since making one takes longer than running a model on a short text.
         self._truncating: dict[int, tokenizers.Tokenizer] = {}
         self._lower_casing: Tokenizer | None = None
+
+    @property
+    def cls_last(self) -> bool:
+        """Whether [CLS] ends a text, as in XLNet."""
+        return not self.prefix and self.suffix[-1:] == (
+            self.backend.token_to_id(self.special_tokens.get("cls_token", "")),
+        )
 
     def with_backend(self, backend: tokenizers.Tokenizer) -> "Tokenizer":
         return Tokenizer(backend, self.special_tokens, self.conventions)
@@ -141,6 +149,25 @@ def set_end_token(backend: tokenizers.Tokenizer, end: str) -> None:
     backend.post_processor = processors.TemplateProcessing(
         single=["$A", end], pair=["$A", end, "$B", end], special_tokens=[(end, backend.token_to_id(end))]
     )
+
+
+def set_cls_last(backend: tokenizers.Tokenizer, sep: str, cls: str) -> None:
+    """XLNet's template. The last token has a type of its own."""
+    backend.post_processor = processors.TemplateProcessing(
+        single=["$A:0", f"{sep}:0", f"{cls}:2"],
+        pair=["$A:0", f"{sep}:0", "$B:1", f"{sep}:1", f"{cls}:2"],
+        special_tokens=[(token, backend.token_to_id(token)) for token in (sep, cls)],
+    )
+
+
+def with_cls_last(tokenizer: Tokenizer) -> Tokenizer:
+    """Adapt any tokenizer for XLNet. transformers' classifier reads a row's last token, so padding goes on the left."""
+    roles = tokenizer.special_tokens
+    if not {"sep_token", "cls_token"} <= roles.keys():
+        raise MlxMlmError("XLNet ends a text with two tokens. Give a --tokenizer with a sep_token and a cls_token.")
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    set_cls_last(backend, roles["sep_token"], roles["cls_token"])
+    return Tokenizer(backend, roles, Conventions(padding_side="left"))
 
 
 def with_sentinels(original: tokenizers.Tokenizer, roles: Mapping[str, str]) -> Tokenizer:

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.pretrained.tokenizer import set_end_token
+from mlx_mlm.pretrained.tokenizer import set_cls_last, set_end_token
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ CLASSES = {
     "Camembert": TokenizerClass("camembert", models.Unigram, ("sentencepiece.bpe.model",)),
     "DebertaV2": TokenizerClass("deberta-v2", models.Unigram, ("spm.model",), token_types=True),
     "Albert": TokenizerClass("albert", models.Unigram, ("spiece.model",)),
+    "XLNet": TokenizerClass("xlnet", models.Unigram, ("spiece.model",)),
     "T5": TokenizerClass("t5", models.Unigram, ("spiece.model",)),
 }
 _BY_MODEL_TYPE = {name.lower(): name for name in CLASSES} | {"xlm-roberta": "XLMRoberta", "deberta-v2": "DebertaV2"}
@@ -111,7 +112,9 @@ def set_unigram_steps(
 ) -> None:
     """``table`` holds SentencePiece's normalisation table, if there is one."""
     deberta = family == "deberta-v2"
-    if deberta or family == "albert":
+    if family == "xlnet":  # ALBERT's steps. It keeps case by default, and its class ignores these two settings.
+        options = {"do_lower_case": False, **options, "keep_accents": False, "add_prefix_space": True}
+    if deberta or family in ("albert", "xlnet"):
         backend.normalizer = normalizers.Sequence((_deberta_steps if deberta else _albert_steps)(table, options))
     else:
         backend.normalizer = next(iter(table), None)
@@ -218,6 +221,8 @@ def set_template(backend: tokenizers.Tokenizer, family: str, roles: Mapping[str,
     own, before = backend.post_processor, probe()
     if family == "t5":
         set_end_token(backend, with_id("eos_token")[0])
+    elif family == "xlnet":
+        set_cls_last(backend, with_id("sep_token")[0], with_id("cls_token")[0])
     elif family in ("roberta", "mpnet"):
         spaced = getattr(backend.pre_tokenizer, "add_prefix_space", False)
         ends = with_id("sep_token"), with_id("cls_token")

@@ -33,6 +33,7 @@ _UNSUPPORTED = ("fast_tokenizer_files", "init_inputs")
 # The tokens that a family's class makes special without being told.
 _IMPLIED_SPECIALS = {
     "camembert": ["<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"],
+    "xlnet": ["<s>", "</s>", "<eod>"],
     "t5": [sentinel(number) for number in range(SENTINELS)],
 }
 _TYPES = "token_type_ids"
@@ -100,6 +101,8 @@ def read_tokenizer(folder: Path, model_type: str, config: EncoderConfig | None =
     added_tokens.mark_special(backend, specials, folder, mask=roles["mask_token"])
     if family:
         tokenizer_classes.set_template(backend, family, roles, sources[0])
+        if FAMILIES[family].cls_last:
+            options.setdefault("padding_side", "left")
     sides = [folder / name for name in SIDE_FILES if (folder / name).is_file()]
     return Tokenizer(backend, roles, _conventions(options, chosen, config, folder)), [*sources, *sides]
 
@@ -163,9 +166,9 @@ def _gives_token_types(options: Mapping[str, Any], chosen: ChosenClass, folder: 
             raise _refusal(folder, "model_input_names", names, "Make it a list of names.")
         return _TYPES in names
     known = chosen.known
-    if known and known.family != "albert":
+    if known and known.family not in ("albert", "xlnet"):
         return known.token_types
-    # For ALBERT's class and the generic one, transformers 4 gives token types and 5 does not. The model was trained
+    # For those two classes and the generic one, transformers 4 gives token types and 5 does not. The model was trained
     # with the release that saved it, and only 5 writes this key.
     return "backend" not in options
 
@@ -195,7 +198,8 @@ def _from_vocabulary(
 
         # The class decides the numbering: some checkpoints of type roberta carry one of these tokenizers.
         family = chosen.known.family if chosen.known and chosen.known.model is models.Unigram else model_type
-        return unigram(sources[0], family, options, named.get("mask_token", "[MASK]")), family
+        mask = named.get("mask_token", FAMILIES[family].special_tokens["mask_token"])
+        return unigram(sources[0], family, options, mask), family
     if len(sources) == 2:
         return byte_level(sources[0], sources[1], options), "roberta"
     if options.get("do_basic_tokenize") is False or options.get("never_split"):

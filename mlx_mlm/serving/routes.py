@@ -64,7 +64,7 @@ class Routes:
             raise MlxMlmError(f"{pretrained.name} is a {task.noun}. Leave out {flags[0]}, which is for vectors.")
         is_embedder = task is None and pretrained.recipe is not None  # Reading the recipe completes the model.
         forward = Forward(pretrained, settings.dtype, settings.quantize)
-        self.noun = task.noun if task else "masked LM" if "head" in pretrained.model else "embedder"
+        self.noun = task.noun if task else "masked LM" if pretrained.fills_masks else "embedder"
         self._length = settings.of(PredictSettings).length(pretrained)
         self._model_type: dict[str, Any] = {}
         if task is None:
@@ -79,7 +79,7 @@ class Routes:
             self._asks = task is qa.TASK
             self._predict.function([("a", "a") if self._asks else ("a",)])  # A damaged model fails now.
         self._choose = choosing_labels(forward, settings)
-        if task is None and "head" in pretrained.model:
+        if task is None and pretrained.fills_masks:
             self._fill = filling(forward, settings)
             fill_mask = {"/fill-mask": self.fill_mask}
             self.posts = self.posts | fill_mask if is_embedder else fill_mask | self.posts

@@ -57,6 +57,12 @@ def _diffusion() -> type["Task[Any]"]:
     return DiffusionTask
 
 
+def _permutation() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.permutation import PermutationTask
+
+    return PermutationTask
+
+
 def _span_corruption() -> type["Task[Any]"]:
     from mlx_mlm.tasks.span_corruption import SpanCorruptionTask
 
@@ -106,6 +112,7 @@ TASKS = {
     "exlm": TaskSpec(TrainSettings, _exlm),
     "diffusion": TaskSpec(TrainSettings, _diffusion),
     "spanbert": TaskSpec(TrainSettings, _spanbert),
+    "permutation": TaskSpec(TrainSettings, _permutation),
     "span-corruption": TaskSpec(TrainSettings, _span_corruption),
     "infilling": TaskSpec(TrainSettings, _infilling),
     "causal": TaskSpec(TrainSettings, _causal),

@@ -97,7 +97,7 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     own = own_task(pretrained)
     if own is None:
         *nouns, last = (spec.noun for spec in predicting)
-        others = "--labels, `mlx-mlm fill-mask` or `mlx-mlm embed`" if "head" in pretrained.model else "`mlx-mlm embed`"
+        others = "--labels, `mlx-mlm fill-mask` or `mlx-mlm embed`" if pretrained.fills_masks else "`mlx-mlm embed`"
         raise MlxMlmError(
             f"{pretrained.name} is no {', '.join(nouns)} or {last}. "
             f"Make it one with `mlx-mlm finetune`; or use {others}."

@@ -16,7 +16,7 @@ from mlx_mlm.pretrained.config_files import read_config
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.loading import MAX_SPARE_ROWS, Pretrained
 from mlx_mlm.pretrained.new_models import fresh
-from mlx_mlm.pretrained.tokenizer import Tokenizer, with_sentinels
+from mlx_mlm.pretrained.tokenizer import Tokenizer, with_cls_last, with_sentinels
 from mlx_mlm.pretrained.tokenizer_files import vocabulary_files
 from mlx_mlm.tasks.memory import check_new_model_fits
 from mlx_mlm.tasks.train_settings import ARCHITECTURES, HEAD_WIDTH, TrainSettings, preset
@@ -54,6 +54,8 @@ def scratch_model(settings: TrainSettings, head_options: Callable[[EncoderConfig
         files += vocabulary_files(folder)
         if Ability.FILLS_SPANS in config.abilities:
             tokenizer = with_sentinels(tokenizer.backend, tokenizer.special_tokens)
+    if FAMILIES[config.model_type].cls_last:
+        tokenizer = with_cls_last(tokenizer)
     config = _fitted(config, tokenizer, keep_padding="vocab_size" in keys)
     check_new_model_fits(config, settings)
     return fresh(

@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "mobilebert": "wordpiece",
     "nomic_bert": "wordpiece",
     "gte": "unigram",
+    "xlnet": "unigram",
     "t5": "unigram",
     "bart": "bpe",
 }
@@ -222,6 +223,11 @@ OBJECTIVES = {
         maskings=("span", "word", "ngram", "pmi", "terms"), defaults={"masking": "span", "mask_rate": 0.15}
     ),
     "diffusion": Rules(maskings=("token",), fixed=_ONLY_MASKS),
+    "permutation": Rules(
+        architectures=(*model_types_with(Ability.HAS_QUERY_STREAM), *ENCODERS),
+        defaults={"masking": "ngram", "mask_rate": 0.15},
+        fixed=_ONLY_MASKS,
+    ),
     "span-corruption": Rules(
         architectures=model_types_with(Ability.FILLS_SPANS),
         maskings=("span",),

@@ -13,7 +13,7 @@ from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER, SEQUENCE
 from mlx_mlm.pretrained.loading import Pretrained, load_for
 from mlx_mlm.pretrained.matrices import add_adapters, make_plain, quantization_of, quantize_model, targeted
-from mlx_mlm.pretrained.saving import BASE, MODEL_FILES, save, save_peft
+from mlx_mlm.pretrained.saving import BASE, MODEL_FILES, fits_peft, save, save_peft
 from mlx_mlm.pretrained.text_files import read_object, to_json
 from mlx_mlm.tasks.settings import DEFAULT_TARGETS, FinetuneSettings, RunSettings
 
@@ -49,7 +49,7 @@ def _add_lora(pretrained: Pretrained, settings: RunSettings, rank: int) -> None:
         raise MlxMlmError(f"--lora-rank is {rank}, more than the model's width, {width}. Try {min(8, width)}.")
     layers = targeted(model, settings.lora_targets or DEFAULT_TARGETS, settings.freeze_layers or 0)
     if pretrained.new_head:  # A new head is fully trained, so it needs no adapter.
-        layers = [layer for layer in layers if layer is not model.head.dense]
+        layers = [layer for layer in layers if layer is not model.head.get("dense")]
     if not layers:
         advice = "Lower --freeze-layers, or give" if settings.freeze_layers else "A new head is trained whole. Give"
         raise MlxMlmError(f"No layer is left to adapt. {advice} other --lora-targets.")
@@ -109,7 +109,12 @@ def load_snapshot(folder: Path, settings: RunSettings) -> Pretrained:
 def save_result(pretrained: Pretrained, staging: Path, folder: Path, settings: RunSettings) -> None:
     """Write to ``staging`` what transformers will load from ``folder``. After LoRA, it has a subfolder for PEFT."""
     device.release_memory()
-    if settings.lora_rank:
+    if settings.lora_rank and not fits_peft(pretrained):
+        logger.info(
+            "PEFT cannot adapt this model's attention, so only the merged model is saved. "
+            "With --lora-targets mlp, you also get an adapter."
+        )
+    elif settings.lora_rank:
         source = expanded(settings.origin)
         is_local = source.is_dir() or source.is_absolute()
         # PEFT finds a base on the Hub by its id alone, so one with a revision or a subfolder is written out.

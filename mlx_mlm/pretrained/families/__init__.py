@@ -5,7 +5,7 @@ To add a family, describe it in a file here and add it to ``FAMILIES``, under th
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import Ability
-from mlx_mlm.pretrained.families import bart, bert, deberta, mobilebert, modernbert, rotary_bert, t5
+from mlx_mlm.pretrained.families import bart, bert, deberta, mobilebert, modernbert, rotary_bert, t5, xlnet
 from mlx_mlm.pretrained.families.base import Family
 
 FAMILIES: dict[str, Family] = {
@@ -22,6 +22,7 @@ FAMILIES: dict[str, Family] = {
     "mobilebert": mobilebert.MOBILEBERT,
     "nomic_bert": rotary_bert.NOMIC_BERT,
     "gte": rotary_bert.GTE,
+    "xlnet": xlnet.XLNET,
     "t5": t5.T5,
     "bart": bart.BART,
 }

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mlx_mlm.models.config import ACTIVATIONS, ClassifierConfig, EncoderConfig
 
@@ -22,6 +22,7 @@ MASKED_LM = "masked-lm"
 SENTENCES = "masked-lm with sentences"  # and a classifier of two classes, as BERT and ALBERT were pre-trained
 SEQUENCE = "sequence classification"
 TOKEN = "token classification"
+ANSWERS = "question answering"  # The task defines it for a family that does not.
 DISCRIMINATOR = "replaced-token detection"  # one output for each token
 ENCODER = "encoder"  # no head
 MAX_LAYERS = 1000
@@ -43,6 +44,14 @@ class Head:
         return any(name.startswith("head.") for name in self.names)
 
 
+class Bare(NamedTuple):
+    """A tensor that transformers holds in no layer, with one axis more than ours. Its last two axes are our last."""
+
+    by_head: bool = True  # Those are (heads, head size), and otherwise (1, width).
+    transposed: bool = False  # Once they are joined, it is our matrix transposed.
+    suffix: str = ".weight"  # follows its name once it is loaded
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     model: Callable[[Any], "MaskedLM"]  # builds it from a config, and imports MLX only then
@@ -57,6 +66,7 @@ class Family:
     renamed_tensors: Callable[[Keys, Collection[str]], Mapping[str, str | None]] = lambda source, names: {}
     # A module's name in files -> transformers' names for it once loaded. Several share its rows equally, in order.
     in_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    bare: Mapping[str, Bare] = field(default_factory=dict)  # by their names in files, without the prefix
     zeros_if_absent: tuple[str, ...] = ()  # our names of parameters that a checkpoint may lack
     implied_head: bool = False  # The masked-LM head needs no tensor, so every checkpoint but a classifier has it.
     # For a family that was published with code of its own: that code's ``prefix`` and model_type, and a function from
@@ -78,6 +88,7 @@ class Family:
     special_tokens: Mapping[str, str]
     # Special tokens that follow a SentencePiece model's pieces, from the tokenizer's config and its folder.
     extra_pieces: Callable[[Keys, Path], list[str]] | None = None
+    cls_last: bool = False  # Texts end with the separator and then [CLS], and are padded on the left.
     input_names: tuple[str, ...] = ("input_ids", "attention_mask")
 
     @property
@@ -90,6 +101,10 @@ class Family:
         layers_in_files = (name for name in self.in_files if "{}" in name)
         roots = {f"{name.partition('.')[0]}." for name in (*self.encoder.values(), *layers_in_files)}
         return (*roots, "pooler.") if self.has_pooler else tuple(roots)
+
+    def bare_named(self, name: str) -> Bare | None:
+        """The entry of ``bare`` for a tensor's name in files, with or without the prefix."""
+        return self.bare.get(re.sub(r"\d+", "{}", name.removeprefix(self.prefix)))
 
     def is_pooler(self, name: str) -> bool:
         return self.has_pooler and name.startswith(f"{self.prefix}pooler.")

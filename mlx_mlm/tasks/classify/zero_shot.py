@@ -148,7 +148,7 @@ class ZeroShot(Classify):
         cls, pretrained: Pretrained, inputs: Iterable[Texts], settings: ClassifyPredictSettings
     ) -> Iterator[Prediction]:
         refuse_causal(pretrained.config_keys, pretrained.name, "choose among --labels")
-        is_masked_lm = "head" in pretrained.model and Ability.TAKES_HEADS in pretrained.config.abilities
+        is_masked_lm = "head" in pretrained.model and Ability.SCORES_MASKS in pretrained.config.abilities
         if pretrained.task != SEQUENCE and not is_masked_lm:
             raise MlxMlmError(
                 f"--labels needs a masked LM such as BERT, or a model of inference, and {pretrained.name} is neither. "

@@ -7,7 +7,7 @@ from mlx_mlm.common.settings import Settings, declarations, redeclared, setting
 from mlx_mlm.data.options import LabelledOptions, ReadOptions
 from mlx_mlm.inference.settings import InputSettings
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
-from mlx_mlm.pretrained.families.base import TOKEN, Family, Head, Keys, classifier_names, rate
+from mlx_mlm.pretrained.families.base import ANSWERS, TOKEN, Family, Head, Keys, classifier_names, rate
 from mlx_mlm.tasks.settings import FinetuneSettings, StudentSettings
 from mlx_mlm.tasks.spec import TaskSpec
 
@@ -80,7 +80,7 @@ def _linear(config: EncoderConfig, keys: Keys) -> ClassifierConfig:
 def _head(family: Family) -> Head | None:
     """Two logits for each token: that the answer starts there, and that it ends there."""
     tagger = family.heads.get(TOKEN)
-    if tagger is None:
+    if tagger is None or ANSWERS in family.heads:
         return None
     architecture = tagger.architecture.replace("TokenClassification", "QuestionAnswering")
     if len(tagger.names) > 1:  # ModernBERT uses the same layers for both tasks.
@@ -105,7 +105,7 @@ TASK = TaskSpec(
     _load,
     reading=_reading,
     noun="question-answering model",
-    head="question answering",
+    head=ANSWERS,
     define_head=_head,
     predict_settings=QaPredictSettings,
     eval_settings=("label_field", "annotator", *declarations(AnswerOptions)),

@@ -102,19 +102,27 @@ class Window(NamedTuple):
     stop: int
     position: int
 
+    @property
+    def null(self) -> int:
+        """The index of [CLS], which stands for "no answer". It ends an input that begins with the context."""
+        return 0 if self.position else -1
+
 
 class Windows:
-    """Makes the model's inputs: the question, then a window of the context, in the tokenizer's template for pairs."""
+    """Makes the model's inputs: the question, then a window of the context, in the tokenizer's template for pairs.
+
+    If [CLS] comes last, so does the question, as XLNet's authors and transformers' examples have it.
+    """
 
     def __init__(self, tokenizer: Tokenizer, decoding: Decoding) -> None:
         self._backend, self._decoding = tokenizer.backend, decoding
         pair = tokenizer.pair_ids
         types = tokenizer.pair_types if tokenizer.conventions.token_types else []
-        question, context = (index for index, token in enumerate(pair) if token == tokenizer.mask_id)
-        self._before, self._between = pair[:question], pair[question + 1 : context]
-        self._after = np.array(pair[context + 1 :], np.int32)
-        # How many tokens before the context have its token type. None: the template has one type only.
-        self._typed_before = context - types.index(1) if 1 in types else None
+        first, second = (index for index, token in enumerate(pair) if token == tokenizer.mask_id)
+        self._before, self._between, self._after = pair[:first], pair[first + 1 : second], pair[second + 1 :]
+        self._context_first = tokenizer.cls_last
+        # How many tokens before the second text have its token type. None: the template has one type only.
+        self._typed_before = second - types.index(1) if 1 in types else None
         self._text_tokens = decoding.max_seq_length - (len(pair) - 2)
         if self._text_tokens < 2:
             raise MlxMlmError(f"A question and a context need at least {len(pair)} tokens. Raise --max-seq-length.")
@@ -134,12 +142,13 @@ class Windows:
                     "Lower --window-overlap, or raise --max-seq-length."
                 )
             firsts = range(0, len(context.ids) - overlap, size - overlap)
-        prefix = np.array([*self._before, *ids, *self._between], np.int32)
-        second = 0 if self._typed_before is None else len(prefix) - self._typed_before
         for first in firsts:
-            part = context.ids[first : first + size]
-            piece = Piece(np.concatenate([prefix, part, self._after]), second)
-            yield piece, Window(first, first + len(part), len(prefix))
+            part = context.ids[first : first + size].tolist()
+            one, other = (part, ids) if self._context_first else (ids, part)
+            prefix = [*self._before, *one, *self._between]
+            second = 0 if self._typed_before is None else len(prefix) - self._typed_before
+            piece = Piece(np.array([*prefix, *other, *self._after], np.int32), second)
+            yield piece, Window(first, first + len(part), 0 if self._context_first else len(prefix))
 
 
 class Candidate(NamedTuple):
@@ -149,14 +158,14 @@ class Candidate(NamedTuple):
     end: int
     logit: float
     probability: float
-    null_logit: float  # of the first token, such as [CLS], which stands for "no answer"
+    null_logit: float  # of [CLS], which stands for "no answer"
     null_probability: float
 
 
 def best_in_window(logits: np.ndarray, window: Window, context: Context, max_tokens: int) -> Candidate:
     """``logits`` are (tokens of the input, 2). Every span of up to ``max_tokens`` tokens is tried."""
     starts, ends = context.starts[window.first : window.stop], context.ends[window.first : window.stop]
-    null = logits[0].astype(np.float64)
+    null = logits[window.null].astype(np.float64)
     own = logits[window.position : window.position + len(starts)].astype(np.float64)
     own[starts >= ends] = -np.inf  # An answer does not start or end with a token that is only a space.
     log_total = float(np.logaddexp.reduce(np.vstack([null, own])).sum())

@@ -46,7 +46,6 @@ from mlx_mlm.tasks.teaching import Student
 
 logger = logging.getLogger(__name__)
 
-NO_ANSWER = (0, 0)  # The start and the end are the first token, such as [CLS].
 NO_LOSS = (-1, -1)
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _MASKED_LOGIT = -1e9
@@ -73,7 +72,8 @@ def span_logits(inputs: Inputs, model: MaskedLM) -> mx.array:
 
 def window_logits(forward: Forward, pieces: Sequence[Piece]) -> Iterator[np.ndarray]:
     for row in rows_of(pieces, forward.pretrained.tokenizer.pad_id):
-        yield from np.split(forward.values(span_logits, row_inputs(forward.model, row)), row.starts[1:])
+        logits = forward.values(span_logits, row_inputs(forward.model, row))
+        yield from np.split(logits[: row.tokens], row.starts[1:])
 
 
 class Target(NamedTuple):
@@ -148,8 +148,9 @@ class SpanFinding(Objective):
             count += batch.counts["windows"]
             # An overflow is reported through the loss.
             finite = np.nan_to_num(np.array(logits), posinf=0.0, neginf=0.0)
-            for own, (question, window, _, references) in zip(finite, targets, strict=False):
-                best = best_in_window(own, window, self.held_out[question], self.decoding.max_answer_length)
+            lengths = (np.array(arrays.tokens) >= 0).sum(axis=1)
+            for own, length, (question, window, _, references) in zip(finite, lengths, targets, strict=False):
+                best = best_in_window(own[:length], window, self.held_out[question], self.decoding.max_answer_length)
                 found.append((question, window.first, best, references))
         return total, count, found
 
@@ -242,13 +243,14 @@ class Qa(Student[QaSettings]):
             tokens = context.tokens_of(*span) if span else None
             parts = list(windows(item.texts[0], context))
             positions = [_positions(window, tokens) for _, window in parts]
-            if references and set(positions) == {NO_ANSWER}:
+            if references and not any(positions):
                 if training:
                     left_out.append(item.texts[0])
                     continue
                 positions = [NO_LOSS] * len(parts)
             for (piece, window), own in zip(parts, positions, strict=True):
-                examples.append(Example((piece,), Target(number, window, own, references)))
+                null = window.null % len(piece.ids)
+                examples.append(Example((piece,), Target(number, window, own or (null, null), references)))
         if not examples:
             raise MlxMlmError("No answer fits in one window. Raise --max-seq-length or --window-overlap.")
         _warn_of_cut_questions(windows)
@@ -322,10 +324,10 @@ class Qa(Student[QaSettings]):
         unknown.warn()
 
 
-def _positions(window: Window, tokens: tuple[int, int] | None) -> tuple[int, int]:
+def _positions(window: Window, tokens: tuple[int, int] | None) -> tuple[int, int] | None:
     """Where the answer's first and last token are in a window's input, if the window has all of the answer."""
     if tokens is None or tokens[0] < window.first or tokens[1] >= window.stop:
-        return NO_ANSWER
+        return None
     shift = window.position - window.first
     return tokens[0] + shift, tokens[1] + shift
 

@@ -37,7 +37,7 @@ def passage_probabilities(
         tokens = np.full((len(passage.ids), 2), -np.inf)
         for _, window in own:
             found = next(logits)
-            null = np.minimum(null, found[0])
+            null = np.minimum(null, found[window.null])
             inside = tokens[window.first : window.stop]
             np.maximum(inside, found[window.position :][: len(inside)], out=inside)
         tokens[passage.starts >= passage.ends] = -np.inf
@@ -47,13 +47,13 @@ def passage_probabilities(
 def for_student(probabilities: np.ndarray, passage: Context, student: Context, window: Window, size: int) -> np.ndarray:
     """(size, 2): a teacher's start goes to the token that has its first character, and an end to that of its last."""
     found = np.zeros((size, 2))
-    found[0] = probabilities[0]
+    found[window.null] = probabilities[0]
     if not len(passage.ids):
         return found
     starts, ends = student.starts[window.first : window.stop], student.ends[window.first : window.stop]
     visible = np.flatnonzero(starts < ends)
     if not len(visible):
-        found[0] = 1
+        found[window.null] = 1
         return found
     firsts = np.minimum(ends[visible].searchsorted(passage.starts, "right"), len(visible) - 1)
     lasts = np.maximum(starts[visible].searchsorted(passage.ends) - 1, 0)
