@@ -32,6 +32,7 @@ BENCHMARKS = {
     "deberta": ("steps", "text.txt --lengths 128"),
     "electra": ("steps", "text.txt --rows 2"),
     "t5": ("steps", "text.txt --rows 2 --length 64"),
+    "xlnet": ("permuting", "text.txt --lengths 64"),
     "lora": ("steps", "text.txt --rows 1"),
     "objectives": ("steps", "text.txt --size tiny --rows 2 --length 64"),
     "ops": ("single_ops", "--targets 64 --lengths 512"),
