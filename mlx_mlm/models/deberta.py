@@ -13,7 +13,6 @@ from mlx_mlm.ops.attention import attention
 from mlx_mlm.ops.disentangled_attention import Distances, disentangled_attention
 from mlx_mlm.ops.dropout import Dropout, dropout
 from mlx_mlm.ops.gather import gather
-from mlx_mlm.ops.layout import Layout
 from mlx_mlm.ops.linear import linear
 
 _CONVOLUTION_SITE = 1 << 19  # the number of its dropout, above those of the layers
@@ -41,22 +40,13 @@ class Convolution(MatrixModule):
         self.bias = mx.zeros((config.hidden_size,))
         self.norm = LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
-    def _neighbours(self, tokens: mx.array, layout: Layout) -> mx.array:
-        """(tokens, kernel): the indices of each token's neighbours. If hidden or absent: the number of tokens."""
-        count, radius = layout.starts.size, self.config.conv_kernel_size // 2
-        shifts = mx.arange(-radius, radius + 1)
-        steps = mx.arange(1 - layout.repeats * (radius + 1), layout.repeats * (radius + 1))  # Positions may repeat.
-        near = mx.clip(tokens[:, None] + steps, layout.starts[tokens][:, None], layout.ends[tokens][:, None] - 1)
-        distances = layout.offsets[near] - layout.offsets[tokens][:, None]
-        if layout.key_ends is not None:
-            near = mx.where(layout.allows(tokens[:, None], near), near, count)
-        return mx.where(distances[:, None] == shifts[:, None], near[:, None], count).min(axis=2)
-
     def __call__(self, embedded: mx.array, x: mx.array, inputs: Inputs, dtype: mx.Dtype) -> mx.array:
         config, width = self.config, embedded.shape[1]
         tokens = mx.arange(len(embedded)) if inputs.selection is None else inputs.selection.index
         padded = mx.concatenate([embedded, mx.zeros((1, width))])
-        windows = gather(padded, self._neighbours(tokens, inputs.layout).reshape(-1)).reshape(len(tokens), -1)
+        radius = config.conv_kernel_size // 2
+        neighbours = inputs.layout.neighbours(tokens, range(-radius, radius + 1))
+        windows = gather(padded, neighbours.reshape(-1)).reshape(len(tokens), -1)
         matrix = self.weight.swapaxes(1, 2).reshape(width, -1)
         y = linear(windows.astype(dtype), matrix, self.bias, frozen="weight" in self._no_grad)
         y = dropout(y, Dropout.at(_CONVOLUTION_SITE, config.hidden_dropout_prob, inputs.selected_noise))

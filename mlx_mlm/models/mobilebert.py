@@ -50,12 +50,10 @@ def _norm(config: MobileBertConfig, width: int, eps: float | None = None) -> Lay
 def _trigrams(words: mx.array, layout: Layout) -> mx.array:
     """(tokens, 3 * width): the vectors of the next token, this one and the previous one.
 
-    A neighbour is zero if it is in another document, or if it is not at the adjacent position.
+    A neighbour is zero if it is in another document, not at the adjacent position, or hidden by the attention pattern.
     """
     count, width = words.shape
-    shifts = mx.array([1, 0, -1])
-    near = mx.clip(mx.arange(count)[:, None] + shifts, layout.starts[:, None], layout.ends[:, None] - 1)
-    index = mx.where(layout.offsets[near] == layout.offsets[:, None] + shifts, near, count)
+    index = layout.neighbours(mx.arange(count), (1, 0, -1))
     return gather(mx.concatenate([words, mx.zeros((1, width))]), index.reshape(-1)).reshape(count, -1)
 
 

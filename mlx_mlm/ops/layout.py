@@ -1,5 +1,6 @@
 """Which tokens of packed rows form a document, and which tokens the last layer must compute."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -105,6 +106,19 @@ class Layout(NamedTuple):
         if self.ranks is not None:
             return self.ranks[1][keys] <= self.ranks[0][queries]
         return keys < (self.ends if self.key_ends is None else self.key_ends)[queries]
+
+    def neighbours(self, tokens: mx.array, shifts: Sequence[int]) -> mx.array:
+        """(tokens, shifts): the index of the token at each token's position plus each shift.
+
+        Where its document has none, or the attention pattern hides it, the result is the number of all tokens.
+        """
+        count, own = self.starts.size, tokens[:, None]
+        reach = self.repeats * (max(map(abs, shifts)) + 1) - 1  # in tokens, since positions may repeat
+        near = mx.clip(own + mx.arange(-reach, reach + 1), self.starts[own], self.ends[own] - 1)
+        distances = self.offsets[near] - self.offsets[own]
+        if self.key_ends is not None:
+            near = mx.where(self.allows(own, near) | (near == own), near, count)
+        return mx.where(distances[:, None] == mx.array(list(shifts))[:, None], near[:, None], count).min(axis=2)
 
     @property
     def max_distance(self) -> int:
