@@ -143,6 +143,7 @@ ROWS = {
     },
     "opennre": {"text": TEXT, "h": {"pos": [22, 25]}, "t": {"pos": [11, 18]}, "relation": "takes"},
     "columns": {"text": TEXT, "head_start": 22, "head_end": 25, "tail_start": 11, "tail_end": 18, "label": "takes"},
+    "spaced": {"text": TEXT, "h_start": " 22", "h_end": " 25", "t_start": " 11", "t_end": " 18", "label": "takes"},
     "words": {"text": TEXT, "head": "Bob", "tail": "aspirin", "label": "takes"},
     "numbered": {"text": TEXT, "entity_1": "Bob ", "entity_2": "aspirin", "relation": "takes"},
     "marked among others": {

@@ -200,6 +200,7 @@ def _in_role(file: File, line: int, record: dict[str, Any], text: str, role: str
     if isinstance(given, str) and given.startswith("{") and isinstance(cell := listed(f"[{given}]"), list):
         given = cell[0]  # an object in a cell of a table
     parts = {name: field(record, (f"{role} {name}",)) for name in ("start", "end", "type")}
+    parts = {name: value.strip() if isinstance(value, str) else value for name, value in parts.items()}
     if not is_empty(parts["start"]):
         given = parts | {"text": given}
     elif isinstance(given, str) and given.strip():
