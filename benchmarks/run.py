@@ -61,7 +61,7 @@ BENCHMARKS = {
     "adapting": ("learning", ". --epochs 1 --shares 1 --seeds 2"),
     "distil": (
         "small_models",
-        "chemprot --seeds 1 --steps 2 --cases unlabelled --teacher-model google-bert/bert-base-uncased",
+        "marked --seeds 1 --steps 2 --cases unlabelled --teacher-model google-bert/bert-base-uncased",
     ),
     "few-labels": (
         "small_models",

@@ -25,7 +25,7 @@ def _summary(values):
 
 @benchmark
 @click.argument("data", type=FOLDER)
-@click.option("--teacher", help="A classifier of ChemProt. Default: --teacher-model, fine-tuned first.")
+@click.option("--teacher", help="A model of ChemProt's relations. Default: --teacher-model, fine-tuned first.")
 @click.option("--teacher-model", default=MINILM)
 @click.option("--student", default=TINY)
 @click.option("--seeds", type=COUNT, default=5)
@@ -40,8 +40,8 @@ def distil(data, teacher, teacher_model, student, seeds, steps, learning_rate, c
     recipe |= {"dtype": dtype}
     with tempfile.TemporaryDirectory() as folder:
         if not teacher:
-            options = {"model": teacher_model, "epochs": 4, "learning_rate": 2e-4, "valid_fraction": 0}
-            teacher = mlx_mlm.finetune("classify", train, output=f"{folder}/teacher", **options).output
+            options = {"model": teacher_model, "epochs": 4, "learning_rate": 2e-4, "valid_fraction": 0, "dtype": dtype}
+            teacher = mlx_mlm.finetune("relations", train, output=f"{folder}/teacher", **options).output
         extras = {
             "labels": {},
             "teacher": {"teacher": teacher},
@@ -49,10 +49,10 @@ def distil(data, teacher, teacher_model, student, seeds, steps, learning_rate, c
         }
         for case in cases or extras:
             run = mlx_mlm.finetune(
-                "classify", train, valid_data=test, output=f"{folder}/student", **recipe, **extras[case], **QUIET
+                "relations", train, valid_data=test, output=f"{folder}/student", **recipe, **extras[case], **QUIET
             )
             result = {"case": case}
-            for metric in ("accuracy", "macro_f1"):
+            for metric in ("f1", "macro_f1"):
                 result[metric] = _summary(run.seeds[metric].values if run.seeds else [run.after[metric]])
             yield result | (asdict(run.distillation) if run.distillation else {})
 

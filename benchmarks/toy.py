@@ -63,7 +63,10 @@ def _make_data():
         _write_table(f"stsb/stsb-en-{split}.csv", [(text, sentence(rng), rng.randrange(51) / 10) for text in texts])
         answers = [(f"Where is the {subjects[n // 4]}?", int(n % 4 == 0), text) for n, text in enumerate(texts)]
         _write_table(f"trecqa/{split}.csv", [("qtext", "label", "atext"), *answers])
-    write_lines("chemprot/dev.txt", lines(8))
+    Path("marked").mkdir()
+    for split in ("train", "dev", "test"):
+        marked = [{"text": f"<< {rng.choice(subjects)} >> [[ {sentence(rng)} ]]", "label": label} for label in "abab"]
+        write_lines(f"marked/{split}.txt", map(json.dumps, marked))
     Path("xquad").mkdir(exist_ok=True)
     asked = [[{"qas": [{"question": sentence(rng)} for _ in range(4)]} for _ in range(4)] for _ in subjects[:2]]
     articles = [{"title": title, "paragraphs": own} for title, own in zip(subjects, asked, strict=False)]
