@@ -55,6 +55,8 @@ OBJECTIVES = {
     "nsp": {"sentence_task": "nsp"},
     "sop": {"sentence_task": "sop"},
     **{name: {"objective": name} for name in ("spanbert", "mae-lm", "exlm", "electra")},
+    "causal": {"objective": "causal", "mask_rate": None},
+    "unilm": {"objective": "unilm"},
     "span-corruption": {"objective": "span-corruption", "architecture": "t5", "tokenizer": T5},
 }
 DEBERTA_XSMALL = {
