@@ -93,7 +93,7 @@ def test_concatenated_rows_need_no_attention_mask(tokenizer, documents, rate):
         assert static_inputs(rows, masker(rows, 0), rate)[0].layout.whole == whole
 
 
-@pytest.mark.parametrize("objective", ["mae-lm", "exlm", "spanbert"])
+@pytest.mark.parametrize("objective", ["mae-lm", "exlm", "spanbert", "unilm"])
 def test_a_schedule_over_long_rows_of_mixed_documents_has_few_graphs(tiny_modernbert, tmp_path, objective):
     rng, sentences = np.random.default_rng(0), iter(lines(6000))
     sizes = rng.choice([1, 4, 12, 25, 50, 100, 300], 120, p=[0.2, 0.2, 0.2, 0.2, 0.1, 0.06, 0.04])
