@@ -61,6 +61,10 @@ BENCHMARKS = {
     "defaults": ("learning", "text.txt --held-out terms.txt --time 3s --seeds 1"),
     "time-to-loss": ("learning", "text.txt --held-out terms.txt --first-tokens 512 --most-tokens 512"),
     "adapting": ("learning", ". --epochs 1 --shares 1 --seeds 2"),
+    "pretraining": (
+        "pretraining",
+        "text.txt --classify chemprot/train.txt chemprot/test.txt --time 3s --epochs 0.5 --seeds 2",
+    ),
     "distil": (
         "small_models",
         "marked --seeds 1 --steps 2 --cases unlabelled --teacher-model google-bert/bert-base-uncased",
