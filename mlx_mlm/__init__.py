@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mlx_mlm.inference.embed import embed, hidden_states, stream_vectors
     from mlx_mlm.inference.evaluate import Evaluation, evaluate
     from mlx_mlm.inference.fill_mask import Fill, FilledText, fill_mask
+    from mlx_mlm.inference.generation.text import Generated, NewText, generate, stream_text
     from mlx_mlm.inference.merge import Merged, merge
     from mlx_mlm.inference.score import PairScores, score, score_pairs, stream_scores
     from mlx_mlm.inference.scorer import ScoredText
@@ -57,6 +58,7 @@ __all__ = [
     "Extension",
     "Fill",
     "FilledText",
+    "Generated",
     "Hit",
     "Indexed",
     "Inspection",
@@ -64,6 +66,7 @@ __all__ = [
     "Merged",
     "MlxMlmError",
     "Model",
+    "NewText",
     "PairScores",
     "Passage",
     "Prediction",
@@ -93,6 +96,7 @@ __all__ = [
     "extend_tokenizer",
     "fill_mask",
     "finetune",
+    "generate",
     "hidden_states",
     "index",
     "inspect",
@@ -108,6 +112,7 @@ __all__ = [
     "serve",
     "stream_predictions",
     "stream_scores",
+    "stream_text",
     "stream_vectors",
     "task_of",
     "train",
@@ -136,6 +141,8 @@ def _module_of(name: str) -> ModuleType:
             from mlx_mlm.inference import evaluate as module
         case "fill_mask" | "Fill" | "FilledText":
             from mlx_mlm.inference import fill_mask as module
+        case "generate" | "stream_text" | "Generated" | "NewText":
+            from mlx_mlm.inference.generation import text as module
         case "score" | "stream_scores" | "score_pairs" | "ScoredText" | "PairScores":
             from mlx_mlm.inference import score as module
         case "index" | "Indexed":

@@ -84,6 +84,26 @@ class Embed(ModelEmbed, total=False):
     subfolder: str | None
 
 
+class ModelGenerate(ModelHiddenStates, total=False):
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int
+    beams: int | None
+    length_penalty: float | None
+    no_repeat_ngram_size: int | None
+    repetition_penalty: float | None
+    tokens_per_step: int | None
+
+
+class Generate(ModelGenerate, total=False):
+    model: "PathLike | Pretrained"
+    revision: str | None
+    subfolder: str | None
+
+
 class ModelPredict(ModelHiddenStates, total=False):
     pair_field: str | None
     top_k: int | None

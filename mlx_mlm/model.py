@@ -18,6 +18,7 @@ from mlx_mlm.pretrained.model_names import located
 
 if TYPE_CHECKING:
     from mlx_mlm.inference.fill_mask import FilledText
+    from mlx_mlm.inference.generation.text import Generated
     from mlx_mlm.inference.score import Scores
 
 Texts = str | Iterable[str]
@@ -33,6 +34,10 @@ class Model(Pretrained):
     def fill_mask(self, texts: Texts, **options: Unpack[keywords.ModelFillMask]) -> list["FilledText"]:
         """Predict the words behind each ``[MASK]`` or ``<mask>``."""
         return mlx_mlm.fill_mask(texts, model=self, **options)
+
+    def generate(self, prompts: Texts | None = None, **options: Unpack[keywords.ModelGenerate]) -> list["Generated"]:
+        """Write a text for each prompt."""
+        return mlx_mlm.generate(prompts, model=self, **options)
 
     def score(self, texts: Texts | None = None, **options: Unpack[keywords.ModelScore]) -> "Scores":
         """How likely the model finds each text. Higher is likelier."""

@@ -78,6 +78,7 @@ def tables():
         ("Score", inference.ScoreSettings),
         ("HiddenStates", inference.InputSettings),
         ("Embed", inference.EmbedSettings),
+        ("Generate", inference.GenerateSettings),
         ("Predict", PredictSettings),
     ]:
         found[f"Model{name}"] = keywords(settings, without=["model", "pairs", *location])

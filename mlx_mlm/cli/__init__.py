@@ -14,8 +14,8 @@ from mlx_mlm.common.macos import kept_awake
 from mlx_mlm.common.terminal import escaped
 
 COMMANDS = (
-    *("demo", "inspect", "select", "train", "eval", "compare", "audit", "fill-mask", "score", "finetune"),
-    *("predict", "embed", "index", "search", "mask", "merge", "convert", "export", "upload", "serve"),
+    *("demo", "inspect", "select", "train", "eval", "compare", "audit", "fill-mask", "generate", "score"),
+    *("finetune", "predict", "embed", "index", "search", "mask", "merge", "convert", "export", "upload", "serve"),
     *("tokenizer", "cache", "doctor"),
 )
 _INSPECT_HINT = "\nTo see how the files are read, run `mlx-mlm inspect --data PATH`. For labelled data, add --task."
@@ -36,6 +36,10 @@ def _command(name: str) -> click.Command | None:
             from mlx_mlm.cli.tools import cache, convert, doctor, tokenizer
 
             return {"convert": convert, "tokenizer": tokenizer, "cache": cache, "doctor": doctor}[name]
+        case "generate":
+            from mlx_mlm.cli.generate import generate
+
+            return generate
         case "audit":
             from mlx_mlm.cli.audit import audit
 

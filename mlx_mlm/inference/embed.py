@@ -61,7 +61,7 @@ def stream_vectors(
     encode = PromptedEncoder(pretrained.tokenizer, recipe)
     prompt, width, count = prompt_of(pretrained, recipe, settings), recipe.width(pretrained.config.hidden_size), 0
     skipped = encode.skipped(prompt)
-    inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
+    inputs = file_texts(settings, lambda table: [text_column(table, settings)]) if given is None else given
     with device.working_memory(), ExitStack() as stack:
         as_npy = str(settings.output).lower().endswith(".npy")
         write = stack.enter_context(vector_file(path, width, as_npy=as_npy)) if path else None
@@ -93,7 +93,7 @@ def hidden_states(
     refuse_causal(pretrained.config_keys, pretrained.name, "give vectors")
     forward = Forward(pretrained, settings.dtype, settings.quantize)
     encode = PieceEncoder(pretrained.tokenizer, settings.length(pretrained))
-    inputs = file_texts(settings, lambda table: [_column(table, settings)]) if given is None else given
+    inputs = file_texts(settings, lambda table: [text_column(table, settings)]) if given is None else given
     results: list[np.ndarray] = []
     with device.working_memory():
         for batch in chunks(inputs):
@@ -112,7 +112,7 @@ def row_vectors(forward: Forward, row: Row, recipe: Recipe, skipped: int) -> np.
     return forward.values(Vectors.__call__, vectors, pooling)[: len(row.starts)]
 
 
-def _column(table: Table, settings: InputSettings) -> Key:
+def text_column(table: Table, settings: InputSettings) -> Key:
     named = table.named("text", "--text-field", settings.text_field, TEXT[:2])
     return named or table.only("text", "--text-field", table.free(is_prose) or table.free(has_words))
 

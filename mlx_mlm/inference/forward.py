@@ -16,7 +16,7 @@ from mlx_mlm.data.packing import fill_bins
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, MatrixModule
 from mlx_mlm.ops import device
-from mlx_mlm.ops.compiling import compiles, rounded, sharing_arrays
+from mlx_mlm.ops.compiling import Repeated, compiles, rounded, sharing_arrays
 from mlx_mlm.ops.dispatch import forward_only, rounded_products, warn_once
 from mlx_mlm.ops.layout import BLOCK, Selection
 from mlx_mlm.ops.linear import linear
@@ -74,6 +74,15 @@ class Forward:
         traces, name = self.pretrained.traces, (function, repr(constants))
         with rounded_products(self._rounds):
             return traces.run(name, self.model, lambda arrays, model: function(arrays, model, *constants), arrays)
+
+    def repeated(self, function: Callable[[Any], Any]) -> Repeated:
+        """``function``, which runs this model, traced for many calls with arrays of the same shapes."""
+
+        def with_products(arrays: Any) -> Any:
+            with rounded_products(self._rounds):
+                return function(arrays)
+
+        return Repeated(with_products)
 
     def logits(self, features: mx.array) -> mx.array:
         """The scores of the whole vocabulary, for each row of ``model.features``."""

@@ -21,6 +21,9 @@ GAP_PIECES = 20  # the default for T5
 METHODS = ("pll", "pll-word-l2r", "aul", "aula", "crows")
 PSEUDO_LIKELIHOODS = METHODS[:2]  # the methods that have a pseudo-perplexity
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_WRITER = "google/flan-t5-small"
+NEW_TOKENS = 64  # that are written, unless the checkpoint or a flag gives another number
+DIFFUSION_BLOCK = 32  # masks that are filled before any to their right
 
 
 def model_setting(default: str | None = DEFAULT_MODEL) -> Any:
@@ -306,3 +309,76 @@ class EmbedSettings(PoolingOptions, InputSettings):
         super().__post_init__()
         if self.prompt is not None and self.prompt_name is not None:
             raise MlxMlmError("--prompt and --prompt-name each give the prompt. Keep one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingOptions(Settings):
+    """A setting that is None is as the checkpoint's generation config has it."""
+
+    group = "Choosing tokens"
+
+    max_tokens: int | None = setting(
+        None,
+        f"The most tokens to write. Default: the checkpoint's, or {NEW_TOKENS}.",
+        aliases=("max_new_tokens",),
+        minimum=1,
+    )
+    min_tokens: int | None = setting(
+        None, "Do not end a text before this many tokens.", aliases=("min_new_tokens",), minimum=0, maximum=2**30
+    )
+    temperature: float | None = setting(
+        None, "Sample at this temperature. 0 takes the likeliest token. Default: the checkpoint's, or 0.", minimum=0
+    )
+    top_k: int | None = setting(
+        None, "Sample only among this many of the likeliest tokens. 0: all.", aliases=("top_k",), minimum=0
+    )
+    top_p: float | None = setting(
+        None, "Sample only among the likeliest tokens that add up to this probability.", above=0, maximum=1
+    )
+    seed: int = setting(0, "The same seed and prompt give the same sample.", minimum=0)
+    beams: int | None = setting(
+        None,
+        "Search for the likeliest text with this many beams. Default: the checkpoint's, or 1.",
+        aliases=("num_beams",),
+        minimum=1,
+        maximum=MAX_BEAMS,
+    )
+    length_penalty: float | None = setting(
+        None,
+        "Divide a beam's score by its length to this power. Higher gives longer texts.",
+        minimum=-10,
+        maximum=10,
+    )
+    no_repeat_ngram_size: int | None = setting(
+        None, "Never repeat a run of this many tokens. 0 allows all repeats.", minimum=0, maximum=64
+    )
+    repetition_penalty: float | None = setting(
+        None, "Above 1, make the tokens that have come already less likely.", minimum=0.01, maximum=100
+    )
+    tokens_per_step: int | None = setting(
+        None,
+        "Diffusion: the masks that each pass fills. More is faster, and worse. Default: 1.",
+        minimum=1,
+        maximum=DIFFUSION_BLOCK,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature and (self.beams or 1) > 1:
+            raise MlxMlmError("--temperature samples, and --beams searches. Keep one.")
+        if 0 < (self.temperature or 0) < 1e-4:
+            raise MlxMlmError("--temperature is too near 0. Give 0 for the likeliest tokens, or at least 0.0001.")
+        if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
+            raise MlxMlmError("--min-tokens is more than --max-tokens. Lower it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(DecodingOptions, InputSettings):
+    """Every setting of ``generate``."""
+
+    main = ("model", "data", "max_tokens", "temperature", "seed", "beams")
+
+    model: str = model_setting(DEFAULT_WRITER)
+    max_seq_length: int | None = redeclared(
+        InputSettings, "max_seq_length", "Longer prompts are cut to this many tokens. Default: the model's own length."
+    )

@@ -129,6 +129,7 @@ class Layer(bert.Layer):
 class Deberta(MaskedLM):
     config: DebertaConfig
     saved_activations = bert.Bert.saved_activations
+    caches_keys = False
 
     def __init__(self, config: DebertaConfig) -> None:
         super().__init__()

@@ -175,6 +175,7 @@ class MaskedLM(nn.Module):
     truncation: float | None = None  # of the initial normal distribution, in standard deviations
     saved_activations: SavedActivations
     last_type: int | None = None  # the tokenizer's type for the last token of one text; None if it gives no types
+    caches_keys = True  # Tokens meet only in ``attention``, so it can write text with a cache of keys and values.
 
     def __init__(self) -> None:
         super().__init__()

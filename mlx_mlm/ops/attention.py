@@ -13,6 +13,7 @@ from mlx_mlm.ops import dispatch
 from mlx_mlm.ops.attention_weights import key_class
 from mlx_mlm.ops.block_attention import ScoreOptions, block_attention, block_cross_attention
 from mlx_mlm.ops.blocks import columns_of
+from mlx_mlm.ops.cached_attention import slot_attention
 from mlx_mlm.ops.dispatch import Kernel, Op, Trial, has_backward, sample, trial_of, with_backward, with_gradients
 from mlx_mlm.ops.dropout import Dropout
 from mlx_mlm.ops.layout import CrossLayout, Layout, Selection
@@ -48,6 +49,12 @@ def attention(
     """
     if bias is not None and (bias.ndim != 2 or bias.shape[0] != heads or bias.shape[1] % 2 == 0):
         raise ValueError(f"The bias must have shape ({heads}, 2 * reach + 1), not {bias.shape}")
+    if layout.cache is not None:
+        cached = layout.cache.attend(
+            projections, layout, heads=heads, radius=radius, theta=theta, scale=scale, bias=bias
+        )
+        if cached is not None:
+            return cached
     table = None if bias is None else bias.astype(mx.float32)
     scoring = ScoreOptions(scale, causal, None if bias is None else _bias, table)
     if layout.key_ends is not None and radius is None and theta is None and bias is None:
@@ -65,13 +72,18 @@ def cross_attention(
     queries: mx.array,
     keys: mx.array,
     values: mx.array,
-    cross_layout: CrossLayout,
+    cross_layout: CrossLayout | mx.array,
     *,
     heads: int,
     scale: float | None = None,
     dropout: Dropout | None = None,
 ) -> mx.array:
-    """Attention from each query to its source document. The result is (queries, width), with zeros for padding."""
+    """Attention from each query to its source document. The result is (queries, width), with zeros for padding.
+
+    While text is written, the keys and values lie in slots, and a ``slot_mask`` takes the place of the layout.
+    """
+    if isinstance(cross_layout, mx.array):
+        return slot_attention(queries, keys, values, cross_layout, heads=heads, scale=scale)
     return _cross([queries, keys, values], cross_layout, heads, scale, dropout)
 
 

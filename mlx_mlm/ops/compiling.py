@@ -90,6 +90,36 @@ class Traces:
         return self._traces[key](of_arrays, [*inputs, *contents.weights])
 
 
+class Repeated:
+    """A function of a tree of arrays that is called many times with the same shapes, so it is traced at once.
+
+    Any other array that it reads is a constant, and should have its value already. No gradient can be taken.
+    """
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+        self._trace = _Trace() if compiles() else _Recording() if _is_worth_recording([]) else None
+
+    @forward_only()
+    def __call__(self, arrays: Any) -> Any:
+        """The lazy result. An array is changed in place only if the caller lets go of it before :func:`start`."""
+        if self._trace is None:
+            return self._function(arrays)
+        return self._trace(lambda given: self._function(_with_arrays(arrays, given)), _arrays_in(arrays))
+
+
+def start(arrays: Any) -> None:
+    """Begin to compute a tree of arrays. With :func:`runs_ahead`, this returns before they are ready."""
+    if backend() == "native":
+        native.run_kernels(_arrays_in(arrays))
+    (mx.async_eval if runs_ahead() else mx.eval)(_arrays_in(arrays))
+
+
+def runs_ahead() -> bool:
+    """Whether to start a step before reading the last one's result. A GPU then never waits, for one wasted step."""
+    return on_gpu()
+
+
 def sharing_arrays(part: Any) -> Any:
     """A copy of a tree of modules, with the same arrays."""
     if isinstance(part, list):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
     # With an attention pattern, no token sees a key from here on. It lies after the token, and never decreases.
     key_ends: mx.array | None = None
     ranks: mx.array | None = None  # (2, tokens): of queries and of keys, if ``key_ends`` alone cannot give the pattern
+    cache: Any = None  # while text is written: a KeyRecorder or a KeyCache, from cached_attention.py
 
     @classmethod
     def of(cls, documents: np.ndarray) -> "Layout":

@@ -5,6 +5,8 @@ logarithms where a single round needs one for every token. Inverting the cumulat
 there a rounding error moves thousands of boundaries, so splitting a batch would change what is drawn.
 """
 
+import math
+
 import mlx.core as mx
 
 from mlx_mlm.ops.dropout import random_bits
@@ -25,3 +27,18 @@ def sample_rows(logits: mx.array, seeds: mx.array) -> mx.array:
     block = _gumbel_argmax(mx.logsumexp(blocks, axis=2), seeds, BLOCK)
     within = mx.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0]
     return mx.minimum(block * BLOCK + _gumbel_argmax(within, seeds, 0), size - 1)  # NaN must not lead out of the table.
+
+
+def highest(scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """The ``count`` highest of each row of ``scores`` (rows, size), from the highest down, and their int32 indices.
+
+    They all lie in the ``count`` blocks that have the highest maxima. So two short sorts replace a long one.
+    """
+    rows, size = scores.shape
+    block = 2 ** max(0, round(math.log2(size / count) / 2))
+    blocks = mx.pad(scores, [(0, 0), (0, -size % block)], constant_values=-float("inf")).reshape(rows, -1, block)
+    best = mx.argsort(-blocks.max(axis=2), axis=1)[:, :count]
+    candidates = blocks[mx.arange(rows)[:, None], best].reshape(rows, -1)
+    order = mx.argsort(-candidates, axis=1)[:, :count]
+    indices = mx.take_along_axis(best, order // block, axis=1) * block + order % block
+    return mx.take_along_axis(candidates, order, axis=1), mx.minimum(indices, size - 1).astype(mx.int32)

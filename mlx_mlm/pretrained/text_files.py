@@ -53,8 +53,13 @@ def read_text(path: Path) -> str:
 
 def read_object(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object."""
+    return parse_object(read_bytes(path), path)
+
+
+def parse_object(data: bytes, path: Path) -> dict[str, Any]:
+    """The same for the ``data`` that was read from it."""
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(decode(data, path))
     except (ValueError, RecursionError) as error:
         raise MlxMlmError(f"{path} is not valid JSON: {error}. Correct it, or get the checkpoint again.") from None
     if not isinstance(value, dict):

@@ -21,7 +21,7 @@ from mlx_mlm.pretrained.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-_MAX_CHARACTERS_PER_TOKEN = 50  # Real text averages fewer, so a long text can be cut before it is tokenized.
+MAX_CHARACTERS_PER_TOKEN = 50  # Real text averages fewer, so a long text can be cut before it is tokenized.
 _BATCH_TEXTS = 4096
 _SPARE_TOKENS = 32  # A word that is cut may get other tokens.
 
@@ -47,7 +47,7 @@ class PieceEncoder:
 
     def __call__(self, texts: Sequence[tuple[str, ...]]) -> list[Piece]:
         """One piece for each text, or pair of texts."""
-        max_characters = _MAX_CHARACTERS_PER_TOKEN * self.length
+        max_characters = MAX_CHARACTERS_PER_TOKEN * self.length
         kept = slice(-max_characters, None) if self._conventions.truncation_side == "left" else slice(max_characters)
         pieces = []
         if any(len(each) > 1 for each in texts) and self.length < (
