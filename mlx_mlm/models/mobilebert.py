@@ -150,6 +150,7 @@ class Head(nn.Module):
 
 class MobileBert(MaskedLM):
     config: MobileBertConfig
+    caches_keys = False  # A token's embedding reads its neighbours.
 
     def __init__(self, config: MobileBertConfig) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from mlx_mlm.data.labelled.examples import MAX_CHARACTERS_PER_TOKEN, Piece, Piec
 from mlx_mlm.inference.generation.decoding import Decoding
 from mlx_mlm.inference.settings import length_within
 from mlx_mlm.models.config import Ability
-from mlx_mlm.pretrained.families import model_types_with
+from mlx_mlm.pretrained.families import model_types_with, require
 from mlx_mlm.pretrained.generation_kind import CAUSAL, DIFFUSION, KINDS, UNILM, generation_kind
 from mlx_mlm.pretrained.loading import Pretrained
 
@@ -31,6 +31,8 @@ class Style(NamedTuple):
         if Ability.DECODES in pretrained.config.abilities:
             return cls(DECODER, continues=False)
         recorded = generation_kind(pretrained.config_keys, pretrained.name)
+        if recorded is None and Ability.SCORES_MASKS not in pretrained.config.abilities:
+            require(Ability.DECODES, pretrained.config.model_type, pretrained.name)
         if recorded is None:
             raise MlxMlmError(
                 f"{pretrained.name} was not trained to write text. Teach it with `mlx-mlm train --objective "
