@@ -1,7 +1,6 @@
 """Which tokens of packed rows form a document, and which tokens the last layer must compute."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 from typing import Any, NamedTuple
 
 import mlx.core as mx
