@@ -1,4 +1,4 @@
-"""The speed of causal and UniLM training, against transformers."""
+"""The speed of causal, UniLM and diffusion training, against transformers."""
 
 import dataclasses
 import tempfile
@@ -14,8 +14,14 @@ CASES = {
     "causal": ("causal", Workload(BERT, 3, 256, corpus="chemprot")),
     "causal-full": ("causal", Workload(BERT, 2, 512, full=True, corpus="chemprot")),
     "unilm": ("unilm", Workload(BERT, 3, 256, corpus="chemprot")),
+    "diffusion": ("diffusion", Workload(BERT, 3, 256, corpus="chemprot")),
+    "diffusion-full": ("diffusion", Workload(BERT, 8, 128, full=True, corpus="chemprot")),
 }
-PEERS = {"causal": "peers.patterns.CausalStep", "unilm": "peers.patterns.UniLMStep"}
+PEERS = {
+    "causal": "peers.patterns.CausalStep",
+    "unilm": "peers.patterns.UniLMStep",
+    "diffusion": "peers.patterns.DiffusionStep",
+}
 
 
 @benchmark
@@ -23,7 +29,7 @@ PEERS = {"causal": "peers.patterns.CausalStep", "unilm": "peers.patterns.UniLMSt
 @click.option("--only", type=click.Choice(CASES), multiple=True, default=list(CASES))
 @rounds_option(7)
 def patterns(chemprot, only, rounds):
-    """A causal step and a UniLM step, on random weights in the shape of BERT-mini. CHEMPROT is its train.txt."""
+    """Causal, UniLM and diffusion steps, on random weights in the shape of BERT-mini. CHEMPROT is its train.txt."""
     import transformers
 
     with tempfile.TemporaryDirectory() as model:

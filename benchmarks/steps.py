@@ -57,6 +57,7 @@ OBJECTIVES = {
     **{name: {"objective": name} for name in ("spanbert", "mae-lm", "exlm", "electra")},
     "causal": {"objective": "causal", "mask_rate": None},
     "unilm": {"objective": "unilm"},
+    "diffusion": {"objective": "diffusion", "mask_rate": None},
     "span-corruption": {"objective": "span-corruption", "architecture": "t5", "tokenizer": T5},
 }
 DEBERTA_XSMALL = {

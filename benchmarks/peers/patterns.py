@@ -1,4 +1,4 @@
-"""Causal and UniLM steps of BERT in transformers. Documents are grouped by length, so they need little padding."""
+"""Causal, UniLM and diffusion steps of BERT in transformers. Documents are grouped by length, to save padding."""
 
 import torch
 import transformers
@@ -43,3 +43,25 @@ class UniLMStep(MaskedStep):
         states, is_target = self.model.bert(batch.input_ids, attention_mask=seen)[0], batch.labels >= 0
         loss = torch.nn.functional.cross_entropy(self.model.cls(states[is_target]), batch.labels[is_target])
         return self.finish(loss, int(sizes.sum()))
+
+
+class DiffusionStep(MaskedStep):
+    """transformers' masked LM, with k of a document's n tokens masked. It computes logits at the masks alone."""
+
+    def __init__(self, workload, text, rounds):
+        super().__init__(workload, text, rounds, grouped=True)
+        torch.manual_seed(0)
+
+    def step(self, index):
+        documents, tokenizer = self.batches[index if index >= 0 else len(self.batches) // 2], self.collate.tokenizer
+        batch = tokenizer.pad({"input_ids": documents}, return_tensors="pt").to(DEVICE)
+        ids = batch.input_ids
+        candidates = ~torch.isin(ids, torch.tensor(tokenizer.all_special_ids, device=DEVICE))
+        sizes = candidates.sum(1, keepdim=True)
+        counts = 1 + (torch.rand(sizes.shape, device=DEVICE) * sizes).long()
+        is_target = (torch.rand(ids.shape, device=DEVICE) + ~candidates).argsort(1).argsort(1) < counts
+        mask = None if self.workload.full else batch.attention_mask
+        states = self.model.bert(ids.masked_fill(is_target, tokenizer.mask_token_id), attention_mask=mask)[0]
+        losses = torch.nn.functional.cross_entropy(self.model.cls(states[is_target]), ids[is_target], reduction="none")
+        loss = losses @ (sizes / counts).expand_as(ids)[is_target] / sizes.sum()
+        return self.finish(loss, sum(map(len, documents)))

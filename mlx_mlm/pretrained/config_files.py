@@ -11,7 +11,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.models.config import ClassifierConfig, EncoderConfig
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import MASKED_LM, BadValue, checked, class_named
-from mlx_mlm.pretrained.generation_kind import for_saving, from_causal_bert
+from mlx_mlm.pretrained.generation_kind import for_saving, from_causal_bert, with_valid_kind
 from mlx_mlm.pretrained.text_files import read_object
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def read_config(path: Path) -> tuple[EncoderConfig, dict[str, Any]]:
     with _explaining(path):
         # One that has no model_type has not been respelled yet.
         source = source if source.get("model_type") else FAMILIES[model_type].respell(source)
-        return _parse(model_type, source), source
+        return _parse(model_type, source), with_valid_kind(source, str(path.parent))
 
 
 def _parse(model_type: str, source: Mapping[str, Any]) -> EncoderConfig:

@@ -71,7 +71,17 @@ def from_causal_bert(keys: dict[str, Any]) -> dict[str, Any]:
     if model_type is None or keys.get("is_decoder") is not True:
         return keys
     masked = keys | {"architectures": [FAMILIES[model_type].head(MASKED_LM).architecture], "is_decoder": False}
-    return masked if GENERATION_KEY in keys else with_generation_kind(masked, GenerationKind(CAUSAL))
+    # transformers keeps the record of a model that it trains further, so one of another kind is out of date.
+    return masked if is_causal(keys) else with_generation_kind(masked, GenerationKind(CAUSAL))
+
+
+def with_valid_kind(keys: dict[str, Any], name: str) -> dict[str, Any]:
+    """Refuse a record that cannot be read. Leave out one that transformers kept when it gave the model another head."""
+    if generation_kind(keys, name) is None:
+        return keys
+    family = FAMILIES.get(keys.get("model_type", ""))
+    has_other_head = family and family.task_named(keys) not in (None, MASKED_LM)
+    return with_generation_kind(keys, None) if has_other_head else keys
 
 
 def for_saving(keys: dict[str, Any], task: str) -> dict[str, Any]:

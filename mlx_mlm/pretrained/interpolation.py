@@ -19,6 +19,7 @@ from mlx_mlm.pretrained.carried import Carried
 from mlx_mlm.pretrained.config_files import CONFIG
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM
+from mlx_mlm.pretrained.generation_kind import CAUSAL, GenerationKind, generation_kind, with_generation_kind
 from mlx_mlm.pretrained.loading import Pretrained, named_parameters
 from mlx_mlm.pretrained.saving import write_tensors
 from mlx_mlm.pretrained.sentence_files import MODULES, SentenceFiles
@@ -56,6 +57,7 @@ class Interpolation:
         self.main = first if first.task == ENCODER != second.task else second
         if first.task != second.task:
             log.info("%s has no masked-LM head, so the result has none.", self.main.name)
+        self.generation_kind = self._generation_kind() if self.main.task == MASKED_LM else None
         self.files, self.module_weights = self._sentence_files()  # first, since it loads any Dense modules
         self.parameters = [named_parameters(model.model) for model in (first, second)]
         if "classifier" in second.model:
@@ -82,7 +84,8 @@ class Interpolation:
         carried = dataclasses.replace(main.carried, tensors=tensors, files=files)
         if main.carried.tensors.keys() - tensors.keys():  # Its class had other layers.
             carried = Carried(tensors=tensors, files=files, prefixed=carried.prefixed)
-        merged = dataclasses.replace(main, model=model, carried=carried)
+        keys = with_generation_kind(main.config_keys, self.generation_kind)
+        merged = dataclasses.replace(main, model=model, carried=carried, config_keys=keys)
         if "dense" in model:
             merged.recipe = self.second.recipe
         return merged
@@ -94,6 +97,17 @@ class Interpolation:
             if value != theirs.get(name) and "dropout" not in name and "initializer" not in name:
                 key = self.family.keys.get(name, name)
                 raise self.error(f"differ in {key}: {json.dumps(value)[:80]} and {json.dumps(theirs.get(name))[:80]}")
+
+    def _generation_kind(self) -> GenerationKind | None:
+        """If only one model writes text, or only one was fine-tuned on pairs, the result follows that one."""
+        recorded = [generation_kind(model.config_keys, model.name) for model in (self.first, self.second)]
+        ours, theirs = (each.kind if each else "masked" for each in recorded)
+        if ours != theirs and (all(recorded) or CAUSAL in (ours, theirs)):
+            raise MlxMlmError(
+                f"{self.first.name} is a {ours} model and {self.second.name} a {theirs} one, so their mean would be "
+                "neither. Merge models that were trained with the same --objective."
+            )
+        return max(filter(None, recorded), key=lambda each: each.pairs, default=None)
 
     def _align_labels(self) -> None:
         """Put the first model's outputs in the order of the second's labels."""

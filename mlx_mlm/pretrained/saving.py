@@ -213,10 +213,12 @@ def save_peft(pretrained: Pretrained, folder: Path, base: str) -> None:
     first = next(iter(adapters.values()))
     rank = first.a.shape[0]
     alpha = round(first.scale * rank, 12)
+    named_as = {"model_type": pretrained.config.model_type, "architectures": [family.head(task).architecture]}
+    (architecture,) = for_saving(pretrained.config_keys | named_as, task)["architectures"]
     config = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(task),
-        "auto_mapping": {"base_model_class": family.head(task).architecture, "parent_library": "transformers"},
+        "auto_mapping": {"base_model_class": architecture, "parent_library": "transformers"},
         "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,

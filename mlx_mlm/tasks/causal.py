@@ -14,7 +14,7 @@ _WITHOUT_A_CLASS = (
     "import mlx_mlm",
     "",
     "# transformers has no causal class for this architecture, and would let each token see the later ones.",
-    'print(mlx_mlm.evaluate("held-out.txt", model="path/to/this/folder").perplexity)',
+    'print(mlx_mlm.load("path/to/this/folder").generate("The start of a text")[0].text)',
 )
 
 

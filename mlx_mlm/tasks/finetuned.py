@@ -14,6 +14,7 @@ from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptions, TableOutputSettings
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.ops import device
+from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
 from mlx_mlm.tasks.base import Finetuning, Result, Task
@@ -96,6 +97,7 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     same_head = [spec for spec in predicting if spec.head == pretrained.task]
     own = own_task(pretrained)
     if own is None:
+        refuse_causal(pretrained.config_keys, pretrained.name, "predict labels")
         *nouns, last = (spec.noun for spec in predicting)
         others = "--labels, `mlx-mlm fill-mask` or `mlx-mlm embed`" if pretrained.fills_masks else "`mlx-mlm embed`"
         raise MlxMlmError(

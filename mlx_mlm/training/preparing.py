@@ -19,7 +19,8 @@ from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.layers import compute_in
 from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
-from mlx_mlm.pretrained.generation_kind import with_generation_kind
+from mlx_mlm.pretrained.generation_kind import GenerationKind, generation_kind, is_causal, with_generation_kind
+from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import task_for
 from mlx_mlm.tasks.base import Task, name_of
@@ -200,7 +201,7 @@ def prepare(
     earlier = {key: value for key, value in (record or {}).items() if saved and key != "result"}
     task.resume_state |= earlier.get("method", {})
     settings = task.resolve_settings(pretrained)
-    pretrained.config_keys = with_generation_kind(pretrained.config_keys, task.generation_kind(pretrained))
+    _record_generation_kind(pretrained, task.generation_kind(pretrained))
     # Every machine takes part in this, even one that was given a dtype.
     default = default_dtype([model.config for model in (pretrained, *task.companions.values())], cluster)
     dtype = settings.dtype or default
@@ -287,6 +288,16 @@ def prepare(
     )
     run.general_text = read_general_text(run)
     return run
+
+
+def _record_generation_kind(pretrained: Pretrained, kind: GenerationKind | None) -> None:
+    if kind == generation_kind(pretrained.config_keys, pretrained.name):
+        return
+    keys = with_generation_kind(pretrained.config_keys, kind)
+    if is_causal(pretrained.config_keys) and not is_causal(keys):
+        logger.info("%s is a causal model. The result of this run will attend both ways.", pretrained.name)
+    pretrained.config_keys = keys
+    pretrained.portable = False  # An adapter has no config.json, so it needs a base with the new one.
 
 
 def _check_machines_agree(cluster: Cluster, settings: RunSettings, fingerprints: dict[str, str]) -> None:

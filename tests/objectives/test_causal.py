@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import mlx.core as mx
 import numpy as np
@@ -19,8 +20,9 @@ from mlx_mlm.pretrained.generation_kind import CAUSAL_CLASSES, GENERATION_KEY
 from mlx_mlm.training import divergence
 from mlx_mlm.training.checkpoints import Checkpoints
 from tests.objectives.packed import DRAW, assert_same_gradients, gradients, packed_rows, spans_of
+from tests.support.checkpoints import IDS
 from tests.support.corpus import lines
-from tests.support.objectives import assert_beats, in_transformers, prose_job, unigram_entropy
+from tests.support.objectives import assert_beats, assert_same_run, in_transformers, prose_job, unigram_entropy
 from tests.support.runs import Job, column, metrics
 from tests.support.tiny import FAMILIES, make_tiny
 
@@ -107,6 +109,20 @@ def test_convert_keeps_a_model_causal_and_other_training_ends_that(causal_bert, 
     assert masked["architectures"] == ["BertForMaskedLM"] and not masked["is_decoder"] and GENERATION_KEY not in masked
 
 
+def test_an_adapter_is_causal_exactly_if_its_run_was_here_and_in_peft(causal_bert, tiny_bert, texts, tmp_path):
+    import peft
+
+    job, ids = Job(None, root=tmp_path, steps=1, lora_rank=2, **texts), torch.tensor(IDS)
+    for objective, start, kind in (("causal", tiny_bert, "CausalLM"), ("mlm", causal_bert, "MaskedLM")):
+        run = job(objective, objective=objective, model=start).output
+        merged, adapted = (mlx_mlm.evaluate(texts["valid_data"], model=each) for each in (run, run / "adapter"))
+        assert (adapted.loss, adapted.targets) == pytest.approx((merged.loss, merged.targets), rel=1e-4)
+        expected = in_transformers(run, f"AutoModelFor{kind}")
+        theirs = peft.AutoPeftModel.from_pretrained(run / "adapter").eval()
+        assert type(theirs.get_base_model()) is type(expected)
+        torch.testing.assert_close(theirs(ids).logits, expected(ids).logits, atol=1e-3, rtol=0)
+
+
 def test_what_reads_both_ways_refuses_a_causal_model(causal_bert, tiny_bert, texts, tmp_path):
     for call in (
         lambda: mlx_mlm.fill_mask("The [MASK] sat.", model=causal_bert),
@@ -114,6 +130,8 @@ def test_what_reads_both_ways_refuses_a_causal_model(causal_bert, tiny_bert, tex
         lambda: mlx_mlm.embed(["The cat sat."], model=causal_bert),
         lambda: mlx_mlm.hidden_states(["The cat sat."], model=causal_bert),
         lambda: mlx_mlm.predict(["The cat sat."], model=causal_bert, labels=["cat", "dog"]),
+        lambda: mlx_mlm.predict(["The cat sat."], model=causal_bert),
+        lambda: mlx_mlm.merge(causal_bert, tiny_bert, output=tmp_path / "merged"),
         lambda: mlx_mlm.compare(tiny_bert, causal_bert, texts["data"]),
         lambda: mlx_mlm.export(causal_bert, tmp_path / "onnx", to="onnx"),
         lambda: Job(tiny_bert, root=tmp_path, teacher=causal_bert, **texts)(),
@@ -157,6 +175,19 @@ def test_two_phases_are_a_causal_run_whose_weights_and_moments_go_on_into_a_mask
     assert keys_of(both.output) == keys_of(job("masked", steps=1).output)
     measured = mlx_mlm.evaluate(texts["valid_data"], model=both.output, split_by="line", max_seq_length=32)
     assert both.after["loss"] == pytest.approx(measured.loss)
+
+
+def test_a_run_resumes_exactly_at_the_change_of_phase_and_after_it_and_reports_it(tiny_bert, texts, tmp_path, caplog):
+    options = {"causal_share": 0.5, "steps": 4, "eval_every": 1, "save_every": 1, "keep_best": True}
+    job = Job(tiny_bert, root=tmp_path, **options, **texts)
+    whole = job("whole")
+    job.halted(3)
+    with caplog.at_level(logging.INFO, "mlx_mlm"):
+        job.halted(4, resume=True)
+        resumed = job(resume=True)
+    assert_same_run(resumed.output, whole.output)
+    assert re.findall("The causal phase ended.*", caplog.text) == ["The causal phase ended with step 2."]
+    assert "Up to step 2, training was causal" in (resumed.output / "report.html").read_text()
 
 
 def test_the_change_of_phase_is_no_divergence_and_the_best_weights_are_masked(tiny_bert, texts, tmp_path, monkeypatch):

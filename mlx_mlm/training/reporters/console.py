@@ -57,6 +57,7 @@ class Console(Reporter):
         self.bar: bars.Progress | None = None
         self.stack = ExitStack()
         self.losses: deque[float] = deque(maxlen=10)
+        self.in_first_phase = False
         self.recent_totals: deque[tuple[int, float]] = deque(maxlen=20)  # tokens and seconds
 
     def start(self, run: Run) -> None:
@@ -64,6 +65,7 @@ class Console(Reporter):
         if run.state.step:
             logger.info("Resuming from step %s.", f"{run.state.step:,}")
         self.recent_totals.append((run.state.tokens, run.state.seconds))
+        self.in_first_phase = run.state.in_first_phase
         if sys.stderr.isatty() and self.terminal.is_interactive:
             # On a narrow screen the bar shrinks, and the numbers stay visible.
             bar = bars.BarColumn(bar_width=None, table_column=Column(ratio=1))
@@ -90,6 +92,10 @@ class Console(Reporter):
             return
         if entry.get("skipped"):
             return
+        if self.in_first_phase and not run.state.in_first_phase:
+            logger.info("The %s phase ended with step %s.", run.objective.first_phase, f"{run.state.step - 1:,}")
+            self.losses.clear()
+        self.in_first_phase = run.state.in_first_phase
         self.losses.append(entry["loss"])
         self.recent_totals.append((entry["tokens"], entry["seconds"]))
         tokens, seconds = (now - then for now, then in zip(self.recent_totals[-1], self.recent_totals[0], strict=True))

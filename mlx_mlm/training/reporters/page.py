@@ -35,12 +35,14 @@ class History:
 
     def __init__(self) -> None:
         self.series: defaultdict[str, Series] = defaultdict(Series)
+        self.last_steps: dict[str, int] = {}  # the last step that has each column
         self.skipped = 0
         self.peak_memory = 0
         self._tokens, self._seconds = 0, 0.0
 
     def add(self, entry: Record) -> None:
         step = entry["step"]
+        self.last_steps |= dict.fromkeys(entry, step)
         self.skipped += bool(entry.get("skipped"))
         self.peak_memory = max(self.peak_memory, entry.get("peak_memory", 0))
         for name, value in entry.items():
@@ -177,6 +179,12 @@ def _notes(view: View) -> list[str]:
         notes.append(
             "The model forgot much of what it knew of general text. If that matters, mlx-mlm merge with the starting "
             "model brings some back."
+        )
+    phase = view.run.objective.first_phase
+    if phase and (step := view.history.last_steps.get(f"{phase}_loss")):
+        notes.append(
+            f"Up to step {step:,}, training was {phase}. Its loss cannot be compared with the later one, and the "
+            "held-out loss may rise meanwhile."
         )
     if view.run.valid_rows is None:
         notes.append("There is no held-out text, so this page cannot tell learning from memorising.")
