@@ -9,7 +9,6 @@ from unittest.mock import patch
 import click
 from learning import clock_option
 from measuring import FILE, benchmark, write_lines
-from quality import RECIPES
 
 import mlx_mlm
 from mlx_mlm.tasks import settings_of, task_for
@@ -24,6 +23,7 @@ OBJECTIVES = {
     "causal": {"objective": "causal"},
     "causal-then-masked": {"objective": "mlm", "causal_share": 0.5},
 }
+METRICS = {"classify": ("accuracy", "macro_f1"), "ner": ("f1",)}
 SPLITS = {"type": FILE, "nargs": 2, "metavar": "TRAIN TEST"}
 
 
@@ -34,16 +34,14 @@ def _training_text(task, train, folder):
 
 
 def _scores(task, train, test, model, seeds, epochs):
-    """Each metric's value on ``test``, for each seed."""
-    recipe = RECIPES[task]
-    options = {name: getattr(recipe, name) for name in ("learning_rate", "batch_size", "max_seq_length")}
-    options |= {"model": model, "epochs": epochs, "valid_fraction": 0, "resume": True}
+    """Each metric's value on ``test``, for each seed. The batch and the learning rate are the defaults."""
+    options = {"model": model, "epochs": epochs, "valid_fraction": 0, "resume": True}
     found = []
     for seed in range(seeds):
         tuned = model.with_name(f"{model.name}-{task}-{seed}")
         mlx_mlm.finetune(task, train, output=tuned, seed=seed, **options)
         found.append(mlx_mlm.evaluate_task(test, model=tuned))
-    return {f"{task} {metric}": [each[metric] for each in found] for metric in recipe.metrics}
+    return {f"{task} {metric}": [each[metric] for each in found] for metric in METRICS[task]}
 
 
 @benchmark
@@ -61,7 +59,7 @@ def _scores(task, train, test, model, seeds, epochs):
 def pretraining(text, classify, ner, objectives, size, architecture, budget, epochs, seeds, output, clock):
     """Test scores of models that each objective trains from scratch. TEXT has a document on each line.
 
-    The text of the tasks' training splits is added to it. All models have the same tokenizer and starting weights.
+    The text of the tasks' training splits is added to it. All models have the same shape and tokenizer.
     """
     tasks = {task: splits for task, splits in (("classify", classify), ("ner", ner)) if splits}
     if not tasks:

@@ -161,7 +161,7 @@ class EvaluateTask(_Reading, total=False):
     revision: str | None
     subfolder: str | None
     model: PathLike
-    task: Literal["classify", "ner", "embed", "rerank", "qa", "search", "relations", "few-shot"] | None
+    task: Literal["classify", "ner", "embed", "rerank", "qa", "search", "relations", "few-shot", "generate"] | None
     query_prompt: str | None
     document_prompt: str | None
     truncate_dim: int | None
@@ -182,11 +182,12 @@ class EvaluateTask(_Reading, total=False):
     abstain_threshold: float | None
     none_label: str | None
     sentences: int | None
+    max_target_length: int | None
     mistakes: int
 
 
 class Inspect(TypedDict, total=False):
-    task: Literal["classify", "ner", "embed", "rerank", "qa", "relations", "few-shot"] | None
+    task: Literal["classify", "ner", "embed", "rerank", "qa", "relations", "few-shot", "generate"] | None
     samples: int
     split_by: Literal["auto", "line", "paragraph", "file"] | None
     text_field: str | None
@@ -459,3 +460,4 @@ class Finetune(_Run, total=False):
     weight: float
     none_label: str | None
     sentences: int | None
+    max_target_length: int | None

@@ -110,7 +110,7 @@ def train(config: str | None, as_json: bool, **options: Any) -> None:
 
 @click.group("finetune")
 def finetune() -> None:
-    """Fine-tune an encoder for a task."""
+    """Fine-tune a model for a task."""
 
 
 def _add_task(task: str) -> None:

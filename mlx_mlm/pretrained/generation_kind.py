@@ -10,6 +10,7 @@ from mlx_mlm.pretrained.families.base import MASKED_LM, class_named
 GENERATION_KEY = "mlx_mlm_generation"
 FORMAT_VERSION = 1
 CAUSAL, UNILM, DIFFUSION = KINDS = ("causal", "unilm", "diffusion")
+DECODER = "decoder"  # the kind of a T5 or a BART
 # By model type: transformers' class that reads from left to right. Its tensors are those of the masked LM.
 CAUSAL_CLASSES = {
     "bert": "BertLMHeadModel",
@@ -21,7 +22,7 @@ CAUSAL_CLASSES = {
 
 
 class GenerationKind(NamedTuple):
-    kind: str  # one of KINDS
+    kind: str  # one of KINDS, or DECODER
     pairs: bool = False  # It was fine-tuned on pairs of a source and a target.
 
 
@@ -41,10 +42,19 @@ def generation_kind(keys: Mapping[str, Any], name: str) -> GenerationKind | None
     raise MlxMlmError(f'"{GENERATION_KEY}" is damaged in the config.json of {name}. Get the model again.')
 
 
+def _recorded(keys: Mapping[str, Any], name: str) -> Any:
+    record = keys.get(GENERATION_KEY)
+    return record.get(name) if isinstance(record, dict) else None
+
+
 def is_causal(keys: Mapping[str, Any]) -> bool:
     """Whether the model was trained to see no later token, and to predict the next one."""
-    recorded = keys.get(GENERATION_KEY)
-    return isinstance(recorded, dict) and recorded.get("kind") == CAUSAL
+    return _recorded(keys, "kind") == CAUSAL
+
+
+def knows_pairs(keys: Mapping[str, Any]) -> bool:
+    """Whether `finetune generate` made the model. A T5 or a BART then has a record too, of the kind DECODER."""
+    return _recorded(keys, "pairs") is True
 
 
 def refuse_causal(keys: Mapping[str, Any], name: str, wanted: str) -> None:

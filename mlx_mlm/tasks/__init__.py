@@ -12,7 +12,7 @@ from mlx_mlm.common.settings import Declaration, Settings, declarations, redecla
 from mlx_mlm.data.options import ReadOptions
 from mlx_mlm.inference.settings import InputSettings, TableOutputSettings
 from mlx_mlm.retrieval.settings import SearchEvalOptions
-from mlx_mlm.tasks import classify, embed, few_shot, ner, qa, relations, rerank, search
+from mlx_mlm.tasks import classify, embed, few_shot, generate, ner, qa, relations, rerank, search
 from mlx_mlm.tasks.settings import FinetuneSettings, RunSettings, StudentSettings
 from mlx_mlm.tasks.spec import TaskSpec
 from mlx_mlm.tasks.train_settings import TrainSettings
@@ -128,6 +128,7 @@ TASKS = {
     "search": search.TASK,
     "relations": relations.TASK,
     "few-shot": few_shot.TASK,
+    "generate": generate.TASK,
 }
 FINETUNING_TASKS = {name: spec for name, spec in TASKS.items() if issubclass(spec.settings, FinetuneSettings)}
 LABELLED_TASKS = {name: spec for name, spec in FINETUNING_TASKS.items() if spec.reads_labels}

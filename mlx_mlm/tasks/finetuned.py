@@ -14,7 +14,7 @@ from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptions, TableOutputSettings
 from mlx_mlm.keywords import Unpack
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.generation_kind import refuse_causal
+from mlx_mlm.pretrained.generation_kind import knows_pairs, refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
 from mlx_mlm.tasks import FINETUNING_TASKS, PredictSettings, TaskOptions, settings_of, task_for
 from mlx_mlm.tasks.base import Finetuning, Result, Task
@@ -96,6 +96,8 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     predicting = [spec for spec in FINETUNING_TASKS.values() if spec.predict_settings]
     same_head = [spec for spec in predicting if spec.head == pretrained.task]
     own = own_task(pretrained)
+    if own is None and knows_pairs(pretrained.config_keys):
+        raise MlxMlmError(f"{pretrained.name} writes text. Use `mlx-mlm generate` in place of `predict`.")
     if own is None:
         refuse_causal(pretrained.config_keys, pretrained.name, "predict labels")
         *nouns, last = (spec.noun for spec in predicting)

@@ -118,7 +118,7 @@ def finetune(
     callback: Callable[[dict[str, Any]], object] | None = None,
     **options: Unpack[keywords.Finetune],
 ) -> TrainResult:
-    """Fine-tune an encoder on labelled ``data``. ``task`` is one of ``mlx-mlm finetune``, such as "classify" or "ner".
+    """Fine-tune a model on labelled ``data``. ``task`` is one of ``mlx-mlm finetune``, such as "classify" or "ner".
 
     The options are the flags of ``mlx-mlm finetune TASK``, with underscores. The rest is as for :func:`train`.
     """

@@ -81,6 +81,7 @@ RECORDS = {
     "rerank": ("rerank", lambda n, text: {"query": text, "pos": TEXTS[n - 1], "neg": ["no", "never"]}, 90),
     "qa": ("qa", lambda n, text: {"question": "who", "context": text, "answers": text.split()[1]}, 30),
     "relations": ("relations", lambda n, text: {"text": f"<< Ann >> met [[ Bo ]] {text}", "label": "ab"[n % 2]}, 30),
+    "generate": ("generate", lambda n, text: {"source": text, "target": TEXTS[n - 1]}, 30),
     "few-shot": ("few-shot", lambda n, text: {"text": text, "label": "ab"[n % 2]}, 30),
 }
 LABELS = {

@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -150,6 +151,27 @@ _GROWTH = 1.25
 _MIN_PIECE_BOUND = 64  # Bounds on the length of a batch's pieces are powers of two, from this one.
 
 
+class Sizes(NamedTuple):
+    """How many tokens an example has."""
+
+    mean: float
+    deviation: float
+    most: int
+
+    @classmethod
+    def of(cls, sizes: np.ndarray) -> "Sizes":
+        return cls(float(sizes.mean()), float(sizes.std()), int(sizes.max()))
+
+    def capacities(self, count: int) -> Iterator[int]:
+        """The padded lengths for a batch of ``count`` examples, from the shortest. The longest repeats without end."""
+        most = count * self.most
+        tiers = [count * self.mean + tier * self.deviation * math.sqrt(count) for tier in _TIERS]
+        while tiers[-1] < most:
+            tiers.append(_GROWTH * tiers[-1])
+        lengths = [8 * math.ceil(min(max(1, tier), most) / 8) for tier in tiers]
+        return itertools.chain(lengths, itertools.repeat(lengths[-1]))
+
+
 class Lesson(NamedTuple):
     """What a teacher makes of an example. ``targets`` has a row for each decision, such as a text's or a word's."""
 
@@ -185,10 +207,9 @@ class Examples(RowSource):
         self.examples, self._tokenizer = examples, tokenizer
         self._sizes = np.array([sum(len(piece.ids) for piece in each.pieces) for each in examples])
         self._longest = max(len(piece.ids) for each in examples for piece in each.pieces)
-        self.length = int(self._sizes.max())
-        self._mean = float(self._sizes.mean())
-        self._deviation = float(self._sizes.std())
-        self.mean_to_peak_tokens = self._mean / self.length
+        self._spread = Sizes.of(self._sizes)
+        self.length = self._spread.most
+        self.mean_to_peak_tokens = self._spread.mean / self.length
         ids = np.concatenate([piece.ids for each in examples for piece in each.pieces])
         self.unknown = int((ids == tokenizer.unk_id).sum())
         self.tokens = max(1, int((~np.isin(ids, [*tokenizer.special_ids - {tokenizer.unk_id}])).sum()))
@@ -210,10 +231,7 @@ class Examples(RowSource):
 
     def capacity(self, count: int, tokens: int) -> int:
         """The padded length of the row for a batch of ``count`` examples with ``tokens`` tokens in total."""
-        tiers = [count * self._mean + tier * self._deviation * math.sqrt(count) for tier in _TIERS]
-        while tiers[-1] < tokens:
-            tiers.append(_GROWTH * tiers[-1])
-        return 8 * math.ceil(min(next(tier for tier in tiers if tier >= max(1, tokens)), count * self.length) / 8)
+        return next(length for length in self._spread.capacities(count) if length >= tokens)
 
     def _bound(self, pieces: Sequence[Piece]) -> int:
         """An upper bound on the lengths of ``pieces``. The smaller it is, the fewer keys attention reads."""

@@ -11,11 +11,11 @@ from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.generation.decoding import Decoding, checkpoint_decoding
 from mlx_mlm.inference.generation.diffusion import DiffusionWriter
 from mlx_mlm.inference.generation.left_to_right import Writer
-from mlx_mlm.inference.generation.prompts import DECODER, PromptEncoder, Prompts, Style
+from mlx_mlm.inference.generation.prompts import PromptEncoder, Prompts, Style
 from mlx_mlm.inference.inputs import chunks
 from mlx_mlm.inference.settings import DIFFUSION_BLOCK
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.generation_kind import DIFFUSION
+from mlx_mlm.pretrained.generation_kind import DECODER, DIFFUSION
 
 __all__ = ["Decoding", "checkpoint_decoding", "generate", "generate_ids", "write"]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_mlm.data.labelled.examples import Row
 from mlx_mlm.inference.forward import Forward
-from mlx_mlm.inference.generation.prompts import DECODER, Prompts
+from mlx_mlm.inference.generation.prompts import Prompts
 from mlx_mlm.inference.inputs import rows_of
 from mlx_mlm.models.encoder_decoder import EncoderDecoder
 from mlx_mlm.models.inputs import Inputs
@@ -20,7 +20,7 @@ from mlx_mlm.objectives.pooling import row_inputs
 from mlx_mlm.ops.cached_attention import KeyCache, KeyRecorder, empty_slots, in_slots, slot_mask
 from mlx_mlm.ops.gather import gather
 from mlx_mlm.ops.layout import Layout, Selection
-from mlx_mlm.pretrained.generation_kind import CAUSAL, UNILM
+from mlx_mlm.pretrained.generation_kind import CAUSAL, DECODER, UNILM
 
 Arrays = list[mx.array]
 HIDDEN = 2**30  # as the position of a slot that a sequence must not see

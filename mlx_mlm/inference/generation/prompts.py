@@ -14,10 +14,8 @@ from mlx_mlm.inference.generation.decoding import Decoding
 from mlx_mlm.inference.settings import length_within
 from mlx_mlm.models.config import Ability
 from mlx_mlm.pretrained.families import model_types_with, require
-from mlx_mlm.pretrained.generation_kind import CAUSAL, DIFFUSION, KINDS, UNILM, generation_kind
+from mlx_mlm.pretrained.generation_kind import CAUSAL, DECODER, DIFFUSION, KINDS, UNILM, generation_kind
 from mlx_mlm.pretrained.loading import Pretrained
-
-DECODER = "decoder"  # the kind of a T5 or a BART
 
 
 class Style(NamedTuple):

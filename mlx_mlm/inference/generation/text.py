@@ -82,7 +82,8 @@ def _decoding(pretrained: Pretrained, settings: GenerateSettings) -> Decoding:
         if getattr(settings, name) is not None:
             way = "by diffusion" if is_diffusion else "one token at a time"
             raise MlxMlmError(f"{pretrained.name} writes {way}, so it takes no --{name.replace('_', '-')}.")
-    return with_options(Decoding() if is_diffusion else checkpoint_decoding(pretrained), settings)
+    asked = checkpoint_decoding(pretrained)
+    return with_options(Decoding(asked.max_tokens) if is_diffusion else asked, settings)
 
 
 def _parts(batches: Iterable[Prompts], texts: Sequence[str], tokenizer: Tokenizer) -> Iterator[NewText]:
