@@ -19,7 +19,8 @@ from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.layers import compute_in
 from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
-from mlx_mlm.pretrained.generation_kind import GenerationKind, generation_kind, is_causal, with_generation_kind
+from mlx_mlm.pretrained.families.base import MASKED_LM
+from mlx_mlm.pretrained.generation_kind import GenerationKind, generation_kind, with_generation_kind
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import task_for
@@ -291,12 +292,15 @@ def prepare(
 
 
 def _record_generation_kind(pretrained: Pretrained, kind: GenerationKind | None) -> None:
-    if kind == generation_kind(pretrained.config_keys, pretrained.name):
+    old = generation_kind(pretrained.config_keys, pretrained.name)
+    if kind == old:
         return
-    keys = with_generation_kind(pretrained.config_keys, kind)
-    if is_causal(pretrained.config_keys) and not is_causal(keys):
-        logger.info("%s is a causal model. The result of this run will attend both ways.", pretrained.name)
-    pretrained.config_keys = keys
+    if old and not kind and pretrained.task == MASKED_LM:
+        logger.warning(
+            "%s writes text, and the result of this run will not. To keep that, use --objective %s.",
+            *(pretrained.name, old.kind),
+        )
+    pretrained.config_keys = with_generation_kind(pretrained.config_keys, kind)
     pretrained.portable = False  # An adapter has no config.json, so it needs a base with the new one.
 
 

@@ -99,7 +99,7 @@ def test_a_run_reports_the_loss_that_eval_and_transformers_measure_on_its_result
     assert ("AutoModelForCausalLM" in card) == has_class and "mask-share" not in card
 
 
-def test_convert_keeps_a_model_causal_and_other_training_ends_that(causal_bert, texts, tmp_path):
+def test_convert_keeps_a_model_causal_and_other_training_ends_that(causal_bert, texts, tmp_path, caplog):
     mlx_mlm.convert(causal_bert, tmp_path / "mlx", to="mlx")
     mlx_mlm.convert(tmp_path / "mlx", tmp_path / "back", to="hf")
     assert keys_of(tmp_path / "back") == keys_of(causal_bert)
@@ -107,6 +107,7 @@ def test_convert_keeps_a_model_causal_and_other_training_ends_that(causal_bert, 
 
     masked = keys_of(Job(causal_bert, root=tmp_path, steps=1, **texts)().output)
     assert masked["architectures"] == ["BertForMaskedLM"] and not masked["is_decoder"] and GENERATION_KEY not in masked
+    assert "To keep that, use --objective causal" in caplog.text
 
 
 def test_an_adapter_is_causal_exactly_if_its_run_was_here_and_in_peft(causal_bert, tiny_bert, texts, tmp_path):
