@@ -42,6 +42,7 @@ BENCHMARKS = {
     "lora-memory": ("memory", "text.txt --quantize 8"),
     "long-run": ("memory", "text.txt --model google-bert/bert-base-uncased --steps 100 --most-growth 1"),
     "fill-mask": ("inference", ""),
+    "generate": ("generating", "text.txt --length 8 --tokens 4"),
     "embed": ("embedding", "text.txt --texts 4 --batch-sizes 4 --peers float32 int8"),
     "one-text": ("embedding", "text.txt --texts 4"),
     "serve": ("serving", "text.txt --model google-bert/bert-base-uncased --requests 64"),

@@ -14,7 +14,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from measuring import BERT, BERT_CASED, CLASSIFIER, EMBEDDER, MODERNBERT, T5, TINY, write_lines
+from measuring import BERT, BERT_CASED, CLASSIFIER, EMBEDDER, FLAN_T5, MODERNBERT, T5, TINY, write_lines
 
 ENVIRONMENT = {
     "MLX_MLM_TOY_BENCHMARKS": "1",
@@ -35,6 +35,7 @@ def _make_models():
     with_head(Path(BERT), Path(EMBEDDER), "AutoModel")
     make_tiny("modernbert", MODERNBERT, max_position_embeddings=8192, hidden_size=64, intermediate_size=64)
     make_t5(T5)
+    make_t5(FLAN_T5, "1.1", num_decoder_layers=2)
 
 
 def _write_table(path, rows):

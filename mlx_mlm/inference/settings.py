@@ -368,8 +368,6 @@ class DecodingOptions(Settings):
             raise MlxMlmError("--temperature samples, and --beams searches. Keep one.")
         if 0 < (self.temperature or 0) < 1e-4:
             raise MlxMlmError("--temperature is too near 0. Give 0 for the likeliest tokens, or at least 0.0001.")
-        if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
-            raise MlxMlmError("--min-tokens is more than --max-tokens. Lower it.")
 
 
 @dataclass(frozen=True, kw_only=True)

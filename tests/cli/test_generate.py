@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import mlx_mlm
 from mlx_mlm.cli import main
+from mlx_mlm.inference.generation.diffusion import DiffusionWriter
 from mlx_mlm.inference.generation.left_to_right import Writer
 from mlx_mlm.pretrained.generation_kind import GenerationKind, with_generation_kind
 
@@ -83,6 +84,7 @@ def test_fewer_bits_write_the_same_where_the_model_is_sure(causal, options):
         (None, [], "was not trained to write text"),
         ("causal", ["--temperature", 1, "--beams", 2], "Keep one"),
         ("causal", ["--top-k", 5], "Add --temperature"),
+        ("causal", ["--min-tokens", 65], "above the limit, 64"),
         ("causal", ["--length-penalty", 2], "Add --beams"),
         ("causal", ["--tokens-per-step", 2], "takes no --tokens-per-step"),
         ("diffusion", ["--beams", 2], "takes no --beams"),
@@ -99,3 +101,24 @@ def test_damaged_weights_are_an_error(causal):
     model.model.head.bias[5] = mx.nan
     with pytest.raises(mlx_mlm.MlxMlmError, match="NaN"):
         model.generate("The")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("causal", {"temperature": 1.0}), ("unilm", {"beams": 3}), ("diffusion", {})]
+)
+def test_a_gpu_traces_a_step_once_and_gets_each_step_before_the_last_is_read(
+    tiny_bert, tmp_path, as_on_gpu, monkeypatch, kind, options
+):
+    model, events = mlx_mlm.load(marked(tiny_bert, tmp_path, kind)), []
+    model.model.head.bias[model.tokenizer.suffix[0]] = -100
+
+    def note(owner, name, event):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: events.append(event) or function(*arguments))
+
+    for writer in (Writer, DiffusionWriter):
+        note(writer, "_step", "trace ")
+        note(writer, "_read", "read ")
+    note(mx, "async_eval", "start ")
+    model.generate(PROMPTS, max_tokens=12, **options)
+    assert "".join(events).removeprefix("start ") == "trace start " + "start read " * 11 + "read "

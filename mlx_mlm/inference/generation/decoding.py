@@ -130,6 +130,8 @@ def with_options(decoding: Decoding, options: DecodingOptions) -> Decoding:
     if options.min_tokens is not None:
         implied["min_length"] = 0
     decoding = decoding._replace(**implied | given)
+    if (options.min_tokens or 0) > decoding.max_tokens:
+        raise MlxMlmError(f"--min-tokens is above the limit, {decoding.max_tokens:,}. Lower it, or raise --max-tokens.")
     if not decoding.temperature and (options.top_k or options.top_p):
         raise MlxMlmError("--top-k and --top-p are for sampling. Add --temperature 1, or leave them out.")
     if decoding.beams == 1 and options.length_penalty is not None:

@@ -78,7 +78,7 @@ class Writer:
             mx.array(forced),
         )
 
-    def step(self, arrays: tuple[State, Step]) -> tuple[State, Arrays]:
+    def _step(self, arrays: tuple[State, Step]) -> tuple[State, Arrays]:
         """The next state; and for the CPU, the sum of the logits and then what was chosen."""
         ((history, scores, inner), step), decoding = arrays, self.decoding
         features, inner = self.decoder.features(inner, history[..., -1], step.decoder)
@@ -121,7 +121,7 @@ class Writer:
 
     def write(self) -> Iterator[None]:
         """Fill the prompts' outputs. It yields whenever they may have grown."""
-        state, active, step = self.first_state(), np.arange(len(self.prompts)), self.forward.repeated(self.step)
+        state, active, step = self.first_state(), np.arange(len(self.prompts)), self.forward.repeated(self._step)
         unread: deque[tuple[np.ndarray, Arrays]] = deque()
         for number in range(self.decoder.steps):
             state, results = step((state, self.inputs(number, active)))
@@ -137,4 +137,4 @@ class Writer:
                 index, active = mx.array(kept.astype(np.int32)), active[kept]
                 state = State(state.history[index], state.scores[index], self.decoder.keep(state.decoder, index))
                 start(state)
-                step = self.forward.repeated(self.step)
+                step = self.forward.repeated(self._step)
