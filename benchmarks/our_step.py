@@ -1,5 +1,6 @@
 """The step that ``mlx-mlm train`` takes, prepared as it prepares it, and optionally with one saving turned off."""
 
+import json
 import tempfile
 import time
 
@@ -8,7 +9,7 @@ import mlx_mlm  # noqa: F401 (before MLX)
 # isort: split
 import mlx.core as mx
 import numpy as np
-from measuring import at_toy_size, seconds_of
+from measuring import at_toy_size, seconds_of, write_lines
 from single_ops import dense_attention, unfused_loss
 from workloads import Side
 
@@ -157,3 +158,19 @@ class SpanCorruptionStep(MaskedStep):
 
     def step(self, index):
         return self.train_on(next(self.batches_from((index + 1) * self.run.batch_size)))
+
+
+class InfillingStep(Step):
+    """BART's step. It writes the source and the target of each document to a file, for the peer."""
+
+    def __init__(self, workload, text, pairs):
+        packing = "concat" if workload.full else "documents"
+        super().__init__(workload, text, model=workload.model, objective="infilling", packing=packing)
+        rows = self.run.train_rows
+        sides = self.run.objective.corrupted(rows.take(np.arange(len(rows))), Draw(0, np.zeros((len(rows), 1), int)))
+        write_lines(pairs, map(json.dumps, zip(*map(_documents, sides), strict=True)))
+
+
+def _documents(tokens):
+    firsts = 1 + np.flatnonzero(np.diff(tokens.rows) | np.diff(tokens.documents))
+    return [ids.tolist() for ids in np.split(tokens.ids, firsts)]

@@ -33,6 +33,7 @@ BENCHMARKS = {
     "electra": ("steps", "text.txt --rows 2"),
     "t5": ("steps", "text.txt --rows 2 --length 64"),
     "xlnet": ("permuting", "text.txt --lengths 64"),
+    "bart": ("infilling", "chemprot/train.txt"),
     "patterns": ("patterns", "chemprot/train.txt --only causal-full unilm diffusion"),
     "lora": ("steps", "text.txt --rows 1"),
     "objectives": ("steps", "text.txt --size tiny --rows 2 --length 64"),

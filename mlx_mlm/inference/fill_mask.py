@@ -82,6 +82,7 @@ def fill_mask(
     and ``quantize=8`` runs the layers in 8 bits.
 
     A T5 model fills each mask with any text of up to ``max_pieces`` tokens, and always jointly.
+    A BART gives the first token of the text that each mask stands for.
     """
     target = (targets,) if isinstance(targets, str) else tuple(targets)
     settings = FillMaskSettings(
@@ -95,7 +96,7 @@ def fill_mask(
     fills_spans = Ability.FILLS_SPANS in pretrained.config.abilities
     if fills_spans:
         check_sentinels(pretrained.tokenizer, pretrained.name)
-    else:
+    elif not pretrained.fills_masks:
         require(Ability.SCORES_MASKS, pretrained.config.model_type, pretrained.name)
     masked = [MaskedText(text, pretrained.tokenizer, SENTINEL_PATTERN if fills_spans else None) for text in texts]
     _check_sizes(masked, settings, pretrained, _window(pretrained))
@@ -107,6 +108,12 @@ def fill_mask(
     if fills_spans:
         return _results(masked, _gaps(GapSearch(forward, settings, _window(pretrained)), masked, wanted))
     longest = max((len(word.ids) for masks in wanted for words in masks for word in words), default=settings.max_pieces)
+    if (longest or 1) > 1 and Ability.RESTORES_TEXT in pretrained.config.abilities:
+        # The search would give each token a mask, and such a model has never seen two masks in a row.
+        raise MlxMlmError(
+            f"{pretrained.name} scores only the first token of what a mask stands for, so --max-pieces must be 1 and "
+            "each --target one token. For fills of any length, use `mlx-mlm generate`."
+        )
     if not settings.joint and (longest or 1) == 1:
         return _single_tokens(forward, masked, wanted, settings.top_k)
     predict = functools.partial(_log_probabilities, forward)

@@ -55,6 +55,9 @@ def attention(
         )
         if cached is not None:
             return cached
+    if causal and scale is None and bias is None and layout.key_ends is None:
+        # As a pattern, it can go to the flash kernels.
+        layout, causal = layout._replace(key_ends=mx.arange(1, layout.starts.size + 1)), False
     table = None if bias is None else bias.astype(mx.float32)
     scoring = ScoreOptions(scale, causal, None if bias is None else _bias, table)
     if layout.key_ends is not None and radius is None and theta is None and bias is None:

@@ -76,7 +76,8 @@ class Pretrained:
     @property
     def fills_masks(self) -> bool:
         """Whether ``fill-mask`` takes it."""
-        return "head" in self.model and bool(self.config.abilities & {Ability.SCORES_MASKS, Ability.FILLS_SPANS})
+        ways = {Ability.SCORES_MASKS, Ability.FILLS_SPANS, Ability.RESTORES_TEXT}
+        return "head" in self.model and bool(self.config.abilities & ways)
 
     @property
     def default_length(self) -> int:

@@ -13,6 +13,7 @@ from mlx_mlm.inference.inputs import file_inputs, given_texts
 from mlx_mlm.inference.masked_text import check_text
 from mlx_mlm.inference.settings import EvalSettings, InputSettings, MistakeOptions, TableOutputSettings
 from mlx_mlm.keywords import Unpack
+from mlx_mlm.models.config import Ability
 from mlx_mlm.ops import device
 from mlx_mlm.pretrained.generation_kind import knows_pairs, refuse_causal
 from mlx_mlm.pretrained.loading import Pretrained, load_for, settings_and_model
@@ -91,6 +92,13 @@ def own_task(pretrained: Pretrained) -> TaskSpec | None:
     return next((spec for spec in same_head if spec.recognizes(saved)), None)
 
 
+def _other_uses(pretrained: Pretrained) -> str:
+    if Ability.DECODES in pretrained.config.abilities:
+        return "Choose another --model; or use `mlx-mlm generate` or `mlx-mlm fill-mask`."
+    others = "--labels, `mlx-mlm fill-mask` or `mlx-mlm embed`" if pretrained.fills_masks else "`mlx-mlm embed`"
+    return f"Make it one with `mlx-mlm finetune`; or use {others}."
+
+
 def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     """The model's own task; or another with the same head, if only that one takes the ``flags``."""
     predicting = [spec for spec in FINETUNING_TASKS.values() if spec.predict_settings]
@@ -101,11 +109,7 @@ def _predicting_task(pretrained: Pretrained, flags: list[str]) -> TaskSpec:
     if own is None:
         refuse_causal(pretrained.config_keys, pretrained.name, "predict labels")
         *nouns, last = (spec.noun for spec in predicting)
-        others = "--labels, `mlx-mlm fill-mask` or `mlx-mlm embed`" if pretrained.fills_masks else "`mlx-mlm embed`"
-        raise MlxMlmError(
-            f"{pretrained.name} is no {', '.join(nouns)} or {last}. "
-            f"Make it one with `mlx-mlm finetune`; or use {others}."
-        )
+        raise MlxMlmError(f"{pretrained.name} is no {', '.join(nouns)} or {last}. {_other_uses(pretrained)}")
     for spec in (own, *same_head):
         if _takes(spec, flags):
             return spec

@@ -125,6 +125,9 @@ def test_fill_mask_gives_what_the_pipeline_of_transformers_does(bart):
     theirs = transformers.pipeline("fill-mask", model=str(bart))(text, top_k=3)
     (ours,) = mlx_mlm.fill_mask(text, model=bart, top_k=3)[0].masks
     assert [fill.score for fill in ours] == pytest.approx([each["score"] for each in theirs], rel=1e-3)
+    for options in ({"max_pieces": 2}, {"targets": "zygote"}):
+        with pytest.raises(MlxMlmError, match=r"only the first token .* `mlx-mlm generate`"):
+            mlx_mlm.fill_mask(text, model=bart, **options)
 
 
 @pytest.mark.parametrize(

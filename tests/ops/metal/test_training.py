@@ -7,9 +7,11 @@ import pytest
 
 from mlx_mlm.ops import dispatch, races
 from mlx_mlm.ops.metal import launch
+from tests.support.bart import make_bart
 from tests.support.runs import Job, column
 from tests.support.t5 import make_t5
 from tests.support.tiny import FAMILIES, make_tiny
+from tests.support.xlnet import make_xlnet
 
 pytestmark = pytest.mark.usefixtures("mac", "quick_gpu")
 
@@ -43,6 +45,12 @@ def job_of(family, corpus, folder, **options):
     """The model has one head of 64, which is the size that flash attention serves."""
     if family == "t5":
         model, options = make_t5(folder / "model", "1.1", num_decoder_layers=1), {"objective": "span-corruption"}
+    elif family == "bart":
+        heads = {f"{half}_attention_heads": 1 for half in ("encoder", "decoder")}
+        model = make_bart(folder / "model", d_model=64, encoder_layers=1, decoder_layers=1, **heads)
+        options = {"objective": "infilling"}
+    elif family == "xlnet":
+        model, options = make_xlnet(folder / "model", d_model=64, n_head=1), {"objective": "permutation"}
     else:
         sizes = {"dim": 64, "n_heads": 1} if family == "distilbert" else {"hidden_size": 64, "num_attention_heads": 1}
         sizes |= {"intra_bottleneck_size": 64} if family == "mobilebert" else {}
@@ -63,11 +71,11 @@ def assert_trains_as_the_reference(job, dtype, tolerance, caplog):
         assert column(job.root / "kernels", key) == pytest.approx(column(job.root / "reference", key), rel=tolerance)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "t5"])
+@pytest.mark.parametrize("family", [*FAMILIES, "t5", "bart", "xlnet"])
 def test_each_family_trains_to_the_losses_of_the_reference(family, corpus, tmp_path, launched, caplog):
     assert_trains_as_the_reference(job_of(family, corpus, tmp_path), "float32", 1e-3, caplog)
-    own = {"t5": ROWS, "deberta-v2": ROWS | NORM, "mpnet": ROWS | NORM}.get(family, FLASH | NORM)
-    assert launched == {"activation", "loss_rows", *own}
+    own = {"t5": ROWS, "bart": FLASH | ROWS | NORM} | dict.fromkeys(("deberta-v2", "mpnet", "xlnet"), ROWS | NORM)
+    assert launched == {"activation", "loss_rows", *own.get(family, FLASH | NORM)}
 
 
 @pytest.mark.parametrize(
