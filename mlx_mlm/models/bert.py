@@ -79,14 +79,20 @@ class Layer(nn.Module):
         activation = self.config.hidden_act
         return recomputed(lambda wide: self.mlp_out(activate(wide, activation)), [self.mlp_out], self.mlp_in(x))
 
+    def projections(self, x: mx.array, inputs: Inputs) -> list[mx.array]:
+        """The queries of the selected tokens, and the keys and values of all."""
+        return self._projections(x, selected(x, inputs))
+
+    def _projections(self, x: mx.array, chosen: mx.array) -> list[mx.array]:
+        if chosen is x:
+            return each_of([self.query, self.key, self.value], x)
+        return [self.query(chosen), *each_of([self.key, self.value], x)]
+
     def __call__(self, x: mx.array, inputs: Inputs, *shared: mx.array) -> mx.array:
         """``shared`` holds any further inputs of an architecture's attention."""
         config, noise = self.config, inputs.selected_noise
         residual = selected(x, inputs)
-        if residual is x:
-            projections = each_of([self.query, self.key, self.value], x)
-        else:
-            projections = [self.query(residual), *each_of([self.key, self.value], x)]
+        projections = self._projections(x, residual)
         drop = Dropout.at(self.site, config.attention_probs_dropout_prob, noise)
         attended = self.attend(projections, inputs, drop, *shared)
         rate = config.hidden_dropout_prob if config.drop_attention_output else 0.0

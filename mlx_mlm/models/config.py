@@ -14,6 +14,7 @@ class Ability(enum.Enum):
     DECODES = "write text with a decoder"  # It is an EncoderDecoder.
     HAS_QUERY_STREAM = "predict tokens with a query stream of its own"
     TAKES_HEADS = "be used as an encoder for another task"  # alone, or under a classifier
+    PLAIN_SCORES = "give attention scores that are only products of queries and keys"  # with no term for positions
     FITS_FLOAT16 = "compute in float16"  # Its published models keep their activations below 65,504.
 
 
@@ -72,6 +73,8 @@ class EncoderConfig:
 class BertConfig(EncoderConfig):
     """The post-norm encoder: BERT, DistilBERT, RoBERTa, XLM-R, CamemBERT, ALBERT and ELECTRA."""
 
+    abilities = EncoderConfig.abilities | {Ability.PLAIN_SCORES}
+
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-12
     hidden_dropout_prob: float = 0.1
@@ -101,6 +104,8 @@ class BertConfig(EncoderConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class MPNetConfig(BertConfig):
+    abilities = BertConfig.abilities - {Ability.PLAIN_SCORES}
+
     # transformers uses these whatever the config says.
     buckets: ClassVar[int] = 32
     max_distance: ClassVar[int] = 128
@@ -112,6 +117,8 @@ class MPNetConfig(BertConfig):
 class RotaryBertConfig(BertConfig):
     """Nomic BERT and GTE."""
 
+    abilities = BertConfig.abilities - {Ability.PLAIN_SCORES}
+
     rope_theta: float
     rope_factor: float = 1.0  # Every angle is divided by it.
     layer_bias: bool  # attention's projections and the MLP's output have biases
@@ -121,6 +128,8 @@ class RotaryBertConfig(BertConfig):
 @dataclass(frozen=True, kw_only=True)
 class DebertaConfig(BertConfig):
     """DeBERTa-v2 and v3."""
+
+    abilities = BertConfig.abilities - {Ability.PLAIN_SCORES}
 
     layer_norm_eps: float = 1e-7
     type_vocab_size: int = 0
@@ -150,7 +159,7 @@ class MobileBertConfig(EncoderConfig):
     """``hidden_size`` is the width between layers. Within a layer it is ``intra_bottleneck_size``."""
 
     # Not FITS_FLOAT16: its layers do not normalise, and the published model's states reach millions.
-    abilities = frozenset({Ability.SCORES_MASKS, Ability.TAKES_HEADS})
+    abilities = frozenset({Ability.SCORES_MASKS, Ability.TAKES_HEADS, Ability.PLAIN_SCORES})
 
     embedding_size: int = 128
     intra_bottleneck_size: int = 128

@@ -49,17 +49,18 @@ class Layer(nn.Module):
         self.mlp_in = Linear(width, 2 * inner, bias=config.mlp_bias, std=std)
         self.mlp_out = Linear(inner, width, bias=config.mlp_bias, std=_output_std(config))
 
+    def projections(self, x: mx.array, inputs: Inputs) -> list[mx.array]:
+        """The queries of the selected tokens, and the keys and values of all, side by side where they can be."""
+        width = self.config.hidden_size
+        if isinstance(self.attention_norm, LayerNorm):
+            # The gradient of a selection is summed, which needs float32.
+            x = self.attention_norm(x, self.qkv.dtype if inputs.selection is None else mx.float32)
+        if inputs.selection is None:
+            return [self.qkv(x)]
+        return [self.qkv(selected(x, inputs), slice(width)), self.qkv(x, slice(width, None))]
+
     def __call__(self, x: mx.array, inputs: Inputs) -> mx.array:
         config, noise = self.config, inputs.selected_noise
-
-        def project(x: mx.array) -> list[mx.array]:
-            width = config.hidden_size
-            if isinstance(self.attention_norm, LayerNorm):
-                # The gradient of a selection is summed, which needs float32.
-                x = self.attention_norm(x, self.qkv.dtype if inputs.selection is None else mx.float32)
-            if inputs.selection is None:
-                return [self.qkv(x)]
-            return [self.qkv(selected(x, inputs), slice(width)), self.qkv(x, slice(width, None))]
 
         def project_up(x: mx.array) -> mx.array:
             return self.mlp_in(self.mlp_norm(x, self.mlp_in.dtype))
@@ -70,7 +71,7 @@ class Layer(nn.Module):
 
         # Norms and gates are cheap to recompute in the backward pass. The products after them are not repeated.
         attended = attention(
-            recomputed(project, [self.attention_norm, self.qkv], x),
+            recomputed(lambda x: self.projections(x, inputs), [self.attention_norm, self.qkv], x),
             inputs.layout,
             heads=config.num_attention_heads,
             selection=inputs.selection,

@@ -105,6 +105,18 @@ def _distillation() -> type["Task[Any]"]:
     return DistillationTask
 
 
+def _tinybert() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.encoder_distillation import TinyBertTask
+
+    return TinyBertTask
+
+
+def _minilm() -> type["Task[Any]"]:
+    from mlx_mlm.tasks.encoder_distillation import MiniLMTask
+
+    return MiniLMTask
+
+
 TASKS = {
     "mlm": TaskSpec(TrainSettings, _mlm),
     "electra": TaskSpec(TrainSettings, _electra),
@@ -120,6 +132,8 @@ TASKS = {
     "unilm": TaskSpec(TrainSettings, _unilm),
     "sentences": TaskSpec(TrainSettings, _sentences),
     "distillation": TaskSpec(TrainSettings, _distillation),
+    "tinybert": TaskSpec(TrainSettings, _tinybert),
+    "minilm": TaskSpec(TrainSettings, _minilm),
     "classify": classify.TASK,
     "ner": ner.TASK,
     "embed": embed.TASK,

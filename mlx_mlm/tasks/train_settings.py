@@ -201,10 +201,12 @@ class Rules:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that can have no other value
     masks: bool = True  # If it hides no token, it takes no setting of masking.
+    needs_teacher: bool = False
 
 
+_FROM_PREDICTIONS = ("teacher_weight", "temperature", "hidden_weight")
 OBJECTIVES = {
-    "mlm": Rules(own=("predict_rate", "sentence_task", "causal_share", "teacher")),
+    "mlm": Rules(own=("predict_rate", "sentence_task", "causal_share", "teacher", *_FROM_PREDICTIONS)),
     "electra": Rules(
         architectures=("electra", *(name for name in ENCODERS if name != "electra")),
         own=("generator", "generator_size", "embedding_sharing", "discriminator_weight"),
@@ -228,6 +230,22 @@ OBJECTIVES = {
         defaults={"masking": "ngram", "mask_rate": 0.15},
         fixed=_ONLY_MASKS,
     ),
+    "tinybert": Rules(
+        architectures=model_types_with(Ability.PLAIN_SCORES),
+        maskings=("token",),
+        own=("teacher",),
+        fixed={"label_smoothing": 0.0},
+        masks=False,
+        needs_teacher=True,
+    ),
+    "minilm": Rules(
+        architectures=("bert", *(name for name in ENCODERS if name != "bert")),
+        maskings=("token",),
+        own=("teacher", "teacher_layer", "relation_heads"),
+        fixed={"label_smoothing": 0.0},
+        masks=False,
+        needs_teacher=True,
+    ),
     "span-corruption": Rules(
         architectures=model_types_with(Ability.FILLS_SPANS),
         maskings=("span",),
@@ -243,7 +261,7 @@ OBJECTIVES = {
         fixed=_ONLY_MASKS,
     ),
 }
-_DISTILLING = ("teacher_weight", "temperature", "hidden_weight", "student_layers")
+_DISTILLING = (*_FROM_PREDICTIONS, "student_layers")
 
 
 def _flag(name: str) -> str:
@@ -291,7 +309,11 @@ class ObjectiveSettings(MaskingOptions):
         None, "span-corruption: in tokens. infilling: in words. Default: 3.", minimum=1, maximum=100
     )
     teacher: str | None = setting(
-        None, "Distil this masked LM, which has the same vocabulary.", metavar="MODEL", path=True, group="Distillation"
+        None,
+        "Distil this model, which has the same vocabulary. With mlm, it must be a masked LM.",
+        metavar="MODEL",
+        path=True,
+        group="Distillation",
     )
     teacher_weight: float | None = setting(
         None,
@@ -317,6 +339,15 @@ class ObjectiveSettings(MaskingOptions):
         metavar="N|I,J,...",
         group="Distillation",
     )
+    teacher_layer: int | None = setting(
+        None, "minilm: the layer to match, counted from 0. Default: the last.", minimum=0, group="Distillation"
+    )
+    relation_heads: int | None = setting(
+        None,
+        "minilm: the heads that queries, keys and values are cut into. Default: up to 48, by the widths.",
+        minimum=1,
+        group="Distillation",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -329,12 +360,13 @@ class ObjectiveSettings(MaskingOptions):
         for name in () if self.teacher else _DISTILLING:
             if getattr(self, name) is not None:
                 raise MlxMlmError(f"{_flag(name)} is for distillation. Name a --teacher, or leave it out.")
+        if rules.needs_teacher and not self.teacher:
+            raise MlxMlmError(f"{chosen} learns from another model. Name a --teacher.")
         for name in () if rules.masks else declarations(MaskingOptions):
             if getattr(self, name) != getattr(MaskingOptions, name):
-                raise MlxMlmError(
-                    f"{chosen} masks nothing, so it takes no {_flag(name)}. Leave it out; or for a masked phase after "
-                    "a causal one, use --objective mlm with --causal-share."
-                )
+                other = "for a masked phase after a causal one, use --objective mlm with --causal-share"
+                other = "to distil on masked text, use --objective mlm" if rules.needs_teacher else other
+                raise MlxMlmError(f"{chosen} masks nothing, so it takes no {_flag(name)}. Leave it out; or {other}.")
         for name, value in rules.fixed.items():
             if getattr(self, name) != value:
                 raise MlxMlmError(f"With {chosen}, {_flag(name)} can only be {value:g}. Leave it out.")
@@ -437,6 +469,6 @@ class TrainSettings(GeneralOptions, RunSettings, ObjectiveSettings, StartSetting
 
     @property
     def task_name(self) -> str:
-        if self.sentence_task or self.teacher:
+        if self.objective == "mlm" and (self.sentence_task or self.teacher):
             return "sentences" if self.sentence_task else "distillation"
         return "causal-then-masked" if self.causal_share else self.objective
