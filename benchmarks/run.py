@@ -35,6 +35,7 @@ BENCHMARKS = {
     "xlnet": ("permuting", "text.txt --lengths 64"),
     "bart": ("infilling", "chemprot/train.txt"),
     "patterns": ("patterns", "chemprot/train.txt --only causal-full unilm diffusion"),
+    "mobilebert": ("compact", "text.txt --rows 2"),
     "lora": ("steps", "text.txt --rows 1"),
     "objectives": ("steps", "text.txt --size tiny --rows 2 --length 64"),
     "ops": ("single_ops", "--targets 64 --lengths 512"),
@@ -71,6 +72,7 @@ BENCHMARKS = {
         "small_models",
         "marked --seeds 1 --steps 2 --cases unlabelled --teacher-model google-bert/bert-base-uncased",
     ),
+    "distil-encoder": ("compact", "text.txt ncbi-disease --seeds 1 --seconds 0.01 --tuning-steps 1 --methods minilm"),
     "few-labels": (
         "small_models",
         ". --sets topics --first-topic 0 --seeds 1 --steps 1 --model google-bert/bert-base-uncased "
