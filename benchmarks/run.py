@@ -36,6 +36,7 @@ BENCHMARKS = {
     "bart": ("infilling", "chemprot/train.txt"),
     "patterns": ("patterns", "chemprot/train.txt --only causal-full unilm diffusion"),
     "mobilebert": ("compact", "text.txt --rows 2"),
+    "distil-steps": ("compact", "chemprot/train.txt"),
     "lora": ("steps", "text.txt --rows 1"),
     "objectives": ("steps", "text.txt --size tiny --rows 2 --length 64"),
     "ops": ("single_ops", "--targets 64 --lengths 512"),
@@ -72,7 +73,7 @@ BENCHMARKS = {
         "small_models",
         "marked --seeds 1 --steps 2 --cases unlabelled --teacher-model google-bert/bert-base-uncased",
     ),
-    "distil-encoder": ("compact", "text.txt ncbi-disease --seeds 1 --seconds 0.01 --tuning-steps 1 --methods minilm"),
+    "distil-encoder": ("compact", "text.txt ncbi-disease --seeds 1 --time 3s --tuning-steps 1 --methods minilm"),
     "few-labels": (
         "small_models",
         ". --sets topics --first-topic 0 --seeds 1 --steps 1 --model google-bert/bert-base-uncased "

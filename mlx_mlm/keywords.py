@@ -406,7 +406,7 @@ class Train(_Run, total=False):
     terms: PathLike | None
     term_boost: float
     pmi_size: int | None
-    objective: Literal["mlm", "electra", "mae-lm", "exlm", "causal", "unilm", "spanbert", "diffusion", "permutation", "span-corruption", "infilling"]
+    objective: Literal["mlm", "electra", "mae-lm", "exlm", "causal", "unilm", "spanbert", "diffusion", "permutation", "tinybert", "minilm", "span-corruption", "infilling"]
     sentence_task: Literal["nsp", "sop"] | None
     causal_share: float | None
     generator_size: float | None
@@ -417,6 +417,8 @@ class Train(_Run, total=False):
     mean_span_length: float | None
     hidden_weight: float | None
     student_layers: str | Sequence[int] | None
+    teacher_layer: int | None
+    relation_heads: int | None
     general: bool
     general_data: PathLike | Sequence[PathLike]
     data_weight: float | Sequence[float]

@@ -29,6 +29,7 @@ from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
 from mlx_mlm.tasks.base import Wording
 from mlx_mlm.tasks.distillation import DistillationTask, matched_depths
 from mlx_mlm.tasks.mlm import check_companion
+from mlx_mlm.tasks.scratch import scratch_model
 from mlx_mlm.tasks.train_settings import TrainSettings
 
 RELATION_HEADS = 48  # as published for teachers of base size
@@ -179,6 +180,12 @@ class _ImitationTask(DistillationTask):
 
 class TinyBertTask(_ImitationTask):
     wording = _ImitationTask.wording._replace(name="distillation of states and attention scores (TinyBERT)")
+
+    def starting_model(self) -> Pretrained:
+        settings = self.settings
+        if not settings.from_scratch:
+            return super().starting_model()
+        return scratch_model(settings, self.head_options, config_of(str(settings.teacher))[0].num_attention_heads)
 
     def _for_shapes(self, student: EncoderConfig, teacher: EncoderConfig) -> dict[str, int]:
         settings, advice = self.settings, "Or use --objective minilm."

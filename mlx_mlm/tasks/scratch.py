@@ -26,13 +26,20 @@ from mlx_mlm.vocabulary.train import learn, learn_with_sentinels, read_sample
 logger = logging.getLogger(__name__)
 
 
-def scratch_model(settings: TrainSettings, head_options: Callable[[EncoderConfig], Mapping[str, Any]]) -> Pretrained:
-    """``head_options`` gives the ``task`` and any ``labels`` for a config."""
+def scratch_model(
+    settings: TrainSettings, head_options: Callable[[EncoderConfig], Mapping[str, Any]], heads: int | None = None
+) -> Pretrained:
+    """``head_options`` gives the ``task`` and any ``labels`` for a config.
+
+    A preset size gets ``heads`` attention heads in place of its own, if they divide its width.
+    """
     assert settings.from_scratch
     keys: dict[str, Any] = {}
     files: list[Path] = []
     if settings.architecture:
         config = preset_config(settings.from_scratch, settings.architecture, settings.max_seq_length or 0)
+        if heads and config.attention_width % heads == 0:
+            config = dataclasses.replace(config, num_attention_heads=heads)
     else:
         files.append(Path(settings.from_scratch))
         if not files[0].is_file():

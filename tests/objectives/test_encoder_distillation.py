@@ -179,11 +179,17 @@ def test_two_machines_take_the_steps_of_one(job):
 
 
 @pytest.mark.parametrize(
-    ("start", "layers"), [({"from_scratch": "tiny"}, 2), ({"student_layers": "1,2,3", "lora_rank": 2}, 3)]
+    ("objective", "start", "shape"),
+    [
+        ("tinybert", {"from_scratch": "tiny"}, (2, 4)),  # That size has two heads, and the teacher four.
+        ("minilm", {"from_scratch": "tiny"}, (2, 2)),
+        ("minilm", {"student_layers": "1,2,3", "lora_rank": 2}, (3, 4)),
+    ],
 )
-def test_a_student_starts_from_scratch_or_from_some_of_the_teachers_layers(job, start, layers):
-    output = job(objective="minilm", model=None, **start).output
-    assert json.loads((output / "config.json").read_text())["num_hidden_layers"] == layers
+def test_a_student_starts_from_scratch_or_from_some_of_the_teachers_layers(job, objective, start, shape):
+    output = job(objective=objective, model=None, **start).output
+    keys = json.loads((output / "config.json").read_text())
+    assert (keys["num_hidden_layers"], keys["num_attention_heads"]) == shape
     shared.assert_loads_in_transformers(output, "AutoModel", add_pooling_layer=False)
 
 
@@ -194,7 +200,8 @@ def test_the_plan_counts_the_teacher_and_the_scores(job, teacher):
     assert many["activations"] - few["activations"] > 2 * 4 * 7 * 3 * 4 * 32 * 32
 
 
-def test_what_cannot_work_is_refused_before_any_step(job, tiny_of):
+def test_what_cannot_work_is_refused_before_any_step(job, tiny_of, tmp_path):
+    three_heads = make_tiny("bert", tmp_path / "three", hidden_size=24, num_attention_heads=3)
     for objective, options, message in [
         ("minilm", {"teacher": None}, "Name a --teacher"),
         ("minilm", {"relation_heads": 3}, "Choose from 1, 2, 4, 8, 16"),
@@ -204,7 +211,8 @@ def test_what_cannot_work_is_refused_before_any_step(job, tiny_of):
         ("minilm", {"temperature": 2}, "--temperature is for --objective mlm"),
         ("minilm", {"teacher": tiny_of("modernbert")}, "another vocabulary"),
         ("tinybert", {"relation_heads": 4}, "--relation-heads is for --objective minilm"),
-        ("tinybert", {"model": None, "from_scratch": "tiny"}, "has 2 heads and the teacher 4"),
+        ("tinybert", {"teacher": three_heads}, "has 4 heads and the teacher 3"),
+        ("tinybert", {"teacher": three_heads, "model": None, "from_scratch": "tiny"}, "has 2 heads and the teacher 3"),
         ("tinybert", {"teacher": tiny_of("nomic_bert")}, "only products of queries and keys"),
         ("tinybert", {"model": tiny_of("nomic_bert")}, "cannot train a model of type nomic_bert"),
     ]:
