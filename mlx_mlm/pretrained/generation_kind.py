@@ -36,7 +36,7 @@ def generation_kind(keys: Mapping[str, Any], name: str) -> GenerationKind | None
                 f'"{GENERATION_KEY}" has format version {version} in the config.json of {name}, '
                 f"and this mlx-mlm reads up to {FORMAT_VERSION}. Upgrade mlx-mlm."
             )
-        case {"format_version": int(), "kind": str(kind), **rest} if kind in KINDS:
+        case {"format_version": int(), "kind": str(kind), **rest} if kind in (*KINDS, DECODER):
             if isinstance(pairs := rest.get("pairs", False), bool):
                 return GenerationKind(kind, pairs)
     raise MlxMlmError(f'"{GENERATION_KEY}" is damaged in the config.json of {name}. Get the model again.')

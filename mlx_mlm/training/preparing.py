@@ -20,7 +20,7 @@ from mlx_mlm.models.layers import compute_in
 from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.pretrained.families.base import MASKED_LM
-from mlx_mlm.pretrained.generation_kind import GenerationKind, generation_kind, with_generation_kind
+from mlx_mlm.pretrained.generation_kind import DECODER, GenerationKind, generation_kind, with_generation_kind
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.model_names import LocationSettings
 from mlx_mlm.tasks import task_for
@@ -295,7 +295,7 @@ def _record_generation_kind(pretrained: Pretrained, kind: GenerationKind | None)
     old = generation_kind(pretrained.config_keys, pretrained.name)
     if kind == old:
         return
-    if old and not kind and pretrained.task == MASKED_LM:
+    if old and old.kind != DECODER and not kind and pretrained.task == MASKED_LM:
         logger.warning(
             "%s writes text, and the result of this run will not. To keep that, use --objective %s.",
             *(pretrained.name, old.kind),
