@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mlx_mlm.common.errors import MlxMlmError
+from mlx_mlm.models.config import Ability, EncoderConfig
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import MASKED_LM, class_named
 
@@ -40,6 +41,11 @@ def generation_kind(keys: Mapping[str, Any], name: str) -> GenerationKind | None
             if isinstance(pairs := rest.get("pairs", False), bool):
                 return GenerationKind(kind, pairs)
     raise MlxMlmError(f'"{GENERATION_KEY}" is damaged in the config.json of {name}. Get the model again.')
+
+
+def writes_text(config: EncoderConfig, keys: Mapping[str, Any]) -> bool:
+    """Whether the model has a decoder, or is an encoder that was trained to write."""
+    return Ability.DECODES in config.abilities or _recorded(keys, "kind") is not None
 
 
 def _recorded(keys: Mapping[str, Any], name: str) -> Any:

@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 
 from mlx_mlm.common.errors import MlxMlmError
-from mlx_mlm.models.config import Ability
 from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG, read_config
+from mlx_mlm.pretrained.generation_kind import writes_text
 from mlx_mlm.pretrained.hub_retries import HubBusy, with_retries
 from mlx_mlm.pretrained.model_names import HubName
 from mlx_mlm.pretrained.tokenizer_files import MODULES, SIDE_FILES, vocabulary_files, vocabulary_groups
@@ -190,11 +190,11 @@ def _fetch_model(model: HubName, weights: bool) -> Path:
             "or name the folder that holds it with --subfolder."
         )
     # Reading the config refuses an unsupported model before its weights are fetched.
-    decodes = weights and config.name == CONFIG and Ability.DECODES in read_config(config)[0].abilities
+    writes = weights and config.name == CONFIG and writes_text(*read_config(config))
     log.info("Downloading %s.", model)
     folder = config.parent
     model = _at_commit(model, folder)
-    for file in (*SIDE_FILES, MODULES, *([GENERATION_CONFIG] if decodes else [])):
+    for file in (*SIDE_FILES, MODULES, *([GENERATION_CONFIG] if writes else [])):
         _fetch_optional(model, file)
     is_adapter = _fetch_optional(model, PEFT_CONFIG) is not None
     has_vocabulary = any(all(_fetch(model, file) for file in group) for group in vocabulary_groups(folder))

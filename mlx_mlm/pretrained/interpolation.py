@@ -86,6 +86,8 @@ class Interpolation:
             carried = Carried(tensors=tensors, files=files, prefixed=carried.prefixed)
         keys = with_generation_kind(main.config_keys, self.generation_kind)
         merged = dataclasses.replace(main, model=model, carried=carried, config_keys=keys)
+        if self.generation_kind and generation_kind(main.config_keys, main.name) != self.generation_kind:
+            merged.generation_config = self.first.generation_config
         if "dense" in model:
             merged.recipe = self.second.recipe
         return merged

@@ -26,13 +26,14 @@ from mlx_mlm.pretrained.cross_encoder import follow_cross_encoder
 from mlx_mlm.pretrained.dense_weights import load_dense
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import MASKED_LM, SENTENCES, SEQUENCE
+from mlx_mlm.pretrained.generation_kind import writes_text
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.matching import Matching
 from mlx_mlm.pretrained.matrices import expect_adapters, expect_quantized
 from mlx_mlm.pretrained.model_names import located
 from mlx_mlm.pretrained.sentence_files import SentenceFiles
 from mlx_mlm.pretrained.settings import Recipe
-from mlx_mlm.pretrained.stored_model import open_model
+from mlx_mlm.pretrained.stored_model import StoredModel, open_model
 from mlx_mlm.pretrained.tasks import build, labels_in, with_labels
 from mlx_mlm.pretrained.text_files import read_bytes
 from mlx_mlm.pretrained.tokenizer import Tokenizer, without_mask_token
@@ -56,7 +57,7 @@ class Pretrained:
     folder: Path
     files: tuple[Path, ...]
     config_keys: dict[str, Any]  # config.json as it was read, so that keys unknown here are saved too
-    generation_config: bytes | None = None  # that file of a model with a decoder, which is saved as it was read
+    generation_config: bytes | None = None  # that file of a model that writes text, which is saved as it was read
     task: str = MASKED_LM
     new_head: bool = False  # the masked-LM head was newly initialised
     carried: Carried = field(default_factory=Carried)
@@ -240,7 +241,7 @@ def load_for(
         folder=folder,
         files=(*stored.files, *tokenizer_files),
         config_keys=config_keys,
-        generation_config=_generation_config(folder, config) if "head" in network else None,
+        generation_config=_generation_config(stored) if "head" in network else None,
         task=task,
         new_head="head" in missing,
         carried=rest_of(matching, used) if whole else pooler_of(matching, used, mapped=mapped),
@@ -251,9 +252,12 @@ def load_for(
     return pretrained
 
 
-def _generation_config(folder: Path, config: EncoderConfig) -> bytes | None:
-    path = folder / GENERATION_CONFIG
-    return read_bytes(path) if Ability.DECODES in config.abilities and path.is_file() else None
+def _generation_config(stored: StoredModel) -> bytes | None:
+    """An adapter that has none writes as its base does."""
+    if not writes_text(stored.config, stored.keys):
+        return None
+    paths = (folder / GENERATION_CONFIG for folder in (stored.folder, stored.base_folder))
+    return next((read_bytes(path) for path in paths if path.is_file()), None)
 
 
 def _checked_tokenizer(folder: Path, config: EncoderConfig) -> tuple[Tokenizer, list[Path]]:

@@ -27,6 +27,7 @@ class StoredModel:
     name: str
     folder: Path
     tokenizer_folder: Path  # for an adapter with no tokenizer, that of its base
+    base_folder: Path  # that of the weights which an adapter is put on; otherwise ``folder``
     files: tuple[Path, ...]  # those of the config and the weights
     config: EncoderConfig
     keys: dict[str, Any]  # of config.json
@@ -72,6 +73,7 @@ def _plain(name: str, folder: Path, config_file: Path) -> StoredModel:
         name=name,
         folder=folder,
         tokenizer_folder=folder,
+        base_folder=folder,
         files=(config_file, *listing.files),
         config=config,
         keys=keys,

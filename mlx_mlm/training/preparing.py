@@ -300,6 +300,8 @@ def _record_generation_kind(pretrained: Pretrained, kind: GenerationKind | None)
             "%s writes text, and the result of this run will not. To keep that, use --objective %s.",
             *(pretrained.name, old.kind),
         )
+    if old and old.kind != DECODER:  # Its generation config was for another way of writing.
+        pretrained.generation_config = None
     pretrained.config_keys = with_generation_kind(pretrained.config_keys, kind)
     pretrained.portable = False  # An adapter has no config.json, so it needs a base with the new one.
 

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
+from mlx_mlm.inference.generation import checkpoint_decoding
 from mlx_mlm.objectives.base import Draw
 from mlx_mlm.pretrained.generation_kind import GENERATION_KEY
 from mlx_mlm.pretrained.loading import load
@@ -232,3 +233,19 @@ def test_what_is_unclear_or_cannot_work_is_refused(tiny_bert, tmp_path, columns,
 def test_eval_refuses_an_encoder_that_never_saw_pairs(models, tmp_path):
     with pytest.raises(MlxMlmError, match="not trained on pairs"):
         mlx_mlm.evaluate_task(write_pairs(tmp_path / "a.jsonl", PAIRS), model=models["causal"], task="generate")
+
+
+@pytest.mark.parametrize("name", ["t5", "diffusion"])
+def test_the_length_that_a_model_learned_stays_with_its_adapter_and_its_merges(job_for, models, tmp_path, name):
+    def limit(folder):
+        return checkpoint_decoding(load(folder)).max_tokens
+
+    job = job_for(name, steps=1, lora_rank=2)
+    first = job("first", max_target_length=6).output
+    second = job("second", model=first, max_target_length=5).output
+    merged = mlx_mlm.merge(first, models[name], output=tmp_path / "merged").output
+    assert [limit(each) for each in (first / "adapter", merged, second / "adapter")] == [6, 6, 5]
+    if name == "diffusion":
+        (tmp_path / "text.txt").write_text("\n".join(lines(20)))
+        plain = Job(first, tmp_path / "text.txt", tmp_path)("plain", objective="diffusion", steps=1).output
+        assert not (plain / "generation_config.json").exists()

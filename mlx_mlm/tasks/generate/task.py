@@ -102,7 +102,9 @@ class Generate(Finetuning[WriterSettings]):
         if self.kind == DECODER:
             keys["decoder_start_token_id"] = pretrained.config.start_id  # type: ignore[attr-defined]
             keys |= {"forced_bos_token_id": tokenizer.prefix[0]} if tokenizer.prefix else {}
-        pretrained.generation_config = to_json(keys).encode()
+        if (written := to_json(keys).encode()) != pretrained.generation_config:
+            pretrained.generation_config = written
+            pretrained.portable = False  # An adapter has no such file, so it needs a base with the new one.
         return super().read(pretrained)
 
     def examples(self, pretrained: Pretrained, items: Sequence[Item], *, training: bool) -> list[Example]:
