@@ -24,8 +24,8 @@ from mlx_mlm.pretrained.carried import Carried, pooler_of, rest_of
 from mlx_mlm.pretrained.config_files import CONFIG, GENERATION_CONFIG, read_config
 from mlx_mlm.pretrained.cross_encoder import follow_cross_encoder
 from mlx_mlm.pretrained.dense_weights import load_dense
-from mlx_mlm.pretrained.families import FAMILIES
-from mlx_mlm.pretrained.families.base import MASKED_LM, SENTENCES, SEQUENCE
+from mlx_mlm.pretrained.families import FAMILIES, require
+from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM, SENTENCES, SEQUENCE, class_named
 from mlx_mlm.pretrained.generation_kind import writes_text
 from mlx_mlm.pretrained.hub import find_model
 from mlx_mlm.pretrained.matching import Matching
@@ -192,6 +192,12 @@ def load_for(
     if task is None:
         is_masked_lm = stored_task == SENTENCES or (prefer_masked_lm and stored.has_head)
         task = MASKED_LM if is_masked_lm else stored_task
+        if not stored.family.has_head(task):  # An encoder-decoder with another head is not a bare encoder.
+            known = " or a ".join(head.architecture for head in stored.family.heads.values())
+            kind = class_named(config_keys) or "model of another class"
+            raise MlxMlmError(f"{name} is a {kind}, which mlx-mlm cannot run. Choose a {known}.")
+    if task == ENCODER:
+        require(Ability.TAKES_HEADS, config.model_type, name)
     same_classes = whole or task in (stored_task, SENTENCES)
     if labels is not None and same_classes:
         same_classes = with_labels({}, labels)["id2label"] == config_keys.get("id2label")
@@ -205,7 +211,8 @@ def load_for(
     shapes = {key: value.shape for key, value in named_parameters(network).items()}
     tensors = matching.parameters(shapes, task, same_classes=same_classes)
     missing = {key.partition(".")[0] for key in shapes.keys() - tensors.keys() - {*stored.family.zeros_if_absent}}
-    is_other_task = stored.family.implied_head and "head" in network and not stored.has_head
+    # A classifier made from a T5 or a BART still has every tensor of that head.
+    is_other_task = "head" in network and not stored.has_head
     if ("head" in missing or is_other_task) and not training:
         raise _no_head(name, folder)
     if missing and not training:

@@ -133,7 +133,9 @@ class Matching:
 
     def unknown(self, used: Collection[str]) -> list[str]:
         """The tensors beyond the ``used`` ones that belong to no head of the family."""
-        heads = (*self.family.heads.values(), self.family.head(self.stored.task))
+        heads = list(self.family.heads.values())
+        if self.family.has_head(self.stored.task):
+            heads.append(self.family.head(self.stored.task))
         known = (*CLASSIFIERS, *(name for head in heads for name in head.names.values()))
         names = self.tensors.keys() - used - self.stored.named.unread
         return [name for name in names if not (name.startswith(known) or _POOLER.search(name))]

@@ -28,7 +28,7 @@ from tests.support.checkpoints import (
     their_logits,
     write_tensors,
 )
-from tests.support.t5 import their_output
+from tests.support.t5 import make_t5, their_output
 
 # The lengths of the source and the target of each pair, in each row of 64.
 ALONE = [[(64, 64)]]
@@ -144,3 +144,15 @@ def test_an_impossible_config_is_refused_by_its_key(bart, change, tmp_path):
     edit_json(copy(bart, tmp_path / "bad") / "config.json", **change)
     with pytest.raises(MlxMlmError, match=f"{next(iter(change))} is"):
         load(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("kind", ["BartForQuestionAnswering", "T5ForSequenceClassification", "T5EncoderModel"])
+def test_an_encoder_decoder_of_another_class_is_refused_with_a_reason(bart, kind, tmp_path):
+    folder = copy(bart, tmp_path / "other") if "Bart" in kind else make_t5(tmp_path / "other")
+    getattr(transformers, kind)(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    with pytest.raises(MlxMlmError, match=r"has no masked-LM head|it lacks"):
+        mlx_mlm.fill_mask("The [MASK] sat.", model=folder)
+    with pytest.raises(MlxMlmError, match=f"is a {kind}, which mlx-mlm cannot run"):
+        mlx_mlm.convert(folder, tmp_path / "converted")
+    with pytest.raises(MlxMlmError, match="cannot be used as an encoder"):
+        mlx_mlm.embed(["The cat sat."], model=folder)
