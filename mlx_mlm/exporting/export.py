@@ -16,11 +16,10 @@ from mlx_mlm.data.sources import check_sources
 from mlx_mlm.exporting import FORMATS, ExportSettings, described
 from mlx_mlm.exporting.base import Format, NotChecked, Written
 from mlx_mlm.exporting.check import Check, read_check_texts, samples_of
+from mlx_mlm.exporting.graph import require_description
 from mlx_mlm.exporting.source import Source
 from mlx_mlm.keywords import Unpack
-from mlx_mlm.models.config import Ability
 from mlx_mlm.ops import device
-from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.generation_kind import refuse_causal
 from mlx_mlm.pretrained.loading import config_of
 
@@ -65,7 +64,7 @@ def export(model: PathLike, dest: PathLike, **options: Unpack[keywords.Export]) 
         check_sources(settings.data)
     with _writing(kind, dest, name, settings) as (path, place), device.working_memory():
         config, keys = config_of(name)
-        require(Ability.TAKES_HEADS, config.model_type, name, "Only encoders can be exported.")
+        require_description(config, name)
         refuse_causal(keys, name, "be exported")
         kind.require_family(config, name)
         target = kind(Source.load(name), settings)

@@ -23,6 +23,7 @@ from mlx_mlm.models.config import (
 from mlx_mlm.models.deberta import distance_rows
 from mlx_mlm.models.layers import LayerNorm
 from mlx_mlm.ops.activation import SYNONYMS
+from mlx_mlm.pretrained.families import FAMILIES
 
 # A builder's own handle on a vector for each token of each text, or after pooling on a vector for each text.
 # Only the builder knows how the axes are laid out.
@@ -323,9 +324,10 @@ def _embedding(graph: _Graph, states: Value) -> Output:
 
 
 def require_description(config: EncoderConfig, name: str) -> None:
-    """Refuse an architecture that is not described here."""
+    """Refuse an architecture that is not described here. No format takes it."""
     if type(config) not in ENCODERS:
-        raise MlxMlmError(f"{name} is a {config.model_type} model, which cannot be exported yet.")
+        able = ", ".join(model_type for model_type, family in FAMILIES.items() if family.config in ENCODERS)
+        raise MlxMlmError(f"{name} is of type {config.model_type}, which cannot be exported. Choose one of {able}.")
 
 
 def describe(builder: Builder, source: Source, *, residual_scale: float = 1.0) -> dict[str, Output]:

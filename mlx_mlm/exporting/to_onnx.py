@@ -10,7 +10,7 @@ import onnx
 
 from mlx_mlm.exporting import javascript
 from mlx_mlm.exporting.base import Format, NotChecked, Outputs, Sample, Written
-from mlx_mlm.exporting.graph import describe, require_description
+from mlx_mlm.exporting.graph import describe
 from mlx_mlm.exporting.onnx_graph import AXES, OnnxBuilder
 from mlx_mlm.exporting.onnx_int8 import Int8Builder
 from mlx_mlm.inference.inputs import chunks
@@ -26,7 +26,7 @@ BATCH = 2  # texts at a time in the check, so that one of them is padded
 class Onnx(Format):
     @staticmethod
     def require_family(config: EncoderConfig, name: str) -> None:
-        require_description(config, name)
+        """ONNX holds every architecture that can be exported."""
 
     def write(self, place: Path) -> list[Written]:
         javascript.warn_of_other_tokens(self.source)

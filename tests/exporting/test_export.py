@@ -145,7 +145,7 @@ def test_refusals_leave_nothing(tiny_bert, tmp_path):
     (tmp_path / "empty.txt").write_text("\n")
     before = contents(tmp_path)
     for arguments, message in [
-        ((t5, out), "Only encoders can be exported"),
+        ((t5, out), "of type t5, which cannot be exported"),
         ((model, model, "--overwrite"), "would replace it"),
         ((model, t5, "--overwrite"), "mlx-mlm did not write it"),
         ((model, tmp_path / "empty.txt"), "is a file"),

@@ -190,7 +190,8 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(xlnet, keys, tmp_p
         (["fill-mask", "--model", "{}", "The <mask> sat."], "cannot score a masked token"),
         (["score", "--model", "{}", "The cat sat."], "cannot score a masked token"),
         (["predict", "--model", "{}", "--labels", "cat,dog", "The cat sat."], "needs a masked LM"),
-        (["export", "{}", "{}-onnx", "--to", "onnx"], "cannot be exported"),
+        (["export", "{}", "{}-onnx", "--to", "onnx"], "cannot be exported. Choose one of bert"),
+        (["export", "{}", "{}.gguf", "--to", "gguf"], "cannot be exported. Choose one of bert"),
     ],
 )
 def test_a_command_that_cannot_use_it_says_why(xlnet, command, reason):
