@@ -163,7 +163,7 @@ def check_companion(settings: TrainSettings, role: str, pretrained: Pretrained) 
     config, keys = config_of(name)
     refuse_causal(keys, name, f"be a --{role}")
     if config.model_type not in ENCODERS:
-        raise MlxMlmError(f"--{role} {name} is a {config.model_type}. Choose one of type {', '.join(ENCODERS)}.")
+        raise MlxMlmError(f"--{role} {name} is of type {config.model_type}. Choose one of type {', '.join(ENCODERS)}.")
     ours, theirs = (tokenizer.backend.get_vocab() for tokenizer in (pretrained.tokenizer, load_tokenizer(name)[0]))
     if ours != theirs:
         same_ids = sum(theirs.get(token) == index for token, index in ours.items())

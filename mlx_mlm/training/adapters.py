@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+from mlx.utils import tree_flatten
+
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.files import write_text
 from mlx_mlm.common.outputs import expanded
@@ -39,7 +41,10 @@ def adapted(pretrained: Pretrained, settings: RunSettings) -> Pretrained:
         make_plain(model)
     if settings.lora_rank:
         _add_lora(pretrained, settings, settings.lora_rank)
-    return _frozen(pretrained, settings)
+    _frozen(pretrained, settings)
+    if not tree_flatten(model.trainable_parameters()):
+        raise MlxMlmError(f"--freeze-layers {frozen} leaves nothing of {pretrained.name} to train. Lower it.")
+    return pretrained
 
 
 def _add_lora(pretrained: Pretrained, settings: RunSettings, rank: int) -> None:

@@ -206,6 +206,8 @@ def test_what_cannot_work_is_refused_before_any_step(job, tiny_of, tmp_path):
         ("minilm", {"teacher": None}, "Name a --teacher"),
         ("minilm", {"relation_heads": 3}, "Choose from 1, 2, 4, 8, 16"),
         ("minilm", {"teacher_layer": 4}, "layers are 0 to 3"),
+        ("minilm", {"freeze_layers": 2}, "leaves nothing"),
+        ("tinybert", {"freeze_layers": 2}, "leaves nothing"),
         ("minilm", {"mask_rate": 0.2}, "masks nothing"),
         ("minilm", {"label_smoothing": 0.1}, "--label-smoothing"),
         ("minilm", {"temperature": 2}, "--temperature is for --objective mlm"),
