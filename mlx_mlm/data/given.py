@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -161,3 +161,10 @@ def _text(cell: Any) -> Any:
     if _is_missing(cell):
         return ""
     return str(cell) if isinstance(cell, np.str_) else cell
+
+
+def column_named(texts: Any, choices: Collection[str]) -> str | None:
+    """The only column that has one of these names, if ``texts`` is a table or a list of records."""
+    first = texts[0] if isinstance(texts, list | tuple) and texts else texts
+    found = [str(name) for name in _column_names(first) or () if simplified(str(name)) in choices]
+    return found[0] if len(found) == 1 else None

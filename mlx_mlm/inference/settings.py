@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_LENGTH = 512
 MAX_BEAMS = 1024
+MAX_WRITING_BEAMS = 256  # They share one cache, so the cost of attention grows with the square of their number.
 MAX_PIECES = 64  # of one fill
 GAP_PIECES = 20  # the default for T5
 METHODS = ("pll", "pll-word-l2r", "aul", "aula", "crows")
@@ -341,7 +342,7 @@ class DecodingOptions(Settings):
         "Search for the likeliest text with this many beams. Default: the checkpoint's, or 1.",
         aliases=("num_beams",),
         minimum=1,
-        maximum=MAX_BEAMS,
+        maximum=MAX_WRITING_BEAMS,
     )
     length_penalty: float | None = setting(
         None,

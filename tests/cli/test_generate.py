@@ -2,16 +2,23 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
+import tokenizers
 from click.testing import CliRunner
 
 import mlx_mlm
 from mlx_mlm.cli import main
+from mlx_mlm.inference import generation
 from mlx_mlm.inference.generation.diffusion import DiffusionWriter
 from mlx_mlm.inference.generation.left_to_right import Writer
+from mlx_mlm.inference.generation.prompts import Output
+from mlx_mlm.inference.generation.text import _text
+from mlx_mlm.ops import device
 from mlx_mlm.pretrained.generation_kind import GenerationKind, with_generation_kind
+from tests.support.checkpoints import edit_json
 
 PROMPTS = ["The cat sat", "A dog", "It rained in the"]
 
@@ -122,3 +129,51 @@ def test_a_gpu_traces_a_step_once_and_gets_each_step_before_the_last_is_read(
     note(mx, "async_eval", "start ")
     model.generate(PROMPTS, max_tokens=12, **options)
     assert "".join(events).removeprefix("start ") == "trace start " + "start read " * 11 + "read "
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"source": "cat", "target": "The cat sat on the mat."},
+        {"id": "7", "Prompt": "The cat sat on it", "Completion": "The cat sat on the mat."},
+        {"keyword": "cat", "summary": "The cat sat on the mat."},
+        {"article": "The cat sat on it", "title": "The dog sat on the mat"},
+        {"body": "The cat sat on it", "source": "wikipedia"},
+        {"summary": "The cat sat on it", "year": 2020},
+    ],
+)
+def test_the_prompt_of_a_pair_is_its_source(causal, tmp_path, row):
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(row))
+    (result,) = mlx_mlm.generate(model=causal, data=tmp_path / "pairs.jsonl", max_tokens=1)
+    assert result.prompt in ("cat", "The cat sat on it")
+    if "target" in row:
+        for table in ([row], {name: [value] for name, value in row.items()}):
+            assert mlx_mlm.generate(table, model=causal, max_tokens=1) == [result]
+
+
+def test_the_default_length_in_an_old_config_does_not_cut_a_text(tiny_bert, tmp_path):
+    edit_json(marked(tiny_bert, tmp_path, "causal") / "config.json", max_length=20, min_length=0, num_beams=1)
+    assert mlx_mlm.generate("the cat " * 15, model=tmp_path, min_tokens=64)[0].tokens == 64
+
+
+def test_unknown_tokens_and_the_models_own_limit_get_warnings(tiny_bert, tmp_path, caplog):
+    mlx_mlm.generate("the ☃", model=marked(tiny_bert, tmp_path, "causal"), max_tokens=10**9, min_tokens=1000)
+    assert "reads 1 of 2 tokens as unknown" in caplog.text and "Stopped at the model's length of 160" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["bert", "deberta-v2"])
+def test_beams_that_cannot_fit_are_refused_with_a_cache_and_without(tiny_of, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(device, "usable_memory", lambda: 2**27)
+    monkeypatch.setattr(generation, "MAX_CACHE", 2**27)
+    done = run(marked(tiny_of(family), tmp_path, "causal"), "--beams", 256, "--max-tokens", 1000, "The cat")
+    assert done.exit_code == 1 and "Lower --max-tokens or --beams" in done.output
+
+
+@pytest.mark.parametrize("prompt", ["你好你好", "a \ufffd"])
+def test_characters_that_are_spelled_in_bytes_are_continued_whole(prompt):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    before, new = list(prompt.encode()), list("界😀".encode())
+    texts = [_text(SimpleNamespace(backend=backend), before, Output(new[:count])) for count in (2, 3, 7)]
+    assert texts == ["", "界", "界😀"]

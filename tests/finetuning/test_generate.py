@@ -25,7 +25,12 @@ from tests.support.bart import make_bart
 from tests.support.checkpoints import edit_json
 from tests.support.corpus import lines, sentence
 from tests.support.finetuned import write_jsonl
-from tests.support.objectives import assert_micro_batches_change_nothing, assert_resumes_exactly, in_transformers
+from tests.support.objectives import (
+    assert_machines_change_nothing,
+    assert_micro_batches_change_nothing,
+    assert_resumes_exactly,
+    in_transformers,
+)
 from tests.support.runs import Job, column
 from tests.support.t5 import make_t5
 
@@ -148,6 +153,10 @@ def test_micro_batches_change_nothing(job_for, name, in_float32):
     assert_micro_batches_change_nothing(job_for(name))
 
 
+def test_two_machines_take_the_steps_of_one_and_write_the_same_texts(job_for):
+    assert_machines_change_nothing(job_for("t5", valid_fraction=0.3, max_target_length=6))
+
+
 @pytest.mark.parametrize("name", ["bart", "unilm", "diffusion"])
 def test_batches_have_few_shapes_and_little_padding(job_for, name):
     texts = [text[:200] for text in lines(400)]
@@ -249,3 +258,8 @@ def test_the_length_that_a_model_learned_stays_with_its_adapter_and_its_merges(j
         (tmp_path / "text.txt").write_text("\n".join(lines(20)))
         plain = Job(first, tmp_path / "text.txt", tmp_path)("plain", objective="diffusion", steps=1).output
         assert not (plain / "generation_config.json").exists()
+
+
+def test_targets_that_the_model_cannot_spell_get_a_warning(job_for, caplog):
+    prepared(job_for("unilm", [(source, "the ☃") for source, _ in PAIRS]))
+    assert "7 of their 14 tokens are outside its vocabulary" in caplog.text

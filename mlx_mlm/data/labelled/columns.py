@@ -24,6 +24,15 @@ LABEL = (
     *("label", "labels", "gold label", "class", "category", "target"),
     *("score", "sentiment", "relevance", "is duplicate"),
 )
+# Of a text that a model reads, and of the one that it writes for it.
+SOURCES = (
+    *("source", "src", "source text", "input", "inputs", "input text", "prompt", "instruction"),
+    *("question", "context", "article", "document", "dialogue", "text"),
+)
+TARGETS = (
+    *("target", "targets", "tgt", "target text", "output", "output text", "completion", "response"),
+    *("answer", "summary", "highlights", "translation"),
+)
 # The second text of a pair, where the name of the first shows which it is.
 _PASSAGES = ("passage", "document", "doc", "paragraph", "context")
 _SECOND_TEXTS = {
@@ -162,6 +171,10 @@ class Table:
             if values and key not in self._chosen and not self._is_bookkeeping(key)
             if (self.is_headerless or key != (str(number),) or self._is_mostly_filled(key)) and accepts(values)
         ]
+
+    def free_named(self, names: Sequence[str]) -> list[Key]:
+        """The unused columns that have one of these names."""
+        return [key for key in self.free() if simplified(".".join(key)) in names]
 
     def _is_bookkeeping(self, key: Key) -> bool:
         name = simplified(".".join(key))

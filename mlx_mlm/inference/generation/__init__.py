@@ -80,15 +80,24 @@ def _batch_size(forward: Forward, longest: int, decoding: Decoding) -> int:
     config, kind, width = forward.model.config, Style.of(forward.pretrained).kind, decoding.width
     steps = min(decoding.max_tokens, config.max_length)
     if kind == DIFFUSION or not forward.model.caches_keys:  # Each step is a whole pass.
+        length = min(longest + steps, config.max_length)
+        # A few arrays of attention scores and of a layer's states exist at once.
+        per_token = 16 * (config.num_attention_heads * length + 4 * config.hidden_size)
+        if width > 1:
+            _check_fits(width * length * per_token, steps, width)
         sequences = min(device.inference_tokens() // (longest + steps), 4 * MAX_SEQUENCES // DIFFUSION_BLOCK)
         return sequences // width
     layers = len(forward.model.decoder_layers if kind == DECODER else forward.model.stack())
     keys = 2 * layers * getattr(config, "attention_width", config.hidden_size)
     masks = 4 * width * config.num_attention_heads
     needed = 4 * (longest + (steps + 1) * width) * (keys + masks)
+    _check_fits(needed, steps, width)
+    return min(MAX_SEQUENCES // width, MAX_CACHE // needed)
+
+
+def _check_fits(needed: int, steps: int, width: int) -> None:
     if needed > MAX_CACHE and needed > device.usable_memory():
         raise MlxMlmError(
             f"Writing {steps:,} tokens for {width:,} sequences would take {needed / 1e9:,.0f} GB. "
             "Lower --max-tokens or --beams."
         )
-    return min(MAX_SEQUENCES // width, MAX_CACHE // needed)

@@ -74,7 +74,10 @@ def _config_keys(pretrained: Pretrained) -> Mapping[str, Any]:
     except HubUnavailable:
         log.warning("The cache has no %s of %s, so its config.json is used.", GENERATION_CONFIG, pretrained.name)
         path = None
-    return read_object(path) if path else pretrained.config_keys
+    if path:
+        return read_object(path)
+    # Old versions of transformers wrote their default into every config.json, even an encoder's.
+    return {key: value for key, value in pretrained.config_keys.items() if (key, value) != ("max_length", 20)}
 
 
 def checkpoint_decoding(pretrained: Pretrained) -> Decoding:

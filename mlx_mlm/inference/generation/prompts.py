@@ -64,7 +64,7 @@ class PromptEncoder:
             room = min(decoding.max_tokens + len(self._tokenizer.suffix), max(2, limit // 2))
             length = min(length_within(length, limit), limit - room)
         self._encode = PieceEncoder(self._tokenizer, length)
-        self.warn = self._encode.warn
+        self.warn, self.unknown = self._encode.warn, self._encode.unknown
 
     def __call__(self, texts: Sequence[str]) -> list[Piece]:
         if not self._style.continues:
@@ -77,6 +77,7 @@ class PromptEncoder:
             pieces.append(Piece(np.array([*prefix, *encoding.ids[-kept:], *suffix], np.int32)))
         if not all(len(piece.ids) for piece in pieces):
             raise MlxMlmError("A prompt is empty, and this model has no token to start a text with. Give it a word.")
+        self.unknown.add([piece.ids for piece in pieces])
         return pieces
 
 

@@ -7,6 +7,9 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from mlx_mlm import keywords
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
+from mlx_mlm.data.fields import Key
+from mlx_mlm.data.given import column_named
+from mlx_mlm.data.labelled.columns import SOURCES, TARGETS, Table, has_words, is_prose
 from mlx_mlm.inference.embed import text_column
 from mlx_mlm.inference.forward import Forward
 from mlx_mlm.inference.generation import MAX_SEQUENCES, write
@@ -57,6 +60,8 @@ def stream_text(
 ) -> Generator[NewText, None, None]:
     """As :func:`generate`, but yields each text in parts as it is written, in the order of the prompts."""
     settings, loaded = settings_and_model(GenerateSettings, options)
+    if not settings.text_field and column_named(prompts, TARGETS):
+        settings = dataclasses.replace(settings, text_field=column_named(prompts, SOURCES))
     given = given_texts(prompts, settings, pairs=False)
     if given and any(len(each) > 1 for each in given):
         raise MlxMlmError("generate takes single texts, and these are pairs. Give a flat list of prompts.")
@@ -64,16 +69,38 @@ def stream_text(
     style, decoding = Style.of(pretrained), _decoding(pretrained, settings)
     forward = Forward(pretrained, settings.dtype, settings.quantize)
     encode = PromptEncoder(pretrained, decoding, settings.max_seq_length)
-    inputs = file_texts(settings, lambda table: [text_column(table, settings)]) if given is None else given
-    unfinished = 0
+    inputs = file_texts(settings, lambda table: [_prompt_column(table, settings)]) if given is None else given
+    unfinished = at_length = 0
     with device.working_memory():
         for texts in chunks((text for (text,) in inputs), MAX_SEQUENCES):
             for part in _parts(write(forward, encode(texts), decoding), texts, pretrained.tokenizer):
-                unfinished += bool(part.result and not part.result.finished)
+                if part.result and not part.result.finished:
+                    # The limit may also count a forced last token.
+                    if decoding.max_length is None and part.result.tokens + 1 < decoding.max_tokens:
+                        at_length += 1
+                    else:
+                        unfinished += 1
                 yield part
     encode.warn()
+    encode.unknown.warn()
+    if at_length:
+        limit = f"{pretrained.config.max_length:,}"
+        log.warning("Stopped at the model's length of %s tokens: %s.", limit, counted(at_length, "text"))
     if unfinished and not style.continues:
         log.warning("Stopped before the end: %s. --max-tokens sets the limit.", counted(unfinished, "text"))
+
+
+def _prompt_column(table: Table, settings: GenerateSettings) -> Key:
+    """In a file of pairs it is the source, even if only the target is prose."""
+    if settings.text_field is not None:
+        return text_column(table, settings)
+    sources, targets = table.free_named(SOURCES), table.free_named(TARGETS)
+    others = [key for key in table.free(has_words) if key not in targets]
+    if targets and (sources or others):
+        return table.only("text", "--text-field", sources or others)
+    # Without a target, a column called "source" may only say where a text came from.
+    prose = [key for key in table.free(is_prose) if key in sources]
+    return table.choose("text", prose[0]) if len(prose) == len(sources) == 1 else text_column(table, settings)
 
 
 def _decoding(pretrained: Pretrained, settings: GenerateSettings) -> Decoding:
@@ -113,6 +140,12 @@ def _text(tokenizer: Tokenizer, before: list[int] | None, output: Output) -> str
     if before is None:
         text = tokenizer.backend.decode(output.ids).lstrip()
     else:  # Only with the tokens before it can a token be told to begin a word or to continue one.
-        start, whole = (tokenizer.backend.decode(before[-8:] + ids) for ids in ([], output.ids))
-        text = whole[len(start.rstrip("\ufffd")) :]
+        context = _context(tokenizer, before)
+        text = tokenizer.backend.decode(context + output.ids)[len(tokenizer.backend.decode(context)) :]
     return text.rstrip() if output.done else text.rstrip().rstrip("\ufffd").rstrip()
+
+
+def _context(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """The last few ``ids``, from the start of a character. A part of one can spoil all the bytes that follow it."""
+    ends = [ids[-count:] for count in range(8, 12)]
+    return next((end for end in ends if not tokenizer.backend.decode(end).startswith("\ufffd")), ends[0])

@@ -3,21 +3,12 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-from mlx_mlm.data.fields import Key, simplified
+from mlx_mlm.data.fields import Key
 from mlx_mlm.data.files import File, Notes
-from mlx_mlm.data.labelled.columns import Table
+from mlx_mlm.data.labelled.columns import SOURCES, TARGETS, Table
 from mlx_mlm.data.labelled.reading import NO_LABEL, NO_TEXT, Item, Reading
 from mlx_mlm.data.observing import shortened
 from mlx_mlm.tasks.generate import WriterSettings
-
-SOURCES = (
-    *("source", "src", "source text", "input", "inputs", "input text", "prompt", "instruction"),
-    *("question", "context", "article", "document", "dialogue", "text"),
-)
-TARGETS = (
-    *("target", "targets", "tgt", "target text", "output", "output text", "completion", "response"),
-    *("answer", "summary", "highlights", "translation"),
-)
 
 
 def reading(settings: WriterSettings) -> Reading:
@@ -52,5 +43,5 @@ def _columns(table: Table, settings: WriterSettings) -> tuple[Key, Key]:
 
 def _with_usual_name(table: Table, role: str, flag: str, names: Sequence[str]) -> Key | None:
     """Two such columns are refused: either could be meant, or both together."""
-    found = [key for key in table.free() if simplified(".".join(key)) in names]
+    found = table.free_named(names)
     return table.only(role, flag, found) if found else None

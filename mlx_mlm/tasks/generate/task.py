@@ -9,6 +9,7 @@ from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.units import counted
 from mlx_mlm.data.labelled.examples import Example, Labelled, PieceEncoder
 from mlx_mlm.data.labelled.reading import Item
+from mlx_mlm.data.unknown import UNKNOWN_SHARE_TO_WARN
 from mlx_mlm.inference.generation import Decoding, checkpoint_decoding
 from mlx_mlm.inference.generation.prompts import PromptEncoder
 from mlx_mlm.models.config import Ability
@@ -118,6 +119,13 @@ class Generate(Finetuning[WriterSettings]):
         if encode_targets.cut:
             cut = counted(encode_targets.cut, "target")
             logger.warning("Cut to %s tokens: %s. --max-target-length sets the limit.", f"{limit:,}", cut)
+        unknown = encode_targets.unknown
+        if training and unknown.unknown > UNKNOWN_SHARE_TO_WARN * unknown.tokens:
+            logger.warning(
+                "The model cannot write much of the targets: %s of their %s tokens are outside its vocabulary. "
+                "Choose a --model for their language.",
+                *(f"{unknown.unknown:,}", f"{unknown.tokens:,}"),
+            )
         written = 0 if training else min(len(items), WRITTEN_IN_A_RUN) if self.is_training else len(items)
         evenly_spaced = (number * len(items) // written for number in range(written))
         references = {index: reference_for(items[index].value, tokenizer) for index in evenly_spaced}
