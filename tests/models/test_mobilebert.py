@@ -168,3 +168,7 @@ def test_formats_that_cannot_hold_it_say_why(mobile, to, reason, tmp_path):
     pytest.importorskip({"coreml": "coremltools", "gguf": "gguf"}[to])
     with pytest.raises(MlxMlmError, match=reason):
         mlx_mlm.export(mobile, tmp_path / "export", to=to)
+
+
+def test_two_machines_take_the_steps_of_one(job):
+    shared.assert_machines_change_nothing(job)

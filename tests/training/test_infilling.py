@@ -153,7 +153,7 @@ def test_commands_for_encoders_refuse_a_bart(bart, corpus, tmp_path, command):
     names = {"BART": str(bart), "DATA": str(corpus), "OUT": str(tmp_path / "out")}
     result = CliRunner().invoke(main, [names.get(word, word) for word in command.split()])
     assert result.exit_code == 1
-    assert re.search("Error: .* is a bart model, which cannot", result.output)
+    assert re.search("Error: .* (is a bart model|is of type bart), which cannot", result.output)
 
 
 def test_an_extended_vocabulary_loads_in_transformers(bart, tmp_path):
