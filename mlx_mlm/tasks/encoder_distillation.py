@@ -13,7 +13,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.data.corpus import Corpus
@@ -25,7 +24,7 @@ from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
 from mlx_mlm.objectives.token_pairs import divergence, pair_loss, score_bytes, squared_error
 from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.families.base import ENCODER
-from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for
+from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for, named_parameters
 from mlx_mlm.tasks.base import Wording
 from mlx_mlm.tasks.distillation import DistillationTask, matched_depths
 from mlx_mlm.tasks.mlm import check_companion
@@ -44,7 +43,7 @@ class _Imitation(Objective):
         self.teacher = teacher
         teacher.freeze()
         teacher.compute_in(student.dtype)
-        self.other_memory = {"teacher": sum(array.nbytes for _, array in tree_flatten(teacher.parameters()))}
+        self.other_memory = {"teacher": sum(array.nbytes for array in named_parameters(teacher).values())}
 
     def counts(self, tokens: int, pairs: int) -> dict[str, int]:
         return dict.fromkeys(self.weights, tokens)
