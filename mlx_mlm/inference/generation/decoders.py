@@ -141,7 +141,7 @@ class CachedDecoder(_Cached):
     def start(self) -> Arrays:
         sizes, heads = self.prompts.sizes, self.model.config.num_attention_heads
         self._source = self._read(_source_keys, int(sizes.max()))
-        seen = (np.arange(sizes.max()) < sizes[:, None, None]).repeat(self.width, axis=1)
+        seen: np.ndarray = (np.arange(sizes.max()) < sizes[:, None, None]).repeat(self.width, axis=1)
         self._source_mask = slot_mask(mx.array(seen), self._source[0], heads)
         self._bias = self.model.embeddings.bias(self.steps, causal=True)
         mx.eval(self._source, self._source_mask, self._bias)
@@ -202,7 +202,7 @@ class UncachedEncoder(Decoder):
 
     def features(self, state: Arrays, tokens: mx.array, inputs: Any) -> tuple[mx.array, Arrays]:
         places, style, count = np.arange(self._length), self.prompts.style, tokens.size
-        is_new = np.broadcast_to(places >= self._sizes[:, None, None], state[0].shape)
+        is_new: np.ndarray = np.broadcast_to(places >= self._sizes[:, None, None], state[0].shape)
         ids = mx.where((_int32(places) == inputs[:, None, None]) & mx.array(is_new), tokens[..., None], state[0])
         ranks = (places * (is_new | (style.kind == CAUSAL))).reshape(count, -1)
         layout = Layout.of(np.zeros_like(ranks)).with_ranks(ranks, ranks)

@@ -31,7 +31,8 @@ class DiffusionWriter:
         allowed = np.flatnonzero(ordinary_ids(self.tokenizer))
         if not prompts.style.continues:  # Plain text is trained with its end shown, so only pairs teach when to end.
             allowed = np.append(allowed, prompts.ends)
-        self._is_allowed = mx.array(np.isin(np.arange(len(self._vocabulary[0])), allowed))
+        is_allowed: np.ndarray = np.isin(np.arange(len(self._vocabulary[0])), allowed)
+        self._is_allowed = mx.array(is_allowed)
         mx.eval(self._vocabulary)
 
     def _piece(self, prompt: int, output: Output) -> Piece:

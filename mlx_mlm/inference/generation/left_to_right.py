@@ -44,7 +44,8 @@ class Writer:
         self.forward, self.prompts, self.decoding = forward, prompts, prompts.decoding
         self.decoder = decoder_for(forward, prompts)
         self._vocabulary = forward.vocabulary
-        self._is_end = mx.array(np.isin(np.arange(len(self._vocabulary[0])), prompts.ends))
+        is_end: np.ndarray = np.isin(np.arange(len(self._vocabulary[0])), prompts.ends)
+        self._is_end = mx.array(is_end)
         mx.eval(self._vocabulary)
         forces = prompts.forces_first.any() or self.decoding.forced_last is not None
         self._limits_lengths = bool(forces or prompts.minimums.any())
@@ -130,7 +131,7 @@ class Writer:
             while len(unread) > (runs_ahead() and number + 1 < self.decoder.steps):
                 self._read(*unread.popleft())
                 yield
-            kept = np.flatnonzero([not self.prompts.is_done(prompt) for prompt in active])
+            kept = np.flatnonzero([not self.prompts.is_done(prompt) for prompt in active.tolist()])
             if not len(kept):
                 return
             if len(kept) <= (1 - DROPPED_SHARE) * len(active) and state.scores.size > FEW_SEQUENCES:
