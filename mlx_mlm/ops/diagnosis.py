@@ -26,6 +26,7 @@ def every_op() -> list[Op]:
         integer_linear,
         layer_norm,
         masked_loss,
+        pair_loss,
         teacher_loss,
     )
 

@@ -21,7 +21,7 @@ from mlx_mlm.models.config import Ability, EncoderConfig
 from mlx_mlm.models.inputs import Inputs
 from mlx_mlm.models.layers import Linear, MaskedLM, initialize
 from mlx_mlm.objectives.base import Batch, Draw, Objective, Pass
-from mlx_mlm.objectives.token_pairs import divergence, pair_loss, score_bytes, squared_error
+from mlx_mlm.ops.pair_loss import divergence, pair_loss, score_bytes, squared_error
 from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for, named_parameters

@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional
 
 from mlx_mlm import MlxMlmError
-from mlx_mlm.objectives import token_pairs
+from mlx_mlm.ops import pair_loss
+from mlx_mlm.ops.dispatch import reference_path
 from mlx_mlm.ops.layout import Layout
 from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.families.base import ENCODER
@@ -132,16 +133,17 @@ def test_minilm_on_packed_rows_equals_brute_force_on_each_document(
 
 @pytest.mark.parametrize("compare", [squared_error, divergence])
 @pytest.mark.parametrize(("sizes", "length", "scores"), [([100, 3, 120, 1, 90, 128], 512, 256), ([40, 9], 50, 30)])
+@pytest.mark.usefixtures("path")
 def test_blocks_of_windows_and_of_parts_of_rows_add_up_to_the_whole(compare, sizes, length, scores, monkeypatch):
-    monkeypatch.setattr(token_pairs, "BLOCK_SCORES", scores)
+    monkeypatch.setattr(pair_loss, "BLOCK_SCORES", scores)
     documents = np.full((2, length), -1)
     documents[:, : sum(sizes)] = [np.repeat(np.arange(len(sizes)), each) for each in (sizes, sizes[::-1])]
     torch.manual_seed(0)
     ours, theirs = ([3 * torch.randn(documents.size, width) for _ in range(2)] for width in (6, 15))
     arrays, wanted = ([mx.array(x.numpy()) for x in side] for side in (ours, theirs))
     rest = wanted, Layout.of(documents), mx.array(documents.reshape(-1) >= 0), 3
-    function = getattr(token_pairs, compare.__name__)
-    loss, slopes = mx.value_and_grad(lambda arrays: token_pairs.pair_loss(function, arrays, *rest))(arrays)
+    function = getattr(pair_loss, compare.__name__)
+    loss, slopes = mx.value_and_grad(lambda arrays: pair_loss.pair_loss(function, arrays, *rest))(arrays)
 
     ours, expected = [x.requires_grad_() for x in ours], 0
     for row, part in spans_of(documents):
@@ -194,7 +196,8 @@ def test_a_student_starts_from_scratch_or_from_some_of_the_teachers_layers(job, 
 
 
 def test_the_plan_counts_the_teacher_and_the_scores(job, teacher):
-    few, many = (ready(job, objective="minilm", relation_heads=heads)[0].plan.memory for heads in (1, 8))
+    with reference_path("pair_loss"):  # The native kernel holds almost no scores.
+        few, many = (ready(job, objective="minilm", relation_heads=heads)[0].plan.memory for heads in (1, 8))
     assert few["teacher"] == sum(array.nbytes for name, array in weights(teacher).items() if name.startswith("bert."))
     # Both models' scores, for seven more heads of three kinds, in four rows of 32.
     assert many["activations"] - few["activations"] > 2 * 4 * 7 * 3 * 4 * 32 * 32

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_mlm.ops.blocks import Block, BlockSum, Columns, row_blocks, window_blocks, window_sizes
-from mlx_mlm.ops.dispatch import is_forward_only
+from mlx_mlm.ops.cpu import native
+from mlx_mlm.ops.dispatch import Op, is_forward_only, sample
 from mlx_mlm.ops.functions import exp_minus
 from mlx_mlm.ops.gradients import custom_function, delay_until
 from mlx_mlm.ops.layout import Layout
@@ -55,6 +57,8 @@ def _blocks(layout: Layout, heads: int) -> Iterator[Block]:
 
 def score_bytes(length: int, heads: int) -> int:
     """The memory of the scores of :func:`pair_loss`, for each token in rows of ``length``."""
+    if _op.choice().path == "native":
+        return 4 * heads
     return 4 * _BLOCK_ARRAYS * min(max(BLOCK_SCORES, heads), heads * length)
 
 
@@ -69,29 +73,9 @@ def pair_loss(
     ends = mx.where(real, layout.ends, layout.starts)  # Padding has no keys.
     with_gradients = not is_forward_only()
 
-    def by_head(arrays: Any, block: Block, earlier: list[mx.array]) -> list[mx.array]:
-        """The block's queries and keys. They wait for ``earlier`` results, so one block runs at a time."""
-        columns = (Columns(x, 0, x.shape[1]) for x in (arrays[0], arrays[-1]))
-        return delay_until([each.by_head(spans, heads) for each, spans in zip(columns, block, strict=True)], earlier)
-
     @custom_function
     def forward(*arrays: mx.array) -> list[mx.array]:
-        total, sums = mx.zeros(()), [BlockSum(), BlockSum()]
-        earlier: list[mx.array] = []
-        for block in _blocks(layout, heads):
-            (q, k), theirs = by_head(arrays, block, earlier), by_head(wanted, block, earlier)
-            bounds = delay_until([block.queries.of(layout.starts), block.queries.of(ends)], [q])
-            (first, end), keys = (x[:, None, :, None] for x in bounds), block.keys.numbers()[:, None, None, :]
-            losses, slopes = compare(_scores(q, k), _scores(*theirs), (keys >= first) & (keys < end))
-            total = total + losses.sum() / heads
-            earlier = [total]
-            if with_gradients:
-                earlier += sums[0].add(block.queries, slopes @ k) + sums[1].add(block.keys, slopes.swapaxes(2, 3) @ q)
-        if not with_gradients:
-            return [total]
-        factor = (arrays[0].shape[1] // heads) ** -0.5 / heads
-        of_queries, of_keys = (factor * each.result(mx.float32) for each in sums)
-        return [total, of_queries, of_keys] if len(arrays) == 2 else [total, of_queries + of_keys]
+        return _op(compare, arrays, wanted, layout._replace(ends=ends), heads, with_gradients)
 
     @forward.vjp
     def _(_primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
@@ -100,5 +84,54 @@ def pair_loss(
     return forward(*(x.astype(mx.float32) for x in student))[0]
 
 
+def _reference(
+    compare: Comparison, student: Any, teacher: Any, layout: Layout, heads: int, with_gradients: bool
+) -> list[mx.array]:
+    """The loss; then, if wanted, a gradient for each of the student's arrays."""
+
+    def by_head(arrays: Any, block: Block, earlier: list[mx.array]) -> list[mx.array]:
+        """The block's queries and keys. They wait for ``earlier`` results, so one block runs at a time."""
+        columns = (Columns(x, 0, x.shape[1]) for x in (arrays[0], arrays[-1]))
+        return delay_until([each.by_head(spans, heads) for each, spans in zip(columns, block, strict=True)], earlier)
+
+    total, sums = mx.zeros(()), [BlockSum(), BlockSum()]
+    earlier: list[mx.array] = []
+    for block in _blocks(layout, heads):
+        (q, k), theirs = by_head(student, block, earlier), by_head(teacher, block, earlier)
+        bounds = delay_until([block.queries.of(layout.starts), block.queries.of(layout.ends)], [q])
+        (first, end), keys = (x[:, None, :, None] for x in bounds), block.keys.numbers()[:, None, None, :]
+        losses, slopes = compare(_scores(q, k), _scores(*theirs), (keys >= first) & (keys < end))
+        total = total + losses.sum() / heads
+        earlier = [total]
+        if with_gradients:
+            earlier += sums[0].add(block.queries, slopes @ k) + sums[1].add(block.keys, slopes.swapaxes(2, 3) @ q)
+    if not with_gradients:
+        return [total]
+    factor = (student[0].shape[1] // heads) ** -0.5 / heads
+    of_queries, of_keys = (factor * each.result(mx.float32) for each in sums)
+    return [total, of_queries, of_keys] if len(student) == 2 else [total, of_queries + of_keys]
+
+
 def _scores(q: mx.array, k: mx.array) -> mx.array:
     return (q * q.shape[3] ** -0.5) @ k.swapaxes(2, 3)
+
+
+def _native(
+    compare: Comparison, student: Any, teacher: Any, layout: Layout, heads: int, with_gradients: bool
+) -> list[mx.array]:
+    inputs = [layout.ends, student[0], student[-1], teacher[0], teacher[-1]]
+    shapes = [(heads, layout.ends.size), *(x.shape for x in student if with_gradients)]
+    losses, *gradients = native.run("pair_loss", inputs, shapes, [heads, compare is divergence])
+    return [losses.sum(), *gradients]
+
+
+def _self_check(function: Any) -> list[mx.array]:
+    layout = Layout.of(np.repeat([[0, 1]], [37, 5], axis=1))
+    student, teacher = [sample(42, 6), -sample(42, 6)], [sample(42, 10), sample(42, 10)[::-1]]
+    return [
+        *function(squared_error, student, teacher, layout, 2, True),
+        *function(divergence, student[:1], teacher[:1], layout, 2, True),
+    ]
+
+
+_op = Op("pair_loss", _reference, _self_check, native=_native)
