@@ -62,8 +62,8 @@ def test_the_flag_reference_is_current():
 def test_every_flag_that_the_manual_names_is_in_the_reference():
     known = set(re.findall(r"--[\w-]+", FLAGS.read_text("utf-8")))
     for page in set(PAGES) - {PERFORMANCE}:
-        named = re.findall(r"`--(?:no-)?([\w-]+)", prose(page))
-        assert {f"--{name}" for name in named} - {"--help"} <= known, page.name
+        named = set(re.findall(r"`(--[\w-]+)", prose(page))) - known
+        assert {name.replace("--no-", "--") for name in named} - {"--help"} <= known, page.name
 
 
 def test_the_readme_quotes_only_measured_figures():

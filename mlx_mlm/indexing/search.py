@@ -175,9 +175,8 @@ class SearchIndex:
         if not hits:
             return hits
         texts, settings = [f"{hit.title} {hit.text}".strip() for hit in hits], self._settings
-        ranked = predict(
-            texts, model=reranker, query=query, top_k=count, dtype=settings.dtype, quantize=settings.quantize
-        )
+        precision: dict[str, Any] = {"dtype": settings.dtype, "quantize": settings.quantize}
+        ranked = predict(texts, model=reranker, query=query, top_k=count, **precision)
         return [dataclasses.replace(hits[each.index], score=each.score) for each in ranked]
 
 

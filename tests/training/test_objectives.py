@@ -156,7 +156,11 @@ def test_exlm_reports_what_its_export_scores(job_of, tmp_path):
     ("name", "changes", "message"),
     [
         ("spanbert", {"masking": "token"}, "It takes --masking span, word, ngram, pmi, terms"),
-        ("spanbert", {"objective": "exlm"}, "For roberta, choose --objective mlm, .*mae-lm, spanbert.*; .* modernbert"),
+        (
+            "spanbert",
+            {"objective": "exlm"},
+            "For roberta, choose --objective mlm, .*mae-lm, .*spanbert.*; .* modernbert",
+        ),
         ("exlm", {"model": None, "from_scratch": "tiny", "architecture": "bert"}, "cannot train a model of type bert"),
         ("exlm", {"label_smoothing": 0.1}, "--label-smoothing can only be 0"),
         ("exlm", {"decoder_layers": 2}, "--decoder-layers is for --objective mae-lm"),

@@ -42,7 +42,7 @@ class History:
 
     def add(self, entry: Record) -> None:
         step = entry["step"]
-        self.last_steps |= dict.fromkeys(entry, step)
+        self.last_steps |= dict.fromkeys(entry, int(step))
         self.skipped += bool(entry.get("skipped"))
         self.peak_memory = max(self.peak_memory, entry.get("peak_memory", 0))
         for name, value in entry.items():
