@@ -91,13 +91,15 @@ def preset(size: str, architecture: str) -> Preset:
     return {"modernbert": _MODERN, "mobilebert": _MOBILE, "t5": _T5, "bart": _BART}.get(architecture, _POST_NORM)[size]
 
 
-def training_defaults(size: str, architecture: str) -> dict[str, Any]:
+def training_defaults(size: str, architecture: str, objective: str) -> dict[str, Any]:
     """Defaults for training from scratch. The usual ones are for a pre-trained model, and would train too slowly."""
     shared = {"schedule": "wsd", "adam_beta2": 0.98, "adam_epsilon": 1e-6}
     if size not in SIZES:
         return shared | {"learning_rate": CONFIG_FILE_RATE}
     chosen = preset(size, architecture)
-    return shared | {"learning_rate": chosen.learning_rate, "max_seq_length": chosen.row_length}
+    # At a pre-norm model's rate, a discriminator learns to ignore its input.
+    rate = (_POST_NORM[size] if objective == "electra" else chosen).learning_rate
+    return shared | {"learning_rate": rate, "max_seq_length": chosen.row_length}
 
 
 def _size_or_file(text: str) -> str:
@@ -458,7 +460,7 @@ class TrainSettings(GeneralOptions, RunSettings, ObjectiveSettings, StartSetting
         defaults = {**rules.defaults, **rules.fixed}
         if size := given.get("from_scratch"):
             architecture = str(given.get("architecture") or rules.architectures[0])
-            defaults |= training_defaults(str(size), architecture)
+            defaults |= training_defaults(str(size), architecture, str(given.get("objective")))
             defaults |= {"architecture": architecture} if size in SIZES else {}
         return cls(**given | {name: value for name, value in defaults.items() if given.get(name) is None})
 

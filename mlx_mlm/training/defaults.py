@@ -89,7 +89,8 @@ def _for_finetuning(settings: RunSettings, config: EncoderConfig, rows: RowSourc
 
 def defaults_for(settings: RunSettings, config: EncoderConfig, rows: RowSource, machines: int) -> Defaults:
     if isinstance(settings, TrainSettings) and settings.from_scratch:
-        defaults = Defaults(BATCH_SIZE, training_defaults(settings.from_scratch, config.model_type)["learning_rate"])
+        scratch = training_defaults(settings.from_scratch, config.model_type, settings.objective)
+        defaults = Defaults(BATCH_SIZE, scratch["learning_rate"])
     elif isinstance(settings, TrainSettings) and settings.is_adapting:
         defaults = _for_adapting(settings, config, rows, machines)
     elif isinstance(settings, FinetuneSettings) and task_of(settings.origin) != settings.task_name:
