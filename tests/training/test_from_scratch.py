@@ -65,6 +65,12 @@ def test_a_given_rate_wins_and_adapting_keeps_its_own_default():
     assert (adapting.learning_rate, adapting.model) == (None, "answerdotai/ModernBERT-base")
 
 
+@pytest.mark.parametrize("architecture", ["modernbert", "mobilebert", "electra"])
+def test_a_discriminator_takes_berts_rate_in_every_architecture(architecture):
+    given = {"data": "x", "from_scratch": "tiny", "objective": "electra", "architecture": architecture}
+    assert TrainSettings.build(given).learning_rate == 1e-3
+
+
 def test_resuming_is_exact_and_trains_no_tokenizer_again(job, monkeypatch, tmp_path):
     options = {"steps": 4, "save_every": 2, "architecture": "bert", "vocab_size": 120}
     monkeypatch.chdir(tmp_path)
