@@ -4,15 +4,14 @@ import dataclasses
 import json
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
 import click
 from learning import clock_option
 from measuring import BERT, COUNT, FILE, TINY, at_toy_size, benchmark, rounds_option, text_argument, worker
-from small_models import FOLDER, QUIET
-from steps import OUR_STEP, PEER_STEP, TOY_SHAPE, comparison, documents, take_turns
+from small_models import FOLDER, QUIET, over_seeds
+from steps import OUR_STEP, PEER_STEP, TOY_SHAPE, comparison, documents, random_model, take_turns
 from workloads import Workload
 
 import mlx_mlm
@@ -20,18 +19,6 @@ from mlx_mlm.pretrained.loading import config_of
 
 TOY_MOBILEBERT = TOY_SHAPE | {"embedding_size": 8, "intra_bottleneck_size": 16}
 STUDENT = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
-
-
-@contextmanager
-def _random_model(kind, **shape):
-    """The folder of a new model of transformers' class ``kind``, with BERT's tokenizer."""
-    import transformers
-
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(BERT), getattr(transformers, kind)
-    with tempfile.TemporaryDirectory() as folder:
-        model(model.config_class(vocab_size=len(tokenizer), **shape)).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        yield folder
 
 
 @benchmark
@@ -44,7 +31,7 @@ def mobilebert(text, rows, rounds):
     Rows are full, so packing gains nothing. Both sides have the same dropout everywhere.
     """
     workload, shape = Workload(BERT, rows, 128, full=True), TOY_MOBILEBERT if at_toy_size() else {}
-    with _random_model("MobileBertForMaskedLM", hidden_dropout_prob=workload.dropout, **shape) as model:
+    with random_model("MobileBertForMaskedLM", hidden_dropout_prob=workload.dropout, **shape) as model:
         workload = dataclasses.replace(workload, model=model)
         with (
             documents(workload, text) as file,
@@ -64,7 +51,7 @@ def distil_steps(chemprot, only, rounds):
 
     BERT-base teaches a new student with 6 layers of width 384.
     """
-    with _random_model("BertModel", **TOY_SHAPE if at_toy_size() else STUDENT) as model:
+    with random_model("BertModel", **TOY_SHAPE if at_toy_size() else STUDENT) as model:
         workload = Workload(model, 3, 256, corpus="chemprot")
         common = {"model": model, "teacher": BERT, "dropout": workload.dropout}
         for name in only:
@@ -88,10 +75,6 @@ METHODS = {
     "no-teacher": {"teacher": None},
     "untrained": {"teacher": None, "time": None, "steps": 1, "learning_rate": 0},
 }
-
-
-def _summary(values):
-    return vars(mlx_mlm.Spread.of(values)) if len(values) > 1 else {"values": values}
 
 
 @benchmark
@@ -130,8 +113,8 @@ def distil_encoder(text, data, teacher, width, layers, budget, learning_rate, tu
                 mlx_mlm.finetune("ner", data / "train.tsv", model=student, output=tuned, seed=seed, **tuning)
                 scores[method].append(mlx_mlm.evaluate_task(data / "test.tsv", model=tuned)["f1"])
             result = {"case": method, "tokens": [run.tokens for run in runs], "seconds": [run.seconds for run in runs]}
-            result["f1"] = _summary(scores[method])
+            result["f1"] = over_seeds(scores[method])
             if method != methods[0]:
                 gains = [own - first for own, first in zip(scores[method], scores[methods[0]], strict=True)]
-                result[f"gain_over_{methods[0]}"] = _summary(gains)
+                result[f"gain_over_{methods[0]}"] = over_seeds(gains)
             yield result

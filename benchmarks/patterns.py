@@ -1,11 +1,10 @@
 """The speed of causal, UniLM and diffusion training, against transformers."""
 
 import dataclasses
-import tempfile
 
 import click
 from measuring import BERT, FILE, at_toy_size, benchmark, rounds_option, worker
-from steps import TOY_SHAPE, comparison, documents, take_turns
+from steps import TOY_SHAPE, comparison, documents, random_model, take_turns
 from workloads import Workload
 
 BERT_MINI = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 1024}
@@ -30,13 +29,7 @@ PEERS = {
 @rounds_option(7)
 def patterns(chemprot, only, rounds):
     """Causal, UniLM and diffusion steps, on random weights in the shape of BERT-mini. CHEMPROT is its train.txt."""
-    import transformers
-
-    with tempfile.TemporaryDirectory() as model:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
-        tokenizer.save_pretrained(model)
-        config = transformers.BertConfig(vocab_size=len(tokenizer), **TOY_SHAPE if at_toy_size() else BERT_MINI)
-        transformers.BertForMaskedLM(config).save_pretrained(model)
+    with random_model("BertForMaskedLM", **TOY_SHAPE if at_toy_size() else BERT_MINI) as model:
         for name in only:
             objective, workload = CASES[name]
             options = {"model": model, "objective": objective, "dropout": workload.dropout}

@@ -18,7 +18,7 @@ NLI = "cross-encoder/nli-deberta-v3-xsmall"
 QUIET = {"eval_every": 0, "report_examples": 0, "overwrite": True}
 
 
-def _summary(values):
+def over_seeds(values):
     """The mean over seeds, with its 95% interval."""
     return asdict(mlx_mlm.Spread.of(values)) if len(values) > 1 else {"values": values}
 
@@ -53,7 +53,7 @@ def distil(data, teacher, teacher_model, student, seeds, steps, learning_rate, c
             )
             result = {"case": case}
             for metric in ("f1", "macro_f1"):
-                result[metric] = _summary(run.seeds[metric].values if run.seeds else [run.after[metric]])
+                result[metric] = over_seeds(run.seeds[metric].values if run.seeds else [run.after[metric]])
             yield result | (asdict(run.distillation) if run.distillation else {})
 
 
@@ -128,8 +128,8 @@ def few_labels(data, sets, methods, shots, seeds, model, zero_shot_models, steps
                     runs.append(mlx_mlm.finetune(task, given, **options, **recipes[task], **QUIET))
             yield {
                 "case": f"{name}, {count} of each label, finetune {task}",
-                "accuracy": _summary([run.after["accuracy"] for run in runs]),
-                "before_training": _summary([run.before["accuracy"] for run in runs]),
+                "accuracy": over_seeds([run.after["accuracy"] for run in runs]),
+                "before_training": over_seeds([run.before["accuracy"] for run in runs]),
             }
         expected = [(text, label) for label, own in test.items() for text in own]
         for other in zero_shot_models if "zero-shot" in methods else ():

@@ -88,6 +88,18 @@ def documents(workload, source):
         yield workload.write_documents(source, Path(folder, "text.txt"))
 
 
+@contextmanager
+def random_model(kind, **shape):
+    """The folder of a new model of transformers' class ``kind``, with BERT's tokenizer."""
+    import transformers
+
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(BERT), getattr(transformers, kind)
+    with tempfile.TemporaryDirectory() as folder:
+        model(model.config_class(vocab_size=len(tokenizer), **shape)).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        yield folder
+
+
 def take_turns(sides, rounds):
     """Warm each side up, and return a list of measurements for each."""
     for side in sides:
