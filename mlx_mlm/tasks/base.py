@@ -80,6 +80,22 @@ class Wording(NamedTuple):
     no_evaluation: str = "The held-out text is too short for any of it to be masked, so there is no evaluation."
 
 
+def encoder_wording(name: str, held_out: str) -> Wording:
+    """For a task whose result is an encoder with no head."""
+    return Wording(
+        name=name,
+        pipeline_tag="feature-extraction",
+        python=(
+            "from transformers import AutoModel",
+            "",
+            "# An encoder to fine-tune. It has no masked-LM head, and cannot fill masks.",
+            'model = AutoModel.from_pretrained("path/to/this/folder")',
+        ),
+        command="mlx-mlm finetune classify --model {} --data labelled.csv",
+        held_out=held_out,
+    )
+
+
 class Task(abc.ABC, Generic[S]):
     """A task supplies a run's model, data and objective.
 

@@ -25,7 +25,7 @@ from mlx_mlm.ops.pair_loss import divergence, pair_loss, score_bytes, squared_er
 from mlx_mlm.pretrained.families import require
 from mlx_mlm.pretrained.families.base import ENCODER
 from mlx_mlm.pretrained.loading import Pretrained, config_of, load_for, named_parameters
-from mlx_mlm.tasks.base import Wording
+from mlx_mlm.tasks.base import encoder_wording
 from mlx_mlm.tasks.distillation import DistillationTask, matched_depths
 from mlx_mlm.tasks.mlm import check_companion
 from mlx_mlm.tasks.scratch import scratch_model
@@ -142,16 +142,8 @@ class MiniLM(_Imitation):
 
 class _ImitationTask(DistillationTask):
     fills_masks = False
-    wording = Wording(
+    wording = encoder_wording(
         name="distillation",
-        pipeline_tag="feature-extraction",
-        python=(
-            "from transformers import AutoModel",
-            "",
-            "# An encoder to fine-tune. It has no masked-LM head, and cannot fill masks.",
-            'model = AutoModel.from_pretrained("path/to/this/folder")',
-        ),
-        command="mlx-mlm finetune classify --model {} --data labelled.csv",
         held_out=", with nothing masked. The loss is the difference from the teacher",
     )
 

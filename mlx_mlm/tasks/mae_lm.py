@@ -22,7 +22,7 @@ from mlx_mlm.pretrained.families.base import ENCODER, MASKED_LM
 from mlx_mlm.pretrained.loading import Pretrained
 from mlx_mlm.pretrained.tasks import build
 from mlx_mlm.pretrained.tokenizer import Tokenizer
-from mlx_mlm.tasks.base import Wording
+from mlx_mlm.tasks.base import encoder_wording
 from mlx_mlm.tasks.mlm import MaskedLMTask
 from mlx_mlm.tasks.train_settings import TrainSettings
 
@@ -129,16 +129,8 @@ MAX_DEFAULT_DECODER_LAYERS = 4
 
 class MaeLMTask(MaskedLMTask):
     fills_masks = False
-    wording = Wording(
+    wording = encoder_wording(
         name="masked autoencoding (MAE-LM)",
-        pipeline_tag="feature-extraction",
-        python=(
-            "from transformers import AutoModel",
-            "",
-            "# An encoder to fine-tune. It has no masked-LM head, and cannot fill masks.",
-            'model = AutoModel.from_pretrained("path/to/this/folder")',
-        ),
-        command="mlx-mlm finetune classify --model {} --data labelled.csv",
         held_out=", with the same 15% deleted. A decoder restored them, and is not part of this model",
     )
     head: nn.Module | None = None  # the starting model's, for the decoder
