@@ -12,7 +12,8 @@ from measuring import FILE, benchmark, write_lines
 
 import mlx_mlm
 from mlx_mlm.tasks import settings_of, task_for
-from mlx_mlm.tasks.train_settings import DEFAULT_ARCHITECTURE, ENCODERS, SIZES
+from mlx_mlm.tasks.presets import DEFAULT_ARCHITECTURE, SIZES
+from mlx_mlm.tasks.train_settings import ENCODERS
 from mlx_mlm.training.seeds import Spread
 
 UNTRAINED, MASKED = "none", "masked"

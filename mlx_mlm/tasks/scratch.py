@@ -19,7 +19,8 @@ from mlx_mlm.pretrained.new_models import fresh
 from mlx_mlm.pretrained.tokenizer import Tokenizer, with_cls_last, with_sentinels
 from mlx_mlm.pretrained.tokenizer_files import vocabulary_files
 from mlx_mlm.tasks.memory import check_new_model_fits
-from mlx_mlm.tasks.train_settings import ARCHITECTURES, HEAD_WIDTH, TrainSettings, preset
+from mlx_mlm.tasks.presets import ARCHITECTURES, HEAD_WIDTH, preset
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY, SAMPLE_CHARACTERS
 from mlx_mlm.vocabulary.train import learn, learn_with_sentinels, read_sample
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from mlx_mlm.common.errors import MlxMlmError
 from mlx_mlm.common.settings import DEFAULT_MODEL, declarations, setting
@@ -12,94 +12,9 @@ from mlx_mlm.data.options import PACKINGS, STRATEGIES, MaskingOptions
 from mlx_mlm.inference.settings import GeneralOptions
 from mlx_mlm.models.config import Ability
 from mlx_mlm.pretrained.families import model_types_with
+from mlx_mlm.tasks.presets import ARCHITECTURES, DEFAULT_ARCHITECTURE, SIZES, training_defaults
 from mlx_mlm.tasks.settings import ModelChoice, RunSettings
 from mlx_mlm.vocabulary.settings import MAX_VOCABULARY, MIN_VOCABULARY
-
-DEFAULT_ARCHITECTURE = "modernbert"
-# Each architecture, with the kind of tokenizer that is trained for it.
-ARCHITECTURES = {
-    "modernbert": "bpe",
-    "bert": "wordpiece",
-    "distilbert": "wordpiece",
-    "roberta": "bpe",
-    "xlm-roberta": "unigram",
-    "camembert": "unigram",
-    "albert": "unigram",
-    "electra": "wordpiece",
-    "deberta-v2": "unigram",
-    "mpnet": "wordpiece",
-    "mobilebert": "wordpiece",
-    "nomic_bert": "wordpiece",
-    "gte": "unigram",
-    "xlnet": "unigram",
-    "t5": "unigram",
-    "bart": "bpe",
-}
-HEAD_WIDTH = 64
-
-
-class Preset(NamedTuple):
-    width: int
-    layers: int
-    inner: int  # the MLP's width
-    vocab_size: int
-    learning_rate: float
-    row_length: int = 512
-    initializer_range: float = 0.02
-    window: int = 128  # of ModernBERT's local layers
-
-
-# base and large have the published shapes. A narrow model needs larger initial weights, or its activations vanish.
-_MODERN = {
-    "tiny": Preset(128, 4, 192, 4096, 3e-3, row_length=128, initializer_range=0.05, window=32),
-    "small": Preset(384, 7, 576, 16_384, 1e-3, row_length=128, initializer_range=0.03),
-    "base": Preset(768, 22, 1152, 50_368, 5e-4),
-    "large": Preset(1024, 28, 2624, 50_368, 3e-4),
-}
-# The post-norm encoders diverge at rates that suit a pre-norm one.
-_POST_NORM = {
-    "tiny": Preset(128, 2, 512, 4096, 1e-3, row_length=128, initializer_range=0.05),
-    "small": Preset(384, 6, 1536, 16_384, 5e-4, row_length=128, initializer_range=0.03),
-    "base": Preset(768, 12, 3072, 30_522, 1e-4),
-    "large": Preset(1024, 24, 4096, 30_522, 1e-4),
-}
-# base is the published shape. The family derives the bottleneck and the heads from the width.
-_MOBILE = {
-    "tiny": Preset(128, 4, 128, 4096, 3e-3, row_length=128, initializer_range=0.05),
-    "small": Preset(256, 12, 256, 16_384, 1e-3, row_length=128, initializer_range=0.03),
-    "base": Preset(512, 24, 512, 30_522, 3e-4),
-    "large": Preset(1024, 24, 1024, 30_522, 1e-4),
-}
-# The encoder and the decoder each have this number of layers.
-_T5 = {
-    "tiny": Preset(128, 2, 256, 4096, 3e-3, row_length=128),
-    "small": Preset(384, 4, 768, 16_384, 1e-3, row_length=128),
-    "base": Preset(768, 12, 2048, 32_100, 5e-4),
-    "large": Preset(1024, 24, 2816, 32_100, 3e-4),
-}
-_BART = {
-    "tiny": _POST_NORM["tiny"],
-    "small": _POST_NORM["small"]._replace(layers=3),
-    "base": _POST_NORM["base"]._replace(layers=6, vocab_size=50_265),
-    "large": _POST_NORM["large"]._replace(layers=12, vocab_size=50_265),
-}
-SIZES = tuple(_MODERN)
-CONFIG_FILE_RATE = 5e-4
-
-
-def preset(size: str, architecture: str) -> Preset:
-    return {"modernbert": _MODERN, "mobilebert": _MOBILE, "t5": _T5, "bart": _BART}.get(architecture, _POST_NORM)[size]
-
-
-def training_defaults(size: str, architecture: str, objective: str) -> dict[str, Any]:
-    """Defaults for training from scratch. The usual ones are for a pre-trained model, and would train too slowly."""
-    shared = {"schedule": "wsd", "adam_beta2": 0.98, "adam_epsilon": 1e-6}
-    if size not in SIZES:
-        return shared | {"learning_rate": CONFIG_FILE_RATE}
-    chosen = preset(size, architecture)
-    # At a pre-norm model's rate, a discriminator learns to ignore its input.
-    rate = (_POST_NORM[size] if objective == "electra" else chosen).learning_rate
-    return shared | {"learning_rate": rate, "max_seq_length": chosen.row_length}
 
 
 def _size_or_file(text: str) -> str:
@@ -204,6 +119,7 @@ class Rules:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that can have no other value
     masks: bool = True  # If it hides no token, it takes no setting of masking.
     needs_teacher: bool = False
+    rate_from: str | None = None  # From scratch, every architecture takes this one's learning rate.
 
 
 _FROM_PREDICTIONS = ("teacher_weight", "temperature", "hidden_weight")
@@ -212,6 +128,7 @@ OBJECTIVES = {
     "electra": Rules(
         architectures=("electra", *(name for name in ENCODERS if name != "electra")),
         own=("generator", "generator_size", "embedding_sharing", "discriminator_weight"),
+        rate_from="bert",  # At a pre-norm model's rate, a discriminator learns to ignore its input.
         defaults={"mask_rate": 0.15, "mask_share": 0.85, "random_share": 0.0},
     ),
     "mae-lm": Rules(own=("decoder_layers",), defaults={"mask_rate": 0.15}, fixed=_ONLY_MASKS),
@@ -460,7 +377,7 @@ class TrainSettings(GeneralOptions, RunSettings, ObjectiveSettings, StartSetting
         defaults = {**rules.defaults, **rules.fixed}
         if size := given.get("from_scratch"):
             architecture = str(given.get("architecture") or rules.architectures[0])
-            defaults |= training_defaults(str(size), architecture, str(given.get("objective")))
+            defaults |= training_defaults(str(size), architecture, rules.rate_from)
             defaults |= {"architecture": architecture} if size in SIZES else {}
         return cls(**given | {name: value for name, value in defaults.items() if given.get(name) is None})
 

@@ -13,8 +13,9 @@ from mlx_mlm.ops import device
 from mlx_mlm.pretrained.config_files import with_dropout
 from mlx_mlm.tasks.base import Task
 from mlx_mlm.tasks.finetuned import task_of
+from mlx_mlm.tasks.presets import training_defaults
 from mlx_mlm.tasks.settings import DEFAULT_EPOCHS, DEFAULT_WARMUP, FinetuneSettings, RunSettings
-from mlx_mlm.tasks.train_settings import TrainSettings, training_defaults
+from mlx_mlm.tasks.train_settings import OBJECTIVES, TrainSettings
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def _for_finetuning(settings: RunSettings, config: EncoderConfig, rows: RowSourc
 
 def defaults_for(settings: RunSettings, config: EncoderConfig, rows: RowSource, machines: int) -> Defaults:
     if isinstance(settings, TrainSettings) and settings.from_scratch:
-        scratch = training_defaults(settings.from_scratch, config.model_type, settings.objective)
+        scratch = training_defaults(settings.from_scratch, config.model_type, OBJECTIVES[settings.objective].rate_from)
         defaults = Defaults(BATCH_SIZE, scratch["learning_rate"])
     elif isinstance(settings, TrainSettings) and settings.is_adapting:
         defaults = _for_adapting(settings, config, rows, machines)

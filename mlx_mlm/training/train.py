@@ -28,9 +28,10 @@ from mlx_mlm.ops import device
 from mlx_mlm.ops.dispatch import keeping_paths
 from mlx_mlm.pretrained.text_files import decode
 from mlx_mlm.tasks import settings_of
+from mlx_mlm.tasks.presets import SIZES
 from mlx_mlm.tasks.settings import LENGTHS, RunSettings
 from mlx_mlm.tasks.teaching import Student
-from mlx_mlm.tasks.train_settings import SIZES, TrainSettings
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training import command_start, divergence
 from mlx_mlm.training.adapters import save_result
 from mlx_mlm.training.card import model_card

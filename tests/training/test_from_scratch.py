@@ -9,7 +9,8 @@ import mlx_mlm
 from mlx_mlm import MlxMlmError
 from mlx_mlm.cli import main
 from mlx_mlm.tasks import scratch
-from mlx_mlm.tasks.train_settings import ARCHITECTURES, ENCODERS, TrainSettings
+from mlx_mlm.tasks.presets import ARCHITECTURES
+from mlx_mlm.tasks.train_settings import ENCODERS, TrainSettings
 from mlx_mlm.training.train import read_config_file, recipes
 from tests.support.checkpoints import read_json
 from tests.support.runs import Job, assert_same_weights, column, weights

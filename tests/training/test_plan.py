@@ -19,7 +19,8 @@ from mlx_mlm.pretrained.families import FAMILIES
 from mlx_mlm.pretrained.loading import named_parameters
 from mlx_mlm.tasks import scratch
 from mlx_mlm.tasks.memory import parameter_count
-from mlx_mlm.tasks.train_settings import ARCHITECTURES, TrainSettings
+from mlx_mlm.tasks.presets import ARCHITECTURES
+from mlx_mlm.tasks.train_settings import TrainSettings
 from mlx_mlm.training import plan as planning
 from mlx_mlm.training.plan import Footprint, choose
 
